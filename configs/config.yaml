@@ -1,0 +1,52 @@
+defaults:
+  - _self_
+  - model: tiny
+  - precision: fp8
+  - rules: fsdp_tp
+  - data: default
+  - optimizer: adamw
+  - hardware: h100
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+mesh: null  # DATAxMODEL, such as 4x2; null puts every device on "data"
+
+steps: 300
+epochs: null  # passes over the data, in place of steps
+batch_size: 16  # rows in one optimizer step, over all devices
+seq_len: 128
+accumulate: 1  # splits the batch into this many microbatches
+seed: 0
+
+run_dir: null  # null makes a new folder under runs/; an existing run resumes
+init_from: null  # RUN or RUN@STEP: start from that checkpoint's weights
+max_skipped_steps: null  # non-finite steps in a row that end the run
+
+# Here null follows the run's length.
+log:
+  every: null
+eval:
+  every: null
+  max_tokens: 1048576
+checkpoint:
+  every: null
+  keep: 3
+  keep_every: null  # also keep, for good, the checkpoints at multiples of this step
+
+# Hydra composes and sweeps. The run folder is ours, so Hydra makes none.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_dir:${run_dir}}
+    subdir: ${hydra.job.num}
+  help:
+    app_name: fp8train
+    header: |
+      fp8train train [KEY=VALUE ...] trains a language model, or resumes the run in run_dir.
+      Example: fp8train train precision=fp8 mesh=4x2 data.path=corpus.jsonl
+    footer: |
+      --cfg job prints the config, --multirun sweeps, --config-dir adds a folder of configs.
+      --hydra-help lists Hydra's other flags.

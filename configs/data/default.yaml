@@ -1,0 +1,14 @@
+path: null  # a file, folder, glob or Hub data set; null reads Python's standard library
+val_path: null  # held-out data of its own, in place of val_fraction
+text_field: null  # the column that holds the text; null finds it
+encoding: null  # null detects it
+subset: null  # subset, split and revision choose within a Hub data set
+split: null
+revision: null
+
+# In place of path: data.sources.NAME.path=... data.sources.NAME.weight=...
+sources: {}
+
+tokenizer: bytes  # or a Hugging Face tokenizer: a Hub name, a folder or a tokenizer.json
+val_fraction: null  # null holds out the last 1%, and at least one row
+cache_dir: null  # null: ~/.cache/fp8train

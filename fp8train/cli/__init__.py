@@ -1,0 +1,1 @@
+"""One module per command. Turns failures into one message and an exit code."""

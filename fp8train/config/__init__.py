@@ -1,0 +1,1 @@
+"""Hydra composes the config; frozen dataclasses hold and validate it."""

@@ -1,0 +1,33 @@
+"""Shows how two configs differ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, under dotted keys."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """One line for each key whose value differs.
+
+    >>> changes({"model": {"width": 128, "heads": 4}}, {"model": {"width": 256, "heads": 4}})
+    ['model.width: 128 -> 256']
+    """
+    before, after = flatten(old), flatten(new)
+
+    def show(value: Any) -> str:
+        return "null" if value is None else str(value)
+
+    return [
+        f"{key}: {show(before.get(key))} -> {show(after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]

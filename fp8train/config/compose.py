@@ -1,0 +1,87 @@
+"""From Hydra's YAML files and overrides to a `Config`."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from fp8train.config.changes import flatten
+from fp8train.config.overrides import normalize
+from fp8train.config.parse import parse
+from fp8train.config.schema import Config
+from fp8train.errors import UsageError, first_line, suggest
+
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONFIG_DIR = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+
+
+def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
+    """The default config under `overrides`. `config_dir` adds a folder of the user's own YAML."""
+    overrides = normalize(overrides)
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise UsageError(f"--config-dir {config_dir} is not a folder. Check the path.")
+        overrides.append(f"hydra.searchpath=[{f'file://{Path(config_dir).resolve()}'!r}]")
+    with explain_hydra_errors():
+        return freeze(_compose(overrides))
+
+
+def freeze(composed: DictConfig) -> Config:
+    """Validate what Hydra composed. No `DictConfig` travels further."""
+    with explain_hydra_errors():
+        return parse(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+
+
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        return hydra.compose("config", list(overrides))
+
+
+@contextlib.contextmanager
+def explain_hydra_errors() -> Iterator[None]:
+    """Turn whatever Hydra, OmegaConf or YAML reject into a `UsageError`."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UsageError(_explain(error)) from error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MissingMandatoryValue):
+        return f"this config leaves {error.full_key} to you. Pass {error.full_key}=..."
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={name} is not known. {suggest(name, error.options)}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read the override {error.override}. Write KEY=VALUE, with no spaces around "
+            "the =, and with quotes around a value that holds special characters."
+        )
+    if isinstance(error, yaml.YAMLError):
+        return f"a config file is not valid YAML: {' '.join(str(error).split())}"
+    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+        return f"{ambiguous[1]} gives several values. Pass one, or sweep with train --multirun."
+    if unknown := re.search(r"Could not override '(.*?)'", str(error)):
+        return _explain_unknown_key(unknown[1])
+    return f"cannot compose the config: {first_line(error)}."
+
+
+def _explain_unknown_key(key: str) -> str:
+    defaults = OmegaConf.to_container(_compose([]))
+    assert isinstance(defaults, dict)
+    known = {*flatten(defaults), *map(str, defaults), "experiment"}
+    section = key.partition(".")[0]
+    if key in known:
+        return f"{key} has no effect with the chosen {section}. Drop it, or change {section}."
+    nested = sorted(name for name in known if name.endswith(f".{key}"))
+    if nested:
+        return f"{key} is not a setting. Did you mean {' or '.join(nested)}?"
+    siblings = {name for name in known if name.startswith(f"{section}.")}
+    return f"{key} is not a setting. {suggest(key, siblings or known)}"

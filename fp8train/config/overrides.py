@@ -1,0 +1,53 @@
+"""Rewrites overrides as people type them into Hydra's stricter grammar."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fp8train.errors import UsageError
+
+# Keys whose values are the user's own text. Hydra rejects `=`, `,`, `(` and accents unless quoted.
+_TEXT_KEY = re.compile(
+    r"\+{0,2}(run_dir|init_from|mesh|hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
+    r"(path|val_path|text_field|subset|split|revision|tokenizer|cache_dir))"
+)
+
+
+def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
+    """`arguments` ready for Hydra. Flags pass through; in a sweep, commas separate values."""
+    keys = {
+        key.lstrip("+")
+        for key, _, value in (argument.partition("=") for argument in arguments)
+        if value != "null"
+    }
+    if {"steps", "epochs"} <= keys:
+        raise UsageError("steps and epochs both set the run's length. Pass only one.")
+    # What the command line sets outranks its alternative in a YAML file.
+    cleared = ["++epochs=null"] if "steps" in keys else []
+    if any(key.startswith("data.sources") for key in keys) and "data.path" not in keys:
+        cleared.append("++data.path=null")
+    return [*cleared, *(_rewrite(argument, sweep) for argument in arguments)]
+
+
+def _rewrite(argument: str, sweep: bool) -> str:
+    key, equals, value = argument.partition("=")
+    if not equals:
+        return argument
+    if _TEXT_KEY.fullmatch(key) and not _is_quoted(value):
+        several = sweep and not Path(value).expanduser().exists()
+        value = ",".join(map(_quote, value.split(",") if several else [value]))
+    if key.startswith("data.sources"):  # The user names the sources, so every key is new.
+        key = f"++{key}"
+    return f"{key}={value}"
+
+
+def _is_quoted(value: str) -> bool:
+    return len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+
+
+def _quote(value: str) -> str:
+    if value == "null":
+        return value
+    # Inside quotes, a backslash is special only before a quote or at the end.
+    escaped = re.sub(r"(\\+)(?='|$)", r"\1\1", value).replace("'", r"\'")
+    return f"'{escaped}'"

@@ -1,0 +1,256 @@
+"""The config's sections. `configs/` holds their defaults, and `docs/configuration.md` their use."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
+from fp8train.errors import UsageError
+
+MeshAxes = tuple[Literal["data", "model"], ...]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: Count
+    width: Count
+    heads: Count
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    mlp_width: Count | None = None
+    vocab_size: Count | None = None
+    tie_embeddings: bool = False
+    rope_theta: Positive = 10_000.0
+    norm_eps: Positive = 1e-5
+    remat: Literal["none", "dots", "full"] = "none"
+
+    def __post_init__(self) -> None:
+        if self.kv_heads and self.heads % self.kv_heads:
+            divisors = [n for n in range(1, min(self.heads, 1024) + 1) if self.heads % n == 0]
+            raise UsageError(
+                f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
+                f"Use one of {', '.join(map(str, divisors))}."
+            )
+        if self.head_dim is None and self.width < 2 * self.heads:
+            raise UsageError(
+                f"model.width={self.width} leaves under 2 features for each of "
+                f"model.heads={self.heads}. Use fewer heads, or set model.head_dim."
+            )
+
+    def resolved(self, tokenizer_size: int) -> "ModelConfig":
+        """This model with every size filled in."""
+        if self.vocab_size and self.vocab_size < tokenizer_size:
+            raise UsageError(
+                f"model.vocab_size={self.vocab_size} is too small for the tokenizer's "
+                f"{tokenizer_size} tokens. Raise it, or pass model.vocab_size=null."
+            )
+        return replace(
+            self,
+            kv_heads=self.kv_heads or self.heads,
+            head_dim=self.head_dim or self.width // self.heads,
+            mlp_width=self.mlp_width or -(-self.width // 12) * 32,
+            vocab_size=self.vocab_size or tokenizer_size,
+        )
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The mesh axes over which each logical axis is split."""
+
+    batch: MeshAxes = ()
+    sequence: MeshAxes = ()  # of the residual stream
+    embed: MeshAxes = ()  # the residual stream's features
+    hidden: MeshAxes = ()  # a weight's axis that meets the residual stream
+    heads: MeshAxes = ()
+    mlp: MeshAxes = ()
+    vocab: MeshAxes = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str | None = None
+    val_path: str | None = None
+    text_field: str | None = None
+    encoding: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightedSource(Source):
+    weight: Positive = 1.0
+
+
+@dataclass(frozen=True)
+class DataConfig(Source):
+    sources: dict[str, WeightedSource] = field(default_factory=dict)
+    tokenizer: str = "bytes"
+    val_fraction: Share | None = None
+    cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("path", "val_path", "subset", "split", "revision"):
+            if self.sources and getattr(self, key) is not None:
+                raise UsageError(
+                    f"data.{key} describes a single source, but data.sources is set too. "
+                    f"Pass data.{key}=null, and set data.sources.NAME.{key}."
+                )
+        for name, source in self.sources.items():
+            if source.path is None:
+                raise UsageError(f"source {name} has no path. Pass data.sources.{name}.path=...")
+
+    def named_sources(self) -> dict[str, WeightedSource]:
+        """The sources in order of name, whichever way they were given."""
+        if not self.sources:
+            own = {key.name: getattr(self, key.name) for key in dataclasses.fields(Source)}
+            return {"data": WeightedSource(**own)}
+        return {
+            name: replace(
+                source,
+                text_field=source.text_field or self.text_field,
+                encoding=source.encoding or self.encoding,
+            )
+            for name, source in sorted(self.sources.items())
+        }
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    lr: Positive
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    min_lr: NonNegative | None = None
+    warmup_steps: CountOrZero | None = None
+    decay_steps: Count | None = None
+    weight_decay: NonNegative = 0.1
+    b1: Share = 0.9
+    b2: Share = 0.95
+    eps: Positive = 1e-8
+    clip_norm: Positive | None = 1.0
+
+    def __post_init__(self) -> None:
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise UsageError(
+                f"optimizer.min_lr={self.min_lr} is above optimizer.lr={self.lr}, "
+                "so the rate would rise as it decays. Lower min_lr."
+            )
+
+    def resolved(self, steps: int) -> "OptimizerConfig":
+        """This schedule with its phases fitted to a run of `steps`."""
+        warmup = min(steps // 20, 2000) if self.warmup_steps is None else self.warmup_steps
+        if self.schedule == "constant":
+            return replace(self, warmup_steps=warmup)
+        decay = steps - warmup if self.schedule == "cosine" else steps // 5
+        return replace(
+            self,
+            min_lr=self.lr / 10 if self.min_lr is None else self.min_lr,
+            warmup_steps=warmup,
+            decay_steps=self.decay_steps or max(decay, 1),
+        )
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What XLA needs to know of a GPU to compile for it."""
+
+    name: str
+    compute_capability: str
+    memory_bytes: Positive
+    memory_bytes_per_second: Positive
+    l2_cache_bytes: Count
+    cores: Count
+    fpus_per_core: Count
+    clock_ghz: Positive
+    threads_per_core: Count
+    shared_memory_per_core_bytes: Count
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[0-9]+\.[0-9]", self.compute_capability):
+            raise UsageError(
+                f"hardware.compute_capability={self.compute_capability} is not MAJOR.MINOR. "
+                'Write it like "9.0".'
+            )
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: Count | None = None
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: Count | None = None
+    max_tokens: Count | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Count | None = None
+    keep: Count = 3
+    keep_every: Count | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    precision: dict[str, Any]  # The recipe that it names checks the other keys.
+    rules: Rules
+    data: DataConfig
+    optimizer: OptimizerConfig
+    hardware: Hardware
+    batch_size: Count
+    seq_len: Count
+    mesh: str | None = None
+    steps: Count | None = None
+    epochs: Positive | None = None
+    accumulate: Count = 1
+    seed: CountOrZero = 0
+    run_dir: str | None = None
+    init_from: str | None = None
+    max_skipped_steps: Count | None = None
+    log: LogConfig = LogConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    def __post_init__(self) -> None:
+        if self.steps is None and self.epochs is None:
+            raise UsageError("steps and epochs are both null, so the run has no length. Set one.")
+        if self.batch_size % self.accumulate:
+            raise UsageError(
+                f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "
+                f"microbatches. Use a batch_size that is a multiple of {self.accumulate}."
+            )
+        _ = self.mesh_shape  # Raises if the mesh is misspelt.
+
+    @property
+    def mesh_shape(self) -> tuple[int, int] | None:
+        """The sizes of "data" and "model", or None to take all devices."""
+        if self.mesh is None:
+            return None
+        match = re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", self.mesh)
+        if not match:
+            raise UsageError(
+                f"mesh={self.mesh} is not DATAxMODEL. Give two counts of 1 or more, such as "
+                "mesh=4x2, or mesh=8x1 for no tensor parallelism."
+            )
+        return int(match[1]), int(match[2])
+
+    def resolved(self, *, steps: int, tokenizer_size: int) -> "Config":
+        """This config with every default that follows the data or the run's length filled in."""
+
+        def interval(given: int | None, per_run: int, least: int, most: int) -> int:
+            return given or min(max(steps // per_run, least), most)
+
+        return replace(
+            self,
+            steps=steps,
+            model=self.model.resolved(tokenizer_size),
+            optimizer=self.optimizer.resolved(steps),
+            max_skipped_steps=interval(self.max_skipped_steps, 4, 1, 10),
+            log=replace(self.log, every=interval(self.log.every, 60, 1, 100)),
+            eval=replace(self.eval, every=interval(self.eval.every, 5, 50, 1000)),
+            checkpoint=replace(
+                self.checkpoint, every=interval(self.checkpoint.every, 5, 50, 1000)
+            ),
+        )

@@ -1,0 +1,36 @@
+"""The failures that a user sees as one message and an exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Failure(Exception):
+    """A check said no, or the machine failed us."""
+
+    exit_code = 1
+
+
+class UsageError(Failure, ValueError):
+    """The user's input is wrong. The message names what was given, why it fails, and a fix."""
+
+    exit_code = 2
+
+
+class Diverged(Failure):
+    """Training gives nothing but non-finite steps."""
+
+    exit_code = 3
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """A sentence that offers the name nearest to `given`, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(given, names, n=1, cutoff=0.7):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, short enough to quote inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""FP8 formats, quantization and tensor statistics."""

@@ -1,0 +1,23 @@
+"""The two FP8 formats."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: DTypeLike
+    largest: float
+    mantissa_bits: int
+    min_exponent: int  # of the smallest normal number
+
+    @property
+    def smallest(self) -> float:
+        """The smallest subnormal. Half of it, or less, rounds to zero."""
+        return 2.0 ** (self.min_exponent - self.mantissa_bits)
+
+
+E4M3 = Format(jnp.float8_e4m3fn, largest=448.0, mantissa_bits=3, min_exponent=-6)
+E5M2 = Format(jnp.float8_e5m2, largest=57344.0, mantissa_bits=2, min_exponent=-14)

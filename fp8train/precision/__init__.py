@@ -1,0 +1,1 @@
+"""The `Linear` layer, its scaled matmul and the recipes."""

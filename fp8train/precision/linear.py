@@ -1,0 +1,88 @@
+"""The one linear layer, in any recipe."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from fp8train.numerics import observation
+from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.recipe import Recipe, Role
+from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.sharding.devices import has_fp8_units
+
+
+class Scales(nnx.Variable):
+    """A recipe's state. Not an `nnx.Param`, so no optimizer, clip or decay ever touches it."""
+
+
+class Probe(nnx.Variable):
+    """Zeros that the output does not depend on. Their "gradient" is the layer's observations."""
+
+
+class Linear(nnx.Module):
+    """`x @ kernel`, with all three matmuls of a training step in the recipe's precision.
+
+    Train it with `fp8train.value_and_grad` and `fp8train.update_scales`. Until a scale is set,
+    it comes from the tensor at hand.
+
+    Args:
+        in_features: the size of the input's last axis, or the sizes of its last axes.
+        out_features: the same for the output.
+        recipe: by default `DelayedScaling()`. The output has its `dtype`.
+        use_bias: whether to add a bias, which stays wide.
+        kernel_init: called on the kernel as a matrix, inputs by outputs.
+        native: whether the matmuls take real float8 operands. By default they do if the first
+            device has FP8 units. Otherwise the same values are multiplied in bfloat16.
+        axes: logical axes, for the trainer's own models.
+
+    >>> layer = Linear(100, 30, rngs=nnx.Rngs(0))
+    >>> y = layer(jnp.ones((8, 100)))
+    >>> y.shape, y.dtype.name
+    ((8, 30), 'bfloat16')
+    """
+
+    def __init__(
+        self,
+        in_features: int | Sequence[int],
+        out_features: int | Sequence[int],
+        *,
+        rngs: nnx.Rngs,
+        recipe: Recipe | None = None,
+        use_bias: bool = False,
+        kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
+        native: bool | None = None,
+        axes: MatmulAxes = MatmulAxes(),  # noqa: B008
+    ) -> None:
+        self.in_shape, out_shape = _shape(in_features), _shape(out_features)
+        self.recipe = recipe or DelayedScaling()
+        self.native = has_fp8_units(jax.devices()[0]) if native is None else native
+        self.calibrated = False
+        self.axes = axes
+        matrix = (math.prod(self.in_shape), math.prod(out_shape))
+        kernel = kernel_init(rngs.params(), matrix, jnp.float32)
+        self.kernel = nnx.Param(kernel.reshape(self.in_shape + out_shape), axes=axes.weight)
+        self.bias = nnx.data(nnx.Param(jnp.zeros(out_shape, jnp.float32)) if use_bias else None)
+        self.scales = nnx.Dict({name: Scales(x) for name, x in self.recipe.init().items()})
+        zeros = jnp.zeros((len(Role), observation.SIZE), jnp.float32)
+        self.probe = nnx.data(Probe(zeros) if self.scales else None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if x.shape[-len(self.in_shape) :] != self.in_shape:
+            raise ValueError(f"the input's shape {x.shape} must end in {self.in_shape}.")
+        matmul = Matmul(self.recipe, self.native, self.calibrated, len(self.in_shape), self.axes)
+        probe = None if self.probe is None else self.probe[...]
+        y = matmul(x, self.kernel[...], self.scale_state(), probe)
+        if self.bias is not None:
+            y += jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
+        return y
+
+    def scale_state(self) -> dict[str, jax.Array]:
+        """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
+        return {name: variable[...] for name, variable in self.scales.items()}
+
+
+def _shape(features: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(features) if isinstance(features, Sequence) else (int(features),)

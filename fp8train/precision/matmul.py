@@ -1,0 +1,157 @@
+"""The scaled matmul under `Linear`: three dots, their casts and their shardings."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState
+from fp8train.sharding.layout import Axes, constrain
+
+FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
+
+# Arrays are stored split along these axes, and gathered along them for a matmul.
+_GATHERED = ("hidden", "sequence", "embed")
+
+
+@dataclass(frozen=True)
+class MatmulAxes:
+    """The logical axes of a matmul's arrays as they are stored. Gradients share them."""
+
+    input: Axes | None = None
+    weight: Axes | None = None
+    output: Axes | None = None
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Everything static about one layer's matmuls."""
+
+    recipe: Recipe
+    native: bool = False  # real float8 operands, or the same values in a wider type
+    calibrated: bool = False  # whether every scale is known to be set
+    contracted: int = 1  # how many of the input's last axes meet the weight's first
+    axes: MatmulAxes = MatmulAxes()
+    out_dtype: str | None = None  # by default the recipe's
+
+    def __call__(
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        state: ScaleState | None = None,
+        probe: jax.Array | None = None,
+    ) -> jax.Array:
+        """`x @ weight`. The gradient of `probe` is this call's observations, a row per `Role`."""
+        x, weight, probe = _vary_alike(x.astype(self.recipe.dtype), weight, probe)
+        return _matmul(self, x, weight.astype(jnp.float32), state or {}, probe)
+
+    def operand(
+        self, x: jax.Array, role: Role, state: ScaleState, axes: Axes | None
+    ) -> tuple[Operand, jax.Array | None]:
+        """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
+        operand, observation = self.recipe.quantize(
+            constrain(x, axes), role, state, native=self.native, calibrated=self.calibrated
+        )
+        return operand._replace(values=constrain(operand.values, axes)), observation
+
+
+_Residuals = tuple[Operand, Operand, ScaleState, list[jax.Array | None]]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(
+    spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: jax.Array | None
+) -> jax.Array:
+    return _forward(spec, x, weight, state, probe)[0]
+
+
+def _forward(
+    spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: jax.Array | None
+) -> tuple[jax.Array, _Residuals]:
+    axes, n = spec.axes, spec.contracted
+    xq, x_seen = spec.operand(x, Role.INPUT, state, axes.input)
+    wq, w_seen = spec.operand(weight, Role.WEIGHT, state, axes.weight)
+    y = _dot(
+        FORWARD,
+        (_gather(xq, axes.input), range(x.ndim - n, x.ndim)),
+        (_gather(wq, axes.weight), range(n)),
+        spec.out_dtype or spec.recipe.dtype,
+        axes.output,
+    )
+    # The operands are saved in their shards: saving a gathered weight would undo FSDP.
+    return y, (xq, wq, state, [x_seen, w_seen])
+
+
+def _backward(
+    spec: Matmul, residuals: _Residuals, g: jax.Array
+) -> tuple[jax.Array, jax.Array, None, jax.Array | None]:
+    axes, n = spec.axes, spec.contracted
+    xq, wq, state, seen = residuals
+    gq, g_seen = spec.operand(g, Role.GRADIENT, state, axes.output)
+    xq, wq, gq = _gather(xq, axes.input), _gather(wq, axes.weight), _gather(gq, axes.output)
+    rows = xq.values.ndim - n
+    dx = _dot(
+        INPUT_GRAD,
+        (gq, range(rows, g.ndim)),
+        (wq, range(n, wq.values.ndim)),
+        spec.recipe.dtype,
+        axes.input,
+    )
+    dw = _dot(WEIGHT_GRAD, (xq, range(rows)), (gq, range(rows)), jnp.float32, axes.weight)
+    # All three observations leave here, because remat may run the forward pass twice.
+    return dx, dw, None, None if g_seen is None else jnp.stack([*seen, g_seen])  # type: ignore[list-item]
+
+
+_matmul.defvjp(_forward, _backward)
+
+
+def _gather(operand: Operand, axes: Axes | None) -> Operand:
+    whole = axes and tuple(None if axis in _GATHERED else axis for axis in axes)
+    return operand._replace(values=constrain(operand.values, whole))
+
+
+def _dot(
+    name: str,
+    left: tuple[Operand, range],
+    right: tuple[Operand, range],
+    dtype: DTypeLike,
+    axes: Axes | None,
+) -> jax.Array:
+    """A dot on the operands as they are, scaled afterwards: the form that XLA runs in FP8."""
+    (a, a_contracted), (b, b_contracted) = left, right
+    # On FP8 operands DEFAULT is fast, lossy accumulation, which only the forward pass bears.
+    # On float32 operands it is TF32.
+    careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and name != FORWARD)
+    with jax.named_scope(name):
+        y = lax.dot_general(
+            a.values,
+            b.values,
+            ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
+            precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
+            preferred_element_type=dtype,
+        )
+    y = constrain(y, axes)
+    if a.unscale is None or b.unscale is None:
+        return y
+    return (y.astype(jnp.float32) * (a.unscale * b.unscale)).astype(dtype)
+
+
+def _vary_alike(*arrays: jax.Array | None) -> list[jax.Array]:
+    """Inside `shard_map`, make all arrays vary over the same axes, as `custom_vjp` requires.
+
+    The cast's transpose is the sum over devices of the weight's gradient and the observations.
+    """
+
+    def varying(x: jax.Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    every = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(every - varying(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, list(arrays))

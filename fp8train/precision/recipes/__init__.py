@@ -1,0 +1,1 @@
+"""One module per recipe. Each names its class `RECIPE`; a YAML file names the module."""

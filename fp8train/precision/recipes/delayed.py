@@ -1,0 +1,67 @@
+"""Delayed scaling, as NVIDIA's Transformer Engine defines it: the `fp8` recipe."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from fp8train.config.parse import Range, check_fields
+from fp8train.numerics.formats import E4M3, E5M2
+from fp8train.numerics.observation import amax_of, observe, summarize
+from fp8train.numerics.quantize import quantize, scale_for
+from fp8train.precision.recipe import Operand, Role, ScaleState
+from fp8train.precision.recipes.wide import WideType
+
+FORMATS = {Role.INPUT: E4M3, Role.WEIGHT: E4M3, Role.GRADIENT: E5M2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelayedScaling:
+    """Scales each tensor by its format's largest value / amax / 2^margin.
+
+    The amax is the largest of the last `history` steps, so a cast never waits for a reduction.
+
+    >>> DelayedScaling(history=16).init()["history"].shape  # input, weight, gradient
+    (3, 16)
+    """
+
+    dtype: WideType = "bfloat16"
+    margin: Annotated[int, Range(lambda n: 0 <= n <= 64, "from 0 to 64")] = 0
+    history: Annotated[int, Range(lambda n: 1 <= n <= 65_536, "from 1 to 65,536")] = 1024
+    fp8: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def init(self) -> ScaleState:
+        return {
+            "scale": jnp.zeros(len(Role), jnp.float32),
+            "history": jnp.zeros((len(Role), self.history), jnp.float32),  # newest first
+        }
+
+    def quantize(
+        self, x: jax.Array, role: Role, state: ScaleState, *, native: bool, calibrated: bool
+    ) -> tuple[Operand, jax.Array]:
+        fmt = FORMATS[role]
+        scale = state["scale"][role]
+        if calibrated:
+            # Calibration leaves a scale unset only for an all-zero tensor, which any scale fits.
+            stand_in = jnp.float32(1)
+        else:
+            stand_in = scale_for(amax_of(x), fmt.largest, self.margin)
+        scale = jnp.where(scale > 0, scale, stand_in)
+        return Operand(quantize(x, scale, fmt, native=native), 1 / scale), observe(x, scale, fmt)
+
+    def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:
+        amax = summarize(observations).amax
+        # A tensor that was unseen, all zero or not finite says nothing about the next one.
+        telling = (amax > 0) & jnp.isfinite(amax)
+        shifted = jnp.concatenate([amax[..., None], state["history"][..., :-1]], axis=-1)
+        history = jnp.where(telling[..., None], shifted, state["history"])
+        largest = jnp.broadcast_to(jnp.float32([FORMATS[r].largest for r in Role]), amax.shape)
+        scale = scale_for(history.max(axis=-1), largest, self.margin)
+        return {"scale": jnp.where(telling, scale, state["scale"]), "history": history}
+
+
+RECIPE = DelayedScaling

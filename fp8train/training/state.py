@@ -1,0 +1,61 @@
+"""The state of a run as plain arrays under dotted names, and its way into the model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from fp8train.precision.linear import Probe, Scales
+from fp8train.precision.scales import dotted, linears
+from fp8train.sharding.layout import Axes
+
+Arrays = dict[str, jax.Array]
+
+
+class Counters(NamedTuple):
+    step: jax.Array  # batches consumed
+    skipped: jax.Array  # steps that were not finite, and so changed nothing
+    skipped_in_a_row: jax.Array
+
+
+class TrainState(NamedTuple):
+    weights: Arrays
+    optimizer: Any
+    scales: Arrays
+    counters: Counters
+
+
+def named(tree: Any, kind: type[nnx.Variable]) -> Arrays:
+    """The arrays of one kind in a module or an `nnx.State`."""
+    found = nnx.to_flat_state(nnx.state(tree, kind))
+    return {dotted(path): variable.get_value() for path, variable in found}
+
+
+class Skeleton:
+    """A model without its arrays, split once."""
+
+    def __init__(self, create: Callable[[], nnx.Module], *, native: bool) -> None:
+        model = nnx.eval_shape(create)
+        self.linears = linears(model)
+        self._graphs = {}
+        for calibrated in (False, True):
+            for layer in self.linears.values():
+                layer.native, layer.calibrated = native, calibrated
+            self._graphs[calibrated], self._variables = nnx.split(model)
+
+    def weight_axes(self) -> dict[str, Axes]:
+        found = nnx.to_flat_state(nnx.filter_state(self._variables, nnx.Param))
+        return {dotted(path): param.get_metadata().get("axes") or () for path, param in found}
+
+    def assemble(self, weights: Arrays, scales: Arrays, *, calibrated: bool = True) -> Any:
+        """The model around these arrays."""
+
+        def fill(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
+            if isinstance(variable, Probe):
+                return variable.replace(jnp.zeros(variable.shape, variable.dtype))
+            arrays = scales if isinstance(variable, Scales) else weights
+            return variable.replace(arrays[dotted(path)])
+
+        return nnx.merge(self._graphs[calibrated], nnx.map_state(fill, self._variables), copy=True)
