@@ -1,8 +1,25 @@
 """Writing and removing files so that a kill at any moment leaves nothing half done."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
+
+from fp8train.errors import UsageError
+
+
+def make_folder(path: Path, setting: str) -> None:
+    """Make a folder that the user chose with `setting`, and check that we can write in it."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
+        raise UsageError(
+            f"cannot write in {path}: {error.strerror}. Set {setting} to a folder of yours."
+        ) from error
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -136,6 +137,14 @@ class OptimizerConfig:
                 "so the rate would rise as it decays. Lower min_lr."
             )
 
+    def notices(self, steps: int) -> Iterator[str]:
+        """The settings that would not do what they seem to, in a run of `steps`."""
+        for key in ("min_lr", "decay_steps"):
+            if self.schedule == "constant" and getattr(self, key) is not None:
+                yield f"optimizer.{key} has no effect with optimizer.schedule=constant."
+        if (self.warmup_steps or 0) > steps:
+            yield f"optimizer.warmup_steps={self.warmup_steps} outlasts the run's {steps} steps."
+
     def resolved(self, steps: int) -> "OptimizerConfig":
         """This schedule with its phases fitted to a run of `steps`."""
         warmup = min(steps // 20, 2000) if self.warmup_steps is None else self.warmup_steps
@@ -250,7 +259,5 @@ class Config:
             max_skipped_steps=interval(self.max_skipped_steps, 4, 1, 10),
             log=replace(self.log, every=interval(self.log.every, 60, 1, 100)),
             eval=replace(self.eval, every=interval(self.eval.every, 5, 50, 1000)),
-            checkpoint=replace(
-                self.checkpoint, every=interval(self.checkpoint.every, 5, 50, 1000)
-            ),
+            checkpoint=replace(self.checkpoint, every=interval(self.checkpoint.every, 5, 50, 1000)),
         )

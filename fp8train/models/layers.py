@@ -1,4 +1,6 @@
-"""The wide, parameter-light parts of a decoder: RMSNorm, RoPE and attention."""
+"""The wide, parameter-light parts of a decoder: RMSNorm, SwiGLU, RoPE and attention."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +15,33 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(jnp.ones(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "batch seq width"]) -> Float[Array, "batch seq width"]:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * self.weight[None, None]).astype(x.dtype)
+        # The backward pass recomputes the float32 steps, so that only the narrow input is saved.
+        norm = jax.checkpoint(functools.partial(_rms_norm, eps=self.eps), prevent_cse=False)
+        return norm(x, self.weight[...])
+
+
+def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (wide * weight[None, None]).astype(x.dtype)
+
+
+@jax.custom_vjp
+def swiglu(gate_up: Float[Array, "batch seq 2 mlp"]) -> Float[Array, "batch seq mlp"]:
+    gate, up = jnp.unstack(gate_up.astype(jnp.float32), axis=2)
+    return (jax.nn.silu(gate) * up).astype(gate_up.dtype)
+
+
+def _swiglu_backward(gate_up: Array, g: Array) -> tuple[Array]:
+    """Selects between the two halves, where autodiff concatenates them: slow on a CPU."""
+    gate, up = jnp.split(gate_up.astype(jnp.float32), 2, axis=2)
+    sigmoid = jax.nn.sigmoid(gate)
+    is_gate = jnp.arange(2).reshape(1, 1, 2, 1) == 0
+    slope = sigmoid * jnp.where(is_gate, up * (1 + gate * (1 - sigmoid)), gate)
+    return ((g.astype(jnp.float32)[:, :, None] * slope).astype(gate_up.dtype),)
+
+
+swiglu.defvjp(lambda gate_up: (swiglu(gate_up), gate_up), _swiglu_backward)
 
 
 def rope(x: Float[Array, "batch seq *heads dim"], theta: float) -> Array:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import ModelConfig
-from fp8train.models.layers import RMSNorm, causal_attention, rope
+from fp8train.models.layers import RMSNorm, causal_attention, rope, swiglu
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.recipe import Recipe
@@ -65,7 +65,7 @@ class Attention(nnx.Module):
             return self.out(mixed)
 
 
-class SwiGLU(nnx.Module):
+class FeedForward(nnx.Module):
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         self.gate_up = linear(
             config.width, (2, config.mlp_width), kernel_init=_init(), axes=_from_stream(None, "mlp")
@@ -79,8 +79,8 @@ class SwiGLU(nnx.Module):
 
     def __call__(self, x: Stream) -> Stream:
         with jax.named_scope("gate_up"):
-            gate, up = jnp.unstack(self.gate_up(x), axis=2)
-        hidden = (jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(x.dtype)
+            gate_up = self.gate_up(x)
+        hidden = swiglu(gate_up)
         with jax.named_scope("down"):
             return self.down(hidden)
 
@@ -91,7 +91,7 @@ class Block(nnx.Module):
         self.attention_norm = RMSNorm(config.width, config.norm_eps)
         self.attention = Attention(config, linear)
         self.mlp_norm = RMSNorm(config.width, config.norm_eps)
-        self.mlp = SwiGLU(config, linear)
+        self.mlp = FeedForward(config, linear)
 
     def __call__(self, x: Stream) -> Stream:
         # Scopes repeat the attribute names: `verify` finds a layer's matmuls by its path.
@@ -104,9 +104,12 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     """Maps tokens to next-token logits. The blocks follow `recipe`; all else stays wide."""
 
-    def __init__(self, config: ModelConfig, recipe: Recipe, key: jax.Array) -> None:
+    def __init__(
+        self, config: ModelConfig, recipe: Recipe, key: jax.Array, *, unroll: bool = False
+    ) -> None:
         assert config.vocab_size
         self.remat = config.remat
+        self.unroll = unroll and config.remat == "none"  # Unrolled, XLA would undo the remat.
         self.dtype = recipe.dtype
         embedding_key, head_key, layers_key = jax.random.split(key, 3)
         normal = nnx.initializers.normal(0.02)
@@ -139,4 +142,4 @@ class Transformer(nnx.Module):
 
         if self.remat != "none":
             layer = jax.checkpoint(layer, policy=_REMAT_POLICIES[self.remat], prevent_cse=False)
-        return jax.lax.scan(layer, x, stacked)[0]
+        return jax.lax.scan(layer, x, stacked, unroll=self.unroll)[0]

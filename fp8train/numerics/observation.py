@@ -8,11 +8,13 @@ An observation is a float32 vector: `BINS` bins, then the counts of elements tha
 that underflowed, and that were seen. All zeros means "not observed".
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from fp8train.numerics.formats import Format
 
@@ -23,7 +25,7 @@ SIZE = BINS + 3
 
 
 class Summary(NamedTuple):
-    amax: Float[Array, "..."]  # rounded up to its bin; 0 if not observed, inf if not finite
+    amax: Float[Array, "..."]  # 0 if not observed, inf if not finite
     overflows: Float[Array, "..."]
     underflows: Float[Array, "..."]
     elements: Float[Array, "..."]
@@ -35,26 +37,48 @@ class Summary(NamedTuple):
 
 def amax_of(x: Float[Array, "..."]) -> Float[Array, ""]:
     """The largest magnitude in `x`, as float32. A NaN counts as infinite."""
-    magnitude = jnp.abs(x.astype(jnp.float32))
-    return jnp.max(jnp.where(jnp.isnan(magnitude), jnp.inf, magnitude), initial=0.0)
+    return _from_bits(jnp.max(_magnitude_bits(x), initial=0))
 
 
-def observe(x: Float[Array, "..."], scale: Float[Array, ""], fmt: Format) -> Float[Array, "size"]:
-    """Observe `x` as it is quantized with `scale`."""
-    magnitude = jnp.abs(x.astype(jnp.float32))
-    scaled = magnitude * scale
+def measure(x: Float[Array, "..."], scale: Float[Array, ""], fmt: Format) -> Summary:
+    """What quantizing `x` with `scale` does to it, in one pass. The amax is exact."""
+    bits = _magnitude_bits(x)
+    scaled = jnp.abs(x.astype(jnp.float32)) * scale
     # The slack keeps the very element that set the scale from overflowing by a rounding error.
-    overflows = jnp.sum(scaled > fmt.largest * (1 + 2.0**-21), dtype=jnp.float32)
-    underflows = jnp.sum((magnitude > 0) & (scaled <= fmt.smallest / 2), dtype=jnp.float32)
-    bits = lax.bitcast_convert_type(amax_of(x), jnp.int32)
-    tally = jnp.arange(BINS) == (bits + (1 << _DROPPED_BITS) - 1) >> _DROPPED_BITS
-    counts = jnp.stack([overflows, underflows, jnp.float32(x.size)])
-    return jnp.concatenate([tally.astype(jnp.float32), counts])
+    overflow = scaled > fmt.largest * (1 + 2.0**-21)
+    underflow = (bits > 0) & (scaled <= fmt.smallest / 2)
+    # One reduction over integers: on a CPU it is ten times faster than three over floats.
+    # A tensor too large for an int32 count is reduced by rows first.
+    highest, overflows, underflows = lax.reduce(
+        (bits, overflow.astype(jnp.int32), underflow.astype(jnp.int32)),
+        (np.int32(0),) * 3,
+        lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]),
+        range(x.ndim) if x.size < 2**31 else [x.ndim - 1],
+    )
+    counts = (count.astype(jnp.float32).sum() for count in (overflows, underflows))
+    return Summary(_from_bits(highest.max()), *counts, jnp.float32(x.size))
+
+
+def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:
+    """One observation for each measured tensor."""
+    amax, *counts = jnp.array(measured).T[..., None]
+    bits = lax.bitcast_convert_type(amax, jnp.int32)
+    tally = jnp.arange(BINS)[None] == (bits + (1 << _DROPPED_BITS) - 1) >> _DROPPED_BITS
+    return jnp.concatenate([tally.astype(jnp.float32), *counts], axis=-1)
 
 
 def summarize(observations: Float[Array, "... size"]) -> Summary:
-    """Read an observation, or any sum of them."""
+    """Read an observation, or any sum of them. The amax comes back rounded up to its bin."""
     bins = lax.broadcasted_iota(jnp.int32, (*observations.shape[:-1], BINS), observations.ndim - 1)
     highest = jnp.max(jnp.where(observations[..., :BINS] > 0, bins, 0), axis=-1)
-    amax = lax.bitcast_convert_type(highest << _DROPPED_BITS, jnp.float32)
+    amax = _from_bits(highest << _DROPPED_BITS)
     return Summary(amax, *jnp.moveaxis(observations[..., BINS:], -1, 0))
+
+
+def _magnitude_bits(x: Float[Array, "..."]) -> Int[Array, "..."]:
+    """Integers in the order of the magnitudes, with NaNs above infinity."""
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & 0x7FFFFFFF
+
+
+def _from_bits(bits: Int[Array, "..."]) -> Float[Array, "..."]:
+    return lax.bitcast_convert_type(jnp.minimum(bits, 0x7F800000), jnp.float32)

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from fp8train.numerics.formats import Format
@@ -17,18 +17,18 @@ def scale_for(amax: Float[Array, "..."], largest: ArrayLike, margin: int) -> Flo
 
 
 def quantize(
-    x: Float[Array, "*shape"], scale: Float[Array, ""], fmt: Format, *, native: bool
+    x: Float[Array, "*shape"], scale: Float[Array, ""], fmt: Format, holder: DTypeLike | None = None
 ) -> Float[Array, "*shape"]:
     """`x * scale`, rounded to the nearest value of `fmt` and saturated at its largest.
 
-    The result is a float8 array if `native`, and otherwise the same values in bfloat16, which
-    holds both formats exactly. An infinity becomes NaN: saturating it would hide it from the
-    step's finite check.
+    The result is a float8 array, or the same values in `holder`: bfloat16 and float32 hold both
+    formats exactly. An infinity becomes NaN: saturating it would hide it from the step's finite
+    check.
     """
     x = x.astype(jnp.float32)
     scaled = jnp.clip(x * scale, -fmt.largest, fmt.largest)
     scaled = jnp.where(jnp.isfinite(x), scaled, jnp.nan)
-    return scaled.astype(fmt.dtype) if native else _round(scaled, fmt).astype(jnp.bfloat16)
+    return scaled.astype(fmt.dtype) if holder is None else _round(scaled, fmt).astype(holder)
 
 
 def _round(x: Float[Array, "*shape"], fmt: Format) -> Float[Array, "*shape"]:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fp8train.numerics import observation
-from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.matmul import Lowering, Matmul, MatmulAxes
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.delayed import DelayedScaling
-from fp8train.sharding.devices import has_fp8_units
 
 
 class Scales(nnx.Variable):
@@ -35,7 +34,7 @@ class Linear(nnx.Module):
         use_bias: whether to add a bias, which stays wide.
         kernel_init: called on the kernel as a matrix, inputs by outputs.
         native: whether the matmuls take real float8 operands. By default they do if the first
-            device has FP8 units. Otherwise the same values are multiplied in bfloat16.
+            device has FP8 units. Otherwise the same values are multiplied in a wider type.
         axes: logical axes, for the trainer's own models.
 
     >>> layer = Linear(100, 30, rngs=nnx.Rngs(0))
@@ -58,7 +57,9 @@ class Linear(nnx.Module):
     ) -> None:
         self.in_shape, out_shape = _shape(in_features), _shape(out_features)
         self.recipe = recipe or DelayedScaling()
-        self.native = has_fp8_units(jax.devices()[0]) if native is None else native
+        self.lowering = (
+            Lowering.for_device(jax.devices()[0]) if native is None else Lowering(native)
+        )
         self.calibrated = False
         self.axes = axes
         matrix = (math.prod(self.in_shape), math.prod(out_shape))
@@ -72,7 +73,7 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         if x.shape[-len(self.in_shape) :] != self.in_shape:
             raise ValueError(f"the input's shape {x.shape} must end in {self.in_shape}.")
-        matmul = Matmul(self.recipe, self.native, self.calibrated, len(self.in_shape), self.axes)
+        matmul = Matmul(self.recipe, self.lowering, self.calibrated, len(self.in_shape), self.axes)
         probe = None if self.probe is None else self.probe[...]
         y = matmul(x, self.kernel[...], self.scale_state(), probe)
         if self.bias is not None:

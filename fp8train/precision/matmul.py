@@ -2,13 +2,16 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from fp8train.numerics.observation import Summary, observe
 from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState
+from fp8train.sharding.devices import has_fp8_units
 from fp8train.sharding.layout import Axes, constrain
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
@@ -25,13 +28,33 @@ class MatmulAxes:
     weight: Axes | None = None
     output: Axes | None = None
 
+    def of(self, role: Role) -> Axes | None:
+        return (self.input, self.weight, self.output)[role]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """How the device that a program is compiled for runs its dots. The values are the same."""
+
+    native: bool = False  # FP8 operands are real float8 arrays
+    widen: bool = False  # dots take float32: most CPUs have no faster kernel for bfloat16
+
+    @property
+    def holder(self) -> str | None:
+        """The type that holds emulated FP8 values."""
+        return None if self.native else "float32" if self.widen else "bfloat16"
+
+    @classmethod
+    def for_device(cls, device: Any) -> "Lowering":
+        return cls(native=has_fp8_units(device), widen=device.platform == "cpu")
+
 
 @dataclass(frozen=True)
 class Matmul:
     """Everything static about one layer's matmuls."""
 
     recipe: Recipe
-    native: bool = False  # real float8 operands, or the same values in a wider type
+    lowering: Lowering = Lowering()
     calibrated: bool = False  # whether every scale is known to be set
     contracted: int = 1  # how many of the input's last axes meet the weight's first
     axes: MatmulAxes = MatmulAxes()
@@ -49,16 +72,17 @@ class Matmul:
         return _matmul(self, x, weight.astype(jnp.float32), state or {}, probe)
 
     def operand(
-        self, x: jax.Array, role: Role, state: ScaleState, axes: Axes | None
-    ) -> tuple[Operand, jax.Array | None]:
+        self, x: jax.Array, role: Role, state: ScaleState
+    ) -> tuple[Operand, Summary | None]:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
-        operand, observation = self.recipe.quantize(
-            constrain(x, axes), role, state, native=self.native, calibrated=self.calibrated
+        axes = self.axes.of(role)
+        operand, measured = self.recipe.quantize(
+            constrain(x, axes), role, state, holder=self.lowering.holder, calibrated=self.calibrated
         )
-        return operand._replace(values=constrain(operand.values, axes)), observation
+        return operand._replace(values=constrain(operand.values, axes)), measured
 
 
-_Residuals = tuple[Operand, Operand, ScaleState, list[jax.Array | None]]
+_Residuals = tuple[Operand, Operand, ScaleState, list[Any]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -72,12 +96,13 @@ def _forward(
     spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: jax.Array | None
 ) -> tuple[jax.Array, _Residuals]:
     axes, n = spec.axes, spec.contracted
-    xq, x_seen = spec.operand(x, Role.INPUT, state, axes.input)
-    wq, w_seen = spec.operand(weight, Role.WEIGHT, state, axes.weight)
+    xq, x_seen = spec.operand(x, Role.INPUT, state)
+    wq, w_seen = spec.operand(weight, Role.WEIGHT, state)
     y = _dot(
+        spec.lowering,
         FORWARD,
-        (_gather(xq, axes.input), range(x.ndim - n, x.ndim)),
-        (_gather(wq, axes.weight), range(n)),
+        (_gather(xq, Role.INPUT, axes), range(x.ndim - n, x.ndim)),
+        (_gather(wq, Role.WEIGHT, axes), range(n)),
         spec.out_dtype or spec.recipe.dtype,
         axes.output,
     )
@@ -90,30 +115,36 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array, None, jax.Array | None]:
     axes, n = spec.axes, spec.contracted
     xq, wq, state, seen = residuals
-    gq, g_seen = spec.operand(g, Role.GRADIENT, state, axes.output)
-    xq, wq, gq = _gather(xq, axes.input), _gather(wq, axes.weight), _gather(gq, axes.output)
+    gq, g_seen = spec.operand(g, Role.GRADIENT, state)
+    xq, wq, gq = (_gather(q, role, axes) for q, role in zip((xq, wq, gq), Role, strict=True))
     rows = xq.values.ndim - n
     dx = _dot(
+        spec.lowering,
         INPUT_GRAD,
         (gq, range(rows, g.ndim)),
         (wq, range(n, wq.values.ndim)),
         spec.recipe.dtype,
         axes.input,
     )
-    dw = _dot(WEIGHT_GRAD, (xq, range(rows)), (gq, range(rows)), jnp.float32, axes.weight)
+    dw = _dot(
+        spec.lowering, WEIGHT_GRAD, (xq, range(rows)), (gq, range(rows)), jnp.float32, axes.weight
+    )
     # All three observations leave here, because remat may run the forward pass twice.
-    return dx, dw, None, None if g_seen is None else jnp.stack([*seen, g_seen])  # type: ignore[list-item]
+    return dx, dw, None, None if g_seen is None else observe([*seen, g_seen])
 
 
 _matmul.defvjp(_forward, _backward)
 
 
-def _gather(operand: Operand, axes: Axes | None) -> Operand:
-    whole = axes and tuple(None if axis in _GATHERED else axis for axis in axes)
-    return operand._replace(values=constrain(operand.values, whole))
+def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
+    stored = axes.of(role)
+    whole = stored and tuple(None if axis in _GATHERED else axis for axis in stored)
+    with jax.named_scope(f"gather_{role.name.lower()}"):
+        return operand._replace(values=constrain(operand.values, whole))
 
 
 def _dot(
+    lowering: Lowering,
     name: str,
     left: tuple[Operand, range],
     right: tuple[Operand, range],
@@ -127,12 +158,12 @@ def _dot(
     careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and name != FORWARD)
     with jax.named_scope(name):
         y = lax.dot_general(
-            a.values,
-            b.values,
+            a.values.astype(jnp.float32) if lowering.widen else a.values,
+            b.values.astype(jnp.float32) if lowering.widen else b.values,
             ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
             precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
-            preferred_element_type=dtype,
-        )
+            preferred_element_type=jnp.float32 if lowering.widen else dtype,
+        ).astype(dtype)
     y = constrain(y, axes)
     if a.unscale is None or b.unscale is None:
         return y

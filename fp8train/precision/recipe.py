@@ -10,6 +10,7 @@ import jax
 
 from fp8train.config.parse import parse
 from fp8train.errors import UsageError, suggest
+from fp8train.numerics.observation import Summary
 from fp8train.precision import recipes
 
 ScaleState = dict[str, jax.Array]
@@ -46,11 +47,12 @@ class Recipe(Protocol):
         """One layer's state before any tensor is seen. A "scale" of 0 stands for "not set"."""
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, native: bool, calibrated: bool
-    ) -> tuple[Operand, jax.Array | None]:
-        """`x` as an operand, and its observation if the recipe has state.
+        self, x: jax.Array, role: Role, state: ScaleState, *, holder: str | None, calibrated: bool
+    ) -> tuple[Operand, Summary | None]:
+        """`x` as an operand, and its measurement if the recipe has state.
 
-        `native` asks for real float8 arrays. `calibrated` promises that the scales are set.
+        FP8 values come in the type `holder`, or with None as real float8 arrays. `calibrated`
+        promises that the scales are set.
         """
 
     def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fp8train.precision.linear import Probe, Scales
+from fp8train.precision.matmul import Lowering
 from fp8train.precision.scales import dotted, linears
 from fp8train.sharding.layout import Axes
 
@@ -36,13 +37,13 @@ def named(tree: Any, kind: type[nnx.Variable]) -> Arrays:
 class Skeleton:
     """A model without its arrays, split once."""
 
-    def __init__(self, create: Callable[[], nnx.Module], *, native: bool) -> None:
+    def __init__(self, create: Callable[[], nnx.Module], lowering: Lowering) -> None:
         model = nnx.eval_shape(create)
         self.linears = linears(model)
         self._graphs = {}
         for calibrated in (False, True):
             for layer in self.linears.values():
-                layer.native, layer.calibrated = native, calibrated
+                layer.lowering, layer.calibrated = lowering, calibrated
             self._graphs[calibrated], self._variables = nnx.split(model)
 
     def weight_axes(self) -> dict[str, Axes]:
@@ -59,3 +60,9 @@ class Skeleton:
             return variable.replace(arrays[dotted(path)])
 
         return nnx.merge(self._graphs[calibrated], nnx.map_state(fill, self._variables), copy=True)
+
+
+def is_calibrated(state: TrainState) -> bool:
+    """Whether every scale is set. Waits for the devices."""
+    scales = [x for name, x in state.scales.items() if name.endswith(".scale")]
+    return all(x.all() for x in jax.device_get(scales))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
@@ -14,10 +15,10 @@ from fp8train.config.schema import Config
 from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.precision.linear import Scales
+from fp8train.precision.matmul import Lowering
 from fp8train.precision.recipe import build_recipe
 from fp8train.precision.scales import Observations, update_scales, value_and_grad
 from fp8train.sharding.compiler import compiler_options
-from fp8train.sharding.devices import has_fp8_units
 from fp8train.sharding.layout import Layout
 from fp8train.training.optimizer import adam, apply_gradients, learning_rate
 from fp8train.training.state import Arrays, Counters, Skeleton, TrainState, named
@@ -56,8 +57,8 @@ class Program:
         layout.check_batch(config.batch_size, config.accumulate)
         self.device = mesh.devices.flat[0]
         self.recipe = build_recipe(config.precision)
-        self.native = self.recipe.fp8 and has_fp8_units(self.device)
-        self.skeleton = Skeleton(self._new_model, native=self.native)
+        self.lowering = Lowering.for_device(self.device)
+        self.skeleton = Skeleton(self._new_model, self.lowering)
         self.step_traces = 0
 
         self.state_shapes = self._state_shapes()
@@ -68,7 +69,7 @@ class Program:
         )
 
         whole = layout.replicated
-        self.init = self.jit(self._init, out_shardings=self.shardings)
+        self.init = self.jit(self.new_state, out_shardings=self.shardings)
         self.calibrate = self.jit(self._calibrate, out_shardings=whole)
         self.step = self.jit(
             self._step, out_shardings=(self.shardings, whole, whole), donate_argnums=(0, 1)
@@ -88,16 +89,26 @@ class Program:
 
     def window_shapes(self) -> Window:
         def summary(probe: Any) -> Summary:
-            shape = jax.ShapeDtypeStruct(probe.shape[:-1], "float32", sharding=self.layout.replicated)
+            shape = jax.ShapeDtypeStruct(
+                probe.shape[:-1], "float32", sharding=self.layout.replicated
+            )
             return Summary(*[shape] * len(Summary._fields))
 
         layers = self.skeleton.linears.items()
         return {name: summary(layer.probe) for name, layer in layers if layer.probe is not None}
 
-    def _new_model(self) -> Transformer:
-        return Transformer(self.config.model, self.recipe, jax.random.key(self.config.seed))
+    def empty_window(self) -> Window:
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.window_shapes())
+        return jax.device_put(zeros, self.layout.replicated)
 
-    def _init(self) -> TrainState:
+    def _new_model(self) -> Transformer:
+        model = self.config.model
+        # On one CPU device a loop's buffers cost a sixth of the step. A few layers compile fast.
+        unroll = self.device.platform == "cpu" and self.layout.mesh.size == 1 and model.layers <= 6
+        return Transformer(model, self.recipe, jax.random.key(self.config.seed), unroll=unroll)
+
+    def new_state(self) -> TrainState:
+        """The state before step 1. Call it under `jit`, as `init` does, to build it in shards."""
         model = self._new_model()
         weights = named(model, nnx.Param)
         counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
@@ -112,7 +123,7 @@ class Program:
             sharding = self.layout.sharding(axes.get(getattr(path[-1], "key", ""), ()), x.shape)
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self._init))
+        return jax.tree.map_with_path(place, jax.eval_shape(self.new_state))
 
     def _gradients(
         self, state: TrainState, batch: Batch, *, calibrated: bool
@@ -124,7 +135,9 @@ class Program:
             # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
             share = value_and_grad(lambda model: token_losses(model, rows).mean() / len(batch))
             loss, grads, observations = share(model)
-            pinned = jax.lax.with_sharding_constraint(named(grads, nnx.Param), self.shardings.weights)
+            pinned = jax.lax.with_sharding_constraint(
+                named(grads, nnx.Param), self.shardings.weights
+            )
             return loss, pinned, observations
 
         if len(batch) == 1:

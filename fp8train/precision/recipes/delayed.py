@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fp8train.config.parse import Range, check_fields
 from fp8train.numerics.formats import E4M3, E5M2
-from fp8train.numerics.observation import amax_of, observe, summarize
+from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
 from fp8train.precision.recipe import Operand, Role, ScaleState
 from fp8train.precision.recipes.wide import WideType
@@ -41,17 +41,14 @@ class DelayedScaling:
         }
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, native: bool, calibrated: bool
-    ) -> tuple[Operand, jax.Array]:
+        self, x: jax.Array, role: Role, state: ScaleState, *, holder: str | None, calibrated: bool
+    ) -> tuple[Operand, Summary]:
         fmt = FORMATS[role]
         scale = state["scale"][role]
-        if calibrated:
-            # Calibration leaves a scale unset only for an all-zero tensor, which any scale fits.
-            stand_in = jnp.float32(1)
-        else:
-            stand_in = scale_for(amax_of(x), fmt.largest, self.margin)
+        # Calibration leaves a scale unset only for an all-zero tensor, which any scale fits.
+        stand_in = 1.0 if calibrated else scale_for(amax_of(x), fmt.largest, self.margin)
         scale = jnp.where(scale > 0, scale, stand_in)
-        return Operand(quantize(x, scale, fmt, native=native), 1 / scale), observe(x, scale, fmt)
+        return Operand(quantize(x, scale, fmt, holder), 1 / scale), measure(x, scale, fmt)
 
     def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:
         amax = summarize(observations).amax

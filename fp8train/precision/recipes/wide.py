@@ -29,7 +29,7 @@ class Wide:
         return {}
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, native: bool, calibrated: bool
+        self, x: jax.Array, role: Role, state: ScaleState, *, holder: str | None, calibrated: bool
     ) -> tuple[Operand, None]:
         return Operand(x.astype(self.dtype)), None
 

@@ -1,0 +1,82 @@
+"""What emulated FP8 costs on a CPU, and what the trainer costs over plain JAX.
+
+The contenders take turns, a step each, so that a busy moment slows them all. A ratio is the
+median over the rounds. Emulation is never a speed-up: this says nothing about a GPU.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from benchmarks.plain_llama import plain_step
+from fp8train.config.compose import load_config
+from fp8train.config.schema import Config
+from fp8train.sharding.devices import local_mesh
+from fp8train.training.step import Program
+
+SIZE = ["model.layers=4", "model.width=512", "model.heads=8", "batch_size=12", "seq_len=64"]
+RATIOS = [
+    ("fp8", "bf16"),
+    ("fp8", "Flax FP8, scanned"),
+    ("fp8", "Flax FP8, unrolled"),
+    ("bf16", "plain bf16, scanned"),
+    ("bf16", "plain bf16, unrolled"),
+]
+
+
+def trainer_step(config: Config, rows: np.ndarray) -> Callable[[], jax.Array]:
+    program = Program(config, local_mesh((1, 1)))
+    batch = jax.device_put(rows[None], program.batch_shape.sharding)
+    state, window = program.init(), program.empty_window()
+    state = state._replace(scales=program.calibrate(state, batch))
+
+    def step() -> jax.Array:
+        nonlocal state, window
+        state, window, metrics = program.step(state, window, batch)
+        return metrics.loss
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("overrides", nargs="*")
+    args = parser.parse_args()
+
+    def config(precision: str) -> Config:
+        overrides = [*SIZE, "optimizer.lr=1e-4", *args.overrides, f"precision={precision}"]
+        return load_config(overrides).resolved(steps=1000, tokenizer_size=256)
+
+    base = config("bf16")
+    rows = np.random.default_rng(0).integers(256, size=(base.batch_size, base.seq_len + 1))
+    rows = rows.astype(np.int32)
+    steps = {name: trainer_step(config(name), rows) for name in ("bf16", "fp8")}
+    for name, flax_fp8 in (("plain bf16", False), ("Flax FP8", True)):
+        for form, scan in (("scanned", True), ("unrolled", False)):
+            steps[f"{name}, {form}"] = plain_step(
+                base.model, jax.device_put(rows), flax_fp8=flax_fp8, scan=scan
+            )
+
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(-2, args.rounds):  # Two rounds compile and warm up.
+        for name, step in steps.items():
+            start = time.perf_counter()
+            step().block_until_ready()
+            if turn >= 0:
+                seconds[name].append(time.perf_counter() - start)
+
+    print(f"Measured on {jax.devices()[0].device_kind}, jax {jax.__version__}")
+    for name, times in seconds.items():
+        print(f"{name:<32}{1000 * statistics.median(times):8.0f} ms")
+    for a, b in RATIOS:
+        low, middle, high = np.percentile(np.divide(seconds[a], seconds[b]), [25, 50, 75])
+        print(f"{f'{a} / {b}':<32}{middle:8.2f} x  (quartiles {low:.2f} to {high:.2f})")
+
+
+if __name__ == "__main__":
+    main()

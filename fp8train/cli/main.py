@@ -1,0 +1,35 @@
+"""The `fp8train` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fp8train.cli.reporting import guarded, show_notices
+from fp8train.errors import UsageError, suggest
+from fp8train.training.signals import stop_at_once
+
+COMMANDS = {
+    "train": "train a model, or resume the run in run_dir",
+    "prepare": "build the token cache, with no accelerator",
+    "verify": "compile the step for a GPU, and list what runs in FP8",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    show_notices()
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    with stop_at_once():
+        sys.exit(guarded(lambda: _dispatch(given)))
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        print("usage: fp8train COMMAND [KEY=VALUE ...]\n")
+        print("\n".join(f"  {command:<9}{purpose}" for command, purpose in COMMANDS.items()))
+        print("\nfp8train COMMAND --help says more.")
+        return 0
+    if name not in COMMANDS:
+        raise UsageError(f"{name} is not a command. {suggest(name, COMMANDS)}")
+    return importlib.import_module(f"fp8train.cli.{name}").run(arguments[1:])

@@ -1,0 +1,74 @@
+"""Train a model, or resume the run in run_dir. Hydra's own entry point parses the arguments."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from fp8train.cli.reporting import guarded
+from fp8train.config.compose import CONFIG_DIR, explain_hydra_errors, freeze
+from fp8train.config.overrides import normalize
+from fp8train.training.folder import new_run_dir
+
+
+def run(arguments: list[str]) -> int:
+    codes = [0]
+
+    def job(composed: DictConfig) -> None:
+        # A job that fails leaves the rest of a sweep to run; a signal ends them all.
+        codes.append(guarded(lambda: _train(composed)))
+        if codes[-1] > 128:
+            sys.exit(codes[-1])
+
+    OmegaConf.register_new_resolver(
+        "sweep_dir",
+        lambda run_dir: os.path.expanduser(run_dir or new_run_dir()),  # noqa: PTH111
+        replace=True,
+        use_cache=True,
+    )
+    sweep = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
+    with _hydra_command_line(normalize(arguments, sweep=sweep)), explain_hydra_errors():
+        hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(job)()
+    return max(codes)
+
+
+def _train(composed: DictConfig) -> int:
+    config = freeze(composed)
+    launch = HydraConfig.get()
+    if launch.mode == RunMode.MULTIRUN:
+        config = dataclasses.replace(config, run_dir=launch.runtime.output_dir)
+        print(f"job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)
+
+    from fp8train.training.run import train  # JAX takes seconds to load; a typo need not wait.
+
+    train(config)
+    return 0
+
+
+@contextlib.contextmanager
+def _hydra_command_line(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and prints its errors itself unless HYDRA_FULL_ERROR is set."""
+    argv, sys.argv = sys.argv, ["fp8train train", *_overrides_first(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+
+
+def _overrides_first(arguments: list[str]) -> list[str]:
+    """Hydra's parser rejects overrides that stand on both sides of a flag."""
+    takes_path = ("--config-dir", "-cd", "--config-path", "-cp")
+    before = ["", *arguments]
+    is_override = [
+        "=" in argument and not argument.startswith("-") and previous not in takes_path
+        for previous, argument in zip(before, arguments, strict=False)
+    ]
+    ordered = sorted(zip(is_override, arguments, strict=True), key=lambda pair: not pair[0])
+    return [argument for _, argument in ordered]

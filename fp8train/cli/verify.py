@@ -1,0 +1,78 @@
+"""Compile the training step for `hardware`, with no GPU, and list what runs in FP8."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from fp8train.cli.arguments import Parser
+from fp8train.config.compose import load_config
+from fp8train.errors import Failure, UsageError
+from fp8train.telemetry.console import say, say_table
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("verify", __doc__)
+    parser.add_argument("--hlo", metavar="FILE", type=Path, help="write the optimized HLO there")
+    args = parser.parse_intermixed_args(arguments)
+    config = load_config(args.overrides, args.config_dir)
+    if args.hlo and (args.hlo.is_dir() or not args.hlo.parent.is_dir()):
+        raise UsageError(f"--hlo {args.hlo} cannot be written. Name a file in an existing folder.")
+
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
+    from fp8train.training.verify import verify
+
+    result = verify(config)
+    report = result.report
+    if args.hlo:
+        args.hlo.write_text(result.hlo, encoding="utf-8")
+    if args.json:
+        say(json.dumps(report, indent=2))
+    else:
+        _show(report)
+    if report["peak_bytes"] > report["memory_bytes"]:
+        log.warning(
+            f"the step does not fit in the card's memory: {_memory(report)}. Raise accumulate, "
+            "set model.remat=full, or use more devices."
+        )
+    if failures := report["failures"]:
+        first = failures[0]
+        raise Failure(
+            f"{len(failures)} matmuls that the recipe puts in FP8 run wider, such as "
+            f"{first['site']} ({first['pass']}): {first['reason']}."
+        )
+    return 0
+
+
+def _show(report: dict[str, Any]) -> None:
+    say(f"Read from a compile for {report['hardware']}, mesh {report['mesh']}. Nothing was run.\n")
+    say_table(
+        ["matmul", "pass", "operands", ">GFLOP a step", "FP8"],
+        [
+            [m["site"], m["pass"], m["dtype"], f"{m['flops'] / 1e9:,.2f}", _verdict(m)]
+            for m in report["matmuls"]
+        ],
+    )
+    if report["collectives"]:
+        say_table(
+            ["collective", "carries", "type", ">arrays a step", ">MiB a device"],
+            [
+                [c["op"], c["carries"], c["dtype"], f"{c['count']:,}", f"{c['bytes'] / 2**20:,.2f}"]
+                for c in report["collectives"]
+            ],
+        )
+    say(f"FP8 share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
+    say(f"Peak memory a device: {_memory(report)}")
+
+
+def _verdict(matmul: dict[str, Any]) -> str:
+    return f"no: {matmul['reason']}" if "reason" in matmul else "yes"
+
+
+def _memory(report: dict[str, Any]) -> str:
+    return f"{report['peak_bytes'] / GIB:,.2f} of {report['memory_bytes'] / GIB:,.1f} GiB"

@@ -1,0 +1,20 @@
+"""Keeps the reading of batches off the step's critical path."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Place = TypeVar("Place")
+
+
+def prefetch(
+    fetch: Callable[[Place], tuple[Item, Place]], start: Place
+) -> Iterator[tuple[Item, Place]]:
+    """Each item with the position after it, while a thread already fetches the next."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        upcoming = thread.submit(fetch, start)
+        while True:
+            item, position = upcoming.result()
+            upcoming = thread.submit(fetch, position)
+            yield item, position

@@ -1,0 +1,1 @@
+"""Checkpoints: their items, their checksums, and the folder that holds them."""

@@ -1,0 +1,66 @@
+"""What a checkpoint says of itself. `docs/checkpoints.md` specifies the format."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fp8train.errors import Failure, UsageError, first_line
+
+FORMAT_VERSION = 1
+
+
+class Damaged(Failure):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The item "position": how far the run has come."""
+
+    step: int
+    rows: dict[str, int]
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    identity: dict[str, Any]  # the model and the data; a resume must match it
+    precision: dict[str, Any]  # the recipe that the scales belong to
+    arrays: dict[str, dict[str, Any]]  # each array's shape, type and checksum, by item
+    format_version: int = FORMAT_VERSION
+
+
+def seal(record: Manifest | Progress) -> dict[str, Any]:
+    content = asdict(record)
+    return content | {"sha256": _digest(content)}
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    content = _unseal(checkpoint, "manifest")
+    if content["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{checkpoint} has format version {content['format_version']}, and this fp8train "
+            f"reads up to version {FORMAT_VERSION}. Upgrade fp8train."
+        )
+    return Manifest(**content)
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    return Progress(**_unseal(checkpoint, "position"))
+
+
+def _unseal(checkpoint: Path, item: str) -> dict[str, Any]:
+    try:
+        content = json.loads((checkpoint / item / "data.json").read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise Damaged(f"its {item} is unreadable: {first_line(error)}") from error
+    if not isinstance(content, dict) or content.pop("sha256", None) != _digest(content):
+        raise Damaged(f"its {item} does not match its checksum")
+    return content
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

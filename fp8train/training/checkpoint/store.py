@@ -1,0 +1,106 @@
+"""A run's `checkpoints/` folder: saving in the background, pruning, and checked loading."""
+
+import dataclasses
+import re
+import shutil
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from orbax.checkpoint import v1 as ocp
+
+from fp8train.config.schema import CheckpointConfig
+from fp8train.errors import Diverged, Failure, first_line
+from fp8train.files import remove_atomically
+from fp8train.training.checkpoint.items import Items, Packer
+from fp8train.training.checkpoint.manifest import Damaged, Manifest, Progress, seal
+from fp8train.training.state import TrainState
+
+
+def list_checkpoints(run: Path) -> dict[int, Path]:
+    """A run's checkpoints, oldest first. Orbax names a folder by its step only once it is whole."""
+    found = (path for path in run.glob("checkpoints/*") if re.fullmatch(r"[0-9]+", path.name))
+    return dict(sorted((int(path.name), path) for path in found))
+
+
+def load_items(
+    checkpoint: Path, manifest: Manifest, packer: Packer, names: Collection[str]
+) -> Items:
+    """The named items, in this program's shards. Raises `Damaged` unless every bit is as saved."""
+    try:
+        items = ocp.load_checkpointables(checkpoint, {name: packer.shapes[name] for name in names})
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # For a cut or missing file, Orbax may raise a bare Exception.
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        raise Damaged(f"it is unreadable: {first_line(error)}") from error
+    for item, arrays in packer.survey(items)[0].items():
+        for name, found in arrays.items():
+            if found != manifest.arrays[item].get(name):
+                raise Damaged(f"{item}/{name} does not match its checksum")
+    return items
+
+
+class CheckpointWriter:
+    """Saves one checkpoint at a time. Only the copy off the device holds up training."""
+
+    def __init__(
+        self, run: Path, config: CheckpointConfig, packer: Packer, manifest: Manifest
+    ) -> None:
+        self._run, self._config, self._packer, self._manifest = run, config, packer, manifest
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        for leftover in run.glob("checkpoints/*"):  # of a kill while saving or pruning
+            if re.fullmatch(r"[0-9]+\.(trash|orbax-checkpoint-tmp.*)", leftover.name):
+                shutil.rmtree(leftover)
+
+    def save(self, state: TrainState, progress: Progress) -> None:
+        self.wait()
+        items = self._packer.pack(state)
+        arrays, finite = self._packer.survey(items)
+        if not finite:
+            raise Diverged(f"the weights are not finite after step {progress.step}")
+        manifest = dataclasses.replace(self._manifest, arrays=arrays)
+        path = self._run / "checkpoints" / str(progress.step)
+        path.parent.mkdir(exist_ok=True)
+        records = {"manifest": seal(manifest), "position": seal(progress)}
+        with _json_items():
+            response = ocp.save_checkpointables_async(path, {**items, **records})
+        self._pending = self._thread.submit(self._finish, response, path)
+
+    def check(self) -> None:
+        """Raise if a save has failed. Does not wait."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _finish(self, response: Any, path: Path) -> None:
+        try:
+            response.result()
+        except Exception as error:
+            raise Failure(
+                f"could not write {path}: {first_line(error)}. Earlier checkpoints are whole."
+            ) from error
+        every = self._config.keep_every
+        for step, old in list(list_checkpoints(self._run).items())[: -self._config.keep]:
+            if not (every and step % every == 0):
+                remove_atomically(old)
+
+
+def _json_items() -> Any:
+    registry = ocp.handlers.local_registry()
+    for name in ("manifest", "position"):
+        registry.add(ocp.handlers.JsonHandler, checkpointable_name=name)
+    context = ocp.Context()
+    context.checkpointables.registry = registry
+    return context

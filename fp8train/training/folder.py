@@ -1,0 +1,100 @@
+"""The run folder: claiming it, and its config and summary files."""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from fp8train.config.changes import changes
+from fp8train.config.schema import Config
+from fp8train.errors import UsageError
+from fp8train.files import make_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+_OURS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "tensorboard")
+
+
+def new_run_dir() -> Path:
+    """Make a folder under runs/ that no other process has."""
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    make_folder(Path("runs"), "run_dir")
+    for attempt in itertools.count(1):
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+@contextlib.contextmanager
+def claim(run_dir: str | None) -> Iterator["RunFolder"]:
+    """Hold the folder against other runs. The lock dies with the process, however that ends."""
+    path = (Path(run_dir).expanduser() if run_dir else new_run_dir()).absolute()
+    make_folder(path, "run_dir")
+    lock = filelock.FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(
+            f"another run is using {path}. Stop it, or choose a new run_dir."
+        ) from None
+    try:
+        yield RunFolder(path)
+    finally:
+        lock.release()
+        with contextlib.suppress(OSError):  # A run that was refused leaves no empty folder.
+            if {entry.name for entry in path.iterdir()} <= {".lock"} and not run_dir:
+                (path / ".lock").unlink(missing_ok=True)
+                path.rmdir()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._earlier = self._earlier_config()
+        clashes = [name for name in _OURS if (path / name).exists()]
+        if clashes and self._earlier is None:
+            raise UsageError(
+                f"{path} has a {clashes[0]}, but no readable config.yaml of a run, and training "
+                "there could overwrite your files. Choose a new run_dir."
+            )
+
+    def write_config(self, config: Config) -> None:
+        """Record the config, and say how it differs from the one that the run had so far."""
+        values = dataclasses.asdict(dataclasses.replace(config, run_dir=str(self.path)))
+        if self._earlier and (differences := changes(self._earlier, values)):
+            log.warning("these settings differ from the run's so far: " + "; ".join(differences))
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text)
+
+    def summary(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / "summary.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    def clear_summary(self) -> None:
+        """A run in progress has no outcome."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+
+    def _earlier_config(self) -> dict[str, Any] | None:
+        try:
+            values = yaml.safe_load((self.path / "config.yaml").read_bytes())
+        except (OSError, yaml.YAMLError):
+            return None
+        written_by_us = isinstance(values, dict) and {"run_dir", "rules", "precision"} <= set(
+            values
+        )
+        return values if written_by_us else None

@@ -1,0 +1,97 @@
+"""The training loop."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax
+
+from fp8train.data.corpus import Corpus, Position
+from fp8train.data.prefetch import prefetch
+from fp8train.errors import Diverged
+from fp8train.training.checkpoint.manifest import Progress
+from fp8train.training.checkpoint.store import CheckpointWriter
+from fp8train.training.evaluation import evaluate
+from fp8train.training.recorder import Recorder
+from fp8train.training.signals import Stopped
+from fp8train.training.state import TrainState, is_calibrated
+from fp8train.training.step import Metrics, Program
+
+
+@dataclass
+class Loop:
+    program: Program
+    step: jax.stages.Compiled
+    corpus: Corpus
+    recorder: Recorder
+    checkpoints: CheckpointWriter
+    progress: Progress  # as of the last step that the host has waited for
+
+    def run(self, state: TrainState, stop_requests: list[Stopped]) -> None:
+        """Train to the last step. Raises `Stopped` after saving, or `Diverged`."""
+        program, config = self.program, self.program.config
+        assert config.steps
+        window = program.empty_window()
+        calibrated = False
+        in_flight: list[tuple[int, Position, Metrics]] = []
+        numbers = range(self.progress.step + 1, config.steps + 1)
+
+        with contextlib.closing(self._batches()) as batches:
+            for step, (batch, position) in zip(numbers, batches, strict=False):
+                calibrated = calibrated or is_calibrated(state)
+                if not calibrated:
+                    with self.recorder.paused():
+                        scales = jax.block_until_ready(program.calibrate(state, batch))
+                    state = state._replace(scales=scales)
+
+                state, window, metrics = self.step(state, window, batch)
+                in_flight.append((step, position, metrics))
+
+                last = step == config.steps
+                stopping = bool(stop_requests) and not last
+                evaluating = last or _due(step, config.eval.every)
+                logging = evaluating or _due(step, config.log.every)
+                periodic = _due(step, config.checkpoint.every, config.checkpoint.keep_every)
+                saving = last or stopping or periodic
+
+                # The host stays one step ahead of the devices, unless it needs this step's result.
+                while len(in_flight) > (0 if logging or saving else 1):
+                    metrics = self._wait_for(*in_flight.pop(0))
+                self.checkpoints.check()
+
+                with self.recorder.paused():
+                    if logging:
+                        validation = evaluate(program, state, self.corpus) if evaluating else {}
+                        self.recorder.log(metrics, validation, window, state.scales)
+                        window = program.empty_window()
+                        if last and not math.isfinite(validation.get("val_loss", 0)):
+                            raise Diverged("the final validation loss is not finite")
+                    # Amid skipped steps, a new checkpoint would push out the last good ones.
+                    if saving and (last or stopping or not metrics.skipped_in_a_row):
+                        self.checkpoints.save(state, self.progress)
+                if stopping:
+                    raise stop_requests[0]
+
+    def _batches(self) -> Iterator[tuple[jax.Array, Position]]:
+        shape = self.program.batch_shape
+
+        def fetch(position: Position) -> tuple[jax.Array, Position]:
+            rows, after = self.corpus.batch(position, self.program.config.batch_size)
+            return jax.device_put(rows.reshape(shape.shape), shape.sharding), after
+
+        return prefetch(fetch, self.progress.rows)
+
+    def _wait_for(self, step: int, position: Position, metrics: Metrics) -> Metrics:
+        metrics = jax.device_get(metrics)
+        in_a_row = int(metrics.skipped_in_a_row)
+        self.progress = Progress(step, position, int(metrics.skipped), in_a_row)
+        self.recorder.completed(step, metrics)
+        if in_a_row >= (self.program.config.max_skipped_steps or math.inf):
+            self.recorder.log(metrics, {}, {}, {})
+            raise Diverged(f"no step since step {step - in_a_row} has been finite")
+        return metrics
+
+
+def _due(step: int, *intervals: int | None) -> bool:
+    return any(every and step % every == 0 for every in intervals)

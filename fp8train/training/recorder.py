@@ -1,0 +1,108 @@
+"""Sends a run's figures to the console, the metrics file and TensorBoard."""
+
+import logging
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fp8train.config.schema import Config
+from fp8train.precision.recipe import Role
+from fp8train.telemetry.board import Board, TensorStats
+from fp8train.telemetry.console import StepDisplay
+from fp8train.telemetry.metrics import MetricsFile
+from fp8train.training.checkpoint.manifest import Progress
+from fp8train.training.state import Arrays
+from fp8train.training.step import Metrics, Window
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, run: Path, config: Config, start: Progress) -> None:
+        assert config.steps
+        self._tokens_per_step = config.batch_size * config.seq_len
+        self._metrics = MetricsFile(run / "metrics.jsonl", resume_after=start.step)
+        self._board = Board(run / "tensorboard", resume_after=start.step)
+        self._display = StepDisplay(start.step, config.steps, self._tokens_per_step)
+        self._logged = self._seen = start.step
+        self._clock = time.perf_counter()  # when step `_logged` ended, pauses aside
+        self._step_seconds = 0.0
+
+    def completed(self, step: int, metrics: Metrics) -> None:
+        """Note that `step` is done, with its metrics on the host."""
+        if step <= self._seen:
+            return
+        self._seen = step
+        self._step_seconds = (time.perf_counter() - self._clock) / (step - self._logged)
+        self._display.advance(step, float(metrics.loss), self._step_seconds)
+        if metrics.skipped_in_a_row:
+            log.warning(
+                f"step {step}: the loss or its gradient is not finite, so no weight changed "
+                f"({metrics.skipped} skipped so far)."
+            )
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent inside is no step's."""
+        began = time.perf_counter()
+        yield
+        self._clock += time.perf_counter() - began
+
+    def log(
+        self, metrics: Metrics, validation: dict[str, float], window: Window, scales: Arrays
+    ) -> None:
+        """Log the step last completed. Call it while paused."""
+        row = {
+            "step": self._seen,
+            "loss": float(metrics.loss),
+            "grad_norm": float(metrics.grad_norm),
+            "lr": float(metrics.lr),
+            "step_seconds": self._step_seconds,
+            "tokens_per_second": self._tokens_per_step / self._step_seconds,
+            "skipped_steps": int(metrics.skipped),
+            **validation,
+        }
+        self._metrics.append(row)
+        self._board.write(row, _tensor_stats(window, scales))
+        self._display.log(row)
+        self._clock += self._step_seconds * (self._seen - self._logged)
+        self._logged = self._seen
+
+    def totals(self) -> dict[str, Any]:
+        """The summary's figures, over the whole run."""
+        seconds, latest = [], {}
+        for row in self._metrics.rows():
+            seconds.append(row["step_seconds"])
+            latest |= row
+        return {
+            "val_loss": latest.get("val_loss"),
+            "val_accuracy": latest.get("val_accuracy"),
+            "median_step_seconds": statistics.median(seconds) if seconds else None,
+        }
+
+    def close(self) -> None:
+        self._display.close()
+        self._board.close()
+
+
+def _tensor_stats(window: Window, scales: Arrays) -> TensorStats:
+    wanted = {site: scales[f"{site}.scales.scale"] for site in window}
+    stats = {}
+    for site, (seen, scale) in jax.device_get({s: (window[s], wanted[s]) for s in window}).items():
+        elements = np.maximum(seen.elements, 1)
+        by_role = {
+            "scale": scale,
+            "amax": seen.amax,
+            "overflow": seen.overflows / elements,
+            "underflow": seen.underflows / elements,
+        }
+        for role in Role:
+            kind = f"{site.removeprefix('layers.')}/{role.name.lower()}"
+            stats[kind] = {name: x[..., role].ravel() for name, x in by_role.items()}
+    return stats

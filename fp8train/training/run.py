@@ -1,0 +1,107 @@
+"""One run, top to bottom: mesh, data, state, loop, summary."""
+
+import contextlib
+import dataclasses
+import shlex
+from pathlib import Path
+
+from fp8train.config.schema import Config
+from fp8train.data.corpus import Corpus
+from fp8train.errors import Diverged
+from fp8train.precision.recipe import build_recipe
+from fp8train.sharding.devices import local_mesh
+from fp8train.sharding.layout import Layout
+from fp8train.telemetry.console import say, say_facts
+from fp8train.training import describe
+from fp8train.training.checkpoint.items import Packer
+from fp8train.training.checkpoint.manifest import FORMAT_VERSION, Manifest, Progress
+from fp8train.training.checkpoint.restore import resume, start_from
+from fp8train.training.checkpoint.store import CheckpointWriter, list_checkpoints
+from fp8train.training.folder import RunFolder, claim
+from fp8train.training.inputs import open_corpus
+from fp8train.training.loop import Loop
+from fp8train.training.recorder import Recorder
+from fp8train.training.signals import Stopped, stop_when_safe
+from fp8train.training.state import TrainState
+from fp8train.training.step import Program
+
+
+def train(config: Config) -> Path:
+    """Train, or resume the run in `config.run_dir`, and return its folder.
+
+    Every check comes before the first write to the folder, and the quick ones before the data.
+    """
+    build_recipe(config.precision)
+    mesh = local_mesh(config.mesh_shape)
+    Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
+    config, corpus = open_corpus(config)
+    program = Program(config, mesh)
+    assert config.steps
+    packer, manifest = Packer(program), _manifest(program, corpus)
+    lowered = program.lower_step()
+
+    with claim(config.run_dir) as folder:
+        restored = resume(folder.path, packer, manifest, config.steps)
+        state, progress = restored or (None, Progress(0, corpus.start()))
+        if progress.step == config.steps and folder.summary().get("status") == "finished":
+            say(f"{folder.path} has finished its {config.steps} steps. Raise steps to go on.")
+            return folder.path
+        if state is None and config.init_from:
+            state = start_from(config.init_from, packer, manifest)
+
+        origin = f", from {config.init_from}" if config.init_from else ""
+        start = f", resumed at step {progress.step}" if restored else origin
+        say_facts([*describe.run_facts(program, corpus), ("run", f"{folder.path}{start}")])
+        folder.write_config(config)
+        say("compiling...")
+        step = lowered.compile()
+        state = state or program.init()
+
+        folder.clear_summary()
+        recorder = Recorder(folder.path, config, progress)
+        writer = CheckpointWriter(folder.path, config.checkpoint, packer, manifest)
+        _supervise(Loop(program, step, corpus, recorder, writer, progress), state, folder)
+        return folder.path
+
+
+def _manifest(program: Program, corpus: Corpus) -> Manifest:
+    model = dataclasses.asdict(program.config.model)
+    del model["remat"]  # It changes how gradients are computed, not what the model is.
+    return Manifest({"model": model} | corpus.identity(), dict(program.config.precision), {})
+
+
+def _supervise(loop: Loop, state: TrainState, folder: RunFolder) -> None:
+    """Run the loop, close what it writes to on every way out, and record how it ended."""
+    with stop_when_safe() as stop_requests:
+        try:
+            with contextlib.closing(loop.recorder), contextlib.closing(loop.checkpoints):
+                loop.run(state, stop_requests)
+        except Stopped:
+            _summarize(loop, folder, "stopped")
+            again = shlex.quote(f"run_dir={folder.path}")
+            say(f"saved step {loop.progress.step}. To resume, run the same command with {again}")
+            raise
+        except Diverged as error:
+            _summarize(loop, folder, "diverged")
+            saved = max(list_checkpoints(folder.path), default=None)
+            kept = f"The checkpoint of step {saved} is intact" if saved else "No step was saved"
+            raise Diverged(f"training diverged: {error}. {kept}. Lower optimizer.lr.") from None
+        _summarize(loop, folder, "finished")
+    say(f"finished. To see it: tensorboard --logdir {shlex.quote(str(folder.path))}")
+
+
+def _summarize(loop: Loop, folder: RunFolder, status: str) -> None:
+    program, progress = loop.program, loop.progress
+    folder.write_summary(
+        {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "step": progress.step,
+            "parameters": describe.parameter_count(program),
+            "tokens": sum(progress.rows.values()) * program.config.seq_len,
+            "skipped_steps": progress.skipped,
+            **loop.recorder.totals(),
+            "step_compilations": program.step_traces,
+            **describe.environment(program),
+        }
+    )

@@ -1,0 +1,119 @@
+"""Compiles the real step for a GPU, and says what runs in FP8."""
+
+import collections
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fp8train.analysis.hlo import Instruction, instructions
+from fp8train.analysis.target import compile_only_mesh
+from fp8train.config.schema import Config
+from fp8train.data.tokenizer import load_tokenizer
+from fp8train.precision.matmul import FORWARD, PASSES
+from fp8train.precision.recipe import Role, build_recipe
+from fp8train.training.step import Program
+
+_FP8_GEMM = "__cublas$lt$matmul$f8"
+
+
+@dataclass(frozen=True)
+class Verification:
+    hlo: str
+    report: dict[str, Any]
+    """The JSON document. `failures` lists the matmuls that should be in FP8 and are not."""
+
+
+def verify(config: Config) -> Verification:
+    build_recipe(config.precision)
+    # The run's length only sets constants in the schedule, so the data need not be read.
+    size = load_tokenizer(config.data.tokenizer).size
+    config = config.resolved(steps=config.steps or 1000, tokenizer_size=size)
+    program = Program(config, compile_only_mesh(config.hardware, config.mesh_shape or (1, 1)))
+    compiled = program.lower_step().compile()
+    hlo = compiled.as_text() or ""
+    memory: Any = compiled.memory_analysis()
+    peak = (
+        memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+        + memory.temp_size_in_bytes
+    )
+    return Verification(hlo, read_program(program, hlo) | {"peak_bytes": peak})
+
+
+def read_program(program: Program, hlo: str) -> dict[str, Any]:
+    """The report on `hlo`, held against what `program`'s recipe promises."""
+    found = list(instructions(hlo))
+    sites = [name.removeprefix("layers.") for name in program.skeleton.linears]
+    matmuls = _matmuls(program, sites, [x for x in found if x.is_matmul])
+    in_fp8 = sum(matmul["flops"] for matmul in matmuls if "reason" not in matmul)
+    promised = sites if program.recipe.fp8 else []
+    return {
+        "hardware": program.config.hardware.name,
+        "mesh": str(program.layout),
+        "matmuls": matmuls,
+        "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
+        "failures": [m for m in matmuls if m["site"] in promised and "reason" in m],
+        "collectives": _collectives([x for x in found if x.collective]),
+        "memory_bytes": int(program.config.hardware.memory_bytes),
+    }
+
+
+def _matmuls(program: Program, sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]:
+    flops: dict[tuple[str, str, str, str], int] = collections.Counter()
+    for matmul in found:
+        site, phase = _place(matmul.scope, sites)
+        dtype = " x ".join(dict.fromkeys(operand.dtype for operand in matmul.operands[:2]))
+        reason = "" if matmul.target == _FP8_GEMM else _why_wide(program, site in sites)
+        flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
+    # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
+    seen = {key[:2] for key in flops}
+    for key in ((site, phase) for site in sites for phase in PASSES if (site, phase) not in seen):
+        flops[*key, "none", "XLA emitted no GEMM for it: an axis has size 1"] = 0
+    phases = [FORWARD, "recompute", *PASSES[1:], "backward"]
+    order = sorted(flops, key=lambda key: (key[0] not in sites, key[0], phases.index(key[1])))
+    return [
+        {"site": site, "pass": phase, "dtype": dtype, "flops": flops[site, phase, dtype, reason]}
+        | ({"reason": reason} if reason else {})
+        for site, phase, dtype, reason in order
+    ]
+
+
+def _place(scope: str, sites: list[str]) -> tuple[str, str]:
+    """A matmul's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
+    path = ".".join(re.findall(r"\w+", scope))
+    known = (*sites, "attention.scores", "attention.values", "head")
+    site = next((site for site in known if f".{site}." in path), "other")
+    if phase := next((phase for phase in PASSES[1:] if f".{phase}." in path), None):
+        return site, phase
+    if "rematted_computation" in path:
+        return site, "recompute"
+    return site, "backward" if ".transpose.jvp" in path else FORWARD
+
+
+def _why_wide(program: Program, is_projection: bool) -> str:
+    hardware = program.config.hardware
+    if not (is_projection and program.recipe.fp8):
+        return "the recipe keeps it wide"
+    if not program.lowering.native:
+        return (
+            f"{hardware.name} has no FP8 units (compute capability "
+            f"{hardware.compute_capability}; FP8 needs 8.9)"
+        )
+    return "XLA widened its operands, and chose no FP8 GEMM"
+
+
+def _collectives(found: list[Instruction]) -> list[dict[str, Any]]:
+    totals: dict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
+    for op in found:
+        roles = [r.name.lower() + "s" for r in Role if f"gather_{r.name.lower()}" in op.scope]
+        owner = "head" if re.search(r"\bhead\b", op.scope) else "block"
+        carries = f"{owner} {' and '.join(roles)}" if roles else "other"
+        for array in op.payload:
+            total = totals[str(op.collective), carries, array.dtype]
+            total[0] += op.runs
+            total[1] += op.runs * array.bytes
+    return [
+        {"op": op, "carries": carries, "dtype": dtype, "count": count, "bytes": size}
+        for (op, carries, dtype), (count, size) in sorted(totals.items())
+    ]
