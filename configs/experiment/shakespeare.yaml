@@ -4,7 +4,7 @@ defaults:
   - override /model: tiny
 
 data:
-  path: ???
+  path: tinyshakespeare.txt  # data/tinyshakespeare/input.txt of karpathy/char-rnn
   val_fraction: 0.1
 
 steps: 1500

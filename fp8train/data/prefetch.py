@@ -1,6 +1,6 @@
 """Keeps the reading of batches off the step's critical path."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ Place = TypeVar("Place")
 
 def prefetch(
     fetch: Callable[[Place], tuple[Item, Place]], start: Place
-) -> Iterator[tuple[Item, Place]]:
+) -> Generator[tuple[Item, Place], None, None]:
     """Each item with the position after it, while a thread already fetches the next."""
     with ThreadPoolExecutor(1, "prefetch") as thread:
         upcoming = thread.submit(fetch, start)

@@ -50,7 +50,7 @@ def rope(x: Float[Array, "batch seq *heads dim"], theta: float) -> Array:
     The last feature of an odd `dim` has no partner, and passes through.
     """
     length, half = x.shape[1], x.shape[-1] // 2
-    frequencies = (theta ** (-np.arange(half) / max(half, 1))).astype(np.float32)
+    frequencies = jnp.asarray(theta ** (-np.arange(half) / max(half, 1)), jnp.float32)
     angles = jnp.outer(jnp.arange(length, dtype=jnp.float32), frequencies)
     angles = angles.reshape(1, length, *(1,) * (x.ndim - 3), half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)

@@ -40,23 +40,30 @@ def amax_of(x: Float[Array, "..."]) -> Float[Array, ""]:
     return _from_bits(jnp.max(_magnitude_bits(x), initial=0))
 
 
-def measure(x: Float[Array, "..."], scale: Float[Array, ""], fmt: Format) -> Summary:
-    """What quantizing `x` with `scale` does to it, in one pass. The amax is exact."""
+def measure(
+    x: Float[Array, "..."], scale: Float[Array, ""], fmt: Format, *, jointly: bool = False
+) -> Summary:
+    """What quantizing `x` with `scale` does to it. The amax is exact.
+
+    `jointly` uses one reduction of three integers. On a CPU that is ten times faster, but across
+    GPUs it costs an all-gather for each tensor, where plain reductions share one all-reduce.
+    """
     bits = _magnitude_bits(x)
     scaled = jnp.abs(x.astype(jnp.float32)) * scale
     # The slack keeps the very element that set the scale from overflowing by a rounding error.
     overflow = scaled > fmt.largest * (1 + 2.0**-21)
     underflow = (bits > 0) & (scaled <= fmt.smallest / 2)
-    # One reduction over integers: on a CPU it is ten times faster than three over floats.
-    # A tensor too large for an int32 count is reduced by rows first.
-    highest, overflows, underflows = lax.reduce(
-        (bits, overflow.astype(jnp.int32), underflow.astype(jnp.int32)),
-        (np.int32(0),) * 3,
-        lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]),
-        range(x.ndim) if x.size < 2**31 else [x.ndim - 1],
-    )
-    counts = (count.astype(jnp.float32).sum() for count in (overflows, underflows))
-    return Summary(_from_bits(highest.max()), *counts, jnp.float32(x.size))
+    if jointly and x.size < 2**31:
+        highest, overflows, underflows = lax.reduce(
+            (bits, overflow.astype(jnp.int32), underflow.astype(jnp.int32)),
+            (np.int32(0),) * 3,
+            lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]),
+            range(x.ndim),
+        )
+    else:
+        highest = bits.max(initial=0)
+        overflows, underflows = overflow.sum(dtype=jnp.float32), underflow.sum(dtype=jnp.float32)
+    return Summary(_from_bits(highest), *map(jnp.float32, (overflows, underflows, x.size)))
 
 
 def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:

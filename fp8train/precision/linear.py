@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fp8train.numerics import observation
-from fp8train.precision.matmul import Lowering, Matmul, MatmulAxes
+from fp8train.precision.lowering import Lowering
+from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.delayed import DelayedScaling
 
@@ -25,7 +26,8 @@ class Linear(nnx.Module):
     """`x @ kernel`, with all three matmuls of a training step in the recipe's precision.
 
     Train it with `fp8train.value_and_grad` and `fp8train.update_scales`. Until a scale is set,
-    it comes from the tensor at hand.
+    it comes from the tensor at hand. On a GPU with FP8 units the matmuls take float8 operands;
+    elsewhere the same values are multiplied in a wider type.
 
     Args:
         in_features: the size of the input's last axis, or the sizes of its last axes.
@@ -33,8 +35,6 @@ class Linear(nnx.Module):
         recipe: by default `DelayedScaling()`. The output has its `dtype`.
         use_bias: whether to add a bias, which stays wide.
         kernel_init: called on the kernel as a matrix, inputs by outputs.
-        native: whether the matmuls take real float8 operands. By default they do if the first
-            device has FP8 units. Otherwise the same values are multiplied in a wider type.
         axes: logical axes, for the trainer's own models.
 
     >>> layer = Linear(100, 30, rngs=nnx.Rngs(0))
@@ -52,14 +52,11 @@ class Linear(nnx.Module):
         recipe: Recipe | None = None,
         use_bias: bool = False,
         kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
-        native: bool | None = None,
         axes: MatmulAxes = MatmulAxes(),  # noqa: B008
     ) -> None:
         self.in_shape, out_shape = _shape(in_features), _shape(out_features)
         self.recipe = recipe or DelayedScaling()
-        self.lowering = (
-            Lowering.for_device(jax.devices()[0]) if native is None else Lowering(native)
-        )
+        self.lowering = Lowering.for_device(jax.devices()[0])
         self.calibrated = False
         self.axes = axes
         matrix = (math.prod(self.in_shape), math.prod(out_shape))

@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from fp8train.numerics.observation import Summary, observe
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState
-from fp8train.sharding.devices import has_fp8_units
 from fp8train.sharding.layout import Axes, constrain
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
@@ -33,28 +33,11 @@ class MatmulAxes:
 
 
 @dataclass(frozen=True)
-class Lowering:
-    """How the device that a program is compiled for runs its dots. The values are the same."""
-
-    native: bool = False  # FP8 operands are real float8 arrays
-    widen: bool = False  # dots take float32: most CPUs have no faster kernel for bfloat16
-
-    @property
-    def holder(self) -> str | None:
-        """The type that holds emulated FP8 values."""
-        return None if self.native else "float32" if self.widen else "bfloat16"
-
-    @classmethod
-    def for_device(cls, device: Any) -> "Lowering":
-        return cls(native=has_fp8_units(device), widen=device.platform == "cpu")
-
-
-@dataclass(frozen=True)
 class Matmul:
     """Everything static about one layer's matmuls."""
 
     recipe: Recipe
-    lowering: Lowering = Lowering()
+    lowering: Lowering = Lowering.BFLOAT16
     calibrated: bool = False  # whether every scale is known to be set
     contracted: int = 1  # how many of the input's last axes meet the weight's first
     axes: MatmulAxes = MatmulAxes()
@@ -77,7 +60,7 @@ class Matmul:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
         axes = self.axes.of(role)
         operand, measured = self.recipe.quantize(
-            constrain(x, axes), role, state, holder=self.lowering.holder, calibrated=self.calibrated
+            constrain(x, axes), role, state, lowering=self.lowering, calibrated=self.calibrated
         )
         return operand._replace(values=constrain(operand.values, axes)), measured
 
@@ -156,13 +139,14 @@ def _dot(
     # On FP8 operands DEFAULT is fast, lossy accumulation, which only the forward pass bears.
     # On float32 operands it is TF32.
     careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and name != FORWARD)
+    on_cpu = lowering is Lowering.CPU
     with jax.named_scope(name):
         y = lax.dot_general(
-            a.values.astype(jnp.float32) if lowering.widen else a.values,
-            b.values.astype(jnp.float32) if lowering.widen else b.values,
+            a.values.astype(jnp.float32) if on_cpu else a.values,
+            b.values.astype(jnp.float32) if on_cpu else b.values,
             ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
             precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
-            preferred_element_type=jnp.float32 if lowering.widen else dtype,
+            preferred_element_type=jnp.float32 if on_cpu else dtype,
         ).astype(dtype)
     y = constrain(y, axes)
     if a.unscale is None or b.unscale is None:

@@ -12,6 +12,7 @@ from fp8train.config.parse import parse
 from fp8train.errors import UsageError, suggest
 from fp8train.numerics.observation import Summary
 from fp8train.precision import recipes
+from fp8train.precision.lowering import Lowering
 
 ScaleState = dict[str, jax.Array]
 """One `Linear`'s arrays. Each has a `Role` axis, and before that the axes of stacked layers."""
@@ -47,12 +48,11 @@ class Recipe(Protocol):
         """One layer's state before any tensor is seen. A "scale" of 0 stands for "not set"."""
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, holder: str | None, calibrated: bool
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, calibrated: bool
     ) -> tuple[Operand, Summary | None]:
         """`x` as an operand, and its measurement if the recipe has state.
 
-        FP8 values come in the type `holder`, or with None as real float8 arrays. `calibrated`
-        promises that the scales are set.
+        `calibrated` promises that the scales are set.
         """
 
     def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:

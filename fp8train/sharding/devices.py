@@ -15,7 +15,7 @@ MAX_VIRTUAL_DEVICES = 128
 
 def local_mesh(shape: tuple[int, int] | None) -> Mesh:
     """A mesh of this machine's accelerators, or of as many virtual CPU devices as it needs."""
-    devices = jax.devices()
+    devices: Sequence[Any] = jax.devices()
     data, model = shape or (len(devices), 1)
     count = data * model
     if devices[0].platform == "cpu":

@@ -44,7 +44,7 @@ def _precision(program: Program) -> str:
     total = len(PASSES) * len(layers) * program.config.model.layers
     if not program.recipe.fp8:
         return f"{program.recipe.dtype}; 0 of the blocks' {total} projection matmuls in FP8"
-    how = "native" if program.lowering.native else "emulated (no FP8 units here, so no speed-up)"
+    how = "native" if program.native else "emulated (no FP8 units here, so no speed-up)"
     return f"{total} of the blocks' {total} projection matmuls in FP8, {how}"
 
 
@@ -55,7 +55,7 @@ def environment(program: Program) -> dict[str, Any]:
         except importlib.metadata.PackageNotFoundError:  # a checkout that is not installed
             return None
 
-    fp8 = "native" if program.lowering.native else "emulated"
+    fp8 = "native" if program.native else "emulated"
     return {
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "devices": {

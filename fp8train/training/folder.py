@@ -70,8 +70,9 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""
-        values = dataclasses.asdict(dataclasses.replace(config, run_dir=str(self.path)))
-        if self._earlier and (differences := changes(self._earlier, values)):
+        values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
+        before = self._earlier or values
+        if differences := changes(before | {"run_dir": values["run_dir"]}, values):
             log.warning("these settings differ from the run's so far: " + "; ".join(differences))
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import jax
@@ -73,7 +73,7 @@ class Loop:
                 if stopping:
                     raise stop_requests[0]
 
-    def _batches(self) -> Iterator[tuple[jax.Array, Position]]:
+    def _batches(self) -> Generator[tuple[jax.Array, Position], None, None]:
         shape = self.program.batch_shape
 
         def fetch(position: Position) -> tuple[jax.Array, Position]:

@@ -15,7 +15,7 @@ from fp8train.config.schema import Config
 from fp8train.precision.recipe import Role
 from fp8train.telemetry.board import Board, TensorStats
 from fp8train.telemetry.console import StepDisplay
-from fp8train.telemetry.metrics import MetricsFile
+from fp8train.telemetry.metrics import MetricsFile, Row
 from fp8train.training.checkpoint.manifest import Progress
 from fp8train.training.state import Arrays
 from fp8train.training.step import Metrics, Window
@@ -76,7 +76,8 @@ class Recorder:
 
     def totals(self) -> dict[str, Any]:
         """The summary's figures, over the whole run."""
-        seconds, latest = [], {}
+        seconds = []
+        latest: Row = {}
         for row in self._metrics.rows():
             seconds.append(row["step_seconds"])
             latest |= row

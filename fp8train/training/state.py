@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fp8train.precision.linear import Probe, Scales
-from fp8train.precision.matmul import Lowering
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.scales import dotted, linears
 from fp8train.sharding.layout import Axes
 

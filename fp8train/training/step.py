@@ -15,7 +15,7 @@ from fp8train.config.schema import Config
 from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.precision.linear import Scales
-from fp8train.precision.matmul import Lowering
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import build_recipe
 from fp8train.precision.scales import Observations, update_scales, value_and_grad
 from fp8train.sharding.compiler import compiler_options
@@ -58,6 +58,7 @@ class Program:
         self.device = mesh.devices.flat[0]
         self.recipe = build_recipe(config.precision)
         self.lowering = Lowering.for_device(self.device)
+        self.native = self.lowering is Lowering.NATIVE
         self.skeleton = Skeleton(self._new_model, self.lowering)
         self.step_traces = 0
 
@@ -89,7 +90,7 @@ class Program:
 
     def window_shapes(self) -> Window:
         def summary(probe: Any) -> Summary:
-            shape = jax.ShapeDtypeStruct(
+            shape: Any = jax.ShapeDtypeStruct(
                 probe.shape[:-1], "float32", sharding=self.layout.replicated
             )
             return Summary(*[shape] * len(Summary._fields))
@@ -175,10 +176,11 @@ class Program:
 
         # The scales are held back too: beside a NaN, even the finite amaxes are suspect.
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-        kept = optax.tree.where(finite, updated, state[:3])
+        weights, moments, scales = optax.tree.where(finite, updated, state[:3])
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, in_a_row + 1))
         window = {name: window[name].merge(summarize(x)) for name, x in observations.items()}
-        return TrainState(*kept, counters), window, Metrics(loss, grad_norm, rate, *counters[1:])
+        state = TrainState(weights, moments, scales, counters)
+        return state, window, Metrics(loss, grad_norm, rate, *counters[1:])
 
     def _evaluate(
         self,

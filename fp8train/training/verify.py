@@ -95,7 +95,7 @@ def _why_wide(program: Program, is_projection: bool) -> str:
     hardware = program.config.hardware
     if not (is_projection and program.recipe.fp8):
         return "the recipe keeps it wide"
-    if not program.lowering.native:
+    if not program.native:
         return (
             f"{hardware.name} has no FP8 units (compute capability "
             f"{hardware.compute_capability}; FP8 needs 8.9)"

@@ -10,6 +10,7 @@ from fp8train.config.parse import Range, check_fields
 from fp8train.numerics.formats import E4M3, E5M2
 from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import Operand, Role, ScaleState
 from fp8train.precision.recipes.wide import WideType
 
@@ -41,14 +42,15 @@ class DelayedScaling:
         }
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, holder: str | None, calibrated: bool
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, calibrated: bool
     ) -> tuple[Operand, Summary]:
         fmt = FORMATS[role]
         scale = state["scale"][role]
         # Calibration leaves a scale unset only for an all-zero tensor, which any scale fits.
         stand_in = 1.0 if calibrated else scale_for(amax_of(x), fmt.largest, self.margin)
         scale = jnp.where(scale > 0, scale, stand_in)
-        return Operand(quantize(x, scale, fmt, holder), 1 / scale), measure(x, scale, fmt)
+        operand = Operand(quantize(x, scale, fmt, lowering.value), 1 / scale)
+        return operand, measure(x, scale, fmt, jointly=lowering is Lowering.CPU)
 
     def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:
         amax = summarize(observations).amax

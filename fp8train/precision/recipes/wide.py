@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 import jax
 
 from fp8train.config.parse import check_fields
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import Operand, Role, ScaleState
 
 WideType = Literal["bfloat16", "float32"]
@@ -29,7 +30,7 @@ class Wide:
         return {}
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, holder: str | None, calibrated: bool
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, calibrated: bool
     ) -> tuple[Operand, None]:
         return Operand(x.astype(self.dtype)), None
 

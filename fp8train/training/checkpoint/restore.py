@@ -47,8 +47,8 @@ def resume(
             continue
         for bad, cause in damaged.items():
             log.warning(f"checkpoint {bad.name} is damaged: {cause}. Moved to {_set_aside(bad)}.")
-        counts = Counters(*np.int32([step, progress.skipped, progress.skipped_in_a_row]))
-        counters = jax.device_put(counts, state.counters.step.sharding)
+        counts = np.array([step, progress.skipped, progress.skipped_in_a_row], np.int32)
+        counters = Counters(*jax.device_put(list(counts), state.counters.step.sharding))
         return state._replace(counters=counters), progress
     if damaged:
         causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())

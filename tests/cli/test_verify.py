@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from fp8train.analysis.target import compile_only_mesh
+from fp8train.precision.lowering import Lowering
+from fp8train.training.step import Program
+from fp8train.training.verify import read_program
+from tests.helpers import SMALL, small_config
+
+pytestmark = pytest.mark.usefixtures("cuda_extra")
+
+# Inputs times outputs, for each of Llama 3 8B's projections.
+SIZES = {
+    "attention.qkv": 4096 * 6144,
+    "attention.out": 4096 * 4096,
+    "mlp.gate_up": 4096 * 28672,
+    "mlp.down": 14336 * 4096,
+}
+
+
+def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli):
+    outcome = cli("verify", "model=llama_8b", "mesh=4x2", "--json", "--hlo", "step.hlo")
+    assert outcome.code == 0
+    report = json.loads(outcome.out)
+    in_fp8 = {(m["site"], m["pass"]): m for m in report["matmuls"] if "reason" not in m}
+    assert {key: matmul["flops"] for key, matmul in in_fp8.items()} == {
+        (site, phase): 2 * size * 32 * 16 * 128
+        for site, size in SIZES.items()
+        for phase in ("forward", "input_grad", "weight_grad")
+    }
+    assert all(("e5m2" in m["dtype"]) == (m["pass"] != "forward") for m in in_fp8.values())
+    assert Path("step.hlo").read_text().count('"__cublas$lt$matmul$f8"') == 12
+    assert 0.9 < report["fp8_flops_share"] < 0.95
+
+    # Each device gathers its half of each weight, at one byte an element, once for each pass.
+    weights = [c for c in report["collectives"] if c["carries"] == "block weights"]
+    assert [(c["dtype"], c["bytes"]) for c in weights] == [("f8e4m3fn", 32 * sum(SIZES.values()))]
+    state = 12 * 8_030_261_248 / 8
+    assert state < report["peak_bytes"] < 2 * state
+
+
+def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
+    outcome = cli("verify", *SMALL, "hardware=a100", "hardware.memory_bytes=1e5")
+    assert outcome.code == 1
+    assert "has no FP8 units" in outcome.err
+    assert "FP8 share of matmul FLOPs: 0.0%" in outcome.out
+    assert "note: the step does not fit" in outcome.err
+
+
+def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli):
+    odd = ["model.width=100", "model.mlp_width=250", "model.remat=full", "accumulate=2"]
+    outcome = cli("verify", *SMALL, *odd, "--json")
+    assert outcome.code == 0
+    assert "recompute" in {
+        m["pass"] for m in json.loads(outcome.out)["matmuls"] if "reason" not in m
+    }
+
+
+def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
+    config = small_config()
+    mesh = compile_only_mesh(config.hardware, (1, 1))
+    honest = Program(config, mesh)
+    monkeypatch.setattr(Lowering, "for_device", lambda device: Lowering.BFLOAT16)
+    report = read_program(honest, Program(config, mesh).lower_step().compile().as_text())
+    assert len(report["failures"]) == 12
+    assert "XLA widened" in report["failures"][0]["reason"]

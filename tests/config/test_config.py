@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.precision.recipe import build_recipe
+
+
+@pytest.mark.parametrize("path", sorted(CONFIG_DIR.glob("*/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_config_composes(path):
+    config = load_config([f"{path.parent.name}={path.stem}", "data.path=somewhere"])
+    assert build_recipe(config.precision).dtype
+
+
+@settings(max_examples=25)
+@given(st.text("aé1 =,()[]{}'\"\\:@*#", min_size=1, max_size=8))
+def test_a_path_arrives_as_typed(name):
+    assert load_config([f"data.path=/{name}"]).data.path == f"/{name}"
+
+
+def test_sources_need_no_plus_sign():
+    config = load_config(["data.sources.b.path=x,y", "data.sources.a={path:z,weight:3}"])
+    sources = config.data.named_sources()
+    assert [(n, s.path, s.weight) for n, s in sources.items()] == [("a", "z", 3), ("b", "x,y", 1)]
+
+
+@pytest.mark.parametrize(("steps", "warmup", "log"), [(3, 0, 1), (300, 15, 5), (10**6, 2000, 100)])
+def test_defaults_follow_the_runs_length(steps, warmup, log):
+    config = load_config([f"steps={steps}"]).resolved(steps=steps, tokenizer_size=256)
+    assert (config.optimizer.warmup_steps, config.log.every) == (warmup, log)
+    assert config.optimizer.decay_steps == steps - warmup
+
+
+def test_a_setting_with_no_effect_gets_a_notice():
+    optimizer = load_config(["optimizer.schedule=constant", "optimizer.min_lr=0"]).optimizer
+    assert "optimizer.min_lr has no effect" in next(optimizer.notices(10))

@@ -1,0 +1,79 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+# Before JAX loads: the tests run on virtual CPU devices, offline, with caches of their own.
+_scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
+os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=_scratch.name, HF_HUB_OFFLINE="1")
+os.environ["HF_HOME"] = f"{_scratch.name}/huggingface"
+# The programs are tiny, so compiling them is most of the cost.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+from tests.helpers import prose, run_command  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+# Many tests compile the same small programs.
+jax.config.update("jax_compilation_cache_dir", f"{_scratch.name}/xla")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def _missing(what):
+    """CI provides everything, so there a skip would hide a test that never ran."""
+    (pytest.fail if os.environ.get("FP8TRAIN_REQUIRE_ALL") else pytest.skip)(what)
+
+
+@pytest.fixture
+def strict():
+    """A silent upcast or broadcast is an error."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def cuda_extra():
+    import importlib.metadata
+
+    try:
+        importlib.metadata.version("jax-cuda13-plugin")
+    except importlib.metadata.PackageNotFoundError:
+        _missing("needs the cuda extra")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    folder = os.environ.get("FP8TRAIN_REFERENCE_DATA")
+    if not folder or not Path(folder).is_dir():
+        _missing("FP8TRAIN_REFERENCE_DATA does not name a folder")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text(prose(20_000))
+    return path
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs `fp8train ARGUMENTS` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return run_command
+
+
+@pytest.fixture
+def notices():
+    """The notices that the code under test gives."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("fp8train").addHandler(handler)
+    yield messages
+    logging.getLogger("fp8train").removeHandler(handler)

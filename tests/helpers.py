@@ -1,0 +1,93 @@
+"""Small configs, data and runners that many tests share."""
+
+import contextlib
+import io
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from fp8train.cli.main import main
+from fp8train.config.compose import load_config
+from fp8train.sharding.devices import local_mesh
+from fp8train.training.step import Program
+
+ROOT = Path(__file__).parents[1]
+SMALL = ["model.layers=2", "model.width=32", "model.heads=4", "batch_size=8", "seq_len=16"]
+
+
+def prose(characters):
+    """Text with something to learn, made without any library's random stream."""
+    words = ["scale", "tensor", "the", "of", "a", "gradient", "rounds", "to", "eight", "bits"]
+    picks = (
+        words[(n * n + n // 7) % 97 % 10] + (".\n" if n % 9 == 8 else " ")
+        for n in range(characters)
+    )
+    return "".join(picks)[:characters]
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def run_command(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            return Outcome(exit.code or 0, out.getvalue(), err.getvalue())
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def read_summary(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def curve(run):
+    """Everything logged that does not depend on the clock."""
+    keys = ("step", "loss", "grad_norm", "lr", "val_loss")
+    return [[row.get(key) for key in keys] for row in read_metrics(run)]
+
+
+def snapshot(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def small_config(*overrides):
+    config = load_config([*SMALL, "steps=20", *overrides])
+    return config.resolved(steps=config.steps, tokenizer_size=256)
+
+
+def small_program(*overrides):
+    config = small_config(*overrides)
+    return Program(config, local_mesh(config.mesh_shape or (1, 1)))
+
+
+def batch_for(program, step=0):
+    shape = program.batch_shape
+    text = np.frombuffer(prose((step + 1) * shape.size).encode(), np.uint8)[-shape.size :]
+    return jax.device_put(text.astype(np.int32).reshape(shape.shape), shape.sharding)
+
+
+def started(program):
+    """A calibrated first state."""
+    state = program.init()
+    return state._replace(scales=program.calibrate(state, batch_for(program)))
+
+
+def train_steps(program, steps):
+    """The last state, and each step's loss."""
+    state, window, losses = started(program), program.empty_window(), []
+    for step in range(steps):
+        state, window, metrics = program.step(state, window, batch_for(program, step))
+        losses.append(float(metrics.loss))
+    return state, losses

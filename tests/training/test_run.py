@@ -1,0 +1,242 @@
+"""Whole runs, through the command line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from fp8train.training.checkpoint import manifest
+from fp8train.training.folder import claim
+from tests.helpers import (
+    ROOT,
+    SMALL,
+    curve,
+    prose,
+    read_metrics,
+    read_summary,
+    run_command,
+    snapshot,
+)
+
+LENGTH = ["steps=12", "log.every=1", "eval.every=6", "checkpoint.every=4", "optimizer.lr=0.01"]
+
+
+@pytest.fixture(scope="module")
+def command(corpus):
+    return ["train", *SMALL, *LENGTH, f"data.path={corpus}", "mesh=1x1"]
+
+
+@pytest.fixture(scope="module")
+def finished(command, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "café (a=1, b)"
+    outcome = run_command(*command, f"run_dir={run}")
+    assert outcome.code == 0, outcome.err
+    return run, outcome
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "copy")
+
+
+@pytest.fixture
+def killed(copy):
+    """The run as a kill would leave it, during its last save."""
+    (copy / "summary.json").unlink()
+    (copy / "checkpoints/12").rename(copy / "checkpoints/12.orbax-checkpoint-tmp")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 13, "lo')
+    return copy
+
+
+def scalars(run):
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+def test_the_first_lines_say_what_runs(finished):
+    out = finished[1].out
+    for fact in (
+        "1 x cpu",
+        "1x1",
+        "43,168 parameters",
+        "24 of the blocks' 24",
+        "emulated",
+        "epochs",
+    ):
+        assert fact in out.partition("compiling")[0]
+    assert "step 12/12  loss" in out
+    assert "\x1b" not in out
+
+
+def test_the_run_folder(finished):
+    run = finished[0]
+    rows, summary = read_metrics(run), read_summary(run)
+    assert [row["step"] for row in rows] == list(range(1, 13))
+    assert [row["step"] for row in rows if "val_loss" in row] == [6, 12]
+    assert rows[-1]["val_loss"] < rows[0]["loss"] - 1
+    want = {"format_version": 1, "status": "finished", "step": 12, "tokens": 12 * 8 * 16}
+    want |= {"step_compilations": 1, "val_loss": rows[-1]["val_loss"], "parameters": 43_168}
+    assert want.items() <= summary.items()
+    assert summary["median_step_seconds"] == np.median([row["step_seconds"] for row in rows])
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "4", "8"]
+    assert yaml.safe_load((run / "config.yaml").read_text())["optimizer"]["min_lr"] == 0.001
+
+
+def test_tensorboard_has_every_quantized_tensor(finished):
+    tags = scalars(finished[0])
+    assert [e.value for e in tags["train/loss"]] == [
+        row["loss"] for row in read_metrics(finished[0])
+    ]
+    assert [event.step for event in tags["eval/loss"]] == [6, 12]
+    for statistic in ("scale", "amax", "overflow", "underflow"):
+        assert sum(tag.startswith(f"{statistic}/") for tag in tags) == 2 * 4 * 3
+    amax, scale = (tags[f"{s}/mlp.down/weight/layer_01"] for s in ("amax", "scale"))
+    assert scale[-1].value == np.float32(448) / np.float32(max(event.value for event in amax))
+
+
+def test_a_resume_repeats_the_unbroken_run_bit_for_bit(cli, command, finished, killed):
+    outcome = cli(*command, f"run_dir={killed}")
+    assert "resumed at step 8" in outcome.out
+    assert curve(killed) == curve(finished[0])
+    assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["12", "4", "8"]
+    last = [manifest.read_manifest(run / "checkpoints/12").arrays for run in (killed, finished[0])]
+    assert last[0] == last[1]
+    assert [event.step for event in scalars(killed)["train/loss"]] == list(range(1, 13))
+
+
+def test_a_resume_on_another_mesh_in_another_recipe_sees_the_same_batches(
+    cli, command, finished, killed
+):
+    assert cli(*command, f"run_dir={killed}", "mesh=2x2", "precision=bf16").code == 0
+    ours, theirs = ([row["loss"] for row in read_metrics(run)] for run in (killed, finished[0]))
+    np.testing.assert_allclose(ours, theirs, atol=0.01)
+    positions = [manifest.read_progress(run / "checkpoints/12") for run in (killed, finished[0])]
+    assert positions[0] == positions[1]
+
+
+def test_a_finished_run_is_left_as_it_is(cli, command, copy):
+    before = snapshot(copy)
+    assert cli(*command, f"run_dir={copy}").code == 0
+    assert snapshot(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ("model.width=48", "model.width: 32 -> 48"),
+        ("seed=1", "seed: 0 -> 1"),
+        ("data.path=other.txt", "data.sources.data.content"),
+        ("steps=5", "already at step 12"),
+    ],
+)
+def test_another_model_or_data_set_is_refused(cli, command, copy, change, shown):
+    (copy.parent / "other.txt").write_text(prose(20_000).upper())
+    before = snapshot(copy)
+    outcome = cli(*command, f"run_dir={copy}", change)
+    assert (outcome.code, shown in outcome.err) == (2, True)
+    assert snapshot(copy) == before
+
+
+def test_a_run_in_use_or_a_strangers_folder_is_refused(cli, command, copy, tmp_path):
+    with claim(str(copy)):
+        assert "another run is using" in cli(*command, f"run_dir={copy}").err
+    (tmp_path / "config.yaml").write_text("mine: true")
+    assert cli(*command, "run_dir=.").code == 2
+    assert (tmp_path / "config.yaml").read_text() == "mine: true"
+
+
+def flip_a_bit(checkpoint):
+    largest = max(snapshot(checkpoint / "weights"), key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+
+
+def cut_the_files(checkpoint):
+    for path, content in snapshot(checkpoint / "optimizer").items():
+        path.write_bytes(content[: len(content) // 2])
+
+
+def edit_the_position(checkpoint):
+    path = checkpoint / "position/data.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rows": {"data": 1}}))
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, cut_the_files, edit_the_position])
+def test_a_damaged_checkpoint_is_set_aside(cli, command, finished, killed, damage):
+    damage(killed / "checkpoints/8")
+    outcome = cli(*command, f"run_dir={killed}")
+    assert "checkpoint 8 is damaged" in outcome.err
+    assert (killed / "checkpoints/8.damaged-1").is_dir()
+    assert curve(killed) == curve(finished[0])
+
+
+def test_with_no_whole_checkpoint_the_run_does_not_start_over(cli, command, killed):
+    for step in (4, 8):
+        edit_the_position(killed / f"checkpoints/{step}")
+    before = snapshot(killed)
+    assert cli(*command, f"run_dir={killed}").code == 1
+    assert snapshot(killed) == before
+
+
+def test_a_newer_format_is_refused_by_version(cli, command, copy):
+    newer = manifest.seal(manifest.Manifest({}, {}, {}, format_version=2))
+    (copy / "checkpoints/12/manifest/data.json").write_text(json.dumps(newer))
+    outcome = cli(*command, f"run_dir={copy}")
+    assert outcome.code == 2
+    assert "format version 2, and this fp8train reads up to version 1" in outcome.err
+
+
+def test_init_from_goes_from_fp8_to_bf16_and_back(cli, command, finished):
+    assert cli(*command, "precision=bf16", f"init_from={finished[0]}@8", "run_dir=wide").code == 0
+    assert (
+        cli(
+            *command,
+            "init_from=wide",
+            "run_dir=narrow",
+            "checkpoint.keep=1",
+            "checkpoint.keep_every=8",
+        ).code
+        == 0
+    )
+    source, wide, narrow = map(read_metrics, (finished[0], "wide", "narrow"))
+    assert wide[0]["loss"] == pytest.approx(source[8]["loss"], abs=0.15)
+    assert narrow[0]["loss"] == pytest.approx(wide[-1]["val_loss"], abs=0.15)
+    assert narrow[-1]["val_loss"] < wide[-1]["val_loss"] < source[-1]["val_loss"]
+    assert sorted(path.name for path in Path("narrow/checkpoints").iterdir()) == ["12", "8"]
+
+
+def test_init_from_names_what_is_wrong(cli, command, finished):
+    assert "Choose from: 4, 8, 12" in cli(*command, f"init_from={finished[0]}@5").err
+    assert "model.layers: 2 -> 1" in cli(*command, f"init_from={finished[0]}", "model.layers=1").err
+    assert not list(Path("runs").iterdir())
+
+
+def test_lasting_non_finite_steps_exit_3_and_keep_the_checkpoints(cli, command, copy):
+    kept = snapshot(copy / "checkpoints")
+    outcome = cli(*command, f"run_dir={copy}", "steps=40", "optimizer.lr=1e30")
+    assert outcome.code == 3
+    assert "no weight changed" in outcome.err
+    assert "checkpoint of step 12 is intact" in outcome.err
+    assert read_summary(copy)["status"] == "diverged"
+    assert read_metrics(copy)[-1]["skipped_steps"] == read_summary(copy)["skipped_steps"] == 10
+    assert snapshot(copy / "checkpoints") == kept
+
+
+def test_a_sweep_gives_each_job_a_folder_and_epochs_set_the_length(cli, corpus):
+    sweep = ["precision=bf16", "-m", "epochs=0.02,0.03", f"data.path={corpus}", "run_dir=sweep"]
+    assert cli("train", *SMALL, "mesh=1x1", *sweep).code == 0
+    assert [read_summary(f"sweep/{job}")["step"] for job in (0, 1)] == [3, 4]
+
+
+def test_a_run_folder_of_format_1_still_resumes(cli, tmp_path):
+    """Never regenerate this fixture: it stands for the folders that users hold."""
+    shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path, dirs_exist_ok=True)
+    assert cli("train", *Path("overrides.txt").read_text().split()).code == 0
+    want = json.loads(Path("later_losses.json").read_text())
+    np.testing.assert_allclose([row["loss"] for row in read_metrics("run")[4:]], want, atol=2e-3)
