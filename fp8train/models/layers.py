@@ -8,6 +8,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from fp8train.precision.lowering import Lowering
+
 
 class RMSNorm(nnx.Module):
     def __init__(self, width: int, eps: float) -> None:
@@ -62,9 +64,11 @@ def causal_attention(
     q: Float[Array, "batch seq kv_heads group dim"],
     k: Float[Array, "batch seq kv_heads dim"],
     v: Float[Array, "batch seq kv_heads dim"],
+    lowering: Lowering,
 ) -> Float[Array, "batch seq kv_heads group dim"]:
     """Grouped-query attention, with the softmax in float32."""
     precision = "highest" if q.dtype == jnp.float32 else None
+    q, k = lowering.operand(q), lowering.operand(k)
     with jax.named_scope("scores"):
         scores = jnp.einsum(
             "bqhgd,bkhd->bhgqk", q, k, precision=precision, preferred_element_type=jnp.float32

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from fp8train.config.schema import ModelConfig
 from fp8train.models.layers import RMSNorm, causal_attention, rope, swiglu
 from fp8train.precision.linear import Linear
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
@@ -41,6 +42,7 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         assert config.kv_heads and config.head_dim
         self.theta = config.rope_theta
+        self.lowering = Lowering.CPU  # The step builder sets it, as it does each Linear's.
         group = config.heads // config.kv_heads
         # Each key head lies beside its value and its queries, so a shard holds whole groups.
         self.qkv = linear(
@@ -60,7 +62,8 @@ class Attention(nnx.Module):
         with jax.named_scope("qkv"):
             qkv = self.qkv(x)
         q, k, v = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
-        mixed = causal_attention(rope(q, self.theta), rope(k.squeeze(3), self.theta), v.squeeze(3))
+        q, k = rope(q, self.theta), rope(k.squeeze(3), self.theta)
+        mixed = causal_attention(q, k, v.squeeze(3), self.lowering)
         with jax.named_scope("out"):
             return self.out(mixed)
 
@@ -110,7 +113,8 @@ class Transformer(nnx.Module):
         assert config.vocab_size
         self.remat = config.remat
         self.unroll = unroll and config.remat == "none"  # Unrolled, XLA would undo the remat.
-        self.dtype = recipe.dtype
+        self.wide = Wide(dtype=recipe.dtype)
+        self.lowering = Lowering.CPU
         embedding_key, head_key, layers_key = jax.random.split(key, 3)
         normal = nnx.initializers.normal(0.02)
         self.embedding = nnx.Param(
@@ -128,9 +132,9 @@ class Transformer(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
         table = constrain(self.embedding[...], ("vocab", None))
-        x = constrain(table[tokens], ("batch", None, None)).astype(self.dtype)
+        x = constrain(table[tokens], ("batch", None, None)).astype(self.wide.dtype)
         x = self.final_norm(self._run_layers(constrain(x, STREAM)))
-        head = Matmul(Wide(dtype=self.dtype), axes=_from_stream("vocab"), out_dtype="float32")  # type: ignore[arg-type]
+        head = Matmul(self.wide, self.lowering, axes=_from_stream("vocab"), out_dtype="float32")
         with jax.named_scope("head"):
             return head(x, self.embedding[...].T if self.head is None else self.head[...])
 

@@ -3,6 +3,8 @@
 import enum
 from typing import Any
 
+import jax
+
 from fp8train.sharding.devices import has_fp8_units
 
 
@@ -11,10 +13,16 @@ class Lowering(enum.Enum):
 
     NATIVE = None  # real float8 arrays, for tensor cores that take them
     BFLOAT16 = "bfloat16"  # an accelerator with no FP8 units
-    CPU = "float32"  # every dot takes float32: most CPUs have no faster kernel
+    # Every dot takes float32. On most CPUs nothing is faster, and XLA has no kernel at all for
+    # small bfloat16 dots with a float32 result.
+    CPU = "float32"
 
     @classmethod
     def for_device(cls, device: Any) -> "Lowering":
         if device.platform == "cpu":
             return cls.CPU
         return cls.NATIVE if has_fp8_units(device) else cls.BFLOAT16
+
+    def operand(self, x: jax.Array) -> jax.Array:
+        """`x` in the type that this device's dots take."""
+        return x.astype("float32") if self is Lowering.CPU else x

@@ -37,7 +37,7 @@ class Matmul:
     """Everything static about one layer's matmuls."""
 
     recipe: Recipe
-    lowering: Lowering = Lowering.BFLOAT16
+    lowering: Lowering
     calibrated: bool = False  # whether every scale is known to be set
     contracted: int = 1  # how many of the input's last axes meet the weight's first
     axes: MatmulAxes = MatmulAxes()
@@ -139,14 +139,13 @@ def _dot(
     # On FP8 operands DEFAULT is fast, lossy accumulation, which only the forward pass bears.
     # On float32 operands it is TF32.
     careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and name != FORWARD)
-    on_cpu = lowering is Lowering.CPU
     with jax.named_scope(name):
         y = lax.dot_general(
-            a.values.astype(jnp.float32) if on_cpu else a.values,
-            b.values.astype(jnp.float32) if on_cpu else b.values,
+            lowering.operand(a.values),
+            lowering.operand(b.values),
             ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
             precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
-            preferred_element_type=jnp.float32 if on_cpu else dtype,
+            preferred_element_type=jnp.float32 if lowering is Lowering.CPU else dtype,
         ).astype(dtype)
     y = constrain(y, axes)
     if a.unscale is None or b.unscale is None:

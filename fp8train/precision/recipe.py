@@ -4,7 +4,7 @@ import enum
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 
@@ -13,6 +13,8 @@ from fp8train.errors import UsageError, suggest
 from fp8train.numerics.observation import Summary
 from fp8train.precision import recipes
 from fp8train.precision.lowering import Lowering
+
+WideType = Literal["bfloat16", "float32"]
 
 ScaleState = dict[str, jax.Array]
 """One `Linear`'s arrays. Each has a `Role` axis, and before that the axes of stacked layers."""
@@ -37,7 +39,7 @@ class Recipe(Protocol):
     """A frozen dataclass whose fields are the keys of its YAML file."""
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> WideType:
         """The type of activations, and of the matmuls that stay wide."""
 
     @property

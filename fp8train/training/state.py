@@ -42,8 +42,7 @@ class Skeleton:
         self.linears = linears(model)
         self._graphs = {}
         for calibrated in (False, True):
-            for layer in self.linears.values():
-                layer.lowering, layer.calibrated = lowering, calibrated
+            model.set_attributes(lowering=lowering, calibrated=calibrated)
             self._graphs[calibrated], self._variables = nnx.split(model)
 
     def weight_axes(self) -> dict[str, Axes]:

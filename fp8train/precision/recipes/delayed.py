@@ -11,8 +11,7 @@ from fp8train.numerics.formats import E4M3, E5M2
 from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import Operand, Role, ScaleState
-from fp8train.precision.recipes.wide import WideType
+from fp8train.precision.recipe import Operand, Role, ScaleState, WideType
 
 FORMATS = {Role.INPUT: E4M3, Role.WEIGHT: E4M3, Role.GRADIENT: E5M2}
 

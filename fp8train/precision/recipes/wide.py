@@ -1,15 +1,13 @@
 """No quantization: the `fp32` and `bf16` recipes."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import jax
 
 from fp8train.config.parse import check_fields
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import Operand, Role, ScaleState
-
-WideType = Literal["bfloat16", "float32"]
+from fp8train.precision.recipe import Operand, Role, ScaleState, WideType
 
 
 @dataclass(frozen=True, kw_only=True)
