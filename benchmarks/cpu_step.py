@@ -30,7 +30,7 @@ RATIOS = [
 
 def trainer_step(config: Config, rows: np.ndarray) -> Callable[[], jax.Array]:
     program = Program(config, local_mesh((1, 1)))
-    batch = jax.device_put(rows[None], program.batch_shape.sharding)
+    batch = program.place(rows)
     state, window = program.init(), program.empty_window()
     state = state._replace(scales=program.calibrate(state, batch))
 

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from fp8train.cli.main import main
@@ -75,7 +74,7 @@ def small_program(*overrides):
 def batch_for(program, step=0):
     shape = program.batch_shape
     text = np.frombuffer(prose((step + 1) * shape.size).encode(), np.uint8)[-shape.size :]
-    return jax.device_put(text.astype(np.int32).reshape(shape.shape), shape.sharding)
+    return program.place(text.astype(np.int32))
 
 
 def started(program):

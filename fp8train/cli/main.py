@@ -1,6 +1,7 @@
 """The `fp8train` command."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -18,6 +19,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     show_notices()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     given = list(sys.argv[1:] if arguments is None else arguments)
     with stop_at_once():
         sys.exit(guarded(lambda: _dispatch(given)))

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 USUAL_FIELDS = ("text", "content")
 _SAMPLE_ROWS = 1000
+_WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u024f]{4}")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -53,7 +54,7 @@ def _choose_field(rows: list[Mapping[str, Any]], origin: str, text_field: str | 
             return text_field or wanted
     prose = [name for name in names if any(_is_prose(row.get(name)) for row in rows)]
     if text_field is None and len(prose) == 1:
-        log.warning(f'{origin}: reading "{prose[0]}", its only field of text.')
+        log.warning(f'{origin}: reading "{prose[0]}", its only field of prose.')
         return prose[0]
     raise no_field(origin, text_field, names)
 
@@ -67,7 +68,8 @@ def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> Usage
 
 
 def _is_prose(value: Any) -> bool:
-    return isinstance(value, str) and any(map(str.isalpha, value))
+    """Words, as against a label, an id or a number. Some scripts put no spaces between them."""
+    return isinstance(value, str) and _WORDS.search(value) is not None
 
 
 def _lookup(row: Mapping[str, Any], field: str) -> Any:

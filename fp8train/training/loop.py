@@ -74,11 +74,9 @@ class Loop:
                     raise stop_requests[0]
 
     def _batches(self) -> Generator[tuple[jax.Array, Position], None, None]:
-        shape = self.program.batch_shape
-
         def fetch(position: Position) -> tuple[jax.Array, Position]:
             rows, after = self.corpus.batch(position, self.program.config.batch_size)
-            return jax.device_put(rows.reshape(shape.shape), shape.sharding), after
+            return self.program.place(rows), after
 
         return prefetch(fetch, self.progress.rows)
 

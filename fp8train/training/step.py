@@ -88,6 +88,10 @@ class Program:
     def lower_step(self) -> jax.stages.Lowered:
         return self.step.lower(self.state_shapes, self.window_shapes(), self.batch_shape)
 
+    def place(self, rows: np.ndarray) -> Batch:
+        """A step's rows, split into microbatches and sent to their devices."""
+        return jax.device_put(rows.reshape(self.batch_shape.shape), self.batch_shape.sharding)
+
     def window_shapes(self) -> Window:
         def summary(probe: Any) -> Summary:
             shape: Any = jax.ShapeDtypeStruct(

@@ -1,0 +1,51 @@
+"""The final validation loss of an experiment in several recipes, paired by seed.
+
+The first recipe is the baseline. An interrupted benchmark resumes from its --runs folder.
+"""
+
+import argparse
+import os
+import statistics
+from pathlib import Path
+
+from benchmarks.runs import train
+
+DATA = {"shakespeare": "tinyshakespeare.txt"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", choices=DATA)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--recipes", default="bf16,fp8")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
+    args = parser.parse_intermixed_args()
+    if not (folder := os.environ.get("FP8TRAIN_REFERENCE_DATA")):
+        parser.error(f"set FP8TRAIN_REFERENCE_DATA to the folder of {DATA[args.experiment]}")
+    common = [f"experiment={args.experiment}", f"data.path={Path(folder, DATA[args.experiment])}"]
+
+    baseline = None
+    for recipe in args.recipes.split(","):
+        summaries = [
+            train(
+                args.runs / "_".join([args.experiment, *args.overrides, recipe, str(seed)]),
+                *common,
+                *args.overrides,
+                f"precision={recipe}",
+                f"seed={seed}",
+            )
+            for seed in range(args.seeds)
+        ]
+        losses = [summary["val_loss"] for summary in summaries]
+        mean = statistics.mean(losses)
+        if baseline is None:
+            baseline, first = mean, summaries[0]
+            print(f"{first['parameters']:,} parameters, {first['tokens']:,} tokens,", end=" ")
+            print(f"measured on {first['devices']['kind']}, jax {first['versions']['jax']}")
+        each = " ".join(f"{loss:.4f}" for loss in losses)
+        print(f"{recipe:<8} loss {each}  mean {mean:.4f}  {mean / baseline - 1:+.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
