@@ -8,23 +8,56 @@ if TYPE_CHECKING:
     from fp8train.precision.recipes.delayed import DelayedScaling
     from fp8train.precision.recipes.wide import Wide
     from fp8train.precision.scales import update_scales, value_and_grad
+    from fp8train.scaled.array import ScaledArray, as_array, as_scaled
+    from fp8train.scaled.ops import (
+        cast_tree,
+        data_and_scale,
+        print_stats,
+        rescale_backward,
+        rescale_forward,
+        round_backward,
+        round_forward,
+    )
+    from fp8train.scaled.transform import register_scalify_rule, scalify
 
-__all__ = ["DelayedScaling", "Linear", "Wide", "update_scales", "value_and_grad"]
+__all__ = [
+    "DelayedScaling",
+    "Linear",
+    "ScaledArray",
+    "Wide",
+    "as_array",
+    "as_scaled",
+    "cast_tree",
+    "data_and_scale",
+    "print_stats",
+    "register_scalify_rule",
+    "rescale_backward",
+    "rescale_forward",
+    "round_backward",
+    "round_forward",
+    "scalify",
+    "update_scales",
+    "value_and_grad",
+]
 
 # Loaded on first use, so that `--help`, `prepare` and a mistyped key do not wait for JAX.
-_HOMES = {
-    "DelayedScaling": "precision.recipes.delayed",
-    "Linear": "precision.linear",
-    "Wide": "precision.recipes.wide",
-    "update_scales": "precision.scales",
-    "value_and_grad": "precision.scales",
-}
+_MODULES = [
+    "precision.linear",
+    "precision.recipes.delayed",
+    "precision.recipes.wide",
+    "precision.scales",
+    "scaled.array",
+    "scaled.ops",
+    "scaled.transform",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        for module in _MODULES:
+            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                return globals().setdefault(name, found)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

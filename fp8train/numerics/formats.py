@@ -21,3 +21,5 @@ class Format:
 
 E4M3 = Format(jnp.float8_e4m3fn, largest=448.0, mantissa_bits=3, min_exponent=-6)
 E5M2 = Format(jnp.float8_e5m2, largest=57344.0, mantissa_bits=2, min_exponent=-14)
+
+FP8_TYPES = {jnp.dtype(fmt.dtype).name: fmt for fmt in (E4M3, E5M2)}

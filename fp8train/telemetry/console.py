@@ -64,8 +64,8 @@ class StepDisplay:
     """Follows a run from step `start` to `steps`."""
 
     def __init__(self, start: int, steps: int, tokens_per_step: int) -> None:
-        self._start, self._steps, self._tokens_per_step = start, steps, tokens_per_step
-        self._began = time.monotonic()
+        self._steps, self._tokens_per_step = steps, tokens_per_step
+        self._first: tuple[int, float] | None = None  # a step, and when it ended
         self._live = sys.stdout.isatty()
         self._bar = Progress(
             TextColumn("step"),
@@ -102,7 +102,10 @@ class StepDisplay:
             self._bar.stop()
 
     def _status(self, step: int, loss: float, speed: float) -> str:
-        pace = (time.monotonic() - self._began) / max(step - self._start, 1)
+        # The pace counts evaluations and saves, but not what compiled before the first step.
+        first, then = self._first = self._first or (step, time.monotonic())
+        since = time.monotonic() - then
+        pace = since / (step - first) if step > first else self._tokens_per_step / speed
         left = datetime.timedelta(seconds=round(pace * (self._steps - step)))
         return f"loss {loss:.4f}  {speed:,.0f} tokens/s  {left} left"
 

@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 
 from fp8train.telemetry.console import StepDisplay
@@ -19,6 +20,6 @@ def test_a_terminal_gets_a_bar_and_keeps_only_evaluations(monkeypatch):
     display.advance(50, 2.5, 0.5)
     display.close()
     shown = screen.getvalue()
-    assert "loss 2.5000  2,000 tokens/s  0:00:00 left" in shown
+    assert re.search(r"loss 2.5000  2,000 tokens/s  0:\d\d:\d\d left", shown)
     assert "val_loss 3.2500" in shown
     assert "loss 9.0000" not in shown

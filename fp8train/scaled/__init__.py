@@ -1,0 +1,1 @@
+"""Scalify: each tensor as data times a scale, with the scales derived from the operations."""
