@@ -21,6 +21,7 @@ from fp8train.training.step import Program
 SIZE = ["model.layers=4", "model.width=512", "model.heads=8", "batch_size=12", "seq_len=64"]
 RATIOS = [
     ("fp8", "bf16"),
+    ("scalify", "bf16"),
     ("fp8", "Flax FP8, scanned"),
     ("fp8", "Flax FP8, unrolled"),
     ("bf16", "plain bf16, scanned"),
@@ -55,7 +56,7 @@ def main() -> None:
     base = config("bf16")
     rows = np.random.default_rng(0).integers(256, size=(base.batch_size, base.seq_len + 1))
     rows = rows.astype(np.int32)
-    steps = {name: trainer_step(config(name), rows) for name in ("bf16", "fp8")}
+    steps = {name: trainer_step(config(name), rows) for name in ("bf16", "fp8", "scalify")}
     for name, flax_fp8 in (("plain bf16", False), ("Flax FP8", True)):
         for form, scan in (("scanned", True), ("unrolled", False)):
             steps[f"{name}, {form}"] = plain_step(

@@ -8,7 +8,7 @@ import numpy as np
 
 from fp8train.config.compose import load_config
 from fp8train.sharding.devices import local_mesh
-from fp8train.training.inputs import open_corpus
+from fp8train.training.inputs import open_data
 from fp8train.training.step import Program
 
 MESHES = ("4x2", "2x4", "8x1")
@@ -17,7 +17,7 @@ RULES = ("fsdp_tp", "embed_tp", "fsdp", "dp")
 
 def losses(*overrides: str) -> np.ndarray:
     config = load_config(["precision=fp32", "steps=20", "seq_len=32", *overrides])
-    config, corpus = open_corpus(config)
+    config, corpus = open_data(config)
     program = Program(config, local_mesh(config.mesh_shape))
     state, window, position = program.init(), program.empty_window(), corpus.start()
     found = []

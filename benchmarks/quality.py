@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.runs import train
 
-DATA = {"shakespeare": "tinyshakespeare.txt"}
+DATA = {"shakespeare": "tinyshakespeare.txt", "mnist": "mnist"}
 
 
 def main() -> None:
@@ -45,6 +45,10 @@ def main() -> None:
             print(f"measured on {first['devices']['kind']}, jax {first['versions']['jax']}")
         each = " ".join(f"{loss:.4f}" for loss in losses)
         print(f"{recipe:<8} loss {each}  mean {mean:.4f}  {mean / baseline - 1:+.2%}", flush=True)
+        if summaries[0]["val_accuracy"] is not None:
+            hits = [summary["val_accuracy"] for summary in summaries]
+            each = " ".join(f"{share:.2%}" for share in hits)
+            print(f"{'':<8} accuracy {each}  mean {statistics.mean(hits):.2%}", flush=True)
 
 
 if __name__ == "__main__":

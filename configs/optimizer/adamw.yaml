@@ -1,3 +1,4 @@
+name: adamw
 lr: 3.0e-3
 schedule: cosine  # cosine, wsd or constant
 min_lr: null  # null: a tenth of lr

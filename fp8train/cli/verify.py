@@ -67,6 +67,7 @@ def _show(report: dict[str, Any]) -> None:
             ],
         )
     say(f"FP8 share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
+    say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
     say(f"Peak memory a device: {_memory(report)}")
 
 

@@ -60,8 +60,11 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         return value
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return parse(hint, value, key)
-    if origin in (typing.Union, types.UnionType):  # Only ever `X | None`.
-        return None if value is None else convert(args[0], value, key)
+    if origin in (typing.Union, types.UnionType):
+        if type(None) in args:
+            return None if value is None else convert(args[0], value, key)
+        # Two sections, of which the second names its kind.
+        return convert(args[isinstance(value, Mapping) and "kind" in value], value, key)
     if origin is Literal:
         if value not in args:
             raise UsageError(f"{key}={value} is not known. {suggest(str(value), args)}")

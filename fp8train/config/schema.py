@@ -3,9 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from fp8train.config.changes import changes
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
 from fp8train.errors import UsageError
 
@@ -53,6 +54,19 @@ class ModelConfig:
             mlp_width=self.mlp_width or -(-self.width // 12) * 32,
             vocab_size=self.vocab_size or tokenizer_size,
         )
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    kind: Literal["mlp"]
+    layers: Count
+    width: Count
+    features: Count = 784
+    classes: Count = 10
+    init_std: Positive = 0.1
+
+    def resolved(self, tokenizer_size: int) -> "MLPConfig":
+        return self
 
 
 @dataclass(frozen=True)
@@ -120,6 +134,7 @@ class DataConfig(Source):
 @dataclass(frozen=True)
 class OptimizerConfig:
     lr: Positive
+    name: Literal["adamw", "sgd"] = "adamw"
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     min_lr: NonNegative | None = None
     warmup_steps: CountOrZero | None = None
@@ -202,7 +217,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class Config:
-    model: ModelConfig
+    model: ModelConfig | MLPConfig
     precision: dict[str, Any]  # The recipe that it names checks the other keys.
     rules: Rules
     data: DataConfig
@@ -231,6 +246,23 @@ class Config:
                 f"microbatches. Use a batch_size that is a multiple of {self.accumulate}."
             )
         _ = self.mesh_shape  # Raises if the mesh is misspelt.
+        if self.classifies:
+            text = changes(
+                asdict(DataConfig(path=self.data.path, cache_dir=self.data.cache_dir)),
+                asdict(self.data),
+            )
+            keys = [f"data.{line.partition(':')[0]}" for line in text]
+            for key in keys + ["seq_len"] * (self.seq_len != 1):
+                raise UsageError(f"{key} is for text, and model=mlp reads images. Drop it.")
+
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self.model, MLPConfig)
+
+    @property
+    def row_length(self) -> int:
+        """The inputs, and one more number: the last target, or the label."""
+        return 1 + (self.model.features if isinstance(self.model, MLPConfig) else self.seq_len)
 
     @property
     def mesh_shape(self) -> tuple[int, int] | None:

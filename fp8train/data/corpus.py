@@ -95,9 +95,10 @@ class Corpus:
     def start(self) -> Position:
         return dict.fromkeys(self.parts, 0)
 
-    def steps_for(self, epochs: float, batch_size: int) -> int:
-        """The whole steps in `epochs` times all sources' rows."""
-        return max(int(epochs * sum(part.rows for part in self.parts.values()) / batch_size), 1)
+    @property
+    def size(self) -> int:
+        """The rows in an epoch: those of all sources."""
+        return sum(part.rows for part in self.parts.values())
 
     def batch(self, position: Position, size: int) -> tuple[np.ndarray, Position]:
         """The next `size` rows, and the position after them. A pure function."""

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fp8train.config.schema import Source
 from fp8train.data.decoding import open_bytes
 from fp8train.errors import UsageError, first_line
@@ -75,3 +77,16 @@ def _seekable(path: Path) -> Iterator[Path]:
                 with local.open("wb") as copy:
                     shutil.copyfileobj(file, copy)
         yield local
+
+
+def hub_images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """The "image" and "label" columns of a Hub data set's split, which `datasets` caches."""
+    datasets = _datasets()
+    try:
+        columns = datasets.load_dataset(name, split=split).with_format("numpy")[:]
+        return np.asarray(columns["image"], np.uint8), np.asarray(columns["label"])
+    except Exception as error:
+        raise UsageError(
+            f"{name} did not load from the Hub: {first_line(error)}. Check the name and the "
+            "network, or give a folder of IDX files as data.path."
+        ) from error

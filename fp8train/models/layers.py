@@ -1,4 +1,4 @@
-"""The wide, parameter-light parts of a decoder: RMSNorm, SwiGLU, RoPE and attention."""
+"""The parts of a model that stay wide: RMSNorm, SwiGLU, RoPE, attention and the loss."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from fp8train.precision.lowering import Lowering
 
@@ -77,3 +77,11 @@ def causal_attention(
     weights = jax.nn.softmax(jnp.where(visible, scores * q.shape[-1] ** -0.5, -jnp.inf))
     with jax.named_scope("values"):
         return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v, precision=precision)
+
+
+def cross_entropy(
+    logits: Float[Array, "batch seq classes"], targets: Int[Array, "batch seq"]
+) -> Float[Array, "batch seq"]:
+    """In nats. A mask picks the target: an index would gather the logits over their shards."""
+    is_target = targets[:, :, None] == jnp.arange(logits.shape[-1])[None, None]
+    return jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target)

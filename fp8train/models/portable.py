@@ -21,7 +21,9 @@ AXES: dict[str, Axes] = {
 
 
 def to_portable(weights: Arrays) -> Arrays:
-    """A `Transformer`'s weights, or arrays shaped like them, as they are stored."""
+    """A model's weights, or arrays shaped like them, as they are stored."""
+    if "embedding" not in weights:  # An MLP fuses nothing.
+        return weights
     rest = dict(weights)
     qkv = rest.pop("layers.attention.qkv.kernel")
     out = rest.pop("layers.attention.out.kernel")
@@ -40,6 +42,8 @@ def to_portable(weights: Arrays) -> Arrays:
 
 def from_portable(stored: Arrays) -> Arrays:
     """The inverse of `to_portable`."""
+    if "embedding" not in stored:
+        return stored
     rest = dict(stored)
     q, k, v, out = (rest.pop(f"layers.attention.{name}") for name in ("q", "k", "v", "out"))
     gate, up, down = (rest.pop(f"layers.mlp.{name}") for name in ("gate", "up", "down"))

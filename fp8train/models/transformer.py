@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import ModelConfig
-from fp8train.models.layers import RMSNorm, causal_attention, rope, swiglu
+from fp8train.models.layers import RMSNorm, causal_attention, cross_entropy, rope, swiglu
 from fp8train.precision.linear import Linear
 from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul, MatmulAxes
@@ -131,12 +131,17 @@ class Transformer(nnx.Module):
         )
 
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
-        table = constrain(self.embedding[...], ("vocab", None))
+        # In float32, because the lookup's gradient adds up many rows.
+        table = constrain(self.embedding[...], ("vocab", None)).astype(jnp.float32)
         x = constrain(table[tokens], ("batch", None, None)).astype(self.wide.dtype)
         x = self.final_norm(self._run_layers(constrain(x, STREAM)))
         head = Matmul(self.wide, self.lowering, axes=_from_stream("vocab"), out_dtype="float32")
         with jax.named_scope("head"):
             return head(x, self.embedding[...].T if self.head is None else self.head[...])
+
+    def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
+        """The loss of each token but a row's first."""
+        return {"loss": cross_entropy(self(rows[:, :-1]), rows[:, 1:])}
 
     def _run_layers(self, x: Stream) -> Stream:
         graph, stacked = nnx.split(self.layers)

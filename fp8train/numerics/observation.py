@@ -5,12 +5,14 @@ reused, scanned, mapped or sharded. A sum of maxima is meaningless, so the amax 
 one-hot tally: in any sum of tallies, the highest occupied bin is still the maximum.
 
 An observation is a float32 vector: `BINS` bins, then the counts of elements that overflowed,
-that underflowed, and that were seen. All zeros means "not observed".
+that underflowed, and that were seen, then the sum over elements of log2 of their scale.
+All zeros means "not observed".
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,7 +23,10 @@ from fp8train.numerics.formats import Format
 # A bin is a float32's 8 exponent bits and its top 3 mantissa bits, so it is at most 12.5% wide.
 _DROPPED_BITS = 20
 BINS = 2048
-SIZE = BINS + 3
+SIZE = BINS + 4
+
+STATISTICS_SCOPE = "scale_statistics"
+"""The named scope of every reduction that serves a scale, so that `verify` can count them."""
 
 
 class Summary(NamedTuple):
@@ -29,6 +34,7 @@ class Summary(NamedTuple):
     overflows: Float[Array, "..."]
     underflows: Float[Array, "..."]
     elements: Float[Array, "..."]
+    log_scales: Float[Array, "..."]  # over `elements`, the mean exponent of the scale
 
     def merge(self, other: "Summary") -> "Summary":
         counts = (a + b for a, b in zip(self[1:], other[1:], strict=True))
@@ -40,6 +46,7 @@ def amax_of(x: Float[Array, "..."]) -> Float[Array, ""]:
     return _from_bits(jnp.max(_magnitude_bits(x), initial=0))
 
 
+@jax.named_scope(STATISTICS_SCOPE)
 def measure(
     x: Float[Array, "..."], scale: Float[Array, ""], fmt: Format, *, jointly: bool = False
 ) -> Summary:
@@ -63,7 +70,8 @@ def measure(
     else:
         highest = bits.max(initial=0)
         overflows, underflows = overflow.sum(dtype=jnp.float32), underflow.sum(dtype=jnp.float32)
-    return Summary(_from_bits(highest), *map(jnp.float32, (overflows, underflows, x.size)))
+    counts = map(jnp.float32, (overflows, underflows, x.size))
+    return Summary(_from_bits(highest), *counts, float(x.size) * jnp.log2(scale))
 
 
 def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:

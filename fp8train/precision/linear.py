@@ -35,6 +35,8 @@ class Linear(nnx.Module):
         recipe: by default `DelayedScaling()`. The output has its `dtype`.
         use_bias: whether to add a bias, which stays wide.
         kernel_init: called on the kernel as a matrix, inputs by outputs.
+        bias_init: by default zeros.
+        wide_weight: round only the input and the gradient to FP8. The matmuls then run wide.
         axes: logical axes, for the trainer's own models.
 
     >>> layer = Linear(100, 30, rngs=nnx.Rngs(0))
@@ -52,25 +54,36 @@ class Linear(nnx.Module):
         recipe: Recipe | None = None,
         use_bias: bool = False,
         kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        wide_weight: bool = False,
         axes: MatmulAxes = MatmulAxes(),  # noqa: B008
     ) -> None:
         self.in_shape, out_shape = _shape(in_features), _shape(out_features)
         self.recipe = recipe or DelayedScaling()
         self.lowering = Lowering.for_device(jax.devices()[0])
-        self.calibrated = False
+        self.probing = True
+        self.wide_weight = wide_weight
         self.axes = axes
         matrix = (math.prod(self.in_shape), math.prod(out_shape))
         kernel = kernel_init(rngs.params(), matrix, jnp.float32)
         self.kernel = nnx.Param(kernel.reshape(self.in_shape + out_shape), axes=axes.weight)
-        self.bias = nnx.data(nnx.Param(jnp.zeros(out_shape, jnp.float32)) if use_bias else None)
+        bias = nnx.Param(bias_init(rngs.params(), out_shape, jnp.float32)) if use_bias else None
+        self.bias = nnx.data(bias)
         self.scales = nnx.Dict({name: Scales(x) for name, x in self.recipe.init().items()})
         zeros = jnp.zeros((len(Role), observation.SIZE), jnp.float32)
-        self.probe = nnx.data(Probe(zeros) if self.scales else None)
+        self.probe = nnx.data(Probe(zeros) if self.recipe.fp8 else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if x.shape[-len(self.in_shape) :] != self.in_shape:
             raise ValueError(f"the input's shape {x.shape} must end in {self.in_shape}.")
-        matmul = Matmul(self.recipe, self.lowering, self.calibrated, len(self.in_shape), self.axes)
+        matmul = Matmul(
+            self.recipe,
+            self.lowering,
+            self.probing,
+            len(self.in_shape),
+            self.axes,
+            wide_weight=self.wide_weight,
+        )
         probe = None if self.probe is None else self.probe[...]
         y = matmul(x, self.kernel[...], self.scale_state(), probe)
         if self.bias is not None:

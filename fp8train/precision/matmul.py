@@ -1,6 +1,7 @@
 """The scaled matmul under `Linear`: three dots, their casts and their shardings."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +39,11 @@ class Matmul:
 
     recipe: Recipe
     lowering: Lowering
-    calibrated: bool = False  # whether every scale is known to be set
+    probing: bool = True  # see `Recipe.quantize`; False once every scale is known to be set
     contracted: int = 1  # how many of the input's last axes meet the weight's first
     axes: MatmulAxes = MatmulAxes()
     out_dtype: str | None = None  # by default the recipe's
+    wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
 
     def __call__(
         self,
@@ -60,8 +62,13 @@ class Matmul:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
         axes = self.axes.of(role)
         operand, measured = self.recipe.quantize(
-            constrain(x, axes), role, state, lowering=self.lowering, calibrated=self.calibrated
+            constrain(x, axes), role, state, lowering=self.lowering, probing=self.probing
         )
+        if self.wide_weight and role is Role.WEIGHT:
+            operand, none = Operand(x), jnp.zeros(())
+            measured = measured and measured._replace(elements=none, log_scales=none)
+        if self.wide_weight:
+            operand = operand._replace(values=operand.values.astype(self.recipe.dtype))
         return operand._replace(values=constrain(operand.values, axes)), measured
 
 
@@ -148,9 +155,8 @@ def _dot(
             preferred_element_type=jnp.float32 if lowering is Lowering.CPU else dtype,
         ).astype(dtype)
     y = constrain(y, axes)
-    if a.unscale is None or b.unscale is None:
-        return y
-    return (y.astype(jnp.float32) * (a.unscale * b.unscale)).astype(dtype)
+    unscales = [operand.unscale for operand in (a, b) if operand.unscale is not None]
+    return (y.astype(jnp.float32) * math.prod(unscales)).astype(dtype) if unscales else y
 
 
 def _vary_alike(*arrays: jax.Array | None) -> list[jax.Array]:

@@ -1,20 +1,23 @@
 """What a precision recipe is, and how a config names one."""
 
+import abc
 import enum
 import importlib
 import pkgutil
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 
-from fp8train.config.parse import parse
+from fp8train.config.parse import check_fields, parse
 from fp8train.errors import UsageError, suggest
+from fp8train.numerics.formats import E4M3, E5M2
 from fp8train.numerics.observation import Summary
 from fp8train.precision import recipes
 from fp8train.precision.lowering import Lowering
 
-WideType = Literal["bfloat16", "float32"]
+WideType = Literal["bfloat16", "float16", "float32"]
 
 ScaleState = dict[str, jax.Array]
 """One `Linear`'s arrays. Each has a `Role` axis, and before that the axes of stacked layers."""
@@ -28,6 +31,9 @@ class Role(enum.IntEnum):
     GRADIENT = 2  # of the output
 
 
+FORMATS = {Role.INPUT: E4M3, Role.WEIGHT: E4M3, Role.GRADIENT: E5M2}
+
+
 class Operand(NamedTuple):
     """A tensor as a matmul takes it: `values * unscale` approximates the original."""
 
@@ -35,30 +41,41 @@ class Operand(NamedTuple):
     unscale: jax.Array | None = None
 
 
-class Recipe(Protocol):
-    """A frozen dataclass whose fields are the keys of its YAML file."""
+@dataclass(frozen=True, kw_only=True)
+class Recipe(abc.ABC):
+    """How a model's projections are computed. The fields are the keys of its YAML file."""
 
-    @property
-    def dtype(self) -> WideType:
-        """The type of activations, and of the matmuls that stay wide."""
+    dtype: WideType = "bfloat16"  # of activations, and of the matmuls that stay wide
+    fp8: ClassVar[bool] = False  # whether the operands are FP8 values
+    observes_each_step: ClassVar[bool] = True  # or only in a pass of its own, at logged steps
 
-    @property
-    def fp8(self) -> bool:
-        """Whether the operands are FP8 values."""
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @abc.abstractmethod
+    def quantize(
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
+    ) -> tuple[Operand, Summary | None]:
+        """`x` as an operand, and its measurement if the recipe takes one.
+
+        `probing` marks a pass that may pay for a look at `x` first: calibration, or statistics.
+        """
 
     def init(self) -> ScaleState:
         """One layer's state before any tensor is seen. A "scale" of 0 stands for "not set"."""
-
-    def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, calibrated: bool
-    ) -> tuple[Operand, Summary | None]:
-        """`x` as an operand, and its measurement if the recipe has state.
-
-        `calibrated` promises that the scales are set.
-        """
+        return {}
 
     def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:
         """The next step's state, given the sum of this step's observations. Pure."""
+        return state
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Transform a function of the weights, such as the whole step."""
+        return function
+
+    def hold(self, weights: Any, moments: Any) -> tuple[Any, Any]:
+        """Float32 weights and optimizer state, as they are kept between steps. Runs in `wrap`."""
+        return weights, moments
 
 
 def build_recipe(section: Mapping[str, Any]) -> Recipe:

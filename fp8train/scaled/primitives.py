@@ -57,6 +57,8 @@ def _round_the_data(op: Op, x: Value) -> Value:
 
 @rule("fp8train_rescale")
 def _rescale(op: Op, x: Value) -> Value:
+    if op.params.get("only_gated") and not x.saturating:
+        return x
     return rescaled(x, op.params["norm"], op.rounding, op.params["target"])
 
 

@@ -66,7 +66,7 @@ def _convert(op: Op, x: Any) -> Any:
         return op.bind(x.unscaled())
     if fmt := FP8_TYPES.get(op.dtype.name):  # Saturates, where a bare cast would give NaN.
         return Value(quantize(x.data, jnp.float32(1), fmt), x.exponent)
-    return replace(x, data=op.bind(x.data), saturating=False)
+    return replace(x, data=op.bind(x.data))
 
 
 @rule("bitcast_convert_type nextafter")

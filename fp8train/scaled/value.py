@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.scaled import exponents
 from fp8train.scaled.exponents import ANY, Exponent, Rounding, shift, shift_far, widen
 
@@ -78,6 +79,7 @@ def constant(number: Any, dtype: DTypeLike) -> Value:
     return Value(np.asarray(math.ldexp(exact, -exponent), dtype), exponent, plain=True)  # type: ignore[arg-type]
 
 
+@jax.named_scope(STATISTICS_SCOPE)
 def rescaled(value: Value, norm: Norm, rounding: Rounding, target: int = 0) -> Value:
     """The same numbers, with the data's root mean square or maximum near 2^`target`."""
     data = widen(value.data)

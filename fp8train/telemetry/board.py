@@ -18,6 +18,7 @@ TensorStats = Mapping[str, Mapping[str, np.ndarray]]
 STATISTICS = ("scale", "amax", "overflow", "underflow")
 _TAGS = {
     "loss": "train/loss",
+    "train_accuracy": "train/accuracy",
     "grad_norm": "train/grad_norm",
     "lr": "train/lr",
     "tokens_per_second": "train/tokens_per_second",

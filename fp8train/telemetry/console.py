@@ -63,7 +63,8 @@ def tokenizing() -> Iterator[Callable[[str, int], None]]:
 class StepDisplay:
     """Follows a run from step `start` to `steps`."""
 
-    def __init__(self, start: int, steps: int, tokens_per_step: int) -> None:
+    def __init__(self, start: int, steps: int, tokens_per_step: int, unit: str = "tokens") -> None:
+        self._unit = unit
         self._steps, self._tokens_per_step = steps, tokens_per_step
         self._first: tuple[int, float] | None = None  # a step, and when it ended
         self._live = sys.stdout.isatty()
@@ -93,6 +94,8 @@ class StepDisplay:
         line = f"step {step}  {self._status(row['step'], row['loss'], row['tokens_per_second'])}"
         if "val_loss" in row:
             line += f"  val_loss {row['val_loss']:.4f}"
+        if "val_accuracy" in row:
+            line += f"  accuracy {row['train_accuracy']:.2%} train, {row['val_accuracy']:.2%} test"
         if row["skipped_steps"]:
             line += f"  skipped {row['skipped_steps']}"
         say(line)
@@ -107,11 +110,16 @@ class StepDisplay:
         since = time.monotonic() - then
         pace = since / (step - first) if step > first else self._tokens_per_step / speed
         left = datetime.timedelta(seconds=round(pace * (self._steps - step)))
-        return f"loss {loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+        return f"loss {loss:.4f}  {speed:,.0f} {self._unit}/s  {left} left"
 
 
 def source_line(source: dict[str, Any]) -> str:
-    """One entry of `Corpus.describe`, in words."""
+    """One entry of the data's `describe`, in words."""
+    if "train_images" in source:
+        return (
+            f"{source['path']}: {source['train_images']:,} images, {source['test_images']:,} "
+            f"held out; {source['epochs']:.3g} epochs"
+        )
     mixed = f"{source['name']} ({source['share']:.0%}), " if source["share"] < 1 else ""
     skipped = f", {source['skipped_rows']:,} with no text skipped" if source["skipped_rows"] else ""
     documents = f"{source['documents']:,} document{'s' * (source['documents'] != 1)}"

@@ -4,7 +4,9 @@ import importlib.metadata
 import platform
 from typing import Any
 
+from fp8train.config.schema import MLPConfig
 from fp8train.data.corpus import Corpus
+from fp8train.data.images import Images
 from fp8train.precision.matmul import PASSES
 from fp8train.telemetry.console import source_line
 from fp8train.training.step import Program
@@ -13,39 +15,39 @@ _PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
 
 def parameter_count(program: Program) -> int:
-    return sum(x.size for x in program.state_shapes.weights.values())
+    return sum(x.size for x in program.skeleton.weight_shapes.values())
 
 
-def run_facts(program: Program, corpus: Corpus) -> list[tuple[str, str]]:
+def run_facts(program: Program, data: Corpus | Images) -> list[tuple[str, str]]:
     config, mesh, model = program.config, program.layout.mesh, program.config.model
     assert config.steps
     virtual = program.device.platform == "cpu" and mesh.size > 1
     rows = config.steps * config.batch_size
+    size = f"{parameter_count(program):,} parameters: {model.layers} layers of width {model.width}"
+    if isinstance(model, MLPConfig):
+        batch = f"{config.batch_size} images"
+    else:
+        size += f", vocabulary {model.vocab_size:,}"
+        batch = f"{config.batch_size} x {config.seq_len:,} tokens, {rows * config.seq_len:,} in all"
     return [
         ("devices", f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"),
         ("mesh", f"{program.layout} (data x model)"),
-        (
-            "model",
-            f"{parameter_count(program):,} parameters: {model.layers} layers of width "
-            f"{model.width}, vocabulary {model.vocab_size:,}",
-        ),
+        ("model", size),
         ("precision", _precision(program)),
-        *(("data", source_line(source)) for source in corpus.describe(rows)),
-        (
-            "training",
-            f"{config.steps:,} steps of {config.batch_size} x {config.seq_len:,} tokens, "
-            f"{rows * config.seq_len:,} in all",
-        ),
+        *(("data", source_line(source)) for source in data.describe(rows)),
+        ("training", f"{config.steps:,} steps of {batch}"),
     ]
 
 
 def _precision(program: Program) -> str:
+    each = len(PASSES) * (1 if program.config.classifies else program.config.model.layers)
     layers = program.skeleton.linears.values()
-    total = len(PASSES) * len(layers) * program.config.model.layers
-    if not program.recipe.fp8:
-        return f"{program.recipe.dtype}; 0 of the blocks' {total} projection matmuls in FP8"
+    narrow = sum(program.recipe.fp8 and not layer.wide_weight for layer in layers)
+    count = f"{each * narrow} of {each * len(layers)} projection matmuls in FP8"
+    if not narrow:
+        return f"{program.recipe.dtype}; {count}"
     how = "native" if program.native else "emulated (no FP8 units here, so no speed-up)"
-    return f"{total} of the blocks' {total} projection matmuls in FP8, {how}"
+    return f"{program.config.precision['recipe']}; {count}, {how}"
 
 
 def environment(program: Program) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import jax
 
 from fp8train.data.corpus import Corpus, Position
+from fp8train.data.images import Images
 from fp8train.data.prefetch import prefetch
 from fp8train.errors import Diverged
 from fp8train.training.checkpoint.manifest import Progress
@@ -23,7 +24,7 @@ from fp8train.training.step import Metrics, Program
 class Loop:
     program: Program
     step: jax.stages.Compiled
-    corpus: Corpus
+    data: Corpus | Images
     recorder: Recorder
     checkpoints: CheckpointWriter
     progress: Progress  # as of the last step that the host has waited for
@@ -62,8 +63,9 @@ class Loop:
 
                 with self.recorder.paused():
                     if logging:
-                        validation = evaluate(program, state, self.corpus) if evaluating else {}
-                        self.recorder.log(metrics, validation, window, state.scales)
+                        validation = evaluate(program, state, self.data) if evaluating else {}
+                        seen = program.statistics(state, window, batch)
+                        self.recorder.log(metrics, validation, seen, state.scales)
                         window = program.empty_window()
                         if last and not math.isfinite(validation.get("val_loss", 0)):
                             raise Diverged("the final validation loss is not finite")
@@ -75,7 +77,7 @@ class Loop:
 
     def _batches(self) -> Generator[tuple[jax.Array, Position], None, None]:
         def fetch(position: Position) -> tuple[jax.Array, Position]:
-            rows, after = self.corpus.batch(position, self.program.config.batch_size)
+            rows, after = self.data.batch(position, self.program.config.batch_size)
             return self.program.place(rows), after
 
         return prefetch(fetch, self.progress.rows)

@@ -1,4 +1,4 @@
-"""AdamW, and the schedules of its learning rate."""
+"""AdamW or SGD, and the schedules of the learning rate."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from fp8train.config.schema import OptimizerConfig
+from fp8train.scaled.ops import cast_tree
+
+_UNDECAYED = ("norm.weight", ".bias")
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
@@ -24,7 +27,10 @@ def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.A
     return jnp.where(count <= warmup, config.lr * count / max(warmup, 1), rate)
 
 
-def adam(config: OptimizerConfig) -> optax.GradientTransformation:
+def direction(config: OptimizerConfig) -> optax.GradientTransformation:
+    """From the gradient to the direction of the update."""
+    if config.name == "sgd":
+        return optax.identity()
     return optax.scale_by_adam(config.b1, config.b2, config.eps)
 
 
@@ -37,13 +43,14 @@ def apply_gradients(
     grad_norm: jax.Array,
     rate: jax.Array,
 ) -> tuple[dict[str, jax.Array], Any]:
-    """Clip, then one AdamW update. The norms' gains do not decay.
+    """Clip, then one update, in float32. Biases and the norms' gains do not decay.
 
     The rate comes from outside, so that it follows the run's step even past a skipped update.
     """
+    weights, moments, grads = cast_tree((weights, moments, grads), jnp.float32)
     if config.clip_norm is not None:
         grads = optax.tree.scale(config.clip_norm / jnp.maximum(grad_norm, config.clip_norm), grads)
-    directions, moments = adam(config).update(grads, moments)
-    decay = {name: 0.0 if name.endswith("norm.weight") else config.weight_decay for name in weights}
+    directions, moments = direction(config).update(grads, moments)
+    decay = {name: 0.0 if name.endswith(_UNDECAYED) else config.weight_decay for name in weights}
     updated = jax.tree.map(lambda w, d, wd: w - rate * (d + wd * w), weights, directions, decay)
     return updated, moments

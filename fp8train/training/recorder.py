@@ -29,7 +29,8 @@ class Recorder:
         self._tokens_per_step = config.batch_size * config.seq_len
         self._metrics = MetricsFile(run / "metrics.jsonl", resume_after=start.step)
         self._board = Board(run / "tensorboard", resume_after=start.step)
-        self._display = StepDisplay(start.step, config.steps, self._tokens_per_step)
+        unit = "images" if config.classifies else "tokens"
+        self._display = StepDisplay(start.step, config.steps, self._tokens_per_step, unit)
         self._logged = self._seen = start.step
         self._clock = time.perf_counter()  # when step `_logged` ended, pauses aside
         self._step_seconds = 0.0
@@ -93,17 +94,23 @@ class Recorder:
 
 
 def _tensor_stats(window: Window, scales: Arrays) -> TensorStats:
-    wanted = {site: scales[f"{site}.scales.scale"] for site in window}
+    kept = {site: scales.get(f"{site}.scales.scale") for site in window}
+    window, kept = jax.device_get((window, kept))
     stats = {}
-    for site, (seen, scale) in jax.device_get({s: (window[s], wanted[s]) for s in window}).items():
+    for site, seen in window.items():
         elements = np.maximum(seen.elements, 1)
+        used = np.exp2(np.round(seen.log_scales / elements))
         by_role = {
-            "scale": scale,
+            "scale": used if kept[site] is None else kept[site],
             "amax": seen.amax,
             "overflow": seen.overflows / elements,
             "underflow": seen.underflows / elements,
         }
         for role in Role:
-            kind = f"{site.removeprefix('layers.')}/{role.name.lower()}"
-            stats[kind] = {name: x[..., role].ravel() for name, x in by_role.items()}
+            if seen.elements[..., role].any():
+                kind = f"{site.removeprefix('layers.')}/{role.name.lower()}"
+                stats[kind] = {
+                    name: np.ravel(np.take(np.asarray(x), role, axis=-1))
+                    for name, x in by_role.items()
+                }
     return stats

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
+from fp8train.data.images import Images
 from fp8train.errors import Diverged
 from fp8train.precision.recipe import build_recipe
 from fp8train.sharding.devices import local_mesh
@@ -18,7 +19,7 @@ from fp8train.training.checkpoint.manifest import FORMAT_VERSION, Manifest, Prog
 from fp8train.training.checkpoint.restore import resume, start_from
 from fp8train.training.checkpoint.store import CheckpointWriter, list_checkpoints
 from fp8train.training.folder import RunFolder, claim
-from fp8train.training.inputs import open_corpus
+from fp8train.training.inputs import open_data
 from fp8train.training.loop import Loop
 from fp8train.training.recorder import Recorder
 from fp8train.training.signals import Stopped, stop_when_safe
@@ -34,15 +35,15 @@ def train(config: Config) -> Path:
     build_recipe(config.precision)
     mesh = local_mesh(config.mesh_shape)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
-    config, corpus = open_corpus(config)
+    config, data = open_data(config)
     program = Program(config, mesh)
     assert config.steps
-    packer, manifest = Packer(program), _manifest(program, corpus)
+    packer, manifest = Packer(program), _manifest(program, data)
     lowered = program.lower_step()
 
     with claim(config.run_dir) as folder:
         restored = resume(folder.path, packer, manifest, config.steps)
-        state, progress = restored or (None, Progress(0, corpus.start()))
+        state, progress = restored or (None, Progress(0, data.start()))
         if progress.step == config.steps and folder.summary().get("status") == "finished":
             say(f"{folder.path} has finished its {config.steps} steps. Raise steps to go on.")
             return folder.path
@@ -51,7 +52,7 @@ def train(config: Config) -> Path:
 
         origin = f", from {config.init_from}" if config.init_from else ""
         start = f", resumed at step {progress.step}" if restored else origin
-        say_facts([*describe.run_facts(program, corpus), ("run", f"{folder.path}{start}")])
+        say_facts([*describe.run_facts(program, data), ("run", f"{folder.path}{start}")])
         folder.write_config(config)
         say("compiling...")
         step = lowered.compile()
@@ -60,14 +61,14 @@ def train(config: Config) -> Path:
         folder.clear_summary()
         recorder = Recorder(folder.path, config, progress)
         writer = CheckpointWriter(folder.path, config.checkpoint, packer, manifest)
-        _supervise(Loop(program, step, corpus, recorder, writer, progress), state, folder)
+        _supervise(Loop(program, step, data, recorder, writer, progress), state, folder)
         return folder.path
 
 
-def _manifest(program: Program, corpus: Corpus) -> Manifest:
+def _manifest(program: Program, data: Corpus | Images) -> Manifest:
     model = dataclasses.asdict(program.config.model)
-    del model["remat"]  # It changes how gradients are computed, not what the model is.
-    return Manifest({"model": model} | corpus.identity(), dict(program.config.precision), {})
+    model.pop("remat", None)  # It changes how gradients are computed, not what the model is.
+    return Manifest({"model": model} | data.identity(), dict(program.config.precision), {})
 
 
 def _supervise(loop: Loop, state: TrainState, folder: RunFolder) -> None:

@@ -22,7 +22,7 @@ class Counters(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    weights: Arrays
+    weights: dict[str, Any]  # arrays, or `ScaledArray`s: whatever the recipe holds
     optimizer: Any
     scales: Arrays
     counters: Counters
@@ -41,15 +41,16 @@ class Skeleton:
         model = nnx.eval_shape(create)
         self.linears = linears(model)
         self._graphs = {}
-        for calibrated in (False, True):
-            model.set_attributes(lowering=lowering, calibrated=calibrated)
-            self._graphs[calibrated], self._variables = nnx.split(model)
+        for probing in (False, True):
+            model.set_attributes(lowering=lowering, probing=probing)
+            self._graphs[probing], self._variables = nnx.split(model)
+        self.weight_shapes = named(model, nnx.Param)
+        self.weight_axes: dict[str, Axes] = {
+            dotted(path): param.get_metadata().get("axes") or ()
+            for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
+        }
 
-    def weight_axes(self) -> dict[str, Axes]:
-        found = nnx.to_flat_state(nnx.filter_state(self._variables, nnx.Param))
-        return {dotted(path): param.get_metadata().get("axes") or () for path, param in found}
-
-    def assemble(self, weights: Arrays, scales: Arrays, *, calibrated: bool = True) -> Any:
+    def assemble(self, weights: Arrays, scales: Arrays, *, probing: bool = False) -> Any:
         """The model around these arrays."""
 
         def fill(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
@@ -58,7 +59,7 @@ class Skeleton:
             arrays = scales if isinstance(variable, Scales) else weights
             return variable.replace(arrays[dotted(path)])
 
-        return nnx.merge(self._graphs[calibrated], nnx.map_state(fill, self._variables), copy=True)
+        return nnx.merge(self._graphs[probing], nnx.map_state(fill, self._variables), copy=True)
 
 
 def is_calibrated(state: TrainState) -> bool:

@@ -11,19 +11,22 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from fp8train.config.schema import Config
+from fp8train.config.schema import Config, MLPConfig
+from fp8train.models.mlp import MLP
 from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.precision.linear import Scales
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import build_recipe
-from fp8train.precision.scales import Observations, update_scales, value_and_grad
+from fp8train.precision.recipe import Recipe, build_recipe
+from fp8train.precision.recipes.wide import Wide
+from fp8train.precision.scales import Observations, update_scales
+from fp8train.scaled.array import as_array
+from fp8train.scaled.ops import cast_tree
 from fp8train.sharding.compiler import compiler_options
 from fp8train.sharding.layout import Layout
-from fp8train.training.optimizer import adam, apply_gradients, learning_rate
+from fp8train.training.gradients import Batch, gradients
+from fp8train.training.optimizer import apply_gradients, direction, learning_rate
 from fp8train.training.state import Arrays, Counters, Skeleton, TrainState, named
-
-Batch = Int[Array, "microbatches rows seq_plus_one"]
 
 Window = dict[str, Summary]
 """Each layer's observations since the last logged step, so that no overflow goes unseen."""
@@ -35,14 +38,6 @@ class Metrics(NamedTuple):
     lr: jax.Array
     skipped: jax.Array
     skipped_in_a_row: jax.Array
-
-
-def token_losses(model: Transformer, rows: Int[Array, "rows seq_plus_one"]) -> Array:
-    """The cross-entropy of each token but a row's first, in nats."""
-    logits = model(rows[:, :-1])
-    # A mask picks the target: an index would gather the logits over the vocabulary's shards.
-    is_target = rows[:, 1:, None] == jnp.arange(logits.shape[-1])[None, None]
-    return jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target)
 
 
 class Program:
@@ -59,12 +54,13 @@ class Program:
         self.recipe = build_recipe(config.precision)
         self.lowering = Lowering.for_device(self.device)
         self.native = self.lowering is Lowering.NATIVE
-        self.skeleton = Skeleton(self._new_model, self.lowering)
+        self.skeleton = Skeleton(lambda: self._new_model(self.recipe), self.lowering)
+        self.hold = self.recipe.wrap(self.recipe.hold)
         self.step_traces = 0
 
         self.state_shapes = self._state_shapes()
         self.shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
-        shape = (config.accumulate, config.batch_size // config.accumulate, config.seq_len + 1)
+        shape = (config.accumulate, config.batch_size // config.accumulate, config.row_length)
         self.batch_shape = jax.ShapeDtypeStruct(
             shape, jnp.int32, sharding=layout.sharding(("batch", None), shape)
         )
@@ -75,6 +71,7 @@ class Program:
         self.step = self.jit(
             self._step, out_shardings=(self.shardings, whole, whole), donate_argnums=(0, 1)
         )
+        self._survey = self.jit(self._observe, out_shardings=whole)
         self.evaluate = self.jit(self._evaluate, out_shardings=whole)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
@@ -106,63 +103,74 @@ class Program:
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.window_shapes())
         return jax.device_put(zeros, self.layout.replicated)
 
-    def _new_model(self) -> Transformer:
-        model = self.config.model
-        # On one CPU device a loop's buffers cost a sixth of the step. A few layers compile fast.
-        unroll = self.device.platform == "cpu" and self.layout.mesh.size == 1 and model.layers <= 6
-        return Transformer(model, self.recipe, jax.random.key(self.config.seed), unroll=unroll)
+    def statistics(self, state: TrainState, window: Window, batch: Batch) -> Window:
+        """What to log: the steps' own window, or else what a pass over `batch` observes."""
+        return window if self.recipe.observes_each_step else self._survey(state, batch)
 
     def new_state(self) -> TrainState:
         """The state before step 1. Call it under `jit`, as `init` does, to build it in shards."""
-        model = self._new_model()
+        model = self._new_model(self.recipe)
         weights = named(model, nnx.Param)
         counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
-        moments = adam(self.config.optimizer).init(weights)
+        weights, moments = self.hold(weights, direction(self.config.optimizer).init(weights))
         return TrainState(weights, moments, named(model, Scales), counters)
+
+    def _new_model(self, recipe: Recipe) -> nnx.Module:
+        model, key = self.config.model, jax.random.key(self.config.seed)
+        if isinstance(model, MLPConfig):
+            return MLP(model, recipe, key)
+        # On one CPU device a loop's buffers cost a sixth of the step. A few layers compile fast.
+        unroll = self.device.platform == "cpu" and self.layout.mesh.size == 1 and model.layers <= 6
+        return Transformer(model, recipe, key, unroll=unroll)
 
     def _state_shapes(self) -> TrainState:
         """A weight's moments sit under its name, and are sharded like it. The rest is small."""
-        axes = self.skeleton.weight_axes()
 
         def place(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            sharding = self.layout.sharding(axes.get(getattr(path[-1], "key", ""), ()), x.shape)
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+            names = [entry.key for entry in path if hasattr(entry, "key")]
+            axes = self.skeleton.weight_axes.get(names[0], ()) if names and x.ndim else ()
+            return jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=self.layout.sharding(axes, x.shape)
+            )
 
         return jax.tree.map_with_path(place, jax.eval_shape(self.new_state))
 
-    def _gradients(
-        self, state: TrainState, batch: Batch, *, calibrated: bool
-    ) -> tuple[Float[Array, ""], Arrays, Observations]:
-        """The batch's mean loss, its gradients and its observations, summed over microbatches."""
-
-        def microbatch(rows: jax.Array) -> tuple[jax.Array, Arrays, Observations]:
-            model = self.skeleton.assemble(state.weights, state.scales, calibrated=calibrated)
-            # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
-            share = value_and_grad(lambda model: token_losses(model, rows).mean() / len(batch))
-            loss, grads, observations = share(model)
-            pinned = jax.lax.with_sharding_constraint(
-                named(grads, nnx.Param), self.shardings.weights
-            )
-            return loss, pinned, observations
-
-        if len(batch) == 1:
-            return microbatch(batch[0])
-        traced_once = jax.jit(microbatch)
-        zeros = optax.tree.zeros_like(traced_once.eval_shape(batch[0]))
-        return jax.lax.scan(
-            lambda total, rows: (optax.tree.add(total, traced_once(rows)), None), zeros, batch
-        )[0]
-
     def _updated_scales(self, state: TrainState, observations: Observations) -> Arrays:
-        model = self.skeleton.assemble(state.weights, state.scales)
+        model = self.skeleton.assemble(
+            self.skeleton.weight_shapes, state.scales
+        )  # Needs no weight.
         update_scales(model, observations)
         return named(model, Scales)
 
+    def _probe(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Observations]:
+        """The batch's loss and observations, in a pass of their own: the step pays nothing."""
+
+        def observe(weights: Arrays, scales: Arrays, batch: Batch) -> Any:
+            loss, _, observations = gradients(self.skeleton, weights, scales, batch, probing=True)
+            return loss, observations
+
+        return as_array(self.recipe.wrap(observe)(state.weights, state.scales, batch))
+
     def _calibrate(self, state: TrainState, batch: Batch) -> Arrays:
-        """Scales from this batch's own tensors. A pass of its own, so the step pays nothing."""
-        loss, _, observations = self._gradients(state, batch, calibrated=False)
+        """Scales from this batch's own tensors."""
+        loss, observations = self._probe(state, batch)
         scales = self._updated_scales(state, observations)
         return optax.tree.where(jnp.isfinite(loss), scales, state.scales)
+
+    def _observe(self, state: TrainState, batch: Batch) -> Window:
+        return {name: summarize(x) for name, x in self._probe(state, batch)[1].items()}
+
+    def _update(
+        self, weights: Arrays, moments: Any, scales: Arrays, batch: Batch, rate: jax.Array
+    ) -> tuple[Any, Any]:
+        """Forward pass, backward pass and optimizer: what a recipe may transform."""
+        loss, grads, observations = gradients(self.skeleton, weights, scales, batch, probing=False)
+        grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))
+        updated = apply_gradients(
+            self.config.optimizer, weights, moments, grads, grad_norm=grad_norm, rate=rate
+        )
+        seen = observations if self.recipe.observes_each_step else {}
+        return self.recipe.hold(*updated), (loss, grad_norm, seen)
 
     def _step(
         self, state: TrainState, window: Window, batch: Batch
@@ -170,19 +178,18 @@ class Program:
         self.step_traces += 1
         config, (step, skipped, in_a_row) = self.config, state.counters
         assert config.steps
-        loss, grads, observations = self._gradients(state, batch, calibrated=True)
-        grad_norm = optax.tree.norm(grads)
         rate = learning_rate(config.optimizer, config.steps, step + 1)
-        weights, moments = apply_gradients(
-            config.optimizer, state.weights, state.optimizer, grads, grad_norm=grad_norm, rate=rate
-        )
-        updated = (weights, moments, self._updated_scales(state, observations))
+        held, results = self.recipe.wrap(self._update)(*state[:3], batch, rate)
+        loss, grad_norm, observations = as_array(results)
+        updated = (*held, self._updated_scales(state, observations))
 
         # The scales are held back too: beside a NaN, even the finite amaxes are suspect.
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         weights, moments, scales = optax.tree.where(finite, updated, state[:3])
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, in_a_row + 1))
-        window = {name: window[name].merge(summarize(x)) for name, x in observations.items()}
+        window = window | {
+            name: window[name].merge(summarize(x)) for name, x in observations.items()
+        }
         state = TrainState(weights, moments, scales, counters)
         return state, window, Metrics(loss, grad_norm, rate, *counters[1:])
 
@@ -190,9 +197,18 @@ class Program:
         self,
         weights: Arrays,
         scales: Arrays,
-        rows: Int[Array, "rows seq_plus_one"],
+        rows: Int[Array, "rows length"],
         lengths: Int[Array, "rows"],
-    ) -> Float[Array, ""]:
-        """The summed loss of each row's first `lengths` targets."""
-        losses = token_losses(self.skeleton.assemble(weights, scales), rows)
-        return losses.sum(where=jnp.arange(losses.shape[1])[None] < lengths[:, None])
+    ) -> dict[str, Float[Array, ""]]:
+        """Each of the model's scores, summed over each row's first `lengths` targets."""
+        recipe, skeleton = self.recipe, self.skeleton
+        if self.config.classifies:  # A classifier is judged in float32, whatever trained it.
+            recipe, weights = Wide(dtype="float32"), as_array(weights, jnp.float32)
+            skeleton = Skeleton(lambda: self._new_model(recipe), self.lowering)
+
+        def totals(weights: Arrays, scales: Arrays, rows: jax.Array, lengths: jax.Array) -> Any:
+            scores = skeleton.assemble(weights, scales).scores(rows)
+            counted = jnp.arange(scores["loss"].shape[1])[None] < lengths[:, None]
+            return {name: score.sum(where=counted) for name, score in scores.items()}
+
+        return as_array(recipe.wrap(totals)(weights, scales, rows, lengths))

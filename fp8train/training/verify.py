@@ -9,7 +9,8 @@ from fp8train.analysis.hlo import Instruction, instructions
 from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.schema import Config
 from fp8train.data.tokenizer import load_tokenizer
-from fp8train.precision.matmul import FORWARD, PASSES
+from fp8train.numerics.observation import STATISTICS_SCOPE
+from fp8train.precision.matmul import FORWARD, INPUT_GRAD, PASSES
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.training.step import Program
 
@@ -44,10 +45,10 @@ def verify(config: Config) -> Verification:
 def read_program(program: Program, hlo: str) -> dict[str, Any]:
     """The report on `hlo`, held against what `program`'s recipe promises."""
     found = list(instructions(hlo))
-    sites = [name.removeprefix("layers.") for name in program.skeleton.linears]
-    matmuls = _matmuls(program, sites, [x for x in found if x.is_matmul])
+    layers = {name.removeprefix("layers."): x for name, x in program.skeleton.linears.items()}
+    promised = [site for site, x in layers.items() if program.recipe.fp8 and not x.wide_weight]
+    matmuls = _matmuls(program, list(layers), promised, [x for x in found if x.is_matmul])
     in_fp8 = sum(matmul["flops"] for matmul in matmuls if "reason" not in matmul)
-    promised = sites if program.recipe.fp8 else []
     return {
         "hardware": program.config.hardware.name,
         "mesh": str(program.layout),
@@ -55,20 +56,25 @@ def read_program(program: Program, hlo: str) -> dict[str, Any]:
         "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
         "failures": [m for m in matmuls if m["site"] in promised and "reason" in m],
         "collectives": _collectives([x for x in found if x.collective]),
+        "scale_reductions": sum(x.runs for x in found if _ends_a_statistic(x)),
         "memory_bytes": int(program.config.hardware.memory_bytes),
     }
 
 
-def _matmuls(program: Program, sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]:
+def _matmuls(
+    program: Program, sites: list[str], promised: list[str], found: list[Instruction]
+) -> list[dict[str, Any]]:
     flops: dict[tuple[str, str, str, str], int] = collections.Counter()
     for matmul in found:
         site, phase = _place(matmul.scope, sites)
         dtype = " x ".join(dict.fromkeys(operand.dtype for operand in matmul.operands[:2]))
-        reason = "" if matmul.target == _FP8_GEMM else _why_wide(program, site in sites)
+        reason = "" if matmul.target == _FP8_GEMM else _why_wide(program, site in promised)
         flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
     # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
-    seen = {key[:2] for key in flops}
-    for key in ((site, phase) for site in sites for phase in PASSES if (site, phase) not in seen):
+    seen = {key[:2] for key in flops} | {("dense.0", INPUT_GRAD)}  # Pixels need no gradient.
+    for key in (
+        (site, phase) for site in promised for phase in PASSES if (site, phase) not in seen
+    ):
         flops[*key, "none", "XLA emitted no GEMM for it: an axis has size 1"] = 0
     phases = [FORWARD, "recompute", *PASSES[1:], "backward"]
     order = sorted(flops, key=lambda key: (key[0] not in sites, key[0], phases.index(key[1])))
@@ -91,9 +97,9 @@ def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     return site, "backward" if ".transpose.jvp" in path else FORWARD
 
 
-def _why_wide(program: Program, is_projection: bool) -> str:
+def _why_wide(program: Program, promised: bool) -> str:
     hardware = program.config.hardware
-    if not (is_projection and program.recipe.fp8):
+    if not promised:
         return "the recipe keeps it wide"
     if not program.native:
         return (
@@ -101,6 +107,11 @@ def _why_wide(program: Program, is_projection: bool) -> str:
             f"{hardware.compute_capability}; FP8 needs 8.9)"
         )
     return "XLA widened its operands, and chose no FP8 GEMM"
+
+
+def _ends_a_statistic(op: Instruction) -> bool:
+    """XLA may split a reduction into stages, of which only the last gives a scalar."""
+    return op.opcode == "reduce" and STATISTICS_SCOPE in op.scope and not op.results[0].shape
 
 
 def _collectives(found: list[Instruction]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from fp8train.config.compose import load_config
 from fp8train.models.portable import from_portable, to_portable
 from fp8train.sharding.devices import local_mesh
 from fp8train.training.describe import parameter_count
-from fp8train.training.step import Program, token_losses
+from fp8train.training.step import Program
 from tests.helpers import small_program, train_steps
 
 
@@ -55,7 +55,7 @@ def test_loss_and_gradients_match_a_numpy_llama(shape):
     row = rng.integers(256, size=13).astype(np.int32)
 
     def loss(stored):
-        return token_losses(program.skeleton.assemble(from_portable(stored), {}), row[None]).sum()
+        return program.skeleton.assemble(from_portable(stored), {}).scores(row[None])["loss"].sum()
 
     def reference(stored):
         logits = numpy_llama(stored, row[:-1], program.config.model)

@@ -66,7 +66,7 @@ def test_counts_are_those_of_the_cast(fmt, dtype, jointly, seed, exponent):
     got = jax.jit(measure, static_argnames=("fmt", "jointly"))(x, scale, fmt, jointly=jointly)
     lost = (x != 0) & (reference.quantized(x, scale, dtype) == 0)
     clipped = np.abs(x) * scale > reference.largest(dtype)
-    assert tuple(jax.device_get(got)) == (np.abs(x).max(), clipped.sum(), lost.sum(), x.size)
+    assert tuple(jax.device_get(got[:4])) == (np.abs(x).max(), clipped.sum(), lost.sum(), x.size)
 
 
 @jax.jit

@@ -64,7 +64,7 @@ def test_the_first_lines_say_what_runs(finished):
         "1 x cpu",
         "1x1",
         "43,168 parameters",
-        "24 of the blocks' 24",
+        "24 of 24",
         "emulated",
         "epochs",
     ):

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from fp8train.config.schema import OptimizerConfig
-from fp8train.training.optimizer import adam, apply_gradients, learning_rate
+from fp8train.training.optimizer import apply_gradients, direction, learning_rate
 from fp8train.training.state import is_calibrated
 from tests import reference
 from tests.helpers import batch_for, small_program, started, train_steps
@@ -86,7 +86,7 @@ def test_the_update_is_optaxs_clipped_adamw():
     adamw = optax.chain(
         optax.clip_by_global_norm(2.0), optax.adamw(0.01, b2=0.95, weight_decay=0.3, mask=decayed)
     )
-    moments, their_state = adam(config).init(ours), adamw.init(theirs)
+    moments, their_state = direction(config).init(ours), adamw.init(theirs)
     for size in (0.1, 10.0, 0.1):
         grads = {name: jnp.float32(size * rng.normal(size=w.shape)) for name, w in ours.items()}
         ours, moments = apply_gradients(

@@ -1,23 +1,20 @@
 """Delayed scaling, as NVIDIA's Transformer Engine defines it: the `fp8` recipe."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 
-from fp8train.config.parse import Range, check_fields
-from fp8train.numerics.formats import E4M3, E5M2
+from fp8train.config.parse import Range
 from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import Operand, Role, ScaleState, WideType
-
-FORMATS = {Role.INPUT: E4M3, Role.WEIGHT: E4M3, Role.GRADIENT: E5M2}
+from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState
 
 
 @dataclass(frozen=True, kw_only=True)
-class DelayedScaling:
+class DelayedScaling(Recipe):
     """Scales each tensor by its format's largest value / amax / 2^margin.
 
     The amax is the largest of the last `history` steps, so a cast never waits for a reduction.
@@ -26,13 +23,10 @@ class DelayedScaling:
     (3, 16)
     """
 
-    dtype: WideType = "bfloat16"
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"  # float16 cannot hold a scaled product
     margin: Annotated[int, Range(lambda n: 0 <= n <= 64, "from 0 to 64")] = 0
     history: Annotated[int, Range(lambda n: 1 <= n <= 65_536, "from 1 to 65,536")] = 1024
     fp8: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_fields(self)
 
     def init(self) -> ScaleState:
         return {
@@ -41,12 +35,12 @@ class DelayedScaling:
         }
 
     def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, calibrated: bool
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary]:
         fmt = FORMATS[role]
         scale = state["scale"][role]
         # Calibration leaves a scale unset only for an all-zero tensor, which any scale fits.
-        stand_in = 1.0 if calibrated else scale_for(amax_of(x), fmt.largest, self.margin)
+        stand_in = scale_for(amax_of(x), fmt.largest, self.margin) if probing else 1.0
         scale = jnp.where(scale > 0, scale, stand_in)
         operand = Operand(quantize(x, scale, fmt, lowering.value), 1 / scale)
         return operand, measure(x, scale, fmt, jointly=lowering is Lowering.CPU)

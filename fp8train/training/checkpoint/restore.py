@@ -40,7 +40,8 @@ def resume(
                 )
             # Scales suit only the recipe that made them. Any other calibrates its own.
             same_recipe = manifest.precision == wanted.precision
-            names = [name for name in packer.shapes if name != "scales" or same_recipe]
+            same_items = packer.shapes.keys() & manifest.arrays.keys()
+            names = same_items if same_recipe else same_items - {"scales"}
             state = packer.unpack(load_items(path, manifest, packer, names))
         except Damaged as error:
             damaged[path] = error
@@ -88,7 +89,7 @@ def start_from(init_from: str, packer: Packer, wanted: Manifest) -> TrainState:
 def _meaning(manifest: Manifest) -> dict[str, Any]:
     """What gives weights their meaning. RoPE's base may change, as it does for longer contexts."""
     model = {key: v for key, v in manifest.identity["model"].items() if key != "rope_theta"}
-    return {"model": model, "data.tokenizer": manifest.identity["data"]["tokenizer"]}
+    return {"model": model, "data.tokenizer": manifest.identity["data"].get("tokenizer")}
 
 
 def _locate(init_from: str) -> Path:

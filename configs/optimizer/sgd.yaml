@@ -1,0 +1,8 @@
+name: sgd
+lr: 0.1
+schedule: constant
+min_lr: null
+warmup_steps: 0
+decay_steps: null
+weight_decay: 0.0
+clip_norm: null

@@ -1,0 +1,66 @@
+"""Labelled images, addressed by position as a `Corpus` is. A row is the pixels, then the label."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fp8train.config.schema import DataConfig, MLPConfig
+from fp8train.data import datasets_rows, idx
+from fp8train.data.corpus import Position
+from fp8train.data.locate import is_hub_name
+from fp8train.data.shuffle import shuffled
+from fp8train.errors import UsageError
+
+HUB_MNIST = "ylecun/mnist"
+
+
+class Images:
+    def __init__(self, config: DataConfig, model: MLPConfig, seed: int) -> None:
+        self.label, self.seed = config.path or HUB_MNIST, seed
+        on_hub = config.path is None or is_hub_name(config.path)
+        read = datasets_rows.hub_images if on_hub else idx.read_split
+        self.splits = {
+            split: self._rows(*read(self.label, split), model) for split in ("train", "test")
+        }
+        self.size = len(self.splits["train"])
+
+    def _rows(self, images: np.ndarray, labels: np.ndarray, model: MLPConfig) -> np.ndarray:
+        if not len(images):
+            raise UsageError(f"{self.label} has a split with no images. Check the files.")
+        pixels = images.reshape(len(images), -1)
+        if pixels.shape[1] != model.features:
+            raise UsageError(
+                f"the images of {self.label} have {pixels.shape[1]} pixels, not "
+                f"model.features={model.features}. Pass model.features={pixels.shape[1]}."
+            )
+        if labels.min() < 0 or labels.max() >= model.classes:
+            raise UsageError(
+                f"the labels of {self.label} run from {labels.min()} to {labels.max()}, and must "
+                f"lie from 0 to below model.classes={model.classes}. Raise model.classes."
+            )
+        return np.column_stack([pixels, labels.astype(np.min_scalar_type(labels.max()))])
+
+    def start(self) -> Position:
+        return {"data": 0}
+
+    def batch(self, position: Position, size: int) -> tuple[np.ndarray, Position]:
+        places = (divmod(position["data"] + n, self.size) for n in range(size))
+        chosen = [shuffled(index, self.size, f"{self.seed}/{epoch}") for epoch, index in places]
+        return self.splits["train"][chosen].astype(np.int32), {"data": position["data"] + size}
+
+    def whole_split(self, split: str, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Padded batches, with a 1 for each real row."""
+        for first in range(0, len(self.splits[split]), size):
+            rows = self.splits[split][first : first + size].astype(np.int32)
+            real = (np.arange(size) < len(rows)).astype(np.int32)
+            yield np.pad(rows, ((0, size - len(rows)), (0, 0))), real
+
+    def identity(self) -> dict[str, Any]:
+        content = hashlib.sha256(self.splits["train"].tobytes()).hexdigest()[:16]
+        return {"seed": self.seed, "data": {"content": content}}
+
+    def describe(self, rows_drawn: int) -> list[dict[str, Any]]:
+        counts = {f"{split}_images": len(rows) for split, rows in self.splits.items()}
+        return [{"name": "data", "path": self.label, **counts, "epochs": rows_drawn / self.size}]

@@ -1,0 +1,55 @@
+"""A ReLU classifier of images."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from fp8train.config.schema import MLPConfig
+from fp8train.models.layers import cross_entropy
+from fp8train.precision.linear import Linear
+from fp8train.precision.matmul import MatmulAxes
+from fp8train.precision.recipe import Recipe
+from fp8train.scaled.ops import rescale_backward
+
+_AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
+_LAST_AXES = MatmulAxes(("batch", "mlp"), ("mlp", None), ("batch", None))
+
+
+class MLP(nnx.Module):
+    """The last layer's weight stays wide; its input and its output's gradient follow `recipe`."""
+
+    def __init__(self, config: MLPConfig, recipe: Recipe, key: jax.Array) -> None:
+        rngs, normal = nnx.Rngs(key), nnx.initializers.normal(config.init_std)
+        sizes = [config.features, *[config.width] * config.layers, config.classes]
+        self.dense = nnx.List()
+        for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+            last = index == config.layers
+            layer = Linear(
+                inputs,
+                outputs,
+                recipe=recipe,
+                use_bias=True,
+                kernel_init=normal,
+                bias_init=normal,
+                wide_weight=last,
+                axes=_LAST_AXES if last else _AXES,
+                rngs=rngs,
+            )
+            self.dense.append(layer)
+
+    def __call__(self, x: Float[Array, "batch features"]) -> Float[Array, "batch classes"]:
+        for index, layer in enumerate(self.dense):
+            with jax.named_scope(f"dense/{index}"):
+                x = layer(jax.nn.relu(x) if index else x)
+        # As the classifier grows sure, this gradient shrinks in a way that no static rule sees.
+        return rescale_backward(x.astype(jnp.float32))
+
+    def scores(self, rows: Int[Array, "batch pixels_then_label"]) -> dict[str, Array]:
+        """Each row's loss, and 1 where it is classified correctly."""
+        logits = self(rows[:, :-1].astype(jnp.float32) / 255)[:, None]
+        labels = rows[:, -1:]
+        hits = (logits.argmax(axis=-1) == labels).astype(jnp.float32)
+        return {"loss": cross_entropy(logits, labels), "accuracy": hits}

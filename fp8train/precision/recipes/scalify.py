@@ -1,0 +1,75 @@
+"""Scale propagation through the whole step: the `scalify` recipe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from fp8train.numerics.observation import Summary, measure
+from fp8train.precision.lowering import Lowering
+from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState, WideType
+from fp8train.scaled.array import ScaledArray
+from fp8train.scaled.exponents import Rounding
+from fp8train.scaled.ops import data_and_scale
+from fp8train.scaled.primitives import rescale_p, round_p
+from fp8train.scaled.transform import scalify
+from fp8train.scaled.value import is_float
+
+# A gated activation multiplies two drifts, and has long tails: under its static scale it
+# overflows E4M3. Its maximum goes just below 448.
+_GATED_MAXIMUM = 7
+
+# Adam's second moment spans twice the gradient's exponents, and if it underflows the update
+# explodes. So a moment's maximum goes to the top of float16's range, not the middle.
+_MOMENT_MAXIMUM = 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scalify(Recipe):
+    """Rounds each operand's data to FP8 under the scale that the operations gave it."""
+
+    dtype: WideType = "float16"
+    weights: WideType = "float16"
+    moments: WideType = "float16"
+    rounding: Rounding = "down"
+    scale_dtype: Literal["float32", "bfloat16", "float8_e8m0fnu"] = "float32"
+    fp8: ClassVar[bool] = True
+    observes_each_step: ClassVar[bool] = False
+
+    def quantize(
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
+    ) -> tuple[Operand, Summary | None]:
+        fmt = FORMATS[role]
+        if role is Role.INPUT:
+            x = rescale_p.bind(x, norm="max", target=_GATED_MAXIMUM, only_gated=True)
+        operand = Operand(round_p.bind(x, fmt=fmt, holder=lowering.value))
+        if not probing:
+            return operand, None
+        multiplier = 1 / data_and_scale(x)[1]
+        return operand, measure(x, multiplier, fmt, jointly=lowering is Lowering.CPU)
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def anchored(_: jax.Array, *args: Any) -> Any:
+            return function(*args)
+
+        # One scaled argument makes the results scaled, also when the state is being created.
+        scaled = scalify(anchored, rounding=self.rounding, scale_dtype=self.scale_dtype)
+        return lambda *args: scaled(ScaledArray(jnp.ones(()), 1.0), *args)
+
+    def hold(self, weights: Any, moments: Any) -> tuple[Any, Any]:
+        """Rescaled from the data: from step to step, a static scale could only grow."""
+
+        def weight(x: jax.Array) -> jax.Array:
+            return rescale_p.bind(x, norm="l2", target=0).astype(self.weights)
+
+        def moment(x: jax.Array) -> jax.Array:
+            if not is_float(x):
+                return x
+            return rescale_p.bind(x, norm="max", target=_MOMENT_MAXIMUM).astype(self.moments)
+
+        return jax.tree.map(weight, weights), jax.tree.map(moment, moments)
+
+
+RECIPE = Scalify

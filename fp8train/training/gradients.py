@@ -1,0 +1,33 @@
+"""A batch's gradients, accumulated over its microbatches."""
+
+import jax
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from fp8train.precision.scales import Observations, value_and_grad
+from fp8train.sharding.layout import constrain
+from fp8train.training.state import Arrays, Skeleton, named
+
+Batch = Int[Array, "microbatches rows length"]
+
+
+def gradients(
+    skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, *, probing: bool
+) -> tuple[Float[Array, ""], Arrays, Observations]:
+    """The mean loss, its gradients in the weights' shards, and the summed observations."""
+
+    def microbatch(rows: jax.Array) -> tuple[jax.Array, Arrays, Observations]:
+        # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
+        share = value_and_grad(lambda model: model.scores(rows)["loss"].mean() / len(batch))
+        loss, found, observations = share(skeleton.assemble(weights, scales, probing=probing))
+        grads = named(found, nnx.Param)
+        return loss, {n: constrain(grads[n], skeleton.weight_axes[n]) for n in grads}, observations
+
+    if len(batch) == 1:
+        return microbatch(batch[0])
+    traced_once = jax.jit(microbatch)
+    zeros = optax.tree.zeros_like(traced_once.eval_shape(batch[0]))
+    return jax.lax.scan(
+        lambda total, rows: (optax.tree.add(total, traced_once(rows)), None), zeros, batch
+    )[0]
