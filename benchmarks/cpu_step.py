@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.plain_llama import plain_step
 from fp8train.config.compose import load_config
-from fp8train.config.schema import Config
+from fp8train.config.schema import Config, ModelConfig
 from fp8train.sharding.devices import local_mesh
 from fp8train.training.step import Program
 
@@ -54,6 +54,7 @@ def main() -> None:
         return load_config(overrides).resolved(steps=1000, tokenizer_size=256)
 
     base = config("bf16")
+    assert isinstance(base.model, ModelConfig)
     rows = np.random.default_rng(0).integers(256, size=(base.batch_size, base.seq_len + 1))
     rows = rows.astype(np.int32)
     steps = {name: trainer_step(config(name), rows) for name in ("bf16", "fp8", "scalify")}

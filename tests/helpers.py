@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fp8train.cli.main import main
 from fp8train.config.compose import load_config
@@ -14,7 +15,7 @@ from fp8train.sharding.devices import local_mesh
 from fp8train.training.step import Program
 
 ROOT = Path(__file__).parents[1]
-SMALL = ["model.layers=2", "model.width=32", "model.heads=4", "batch_size=8", "seq_len=16"]
+SMALL = ["model.layers=2", "model.width=32", "batch_size=8", "seq_len=16"]
 
 
 def prose(characters):
@@ -54,6 +55,11 @@ def curve(run):
     """Everything logged that does not depend on the clock."""
     keys = ("step", "loss", "grad_norm", "lr", "val_loss")
     return [[row.get(key) for key in keys] for row in read_metrics(run)]
+
+
+def scalars(run):
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
 
 
 def snapshot(folder):

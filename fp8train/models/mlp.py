@@ -24,7 +24,7 @@ class MLP(nnx.Module):
     def __init__(self, config: MLPConfig, recipe: Recipe, key: jax.Array) -> None:
         rngs, normal = nnx.Rngs(key), nnx.initializers.normal(config.init_std)
         sizes = [config.features, *[config.width] * config.layers, config.classes]
-        self.dense = nnx.List()
+        self.dense: nnx.List[Linear] = nnx.List()
         for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
             last = index == config.layers
             layer = Linear(

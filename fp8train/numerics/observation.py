@@ -70,8 +70,8 @@ def measure(
     else:
         highest = bits.max(initial=0)
         overflows, underflows = overflow.sum(dtype=jnp.float32), underflow.sum(dtype=jnp.float32)
-    counts = map(jnp.float32, (overflows, underflows, x.size))
-    return Summary(_from_bits(highest), *counts, float(x.size) * jnp.log2(scale))
+    counts = (overflows, underflows, x.size, float(x.size) * jnp.log2(scale))
+    return Summary(_from_bits(highest), *map(jnp.float32, counts))
 
 
 def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:

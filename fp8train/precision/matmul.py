@@ -65,7 +65,7 @@ class Matmul:
             constrain(x, axes), role, state, lowering=self.lowering, probing=self.probing
         )
         if self.wide_weight and role is Role.WEIGHT:
-            operand, none = Operand(x), jnp.zeros(())
+            operand, none = Operand(x), jnp.zeros(())  # It keeps a scale, but is not logged.
             measured = measured and measured._replace(elements=none, log_scales=none)
         if self.wide_weight:
             operand = operand._replace(values=operand.values.astype(self.recipe.dtype))

@@ -5,7 +5,7 @@ An exponent that is known while tracing stays a Python int, and costs nothing at
 
 import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ _NUDGE = {"down": 0, "nearest": 0x800000 - 0x3504F4, "up": 0x7FFFFF}
 
 def largest(*exponents: Exponent) -> Exponent:
     static = max((e for e in exponents if isinstance(e, int)), default=ANY)
-    traced = list({id(e): e for e in exponents if not isinstance(e, int)}.values())
+    traced: list[Any] = list({id(e): e for e in exponents if not isinstance(e, int)}.values())
     if not traced:
         return static
     return functools.reduce(jnp.maximum, traced if static <= ANY else [*traced, static])
@@ -60,7 +60,8 @@ def is_any(exponent: Exponent) -> bool:
 
 def of_number(x: float, rounding: Rounding) -> int:
     """The exponent of a positive number that is known while tracing."""
-    return {"down": math.floor, "nearest": round, "up": math.ceil}[rounding](math.log2(x))
+    exact = math.log2(x)
+    return {"down": math.floor(exact), "nearest": round(exact), "up": math.ceil(exact)}[rounding]
 
 
 def of_array(x: jax.Array, rounding: Rounding) -> jax.Array:

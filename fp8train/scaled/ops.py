@@ -23,7 +23,7 @@ def _on_forward(change: _Change, x: jax.Array) -> jax.Array:
 
 
 # The primal is changed here too: otherwise the change would vanish under `grad`.
-_on_forward.defjvp(lambda change, primals, tangents: (_on_forward(change, *primals), *tangents))
+_on_forward.defjvp(lambda change, primals, tangents: (_on_forward(change, *primals), tangents[0]))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

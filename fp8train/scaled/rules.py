@@ -189,7 +189,7 @@ def _linear_near_zero(op: Op, x: Value) -> Value:
 
 @rule(
     "exp exp2 expm1 logistic pow cbrt tan sinh cosh asin acosh atanh atan2 erf_inv lgamma digamma "
-    "floor ceil round cumlogsumexp"
+    "floor ceil round cumlogsumexp one_minus_square"
 )
 def _of_any_size(op: Op, *operands: Any) -> Value:
     numbers = (x.unscaled() if isinstance(x, Value) else x for x in operands)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ class Scalified:
 
     def fallbacks(self, *args: Any, **kwargs: Any) -> list[Fallback]:
         """Where a call with these arguments would meet a primitive with no rule. Runs nothing."""
-        interpreter = Interpreter(**self._settings | {"strict": False})
+        interpreter = replace(Interpreter(**self._settings), strict=False)
         jax.eval_shape(lambda: self._run(interpreter, args, kwargs))
         return list(interpreter.fallbacks)
 

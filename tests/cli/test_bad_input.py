@@ -63,6 +63,7 @@ def nothing_compiles():
         ("data.tokenizer=./missing", "did not load"),
         ("data.cache_dir=empty.txt", "Set data.cache_dir"),
         ("run_dir=empty.txt", "Set run_dir"),
+        ("precision=scalify precision.weights=int8", "Choose from: bfloat16, float16, float32"),
         ("init_from=nowhere", "not a run folder"),
     ],
 )
@@ -77,6 +78,11 @@ def test_one_message_and_exit_2(cli, overrides, message):
     assert outcome.err.startswith("error: ")
     assert outcome.err.count("\n") == 1
     assert not list(Path().glob("runs/*"))
+
+
+def test_settings_for_text_are_refused_for_images(cli):
+    assert "data.val_fraction is for text" in cli("train", "model=mlp", "data.val_fraction=0.1").err
+    assert "no effect with the chosen model" in cli("train", "model=mlp", "model.heads=2").err
 
 
 def test_an_unknown_command_or_flag(cli):
@@ -94,7 +100,7 @@ def test_verify_says_how_to_install_the_cuda_extra(cli, monkeypatch):
 
 
 def test_hydras_habits(cli):
-    assert "precision: bf16, fp32, fp8" in cli("train", "--help").out
+    assert "precision: bf16, fp32, fp8, scalify" in cli("train", "--help").out
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/short.yaml").write_text("# @package _global_\nseq_len: 7\n")
     mine = ["--config-dir", "mine", "experiment=short"]

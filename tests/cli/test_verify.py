@@ -66,3 +66,11 @@ def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
     report = read_program(honest, Program(config, mesh).lower_step().compile().as_text())
     assert len(report["failures"]) == 12
     assert "XLA widened" in report["failures"][0]["reason"]
+
+
+def test_scalify_reaches_fp8_gemms_with_fewer_reductions(cli):
+    outcome = cli("verify", *SMALL, "model.layers=40", "precision=scalify", "--json")
+    assert outcome.code == 0
+    scalify = json.loads(outcome.out)
+    assert sum("reason" not in matmul for matmul in scalify["matmuls"]) == 12
+    assert 0 < scalify["scale_reductions"] < 40 * 12  # Delayed scaling has 12 amaxes a layer.

@@ -91,12 +91,12 @@ def test_random_compositions_in_float32(seed):
         want = plain(*args)
         with jax.enable_x64():
             exact = jax.device_get(plain(*map(np.float64, args)))
-        # Where plain float32 overflows, or cancels down to noise, it is no reference.
-        pairs = zip(jax.device_get(want), exact, strict=True)
-        if all(np.abs(x - y).max() <= 1e-3 * np.abs(y).max() + 1e-30 for x, y in pairs):
-            assert_close(scaled(*as_scaled(args)), want, 1e-5, f"{names} at {exponents}")
-            compared += 1
-    assert compared >= 4
+        for ours, theirs, truth in zip(scaled(*as_scaled(args)), want, exact, strict=True):
+            # Where plain float32 overflows, or cancels down to noise, it is no reference.
+            if np.abs(np.asarray(theirs) - truth).max() <= 1e-3 * np.abs(truth).max() + 1e-30:
+                assert_close([ours], [theirs], 1e-5, f"{names} at {exponents}")
+                compared += 1
+    assert compared >= 11  # of 33
 
 
 @pytest.mark.parametrize("name", sorted(STEPS.keys() - {"standardize", "rms norm"}))
@@ -110,7 +110,7 @@ def test_float16_data_give_float32s_values_far_outside_float16s_range(name):
         got = scaled(*as_scaled(args, dtype=jnp.float16))
         assert all(x.dtype == jnp.float16 for x in got)
         # Where these saturate, their slope is a difference from 1, and has the rounding of 1.
-        least = 1 if name in ("tanh", "sigmoid") and exponent > 0 else 0
+        least = 1 if name in ("tanh", "sigmoid", "softmax") and exponent > 0 else 0
         assert_close(got, plain(*args), 5e-3, f"at {exponent}", least)
 
 

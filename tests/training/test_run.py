@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fp8train.training.checkpoint import manifest
 from fp8train.training.folder import claim
@@ -19,6 +18,7 @@ from tests.helpers import (
     read_metrics,
     read_summary,
     run_command,
+    scalars,
     snapshot,
 )
 
@@ -51,11 +51,6 @@ def killed(copy):
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 13, "lo')
     return copy
-
-
-def scalars(run):
-    events = EventAccumulator(str(run / "tensorboard")).Reload()
-    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
 
 
 def test_the_first_lines_say_what_runs(finished):
