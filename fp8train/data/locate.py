@@ -76,7 +76,7 @@ def _walk(root: Path, unwanted: Callable[[str], object] = lambda name: False) ->
     files = []
     for folder, folders, names in os.walk(root):
         # A run may write its cache and its logs inside the folder that it trains on.
-        if "CACHEDIR.TAG" in names or {".lock", "config.yaml"} <= set(names):
+        if "CACHEDIR.TAG" in names or {"config.yaml", "metrics.jsonl"} <= set(names):
             folders.clear()
             continue
         folders[:] = filter(wanted, folders)

@@ -1,6 +1,5 @@
 """TensorBoard: the run's curves, and four statistics of each quantized tensor."""
 
-import re
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -46,8 +45,10 @@ class Board:
             for statistic, by_layer in stats.items():
                 for layer, value in enumerate(by_layer):
                     scalars[f"{statistic}/{kind}/layer_{layer:02d}"] = value
-        if tensors:
-            scalars |= self._overview(row["step"], tensors)
+        scalars |= {"_overview/loss": row["loss"]} | _over_layers(tensors)
+        if tensors and not self._has_layout:
+            self._writer.add_custom_scalars(_layout(tensors))
+            self._has_layout = True
         # One event for all: a call for each of 80 layers' 3,840 scalars would hold up the step.
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         event = Event(summary=Summary(value=values))
@@ -56,31 +57,35 @@ class Board:
     def close(self) -> None:
         self._writer.close()
 
-    def _overview(self, step: int, tensors: TensorStats) -> dict[str, float]:
-        """What stays readable at any depth: the worst layer of each kind, and of the model."""
-        if not self._has_layout:
-            self._writer.add_custom_scalars(_layout(tensors))
-            self._has_layout = True
-        worst = {}
+
+def _over_layers(tensors: TensorStats) -> dict[str, float]:
+    """What stays readable at any depth. The underscore puts the overview at the top of the page."""
+    scalars: dict[str, float] = {}
+    for kind, stats in tensors.items():
+        for statistic, by_layer in stats.items():
+            spread = np.percentile(by_layer, [50, 0, 100], method="nearest")
+            scalars |= zip(_band(statistic, kind), spread, strict=True)
         for statistic in ("overflow", "underflow"):
-            by_kind = {kind: float(stats[statistic].max()) for kind, stats in tensors.items()}
-            worst[f"fp8/worst_{statistic}"] = max(by_kind.values())
-            worst |= {f"fp8_worst_layer/{statistic}/{kind}": v for kind, v in by_kind.items()}
-        return worst
+            worst = f"_overview/worst_{statistic}"
+            scalars[worst] = max(scalars.get(worst, 0.0), stats[statistic].max())
+            scalars[f"over_layers/{statistic}/{kind}/worst_layer"] = float(
+                stats[statistic].argmax()
+            )
+    return scalars
+
+
+def _band(statistic: str, kind: str) -> list[str]:
+    return [f"over_layers/{statistic}/{kind}/{part}" for part in ("median", "min", "max")]
 
 
 def _layout(kinds: Iterable[str]) -> dict[str, dict[str, list[object]]]:
-    """The Custom Scalars tab: one chart for each statistic and kind, with a line for each layer."""
-
-    def chart(*patterns: str) -> list[object]:
-        return ["Multiline", list(patterns)]
-
-    overview = {
-        "loss": chart("train/loss", "eval/loss$"),
-        "worst overflow share": chart("fp8/worst_overflow"),
-        "worst underflow share": chart("fp8/worst_underflow"),
+    """The Custom Scalars tab: for each statistic and kind, the layers' median within their range."""
+    overview: dict[str, list[object]] = {
+        "loss": ["Multiline", ["train/loss", "eval/loss$"]],
+        "worst overflow share": ["Multiline", ["_overview/worst_overflow"]],
+        "worst underflow share": ["Multiline", ["_overview/worst_underflow"]],
     }
     return {"overview": overview} | {
-        statistic: {kind: chart(f"^{statistic}/{re.escape(kind)}/") for kind in kinds}
+        statistic: {kind: ["Margin", _band(statistic, kind)] for kind in kinds}
         for statistic in STATISTICS
     }

@@ -45,9 +45,9 @@ def _precision(program: Program) -> str:
     narrow = sum(program.recipe.fp8 and not layer.wide_weight for layer in layers)
     count = f"{each * narrow} of {each * len(layers)} projection matmuls in FP8"
     if not narrow:
-        return f"{program.recipe.dtype}; {count}"
-    how = "native" if program.native else "emulated (no FP8 units here, so no speed-up)"
-    return f"{program.config.precision['recipe']}; {count}, {how}"
+        return f"{count}; all are {program.recipe.dtype}"
+    how = "native" if program.native else "emulated: no speed-up"
+    return f"{count} ({program.config.precision['recipe']}), {how}"
 
 
 def environment(program: Program) -> dict[str, Any]:

@@ -57,6 +57,15 @@ def claim(run_dir: str | None) -> Iterator["RunFolder"]:
                 path.rmdir()
 
 
+def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    if differences := changes(theirs, ours):
+        raise UsageError(
+            f"{run} holds a run of another model or data set, so this one cannot resume it. "
+            "Restore these settings, or choose a new run_dir (init_from keeps the weights):\n  "
+            + "\n  ".join(differences)
+        )
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,6 +76,19 @@ class RunFolder:
                 f"{path} has a {clashes[0]}, but no readable config.yaml of a run, and training "
                 "there could overwrite your files. Choose a new run_dir."
             )
+
+    def check_restart(self, config: Config) -> None:
+        """With no checkpoint, a run starts over. Refuse if that would drop another's results."""
+        metrics = self.path / "metrics.jsonl"
+        if not (self._earlier and metrics.exists() and metrics.stat().st_size):
+            return
+        if self.summary().get("status") in ("finished", "stopped"):
+            raise UsageError(
+                f"{self.path} holds a run's logs, but its checkpoints are gone, so it cannot "
+                "resume. Put them back, or choose a new run_dir."
+            )
+        ours, keys = dataclasses.asdict(config), ("model", "data", "seq_len", "seed")
+        refuse_other_run(self.path, *({k: c.get(k) for k in keys} for c in (self._earlier, ours)))
 
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""

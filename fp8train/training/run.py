@@ -47,6 +47,8 @@ def train(config: Config) -> Path:
         if progress.step == config.steps and folder.summary().get("status") == "finished":
             say(f"{folder.path} has finished its {config.steps} steps. Raise steps to go on.")
             return folder.path
+        if state is None:
+            folder.check_restart(config)
         if state is None and config.init_from:
             state = start_from(config.init_from, packer, manifest)
 

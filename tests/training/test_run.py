@@ -90,6 +90,10 @@ def test_tensorboard_has_every_quantized_tensor(finished):
     assert [event.step for event in tags["eval/loss"]] == [6, 12]
     for statistic in ("scale", "amax", "overflow", "underflow"):
         assert sum(tag.startswith(f"{statistic}/") for tag in tags) == 2 * 4 * 3
+    by_layer = [tags[f"underflow/mlp.down/input/layer_0{n}"][-1].value for n in (0, 1)]
+    band = "over_layers/underflow/mlp.down/input"
+    assert tags[f"{band}/max"][-1].value == max(by_layer) > 0
+    assert tags[f"{band}/worst_layer"][-1].value == np.argmax(by_layer)
     amax, scale = (tags[f"{s}/mlp.down/weight/layer_01"] for s in ("amax", "scale"))
     assert scale[-1].value == np.float32(448) / np.float32(max(event.value for event in amax))
 
@@ -143,6 +147,17 @@ def test_a_run_in_use_or_a_strangers_folder_is_refused(cli, command, copy, tmp_p
     (tmp_path / "config.yaml").write_text("mine: true")
     assert cli(*command, "run_dir=.").code == 2
     assert (tmp_path / "config.yaml").read_text() == "mine: true"
+
+
+def test_logs_with_no_checkpoint_are_overwritten_only_by_the_same_unfinished_run(
+    cli, command, copy
+):
+    shutil.rmtree(copy / "checkpoints")
+    assert "checkpoints are gone" in cli(*command, f"run_dir={copy}").err
+    (copy / "summary.json").unlink()
+    before = snapshot(copy)
+    assert "model.layers: 2 -> 1" in cli(*command, f"run_dir={copy}", "model.layers=1").err
+    assert snapshot(copy) == before
 
 
 def flip_a_bit(checkpoint):

@@ -19,6 +19,7 @@ from fp8train.training.checkpoint.manifest import (
     read_progress,
 )
 from fp8train.training.checkpoint.store import list_checkpoints, load_items
+from fp8train.training.folder import refuse_other_run
 from fp8train.training.state import Counters, TrainState
 
 log = logging.getLogger(__name__)
@@ -32,16 +33,19 @@ def resume(
     for step, path in reversed(list_checkpoints(run).items()):
         try:
             manifest, progress = read_manifest(path), read_progress(path)
-            _refuse_other_run(run, manifest.identity, wanted.identity)
+            refuse_other_run(run, manifest.identity, wanted.identity)
             if step > steps:
                 raise UsageError(
                     f"{run} is already at step {step}, past steps={steps}. Pass steps={step} or "
                     "more, or choose a new run_dir."
                 )
-            # Scales suit only the recipe that made them. Any other calibrates its own.
-            same_recipe = manifest.precision == wanted.precision
-            same_items = packer.shapes.keys() & manifest.arrays.keys()
-            names = same_items if same_recipe else same_items - {"scales"}
+            # Scales suit only the recipe and the optimizer that they were made under.
+            names = packer.shapes.keys() & manifest.arrays.keys()
+            if (
+                manifest.precision != wanted.precision
+                or packer.shapes.keys() != manifest.arrays.keys()
+            ):
+                names.discard("scales")
             state = packer.unpack(load_items(path, manifest, packer, names))
         except Damaged as error:
             damaged[path] = error
@@ -58,15 +62,6 @@ def resume(
             f"{causes}"
         )
     return None
-
-
-def _refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-    if differences := changes(theirs, ours):
-        raise UsageError(
-            f"{run} holds a run of another model or data set, so this one cannot resume it. "
-            "Restore these settings, or choose a new run_dir (init_from keeps the weights):\n  "
-            + "\n  ".join(differences)
-        )
 
 
 def start_from(init_from: str, packer: Packer, wanted: Manifest) -> TrainState:
