@@ -1,6 +1,7 @@
 """The failures that a user sees as one message and an exit code."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -33,4 +34,4 @@ def suggest(given: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    return textwrap.shorten(lines[0], 300).rstrip(".") if lines else type(error).__name__

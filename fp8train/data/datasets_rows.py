@@ -43,9 +43,11 @@ def hub_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
         )
         yield from _numbered(stream)
     except Exception as error:  # The Hub's client and the file readers share no base class.
+        unreached = isinstance(error, FileNotFoundError | ConnectionError)
+        cause = "it was not found, or the Hub was not reached" if unreached else first_line(error)
         raise UsageError(
             f"{source.path} is no file or folder here, and it did not load as a Hub data set: "
-            f"{first_line(error)}. Check the path, or the name, subset, split and network."
+            f"{cause}. Check the path, or the name, subset, split and network."
         ) from error
 
 

@@ -79,7 +79,7 @@ def _band(statistic: str, kind: str) -> list[str]:
 
 
 def _layout(kinds: Iterable[str]) -> dict[str, dict[str, list[object]]]:
-    """The Custom Scalars tab: for each statistic and kind, the layers' median within their range."""
+    """The Custom Scalars tab: a chart for each statistic and kind, with the layers as a band."""
     overview: dict[str, list[object]] = {
         "loss": ["Multiline", ["train/loss", "eval/loss$"]],
         "worst overflow share": ["Multiline", ["_overview/worst_overflow"]],

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fp8train.config.schema import Config
@@ -23,7 +24,7 @@ from fp8train.training.inputs import open_data
 from fp8train.training.loop import Loop
 from fp8train.training.recorder import Recorder
 from fp8train.training.signals import Stopped, stop_when_safe
-from fp8train.training.state import TrainState
+from fp8train.training.state import TrainState, is_calibrated
 from fp8train.training.step import Program
 
 
@@ -57,8 +58,12 @@ def train(config: Config) -> Path:
         say_facts([*describe.run_facts(program, data), ("run", f"{folder.path}{start}")])
         folder.write_config(config)
         say("compiling...")
-        step = lowered.compile()
-        state = state or program.init()
+        with ThreadPoolExecutor(1, "compile") as thread:  # The first step waits for all three.
+            compiling = thread.submit(lowered.compile)
+            state = state or program.init()
+            if not is_calibrated(state):
+                program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
+        step = compiling.result()
 
         folder.clear_summary()
         recorder = Recorder(folder.path, config, progress)
