@@ -47,6 +47,7 @@ rescale_p = _primitive("rescale", lambda x, **_: x, lambda x, **_: x)
 scale_p = _primitive(
     "scale", lambda x: jnp.ones((), jnp.float32), lambda x: jax.core.ShapedArray((), jnp.float32)
 )
+shift_p = _primitive("shift", lambda x, **_: x, lambda x, **_: x)
 data_p = _primitive("data", lambda x: x, lambda x: x)
 
 
@@ -60,6 +61,13 @@ def _rescale(op: Op, x: Value) -> Value:
     if op.params.get("only_gated") and not x.saturating:
         return x
     return rescaled(x, op.params["norm"], op.rounding, op.params["target"])
+
+
+@rule("fp8train_shift")
+def _shift(op: Op, x: Value) -> Value:
+    """The same numbers, under a scale that is larger by a fixed power of two."""
+    bits = op.params["bits"]
+    return Value(exponents.shift(x.data, -bits).astype(op.dtype), exponents.total(x.exponent, bits))
 
 
 @rule("fp8train_scale")

@@ -13,13 +13,17 @@ from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState
 from fp8train.scaled.array import ScaledArray
 from fp8train.scaled.exponents import Rounding
 from fp8train.scaled.ops import data_and_scale
-from fp8train.scaled.primitives import rescale_p, round_p
+from fp8train.scaled.primitives import rescale_p, round_p, shift_p
 from fp8train.scaled.transform import scalify
 from fp8train.scaled.value import is_float
 
 # A gated activation multiplies two drifts, and has long tails: under its static scale it
 # overflows E4M3. Its maximum goes just below 448.
 _GATED_MAXIMUM = 7
+
+# A gradient's terms are correlated, so each projection's sum outgrows √K by some bits. Unchecked,
+# that overflows float16 now and then.
+_GRADIENT_HEADROOM = 2
 
 # Adam's second moment spans twice the gradient's exponents, and if it underflows the update
 # explodes. So a moment's maximum goes to the top of float16's range, not the middle.
@@ -44,6 +48,8 @@ class Scalify(Recipe):
         fmt = FORMATS[role]
         if role is Role.INPUT:
             x = rescale_p.bind(x, norm="max", target=_GATED_MAXIMUM, only_gated=True)
+        if role is Role.GRADIENT:
+            x = shift_p.bind(x, bits=_GRADIENT_HEADROOM)
         operand = Operand(round_p.bind(x, fmt=fmt, holder=lowering.value))
         if not probing:
             return operand, None
