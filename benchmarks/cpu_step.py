@@ -6,8 +6,6 @@ median over the rounds. Emulation is never a speed-up: this says nothing about a
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -16,7 +14,8 @@ from benchmarks.plain_llama import plain_step
 from fp8train.config.compose import load_config
 from fp8train.config.schema import Config, ModelConfig
 from fp8train.sharding.devices import local_mesh
-from fp8train.training.step import Program
+from fp8train.training.bench.timing import interleave
+from fp8train.training.bench.whole_step import step_contenders
 
 SIZE = ["model.layers=4", "model.width=512", "model.heads=8", "batch_size=12", "seq_len=64"]
 RATIOS = [
@@ -27,20 +26,6 @@ RATIOS = [
     ("bf16", "plain bf16, scanned"),
     ("bf16", "plain bf16, unrolled"),
 ]
-
-
-def trainer_step(config: Config, rows: np.ndarray) -> Callable[[], jax.Array]:
-    program = Program(config, local_mesh((1, 1)))
-    batch = program.place(rows)
-    state, window = program.init(), program.empty_window()
-    state = state._replace(scales=program.calibrate(state, batch))
-
-    def step() -> jax.Array:
-        nonlocal state, window
-        state, window, metrics = program.step(state, window, batch)
-        return metrics.loss
-
-    return step
 
 
 def main() -> None:
@@ -57,21 +42,16 @@ def main() -> None:
     assert isinstance(base.model, ModelConfig)
     rows = np.random.default_rng(0).integers(256, size=(base.batch_size, base.seq_len + 1))
     rows = rows.astype(np.int32)
-    steps = {name: trainer_step(config(name), rows) for name in ("bf16", "fp8", "scalify")}
+    configs = {name: config(name) for name in ("bf16", "fp8", "scalify")}
+    contenders, _ = step_contenders(configs, local_mesh((1, 1)))
+    steps = {name: contender.run for name, contender in contenders.items()}
     for name, flax_fp8 in (("plain bf16", False), ("Flax FP8", True)):
         for form, scan in (("scanned", True), ("unrolled", False)):
             steps[f"{name}, {form}"] = plain_step(
                 base.model, jax.device_put(rows), flax_fp8=flax_fp8, scan=scan
             )
 
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for turn in range(-2, args.rounds):  # Two rounds compile and warm up.
-        for name, step in steps.items():
-            start = time.perf_counter()
-            step().block_until_ready()
-            if turn >= 0:
-                seconds[name].append(time.perf_counter() - start)
-
+    seconds = interleave(steps, args.rounds)
     print(f"Measured on {jax.devices()[0].device_kind}, jax {jax.__version__}")
     for name, times in seconds.items():
         print(f"{name:<32}{1000 * statistics.median(times):8.0f} ms")

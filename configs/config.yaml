@@ -11,6 +11,9 @@ defaults:
   - override hydra/hydra_logging: none
 
 mesh: null  # DATAxMODEL, such as 4x2; null puts every device on "data"
+kernels: auto  # auto, pallas or xla
+profile: false  # true traces a few steps, for TensorBoard and Perfetto
+compile_cache: true  # keeps compiled programs in ~/.cache/fp8train
 
 steps: 300
 epochs: null  # passes over the data, in place of steps

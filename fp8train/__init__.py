@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fp8train.kernels.rms_norm import rms_norm
     from fp8train.precision.linear import Linear
     from fp8train.precision.recipes.delayed import DelayedScaling
     from fp8train.precision.recipes.wide import Wide
@@ -33,6 +34,7 @@ __all__ = [
     "register_scalify_rule",
     "rescale_backward",
     "rescale_forward",
+    "rms_norm",
     "round_backward",
     "round_forward",
     "scalify",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help`, `prepare` and a mistyped key do not wait for JAX.
 _MODULES = [
+    "kernels.rms_norm",
     "precision.linear",
     "precision.recipes.delayed",
     "precision.recipes.wide",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fp8train.cli.main import main
@@ -60,6 +61,16 @@ def curve(run):
 def scalars(run):
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+def equations(jaxpr):
+    """At every depth, those whose results are used."""
+    used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
+    for eqn in jaxpr.eqns:
+        if any(id(var) in used for var in eqn.outvars):
+            yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 def snapshot(folder):

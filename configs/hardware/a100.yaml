@@ -9,3 +9,4 @@ fpus_per_core: 64
 clock_ghz: 1.41
 threads_per_core: 2048
 shared_memory_per_core_bytes: 167936
+bf16_tflops: 312  # the vendor's dense peak

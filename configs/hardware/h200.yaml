@@ -9,3 +9,4 @@ fpus_per_core: 128
 clock_ghz: 1.98
 threads_per_core: 2048
 shared_memory_per_core_bytes: 233472
+bf16_tflops: 989  # the vendor's dense peak

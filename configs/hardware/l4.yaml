@@ -9,3 +9,4 @@ fpus_per_core: 128
 clock_ghz: 2.04
 threads_per_core: 1536
 shared_memory_per_core_bytes: 102400
+bf16_tflops: 121  # the vendor's dense peak

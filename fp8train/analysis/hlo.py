@@ -12,6 +12,7 @@ _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
 _CALLEES = re.compile(r"\b(body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
+_FLASH = "__cudnn$fmha"
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -32,6 +33,7 @@ class Instruction:
     operands: list[ArrayType]
     attributes: str
     runs: int  # how often a step executes it: the product of the trip counts around it
+    depth: int  # 0 in the entry computation, and more inside a loop or a fusion
 
     @property
     def scope(self) -> str:
@@ -44,11 +46,15 @@ class Instruction:
 
     @property
     def is_matmul(self) -> bool:
-        return self.opcode == "dot" or self.target.startswith("__cublas$")
+        return self.opcode == "dot" or self.target.startswith(("__cublas$", _FLASH))
 
     @property
     def flops(self) -> int:
         """Of a matmul: on one device, over all its runs."""
+        if self.target.startswith(_FLASH):  # Causal, on batch x length x heads x size.
+            queries = self.operands[0].shape
+            dots = 5 if "Backward" in self.target else 2
+            return dots * math.prod(queries) * queries[1] * self.runs
         if self.opcode == "dot":
             axes = _find(r"lhs_contracting_dims=\{(.*?)\}", self.attributes).split(",")
         else:
@@ -80,18 +86,20 @@ def instructions(text: str) -> Iterator[Instruction]:
         elif match := _INSTRUCTION.match(line):
             current.append(match)
 
-    pending = collections.deque([(entry, 1)])
+    pending = collections.deque([(entry, 1, 0)])
     while pending:
-        name, runs = pending.popleft()
+        name, runs, depth = pending.popleft()
         body = bodies.get(name, [])
         types = {match[1]: _arrays(match[2]) for match in body}
         for match in body:
             own, _, opcode, arguments, attributes = match.groups()
             operands = [x for used in re.findall(r"%([^\s,]+)", arguments) for x in types[used]]
-            yield Instruction(opcode, types[own], operands, attributes, runs)
+            yield Instruction(opcode, types[own], operands, attributes, runs, depth)
             trips = int(_find(r'"known_trip_count":\{"n":"([0-9]+)"', attributes) or 1)
             for _, callees in _CALLEES.findall(attributes):
-                pending.extend((c, runs * trips) for c in re.findall(r"%([^\s,}]+)", callees))
+                pending.extend(
+                    (c, runs * trips, depth + 1) for c in re.findall(r"%([^\s,}]+)", callees)
+                )
 
 
 def _arrays(text: str) -> list[ArrayType]:

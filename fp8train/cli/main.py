@@ -13,6 +13,7 @@ from fp8train.training.signals import stop_at_once
 COMMANDS = {
     "train": "train a model, or resume the run in run_dir",
     "prepare": "build the token cache, with no accelerator",
+    "bench": "time the step, or one dense layer, in each recipe",
     "verify": "compile the step for a GPU, and list what runs in FP8",
 }
 

@@ -66,6 +66,7 @@ def _show(report: dict[str, Any]) -> None:
                 for c in report["collectives"]
             ],
         )
+    say(f"Kernels: {report['kernels']}")
     say(f"FP8 share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
     say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
     say(f"Peak memory a device: {_memory(report)}")

@@ -10,6 +10,7 @@ from fp8train.config.changes import changes
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
 from fp8train.errors import UsageError
 
+KernelChoice = Literal["auto", "pallas", "xla"]
 MeshAxes = tuple[Literal["data", "model"], ...]
 
 
@@ -188,6 +189,7 @@ class Hardware:
     clock_ghz: Positive
     threads_per_core: Count
     shared_memory_per_core_bytes: Count
+    bf16_tflops: Positive | None = None  # the dense peak
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[0-9]+\.[0-9]", self.compute_capability):
@@ -226,6 +228,9 @@ class Config:
     batch_size: Count
     seq_len: Count
     mesh: str | None = None
+    kernels: KernelChoice = "auto"
+    profile: bool = False
+    compile_cache: bool = True
     steps: Count | None = None
     epochs: Positive | None = None
     accumulate: Count = 1

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import MLPConfig
-from fp8train.models.layers import cross_entropy
+from fp8train.models.loss import cross_entropy
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.recipe import Recipe

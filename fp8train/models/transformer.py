@@ -9,10 +9,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import ModelConfig
-from fp8train.models.layers import RMSNorm, causal_attention, cross_entropy, rope, swiglu
+from fp8train.models.attention import blockwise_attention, cudnn_attention
+from fp8train.models.layers import RMSNorm, rope
+from fp8train.models.loss import chunked_cross_entropy
 from fp8train.precision.linear import Linear
 from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.sharding.layout import Axes, constrain
@@ -42,7 +45,8 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         assert config.kv_heads and config.head_dim
         self.theta = config.rope_theta
-        self.lowering = Lowering.CPU  # The step builder sets it, as it does each Linear's.
+        self.lowering = Lowering.CPU  # The step builder sets these, as it does each Linear's.
+        self.cudnn = False
         group = config.heads // config.kv_heads
         # Each key head lies beside its value and its queries, so a shard holds whole groups.
         self.qkv = linear(
@@ -58,12 +62,15 @@ class Attention(nnx.Module):
             axes=_to_stream("heads", None, None),
         )
 
-    def __call__(self, x: Stream) -> Stream:
+    def __call__(self, x: Stream, norm: RMSNorm) -> Stream:
         with jax.named_scope("qkv"):
-            qkv = self.qkv(x)
+            qkv = self.qkv(x, norm.prologue, norm.weight[...])
         q, k, v = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
         q, k = rope(q, self.theta), rope(k.squeeze(3), self.theta)
-        mixed = causal_attention(q, k, v.squeeze(3), self.lowering)
+        v = v.squeeze(3)
+        mixed = (
+            cudnn_attention(q, k, v) if self.cudnn else blockwise_attention(q, k, v, self.lowering)
+        )
         with jax.named_scope("out"):
             return self.out(mixed)
 
@@ -80,12 +87,11 @@ class FeedForward(nnx.Module):
             axes=_to_stream("mlp"),
         )
 
-    def __call__(self, x: Stream) -> Stream:
+    def __call__(self, x: Stream, norm: RMSNorm) -> Stream:
         with jax.named_scope("gate_up"):
-            gate_up = self.gate_up(x)
-        hidden = swiglu(gate_up)
+            gate_up = self.gate_up(x, norm.prologue, norm.weight[...])
         with jax.named_scope("down"):
-            return self.down(hidden)
+            return self.down(gate_up, SwiGLU())
 
 
 class Block(nnx.Module):
@@ -99,13 +105,13 @@ class Block(nnx.Module):
     def __call__(self, x: Stream) -> Stream:
         # Scopes repeat the attribute names: `verify` finds a layer's matmuls by its path.
         with jax.named_scope("attention"):
-            x += self.attention(self.attention_norm(x))
+            x += self.attention(x, self.attention_norm)
         with jax.named_scope("mlp"):
-            return x + self.mlp(self.mlp_norm(x))
+            return x + self.mlp(x, self.mlp_norm)
 
 
 class Transformer(nnx.Module):
-    """Maps tokens to next-token logits. The blocks follow `recipe`; all else stays wide."""
+    """Predicts each next token. The blocks follow `recipe`; all else stays wide."""
 
     def __init__(
         self, config: ModelConfig, recipe: Recipe, key: jax.Array, *, unroll: bool = False
@@ -130,18 +136,20 @@ class Transformer(nnx.Module):
             None if config.tie_embeddings else nnx.Param(head, axes=("hidden", "vocab"))
         )
 
-    def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq vocab"]:
+    def __call__(self, tokens: Int[Array, "batch seq"]) -> Stream:
+        """What the output head reads."""
         # In float32, because the lookup's gradient adds up many rows.
         table = constrain(self.embedding[...], ("vocab", None)).astype(jnp.float32)
         x = constrain(table[tokens], ("batch", None, None)).astype(self.wide.dtype)
-        x = self.final_norm(self._run_layers(constrain(x, STREAM)))
-        head = Matmul(self.wide, self.lowering, axes=_from_stream("vocab"), out_dtype="float32")
-        with jax.named_scope("head"):
-            return head(x, self.embedding[...].T if self.head is None else self.head[...])
+        return self.final_norm(self._run_layers(constrain(x, STREAM)))
 
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
         """The loss of each token but a row's first."""
-        return {"loss": cross_entropy(self(rows[:, :-1]), rows[:, 1:])}
+        x = self(rows[:, :-1])
+        project = Matmul(self.wide, self.lowering, axes=_from_stream("vocab"), out_dtype="float32")
+        head = self.embedding[...].T if self.head is None else self.head[...]
+        with jax.named_scope("head"):
+            return {"loss": chunked_cross_entropy(project, x, head, rows[:, 1:])}
 
     def _run_layers(self, x: Stream) -> Stream:
         graph, stacked = nnx.split(self.layers)

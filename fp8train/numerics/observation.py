@@ -25,6 +25,9 @@ _DROPPED_BITS = 20
 BINS = 2048
 SIZE = BINS + 4
 
+# Keeps the very element that set the scale from overflowing by a rounding error.
+OVERFLOW_SLACK = 1 + 2.0**-21
+
 STATISTICS_SCOPE = "scale_statistics"
 """The named scope of every reduction that serves a scale, so that `verify` can count them."""
 
@@ -57,8 +60,7 @@ def measure(
     """
     bits = _magnitude_bits(x)
     scaled = jnp.abs(x.astype(jnp.float32)) * scale
-    # The slack keeps the very element that set the scale from overflowing by a rounding error.
-    overflow = scaled > fmt.largest * (1 + 2.0**-21)
+    overflow = scaled > fmt.largest * OVERFLOW_SLACK
     underflow = (bits > 0) & (scaled <= fmt.smallest / 2)
     if jointly and x.size < 2**31:
         highest, overflows, underflows = lax.reduce(

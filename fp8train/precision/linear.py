@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fp8train.kernels.choice import Kernels
 from fp8train.numerics import observation
+from fp8train.precision.fused import fused_matmul
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.matmul import Matmul, MatmulAxes, Prepared
+from fp8train.precision.prologue import Prologue
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.delayed import DelayedScaling
 
@@ -62,6 +65,9 @@ class Linear(nnx.Module):
         self.recipe = recipe or DelayedScaling()
         self.lowering = Lowering.for_device(jax.devices()[0])
         self.probing = True
+        self.kernels = Kernels.XLA
+        self.ready: Prepared | None = nnx.data(None)
+        self._rank = len(self.in_shape + out_shape)
         self.wide_weight = wide_weight
         self.axes = axes
         matrix = (math.prod(self.in_shape), math.prod(out_shape))
@@ -73,19 +79,20 @@ class Linear(nnx.Module):
         zeros = jnp.zeros((len(Role), observation.SIZE), jnp.float32)
         self.probe = nnx.data(Probe(zeros) if self.recipe.fp8 else None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        if x.shape[-len(self.in_shape) :] != self.in_shape:
-            raise ValueError(f"the input's shape {x.shape} must end in {self.in_shape}.")
-        matmul = Matmul(
-            self.recipe,
-            self.lowering,
-            self.probing,
-            len(self.in_shape),
-            self.axes,
-            wide_weight=self.wide_weight,
-        )
+    def __call__(
+        self, x: jax.Array, prologue: Prologue | None = None, gain: jax.Array | None = None
+    ) -> jax.Array:
+        """The trainer's models pass the input's producer as `prologue`, with its weight."""
+        matmul = self._matmul()
         probe = None if self.probe is None else self.probe[...]
-        y = matmul(x, self.kernel[...], self.scale_state(), probe)
+        own = (self.kernel[...], self.scale_state(), probe, self.ready)
+        if prologue and self.kernels is not Kernels.XLA:
+            y = fused_matmul(matmul, prologue, (x, gain), *own)
+        else:
+            x = prologue.reference(x, gain) if prologue else x
+            if x.shape[-len(self.in_shape) :] != self.in_shape:
+                raise ValueError(f"the input's shape {x.shape} must end in {self.in_shape}.")
+            y = matmul(x, *own)
         if self.bias is not None:
             y += jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
         return y
@@ -93,6 +100,28 @@ class Linear(nnx.Module):
     def scale_state(self) -> dict[str, jax.Array]:
         """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
         return {name: variable[...] for name, variable in self.scales.items()}
+
+    def prepare_weight(self) -> Prepared:
+        """The kernel as an operand. Set as `ready`, it serves many calls with one quantization."""
+
+        def prepare(kernel: jax.Array, state: dict[str, jax.Array]) -> Prepared:
+            return self._matmul().operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
+
+        for _ in range(self.kernel.ndim - self._rank):  # stacked layers
+            prepare = jax.vmap(prepare)
+        return prepare(self.kernel[...], self.scale_state())
+
+    def _matmul(self) -> Matmul:
+        contracted = len(self.in_shape)
+        return Matmul(
+            self.recipe,
+            self.lowering,
+            self.probing,
+            contracted,
+            self.axes,
+            wide_weight=self.wide_weight,
+            kernels=self.kernels,
+        )
 
 
 def _shape(features: int | Sequence[int]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from fp8train.kernels.cast import Cast
+from fp8train.kernels.choice import Kernels
 from fp8train.numerics.observation import Summary, observe
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState
+from fp8train.precision.prologue import plain_cast
+from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState
 from fp8train.sharding.layout import Axes, constrain
+from fp8train.sharding.manual import vary_alike
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
 
 # Arrays are stored split along these axes, and gathered along them for a matmul.
 _GATHERED = ("hidden", "sequence", "embed")
+
+
+Prepared = tuple[Operand, Summary | None]
+"""A tensor as an operand, with what the recipe measured of it."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Matmul:
     axes: MatmulAxes = MatmulAxes()
     out_dtype: str | None = None  # by default the recipe's
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
+    kernels: Kernels = Kernels.XLA
 
     def __call__(
         self,
@@ -51,16 +61,41 @@ class Matmul:
         weight: jax.Array,
         state: ScaleState | None = None,
         probe: jax.Array | None = None,
+        ready: Prepared | None = None,
     ) -> jax.Array:
-        """`x @ weight`. The gradient of `probe` is this call's observations, a row per `Role`."""
-        x, weight, probe = _vary_alike(x.astype(self.recipe.dtype), weight, probe)
-        return _matmul(self, x, weight.astype(jnp.float32), state or {}, probe)
+        """`x @ weight`. The gradient of `probe` is this call's observations, a row per `Role`.
 
-    def operand(
-        self, x: jax.Array, role: Role, state: ScaleState
-    ) -> tuple[Operand, Summary | None]:
-        """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
+        `ready` is `weight` as an operand, if that has been made already.
+        """
+        x, weight, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
+        return _matmul(self, x, weight.astype(jnp.float32), state or {}, probe, ready)
+
+    @property
+    def interpret(self) -> bool:
+        return self.kernels is Kernels.INTERPRETED
+
+    def by_kernel(
+        self, cast: Callable[..., Cast], role: Role, state: ScaleState
+    ) -> Prepared | None:
+        """The operand that the kernel `cast` makes; or None, if its scale is not known ahead."""
+        scale = self.recipe.known_scale(role, state)
+        if scale is None or self.probing or self.kernels is Kernels.XLA:
+            return None
         axes = self.axes.of(role)
+        values, amax, counts = cast(scale, FORMATS[role], axes or (), self.interpret)
+        values = constrain(values.astype(self.lowering.value or values.dtype), axes)
+        size = jnp.float32(values.size)
+        measured = Summary(amax, counts[0], counts[1], size, size * jnp.log2(scale))
+        return Operand(values, 1 / scale), measured
+
+    def operand(self, x: jax.Array, role: Role, state: ScaleState) -> Prepared:
+        """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
+        if prepared := self.by_kernel(functools.partial(plain_cast, x), role, state):
+            return prepared
+        axes = self.axes.of(role)
+        if self.lowering is Lowering.NATIVE and state:
+            # Both the cast and the statistics read `x`. Left alone, XLA stores it in float32.
+            x = lax.optimization_barrier(x)
         operand, measured = self.recipe.quantize(
             constrain(x, axes), role, state, lowering=self.lowering, probing=self.probing
         )
@@ -75,23 +110,15 @@ class Matmul:
 _Residuals = tuple[Operand, Operand, ScaleState, list[Any]]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(
-    spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: jax.Array | None
-) -> jax.Array:
-    return _forward(spec, x, weight, state, probe)[0]
-
-
-def _forward(
-    spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: jax.Array | None
+def forward(
+    spec: Matmul, x: Prepared, weight: Prepared, state: ScaleState
 ) -> tuple[jax.Array, _Residuals]:
     axes, n = spec.axes, spec.contracted
-    xq, x_seen = spec.operand(x, Role.INPUT, state)
-    wq, w_seen = spec.operand(weight, Role.WEIGHT, state)
+    (xq, x_seen), (wq, w_seen) = x, weight
     y = _dot(
         spec.lowering,
         FORWARD,
-        (_gather(xq, Role.INPUT, axes), range(x.ndim - n, x.ndim)),
+        (_gather(xq, Role.INPUT, axes), range(xq.values.ndim - n, xq.values.ndim)),
         (_gather(wq, Role.WEIGHT, axes), range(n)),
         spec.out_dtype or spec.recipe.dtype,
         axes.output,
@@ -100,9 +127,10 @@ def _forward(
     return y, (xq, wq, state, [x_seen, w_seen])
 
 
-def _backward(
+def backward(
     spec: Matmul, residuals: _Residuals, g: jax.Array
-) -> tuple[jax.Array, jax.Array, None, jax.Array | None]:
+) -> tuple[jax.Array, jax.Array, None, jax.Array | None, None]:
+    """The gradients of the input, weight, state, probe and ready weight."""
     axes, n = spec.axes, spec.contracted
     xq, wq, state, seen = residuals
     gq, g_seen = spec.operand(g, Role.GRADIENT, state)
@@ -120,17 +148,25 @@ def _backward(
         spec.lowering, WEIGHT_GRAD, (xq, range(rows)), (gq, range(rows)), jnp.float32, axes.weight
     )
     # All three observations leave here, because remat may run the forward pass twice.
-    return dx, dw, None, None if g_seen is None else observe([*seen, g_seen])
+    return dx, dw, None, None if g_seen is None else observe([*seen, g_seen]), None
 
 
-_matmul.defvjp(_forward, _backward)
+def _from_arrays(
+    spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: Any, ready: Any
+) -> tuple[jax.Array, _Residuals]:
+    prepared = spec.operand(x, Role.INPUT, state)
+    return forward(spec, prepared, ready or spec.operand(weight, Role.WEIGHT, state), state)
+
+
+_matmul = jax.custom_vjp(lambda *args: _from_arrays(*args)[0], nondiff_argnums=(0,))
+_matmul.defvjp(_from_arrays, backward)
 
 
 def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
     stored = axes.of(role)
     whole = stored and tuple(None if axis in _GATHERED else axis for axis in stored)
     with jax.named_scope(f"gather_{role.name.lower()}"):
-        return operand._replace(values=constrain(operand.values, whole))
+        return operand._replace(values=constrain(constrain(operand.values, stored), whole))
 
 
 def _dot(
@@ -157,21 +193,3 @@ def _dot(
     y = constrain(y, axes)
     unscales = [operand.unscale for operand in (a, b) if operand.unscale is not None]
     return (y.astype(jnp.float32) * math.prod(unscales)).astype(dtype) if unscales else y
-
-
-def _vary_alike(*arrays: jax.Array | None) -> list[jax.Array]:
-    """Inside `shard_map`, make all arrays vary over the same axes, as `custom_vjp` requires.
-
-    The cast's transpose is the sum over devices of the weight's gradient and the observations.
-    """
-
-    def varying(x: jax.Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    every = frozenset().union(*map(varying, jax.tree.leaves(arrays)))
-
-    def cast(x: jax.Array) -> jax.Array:
-        missing = tuple(sorted(every - varying(x)))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(cast, list(arrays))

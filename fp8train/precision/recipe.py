@@ -48,6 +48,7 @@ class Recipe(abc.ABC):
     dtype: WideType = "bfloat16"  # of activations, and of the matmuls that stay wide
     fp8: ClassVar[bool] = False  # whether the operands are FP8 values
     observes_each_step: ClassVar[bool] = True  # or only in a pass of its own, at logged steps
+    allows_kernels: ClassVar[bool] = True  # False if `wrap` must see every operation
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -60,6 +61,10 @@ class Recipe(abc.ABC):
 
         `probing` marks a pass that may pay for a look at `x` first: calibration, or statistics.
         """
+
+    def known_scale(self, role: Role, state: ScaleState) -> jax.Array | None:
+        """The scale, if it is known before the tensor is: a kernel can then cast as it produces."""
+        return None
 
     def init(self) -> ScaleState:
         """One layer's state before any tensor is seen. A "scale" of 0 stands for "not set"."""

@@ -1,8 +1,16 @@
 """XLA's options, in one place. They go to each compile: a stray flag in XLA_FLAGS aborts."""
 
+from pathlib import Path
+
+import jax
+
 _OPTIONS: dict[str, dict[str, bool | int]] = {
-    # Triton's FP8 fusions may multiply in float16 and say nothing; cuBLASLt's calls are FP8.
-    "gpu": {"xla_gpu_enable_triton_gemm": False},
+    "gpu": {
+        # Triton's FP8 fusions may multiply in float16 and say nothing; cuBLASLt's calls are FP8.
+        "xla_gpu_enable_triton_gemm": False,
+        # Starts each collective early, and puts compute between its start and its end.
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+    },
     # Virtual devices share a few cores, so one may wait long for the others. By default XLA
     # takes 40 seconds for a deadlock, and aborts.
     "cpu": {
@@ -14,3 +22,9 @@ _OPTIONS: dict[str, dict[str, bool | int]] = {
 
 def compiler_options(platform: str) -> dict[str, bool | int]:
     return dict(_OPTIONS.get(platform, {}))
+
+
+def keep_compiles_in(folder: Path) -> None:
+    """Turn on JAX's persistent compilation cache, unless the user has given it a folder."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(folder))

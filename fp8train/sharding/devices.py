@@ -49,7 +49,12 @@ def arrange(devices: Sequence[Any], shape: tuple[int, int]) -> Mesh:
     return Mesh(np.reshape(devices, shape), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
 
 
-def has_fp8_units(device: Any) -> bool:
-    """Whether XLA can give this device FP8 GEMMs: an NVIDIA GPU of compute capability 8.9 up."""
+def compute_capability(device: Any) -> tuple[int, int]:
+    """Of an NVIDIA GPU, and (0, 0) for any other device."""
     major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
-    return major.isdigit() and (int(major), int(minor[:1] or 0)) >= (8, 9)
+    return (int(major), int(minor[:1] or 0)) if major.isdigit() else (0, 0)
+
+
+def has_fp8_units(device: Any) -> bool:
+    """Whether XLA can give this device FP8 GEMMs."""
+    return compute_capability(device) >= (8, 9)

@@ -87,6 +87,10 @@ class Layout:
                 owners[name] = axis
 
 
+def active_layout() -> Layout | None:
+    return _active.get()
+
+
 def constrain(x: jax.Array, axes: Axes | None) -> jax.Array:
     """Pin the sharding of `x`. With no active layout, or no axes, the compiler chooses."""
     layout = _active.get()

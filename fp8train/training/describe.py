@@ -34,9 +34,15 @@ def run_facts(program: Program, data: Corpus | Images) -> list[tuple[str, str]]:
         ("mesh", f"{program.layout} (data x model)"),
         ("model", size),
         ("precision", _precision(program)),
+        ("kernels", kernels(program)),
         *(("data", source_line(source)) for source in data.describe(rows)),
         ("training", f"{config.steps:,} steps of {batch}"),
     ]
+
+
+def kernels(program: Program) -> str:
+    attention = "cuDNN" if program.cudnn else "plain JAX"
+    return program.kernels.value + f"; attention in {attention}" * (not program.config.classifies)
 
 
 def _precision(program: Program) -> str:

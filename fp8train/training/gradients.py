@@ -5,7 +5,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from fp8train.precision.scales import Observations, value_and_grad
+from fp8train.precision.scales import Observations, linears, value_and_grad
 from fp8train.sharding.layout import constrain
 from fp8train.training.state import Arrays, Skeleton, named
 
@@ -16,11 +16,18 @@ def gradients(
     skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, *, probing: bool
 ) -> tuple[Float[Array, ""], Arrays, Observations]:
     """The mean loss, its gradients in the weights' shards, and the summed observations."""
+    ready = {}
+    if len(batch) > 1:  # Each weight is quantized once a step, not once a microbatch.
+        layers = linears(skeleton.assemble(weights, scales, probing=probing))
+        ready = {name: layer.prepare_weight() for name, layer in layers.items()}
 
     def microbatch(rows: jax.Array) -> tuple[jax.Array, Arrays, Observations]:
+        model = skeleton.assemble(weights, scales, probing=probing)
+        for name, layer in linears(model).items():
+            layer.ready = nnx.data(ready.get(name))
         # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
         share = value_and_grad(lambda model: model.scores(rows)["loss"].mean() / len(batch))
-        loss, found, observations = share(skeleton.assemble(weights, scales, probing=probing))
+        loss, found, observations = share(model)
         grads = named(found, nnx.Param)
         return loss, {n: constrain(grads[n], skeleton.weight_axes[n]) for n in grads}, observations
 

@@ -46,6 +46,7 @@ class Loop:
                         scales = jax.block_until_ready(program.calibrate(state, batch))
                     state = state._replace(scales=scales)
 
+                self.recorder.starting(step)
                 state, window, metrics = self.step(state, window, batch)
                 in_flight.append((step, position, metrics))
 

@@ -17,6 +17,7 @@ from fp8train.telemetry.board import Board, TensorStats
 from fp8train.telemetry.console import StepDisplay
 from fp8train.telemetry.metrics import MetricsFile, Row
 from fp8train.training.checkpoint.manifest import Progress
+from fp8train.training.profiling import Profiler
 from fp8train.training.state import Arrays
 from fp8train.training.step import Metrics, Window
 
@@ -31,9 +32,16 @@ class Recorder:
         self._board = Board(run / "tensorboard", resume_after=start.step)
         unit = "images" if config.classifies else "tokens"
         self._display = StepDisplay(start.step, config.steps, self._tokens_per_step, unit)
+        self._profiler = Profiler(
+            run / "tensorboard", start.step, config.steps if config.profile else 0
+        )
         self._logged = self._seen = start.step
         self._clock = time.perf_counter()  # when step `_logged` ended, pauses aside
         self._step_seconds = 0.0
+
+    def starting(self, step: int) -> None:
+        with self.paused():
+            self._profiler.before(step)
 
     def completed(self, step: int, metrics: Metrics) -> None:
         """Note that `step` is done, with its metrics on the host."""
@@ -42,6 +50,8 @@ class Recorder:
         self._seen = step
         self._step_seconds = (time.perf_counter() - self._clock) / (step - self._logged)
         self._display.advance(step, float(metrics.loss), self._step_seconds)
+        with self.paused():
+            self._profiler.completed(step)
         if metrics.skipped_in_a_row:
             log.warning(
                 f"step {step}: the loss or its gradient is not finite, so no weight changed "
@@ -89,6 +99,7 @@ class Recorder:
         }
 
     def close(self) -> None:
+        self._profiler.close()
         self._display.close()
         self._board.close()
 

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fp8train.config.schema import Config
+from fp8train.data.cache import default_cache_dir
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.errors import Diverged
 from fp8train.precision.recipe import build_recipe
+from fp8train.sharding.compiler import keep_compiles_in
 from fp8train.sharding.devices import local_mesh
 from fp8train.sharding.layout import Layout
 from fp8train.telemetry.console import say, say_facts
@@ -34,6 +36,8 @@ def train(config: Config) -> Path:
     Every check comes before the first write to the folder, and the quick ones before the data.
     """
     build_recipe(config.precision)
+    if config.compile_cache:
+        keep_compiles_in(default_cache_dir() / "xla")
     mesh = local_mesh(config.mesh_shape)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
     config, data = open_data(config)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fp8train.precision.linear import Probe, Scales
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.scales import dotted, linears
 from fp8train.sharding.layout import Axes
 
@@ -37,12 +36,13 @@ def named(tree: Any, kind: type[nnx.Variable]) -> Arrays:
 class Skeleton:
     """A model without its arrays, split once."""
 
-    def __init__(self, create: Callable[[], nnx.Module], lowering: Lowering) -> None:
+    def __init__(self, create: Callable[[], nnx.Module], **settings: Any) -> None:
+        """`settings` go to every module that has such an attribute."""
         model = nnx.eval_shape(create)
         self.linears = linears(model)
         self._graphs = {}
         for probing in (False, True):
-            model.set_attributes(lowering=lowering, probing=probing)
+            model.set_attributes(**settings, probing=probing, raise_if_not_found=False)
             self._graphs[probing], self._variables = nnx.split(model)
         self.weight_shapes = named(model, nnx.Param)
         self.weight_axes: dict[str, Axes] = {

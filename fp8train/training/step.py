@@ -12,6 +12,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import Config, MLPConfig
+from fp8train.errors import UsageError
+from fp8train.kernels.choice import Kernels
+from fp8train.models.attention import cudnn_compiles
 from fp8train.models.mlp import MLP
 from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
@@ -54,7 +57,9 @@ class Program:
         self.recipe = build_recipe(config.precision)
         self.lowering = Lowering.for_device(self.device)
         self.native = self.lowering is Lowering.NATIVE
-        self.skeleton = Skeleton(lambda: self._new_model(self.recipe), self.lowering)
+        self.kernels = self._choose_kernels()
+        self.cudnn = self._choose_cudnn()
+        self.skeleton = self._skeleton(self.recipe)
         self.hold = self.recipe.wrap(self.recipe.hold)
         self.step_traces = 0
 
@@ -114,6 +119,28 @@ class Program:
         counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
         weights, moments = self.hold(weights, direction(self.config.optimizer).init(weights))
         return TrainState(weights, moments, named(model, Scales), counters)
+
+    def _choose_kernels(self) -> Kernels:
+        setting = self.config.kernels
+        if self.recipe.allows_kernels and not self.config.classifies:
+            return Kernels.choose(setting, self.device)
+        if setting == "pallas":
+            raise UsageError(
+                "kernels=pallas serves neither scalify nor model=mlp. Use kernels=xla."
+            )
+        return Kernels.XLA
+
+    def _choose_cudnn(self) -> bool:
+        model = self.config.model
+        if isinstance(model, MLPConfig) or not self.recipe.allows_kernels:
+            return False
+        assert model.kv_heads and model.head_dim
+        shape = (self.config.seq_len, model.heads // model.kv_heads, model.head_dim)
+        return cudnn_compiles(self.device, *shape, self.recipe.dtype)
+
+    def _skeleton(self, recipe: Recipe) -> Skeleton:
+        settings = {"lowering": self.lowering, "kernels": self.kernels, "cudnn": self.cudnn}
+        return Skeleton(lambda: self._new_model(recipe), **settings)
 
     def _new_model(self, recipe: Recipe) -> nnx.Module:
         model, key = self.config.model, jax.random.key(self.config.seed)
@@ -204,7 +231,7 @@ class Program:
         recipe, skeleton = self.recipe, self.skeleton
         if self.config.classifies:  # A classifier is judged in float32, whatever trained it.
             recipe, weights = Wide(dtype="float32"), as_array(weights, jnp.float32)
-            skeleton = Skeleton(lambda: self._new_model(recipe), self.lowering)
+            skeleton = self._skeleton(recipe)
 
         def totals(weights: Arrays, scales: Arrays, rows: jax.Array, lengths: jax.Array) -> Any:
             scores = skeleton.assemble(weights, scales).scores(rows)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8train.analysis.hlo import Instruction, instructions
+from fp8train.analysis.memory import peak_bytes
 from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.schema import Config
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.precision.matmul import FORWARD, INPUT_GRAD, PASSES
 from fp8train.precision.recipe import Role, build_recipe
+from fp8train.training import describe
 from fp8train.training.step import Program
 
 _FP8_GEMM = "__cublas$lt$matmul$f8"
@@ -32,14 +34,7 @@ def verify(config: Config) -> Verification:
     program = Program(config, compile_only_mesh(config.hardware, config.mesh_shape or (1, 1)))
     compiled = program.lower_step().compile()
     hlo = compiled.as_text() or ""
-    memory: Any = compiled.memory_analysis()
-    peak = (
-        memory.argument_size_in_bytes
-        + memory.output_size_in_bytes
-        - memory.alias_size_in_bytes
-        + memory.temp_size_in_bytes
-    )
-    return Verification(hlo, read_program(program, hlo) | {"peak_bytes": peak})
+    return Verification(hlo, read_program(program, hlo) | {"peak_bytes": peak_bytes(compiled)})
 
 
 def read_program(program: Program, hlo: str) -> dict[str, Any]:
@@ -52,6 +47,7 @@ def read_program(program: Program, hlo: str) -> dict[str, Any]:
     return {
         "hardware": program.config.hardware.name,
         "mesh": str(program.layout),
+        "kernels": describe.kernels(program),
         "matmuls": matmuls,
         "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
         "failures": [m for m in matmuls if m["site"] in promised and "reason" in m],
@@ -88,7 +84,7 @@ def _matmuls(
 def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     """A matmul's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
     path = ".".join(re.findall(r"\w+", scope))
-    known = (*sites, "attention.scores", "attention.values", "head")
+    known = (*sites, "attention.scores", "attention.values", "attention.flash", "head")
     site = next((site for site in known if f".{site}." in path), "other")
     if phase := next((phase for phase in PASSES[1:] if f".{phase}." in path), None):
         return site, phase

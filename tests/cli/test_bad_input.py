@@ -64,6 +64,7 @@ def nothing_compiles():
         ("data.cache_dir=empty.txt", "Set data.cache_dir"),
         ("run_dir=empty.txt", "Set run_dir"),
         ("precision=scalify precision.weights=int8", "Choose from: bfloat16, float16, float32"),
+        ("precision=scalify kernels=pallas", "Use kernels=xla"),
         ("init_from=nowhere", "not a run folder"),
     ],
 )

@@ -8,17 +8,15 @@ import time
 
 import pytest
 
+from fp8train.data.cache import default_cache_dir
 from tests.helpers import ROOT, SMALL, curve, read_summary
 
 STEPS = 250
 
 
 @pytest.fixture(scope="module")
-def start(corpus, tmp_path_factory):
-    environment = os.environ | {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("xla")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
+def start(corpus):
+    environment = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     settings = [f"steps={STEPS}", "log.every=1", "checkpoint.every=25", "checkpoint.keep=2"]
     settings += ["model.layers=1", "mesh=2x1", "precision=fp8", f"data.path={corpus}"]
     processes = []
@@ -43,6 +41,7 @@ def wait_until(happened, process):
 def test_signals_and_kills_leave_the_losses_of_an_unbroken_run(start, tmp_path):
     unbroken, run = tmp_path / "unbroken", tmp_path / "broken"
     assert start(unbroken).wait(300) == 0
+    assert any(default_cache_dir().glob("xla/jit__step-*"))  # Each restart compiles nothing.
 
     def logged():
         path = run / "metrics.jsonl"

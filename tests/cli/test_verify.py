@@ -20,8 +20,10 @@ SIZES = {
 }
 
 
-def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli):
-    outcome = cli("verify", "model=llama_8b", "mesh=4x2", "--json", "--hlo", "step.hlo")
+@pytest.mark.parametrize("kernels", ["auto", "pallas"])
+def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
+    settings = ["model=llama_8b", "mesh=4x2", f"kernels={kernels}"]
+    outcome = cli("verify", *settings, "--json", "--hlo", "step.hlo")
     assert outcome.code == 0
     report = json.loads(outcome.out)
     in_fp8 = {(m["site"], m["pass"]): m for m in report["matmuls"] if "reason" not in m}
@@ -32,7 +34,10 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli):
     }
     assert all(("e5m2" in m["dtype"]) == (m["pass"] != "forward") for m in in_fp8.values())
     assert Path("step.hlo").read_text().count('"__cublas$lt$matmul$f8"') == 12
-    assert 0.9 < report["fp8_flops_share"] < 0.95
+    assert ("mosaic_gpu" in Path("step.hlo").read_text()) == (kernels == "pallas")
+    wide = 4 * 2 * 4096 * 128256  # a token's FLOPs in the head, whose forward pass runs twice
+    narrow = 3 * 2 * 32 * sum(SIZES.values())
+    assert report["fp8_flops_share"] == pytest.approx(narrow / (narrow + wide), abs=0.01)
 
     # Each device gathers its half of each weight, at one byte an element, once for each pass.
     weights = [c for c in report["collectives"] if c["carries"] == "block weights"]
@@ -47,6 +52,10 @@ def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
     assert "has no FP8 units" in outcome.err
     assert "FP8 share of matmul FLOPs: 0.0%" in outcome.out
     assert "note: the step does not fit" in outcome.err
+    assert (
+        "kernels=pallas cannot run on NVIDIA A100"
+        in cli("verify", "hardware=a100", "kernels=pallas").err
+    )
 
 
 def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli):

@@ -1,5 +1,6 @@
 """Whole runs, through the command line."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -99,8 +100,10 @@ def test_tensorboard_has_every_quantized_tensor(finished):
 
 
 def test_a_resume_repeats_the_unbroken_run_bit_for_bit(cli, command, finished, killed):
-    outcome = cli(*command, f"run_dir={killed}")
+    outcome = cli(*command, f"run_dir={killed}", "profile=true")
     assert "resumed at step 8" in outcome.out
+    (trace,) = killed.glob("tensorboard/plugins/profile/*/perfetto_trace.json.gz")
+    assert b"jit(_step)" in gzip.decompress(trace.read_bytes())
     assert curve(killed) == curve(finished[0])
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["12", "4", "8"]
     last = [manifest.read_manifest(run / "checkpoints/12").arrays for run in (killed, finished[0])]

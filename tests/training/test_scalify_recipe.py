@@ -4,23 +4,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 
 import fp8train
 from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import read_manifest
 from fp8train.training.gradients import gradients
-from tests.helpers import SMALL, batch_for, curve, read_metrics, scalars, small_program, train_steps
-
-
-def equations(jaxpr):
-    """Those whose results are used."""
-    used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
-    for eqn in jaxpr.eqns:
-        if any(id(var) in used for var in eqn.outvars):
-            yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+from tests.helpers import (
+    SMALL,
+    batch_for,
+    curve,
+    equations,
+    read_metrics,
+    scalars,
+    small_program,
+    train_steps,
+)
 
 
 @pytest.mark.parametrize(

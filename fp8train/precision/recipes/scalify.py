@@ -41,6 +41,7 @@ class Scalify(Recipe):
     scale_dtype: Literal["float32", "bfloat16", "float8_e8m0fnu"] = "float32"
     fp8: ClassVar[bool] = True
     observes_each_step: ClassVar[bool] = False
+    allows_kernels: ClassVar[bool] = False
 
     def quantize(
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool

@@ -1,0 +1,124 @@
+"""RMSNorm on one device: the reference, and kernels for both passes and for a fused cast."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fp8train.kernels.cast import Cast, cast_rows
+from fp8train.kernels.rows import Rows
+from fp8train.numerics.formats import Format
+
+# A block of the backward pass writes a float32 row of the weight's gradient, so it takes more rows.
+_BLOCK_ROWS, _BACKWARD_BLOCK_ROWS = 8, 32
+
+
+def reference(x: jax.Array, weight: jax.Array, eps: float, products: Any = "float32") -> jax.Array:
+    narrow = x.astype(products)
+    mean = jnp.mean((narrow * narrow).astype(jnp.float32), axis=-1, keepdims=True)
+    gain = jnp.expand_dims(weight, range(x.ndim - 1)).astype(products)
+    return (narrow * lax.rsqrt(mean + eps).astype(products) * gain).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class NormKernels:
+    """Products are formed in the type `products`. Every sum is in float32."""
+
+    eps: float
+    interpret: Any = False
+    block_rows: int | None = None
+    products: Any = "float32"
+
+    def forward(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        rows = self._rows(x, _BLOCK_ROWS)
+
+        def rms_norm(x_ref: Any, weight_ref: Any, out: Any) -> None:
+            def visit(row: jax.Array, _: None) -> None:
+                tiles = self._normalized(rows, row, x_ref, weight_ref)
+                for tile, y in zip(rows.tiles, tiles, strict=True):
+                    out[row, tile] = y
+
+            rows.each(visit, None)
+
+        result = ((rows.count, rows.padded), x.dtype)
+        (y,) = rows.launch(rms_norm, [result], _matrix(rows, x), rows.pad(weight))
+        return y[:, : rows.width].reshape(x.shape)
+
+    def cast(self, x: jax.Array, weight: jax.Array, scale: jax.Array, fmt: Format) -> Cast:
+        """Norm, FP8 cast and amax in one pass: two bytes read and one written, from bfloat16."""
+        rows = self._rows(x, _BLOCK_ROWS)
+
+        def produce(row: jax.Array, *refs: Any) -> Iterator[jax.Array]:
+            return (y.astype(jnp.float32) for y in self._normalized(rows, row, *refs))
+
+        values, *seen = cast_rows(rows, produce, [_matrix(rows, x), rows.pad(weight)], scale, fmt)
+        return values.reshape(x.shape), seen[0], seen[1]
+
+    def backward(
+        self, x: jax.Array, weight: jax.Array, g: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The gradients of `x` and, in float32, of `weight`."""
+        rows, kind = self._rows(x, _BACKWARD_BLOCK_ROWS), self.products
+
+        def rms_norm_backward(
+            x_ref: Any, weight_ref: Any, g_ref: Any, dx: Any, dweight: Any
+        ) -> None:
+            def tiles(row: jax.Array) -> Iterator[list[jax.Array]]:
+                for tile in rows.tiles:
+                    places = ((x_ref, row, tile), (g_ref, row, tile), (weight_ref, tile))
+                    yield [_as(rows.load(*place), kind) for place in places]
+
+            def visit(row: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+                # The row is read twice, the second time from cache: registers cannot hold it all.
+                squares, overlap = 0.0, 0.0
+                for x, g, weight in tiles(row):
+                    squares += _sum(x * x)
+                    overlap += _sum(x * g * weight)
+                inverse = lax.rsqrt(squares / rows.width + self.eps)
+                along = _as(overlap / rows.width * inverse * inverse, kind)
+                inverse = _as(inverse, kind)
+                sums = list(sums)
+                for index, (x, g, weight) in enumerate(tiles(row)):
+                    dx[row, rows.tiles[index]] = _as((g * weight - x * along) * inverse, dx.dtype)
+                    sums[index] += (x * inverse * g).astype(jnp.float32)
+                return sums
+
+            sums = rows.each(visit, [rows.zeros(tile.size) for tile in rows.tiles])
+            for tile, total in zip(rows.tiles, sums, strict=True):
+                dweight[rows.block, tile] = total
+
+        results = [((rows.count, rows.padded), x.dtype), ((rows.blocks, rows.padded), "float32")]
+        arrays = (_matrix(rows, x), rows.pad(weight), _matrix(rows, g))
+        dx, by_block = rows.launch(rms_norm_backward, results, *arrays)
+        return dx[:, : rows.width].reshape(x.shape), by_block[:, : rows.width].sum(0)
+
+    def _rows(self, x: jax.Array, block_rows: int) -> Rows:
+        width = x.shape[-1]
+        return Rows(x.size // width, width, self.block_rows or block_rows, self.interpret)
+
+    def _normalized(
+        self, rows: Rows, row: jax.Array, x_ref: Any, weight_ref: Any
+    ) -> Iterator[jax.Array]:
+        """The row's tiles of the result, in the input's type."""
+        xs = [_as(rows.load(x_ref, row, tile), self.products) for tile in rows.tiles]
+        inverse = _as(
+            lax.rsqrt(sum(_sum(x * x) for x in xs) / rows.width + self.eps), self.products
+        )
+        for tile, x in zip(rows.tiles, xs, strict=True):
+            yield _as(x * inverse * _as(rows.load(weight_ref, tile), self.products), x_ref.dtype)
+
+
+def _matrix(rows: Rows, x: jax.Array) -> jax.Array:
+    return rows.pad(x.reshape(rows.count, rows.width))
+
+
+def _sum(x: jax.Array) -> Any:
+    return x.astype(jnp.float32).sum()
+
+
+def _as(x: jax.Array, dtype: Any) -> jax.Array:
+    """Mosaic has no direct cast between the two 16-bit types."""
+    return x if x.dtype == dtype else x.astype(jnp.float32).astype(dtype)

@@ -1,0 +1,1 @@
+"""Timing recipes side by side: the whole step, or one dense layer."""

@@ -1,0 +1,59 @@
+"""Timing contenders in turns, so that a busy moment or a hot card slows them all alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+_WARM_UP_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], Any]
+    peak_bytes: int  # on one device, read from the compile
+    emulated: bool = False
+
+
+def interleave(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, np.ndarray]:
+    """Each function's seconds in each round."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(_WARM_UP_ROUNDS + rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            seconds[name].append(time.perf_counter() - start)
+    return {name: np.array(times[_WARM_UP_ROUNDS:]) for name, times in seconds.items()}
+
+
+def compare(
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    *,
+    tokens: int,
+    flops: float,
+    peak: float | None,
+) -> list[dict[str, Any]]:
+    """One result for each contender. `peak` is all devices' FLOP/s, if it is known."""
+    seconds = interleave({name: contender.run for name, contender in contenders.items()}, rounds)
+    results = []
+    for name, times in seconds.items():
+        low, median, high = map(float, np.percentile(times, [25, 50, 75]))
+        ratio = float(np.median(times / seconds["bf16"])) if "bf16" in seconds else None
+        results.append(
+            {
+                "recipe": name,
+                "emulated": contenders[name].emulated,
+                "median_seconds": median,
+                "quartile_seconds": [low, high],
+                "tokens_per_second": tokens / median,
+                "tflops": flops / median / 1e12,
+                "peak_share": flops / median / peak if peak else None,
+                "peak_bytes": contenders[name].peak_bytes,
+                "time_ratio_to_bf16": ratio,
+            }
+        )
+    return results

@@ -1,0 +1,65 @@
+"""The real training step, on random tokens."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from fp8train.analysis.memory import peak_bytes
+from fp8train.config.schema import Config, MLPConfig
+from fp8train.training.bench.timing import Contender
+from fp8train.training.state import TrainState, is_calibrated
+from fp8train.training.step import Program
+
+log = logging.getLogger(__name__)
+
+
+def model_flops(program: Program) -> float:
+    """Of one step's matmuls, forward and backward: causal attention counts half, remat nothing."""
+    config, model = program.config, program.config.model
+    weights = sum(layer.kernel.size for layer in program.skeleton.linears.values())
+    if not isinstance(model, MLPConfig):
+        assert model.vocab_size and model.head_dim
+        weights += model.width * model.vocab_size
+        weights += model.layers * model.heads * model.head_dim * config.seq_len
+    return 6.0 * weights * config.batch_size * config.seq_len
+
+
+def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, Contender], float]:
+    """The step of each resolved config that fits the device, and a step's FLOPs."""
+    # Recipes that hold weights and moments alike take turns on one copy of them.
+    shared: dict[str, tuple[Any, Any]] = {}
+    room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
+    contenders = {}
+    for name, config in configs.items():
+        program = Program(config, mesh)
+        step = program.lower_step().compile()
+        if peak_bytes(step) > room:
+            log.warning(f"{name} is left out: its step needs {peak_bytes(step) / 2**30:.1f} GiB.")
+        else:
+            contenders[name] = _contender(program, step, shared)
+    return contenders, model_flops(program)
+
+
+def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:
+    model = program.config.model
+    classes = model.classes if isinstance(model, MLPConfig) else model.vocab_size
+    rows = np.random.default_rng(0).integers(classes or 1, size=program.batch_shape.shape)
+    batch, window = program.place(rows.astype(np.int32)), program.empty_window()
+    kind = str(jax.tree.map(lambda x: x.dtype, program.state_shapes[:2]))
+    if kind not in shared:
+        shared[kind] = program.init()[:2]
+    own = program.jit(lambda: program.new_state()[2:], out_shardings=program.layout.replicated)()
+    state = TrainState._make((*shared[kind], *own))
+    if not is_calibrated(state):
+        own = (program.calibrate(state, batch), state.counters)
+
+    def run() -> Any:
+        nonlocal own, window
+        after, window, _ = step(TrainState._make((*shared[kind], *own)), window, batch)
+        shared[kind], own = after[:2], after[2:]
+        return after
+
+    return Contender(run, peak_bytes(step), emulated=program.recipe.fp8 and not program.native)

@@ -1,0 +1,100 @@
+"""The fused casts against NumPy: interpreted, under the race detector, and compiled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+# Neither name is public in every supported version of JAX.
+from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+from fp8train.analysis.target import compile_only_mesh
+from fp8train.config.compose import load_config
+from fp8train.kernels import cast, norm, swiglu
+from fp8train.numerics.formats import E4M3, E5M2
+from tests import reference
+
+SCALE = np.float32(200)
+
+
+def kernels(interpret):
+    """Each takes x and a second array like it, and stands beside what it computes."""
+    norms = norm.NormKernels(1e-5, interpret, block_rows=2)
+    scale = jnp.asarray(SCALE)
+    return {
+        "cast": (lambda x, y: cast.cast(x, scale, E4M3, interpret), lambda x, y: x),
+        "norm": (
+            lambda x, y: norms.cast(x, y[0], scale, E4M3),
+            lambda x, y: x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * y[0],
+        ),
+        "swiglu": (
+            lambda x, y: swiglu.cast(jnp.stack([x, y], 1), scale, E4M3, interpret),
+            lambda x, y: x / (1 + np.exp(-x)) * y,
+        ),
+    }
+
+
+def arrays(shape):
+    rng = np.random.default_rng(0)
+    return np.float32(rng.normal(size=(2, *shape)) * 2.0 ** rng.integers(-14, 3, (2, *shape)))
+
+
+def assert_right(name, interpret, shape):
+    kernel, on_paper = kernels(interpret)[name]
+    x, y = arrays(shape)
+    values, amax, counts = jax.device_get(jax.jit(kernel)(x, y))
+    source = on_paper(np.float64(x), np.float64(y))
+    want = reference.quantized(source, SCALE, reference.E4M3)
+    assert values.dtype == want.dtype
+    assert (values != want).mean() <= (0 if name == "cast" else 1e-4)  # A last bit may tip a tie.
+    assert amax == pytest.approx(np.abs(source).max(), rel=1e-5)
+    assert counts.tolist() == [(np.abs(source) * SCALE > 448).sum(), (want == 0).sum()]
+
+
+@pytest.mark.parametrize("name", kernels(True))
+@pytest.mark.parametrize("shape", [(5, 4), (19, 1000), (3, 1152), (3, 8192)])
+def test_values_and_statistics(name, shape):
+    assert_right(name, True, shape)
+
+
+def test_an_infinity_is_not_hidden():
+    values, amax, _ = cast.cast(jnp.float32([[1, np.inf, np.nan]]), jnp.float32(2), E5M2, True)
+    np.testing.assert_array_equal(np.float32(values), [[2, np.nan, np.nan]])
+    assert amax == np.inf
+
+
+@pytest.mark.parametrize("name", [*kernels(True), "forward", "backward"])
+def test_no_race_in_mosaics_own_interpreter(name):
+    detector = InterpretGPUParams(detect_races=True)
+    if name in ("forward", "backward"):
+        x, g = arrays((5, 200))
+        args = (x, g[0], g)[: 2 + (name == "backward")]
+        got, want = (
+            getattr(norm.NormKernels(1e-5, how, 2), name)(*args) for how in (detector, True)
+        )
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)
+    else:
+        assert_right(name, detector, (17, 200))
+    assert not get_races().races_found
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "products"),
+    [
+        (4, "float32", "float32"),
+        (768, "float16", "bfloat16"),
+        (1000, "bfloat16", "float16"),
+        (4096, "bfloat16", "float32"),
+        (8192, "float32", "float32"),
+    ],
+)
+def test_every_kernel_compiles_for_an_h100(cuda_extra, width, dtype, products):
+    def every(x, y):
+        norms = norm.NormKernels(1e-5, products=products)
+        casts = [kernel(x, y) for kernel, _ in kernels(False).values()]
+        return casts, norms.forward(x, y[0]), norms.backward(x, y[0], y)
+
+    placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())
+    x = jax.ShapeDtypeStruct((37, width), dtype, sharding=placed)
+    assert jax.jit(every).lower(x, x).compile().as_text().count('target="mosaic_gpu') == 5

@@ -1,0 +1,75 @@
+"""What saves memory or passes must leave the step's results as they are."""
+
+import jax
+import numpy as np
+import pytest
+
+import fp8train
+from fp8train.models import attention, loss
+from fp8train.training.gradients import gradients
+from tests.helpers import batch_for, equations, small_program, started
+
+
+def gradient_function(program):
+    def function(weights, scales, batch):
+        return gradients(program.skeleton, weights, scales, batch, probing=False)
+
+    return program.recipe.wrap(function)
+
+
+def results(program, state):
+    found = program.jit(gradient_function(program))(state.weights, state.scales, batch_for(program))
+    return jax.device_get(fp8train.as_array(found, "float32"))
+
+
+def assert_close(got, want, tolerance):
+    assert got[0] == pytest.approx(want[0], rel=tolerance / 10)
+    for name, grad in want[1].items():
+        assert np.linalg.norm(got[1][name] - grad) < tolerance * np.linalg.norm(grad), name
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [("precision=fp32 mesh=2x2", 1e-5), ("precision=scalify", 0.1)]
+)
+def test_blocks_of_queries_and_chunks_of_the_vocabulary(monkeypatch, settings, tolerance):
+    settings = [*settings.split(), "model.layers=1", "model.kv_heads=2", "model.vocab_size=270"]
+    whole = small_program(*settings)
+    state = whole.init()
+    want = results(whole, state)
+    monkeypatch.setattr(attention, "BLOCK", 6)
+    monkeypatch.setattr(loss, "CHUNK", 100)
+    cut = small_program(*settings)
+    assert_close(results(cut, state), want, tolerance)
+
+    jaxpr = jax.make_jaxpr(gradient_function(cut))(state.weights, {}, batch_for(cut)).jaxpr
+    shapes = {var.aval.shape for eqn in equations(jaxpr) for var in eqn.outvars}
+    assert (8, 16, 96) in shapes
+    assert not any(shape[-2:] in ((16, 16), (16, 270)) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    "settings", ["mesh=2x2 accumulate=2", "mesh=1x2 rules=embed_tp model.remat=full"]
+)
+def test_the_kernels_give_the_gradients_and_observations_of_plain_jax(settings):
+    settings = [*settings.split(), "precision.dtype=float32", "model.layers=1"]
+    plain, fused = (small_program(*settings, f"kernels={kernels}") for kernels in ("xla", "pallas"))
+    state = started(fused)
+    want, got = results(plain, state), results(fused, state)
+    assert_close(got, want, 1e-2)  # A last bit can tip an element into the next FP8 value.
+    for site, seen in want[2].items():
+        np.testing.assert_array_equal(got[2][site][..., :2048] > 0, seen[..., :2048] > 0)
+        np.testing.assert_allclose(got[2][site][..., 2048:], seen[..., 2048:], atol=2)
+
+
+def test_under_accumulation_a_weight_is_quantized_once():
+    program = small_program("accumulate=2", "model.mlp_width=40")
+    shapes = program.state_shapes
+    step = jax.make_jaxpr(gradient_function(program))(
+        shapes.weights, shapes.scales, program.batch_shape
+    )
+
+    def roundings(jaxpr):
+        found = (e.outvars[0].aval.shape for e in equations(jaxpr) if e.primitive.name == "round")
+        return [shape for shape in found if shape[-2:] == (40, 32)]  # of mlp.down's kernel
+
+    assert roundings(step.jaxpr) == [(2, 40, 32)]
