@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 import yaml
 
-from fp8train.config.changes import changes
+from fp8train.config.changes import changes, flatten
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.files import make_folder, write_atomically
@@ -93,8 +93,9 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""
         values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
-        before = self._earlier or values
-        if differences := changes(before | {"run_dir": values["run_dir"]}, values):
+        now = flatten(values)  # A key that an earlier release lacked has not changed.
+        before = flatten(self._earlier or {}) | {"run_dir": values["run_dir"]}
+        if differences := changes(now | before, now):
             log.warning("these settings differ from the run's so far: " + "; ".join(differences))
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
