@@ -85,7 +85,9 @@ def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     """A matmul's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
     path = ".".join(re.findall(r"\w+", scope))
     known = (*sites, "attention.scores", "attention.values", "attention.flash", "head")
-    site = next((site for site in known if f".{site}." in path), "other")
+    # Loops and remat may stand between the parts of a site's name.
+    patterns = {site: r"\." + site.replace(".", r"\.(\w+\.)*") + r"\." for site in known}
+    site = next((site for site in known if re.search(patterns[site], path)), "other")
     if phase := next((phase for phase in PASSES[1:] if f".{phase}." in path), None):
         return site, phase
     if "rematted_computation" in path:

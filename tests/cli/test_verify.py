@@ -59,9 +59,16 @@ def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
 
 
 def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli):
-    odd = ["model.width=100", "model.mlp_width=250", "model.remat=full", "accumulate=2"]
+    odd = [
+        "model.width=100",
+        "model.mlp_width=250",
+        "model.remat=full",
+        "accumulate=2",
+        "seq_len=600",
+    ]
     outcome = cli("verify", *SMALL, *odd, "--json")
     assert outcome.code == 0
+    assert "other" not in {m["site"] for m in json.loads(outcome.out)["matmuls"]}
     assert "recompute" in {
         m["pass"] for m in json.loads(outcome.out)["matmuls"] if "reason" not in m
     }
