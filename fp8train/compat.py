@@ -1,5 +1,6 @@
 """Where the supported versions of JAX differ."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,12 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def mosaic_gpu() -> Any:
+    """Imported on first use: it is slow to load, and not every build of jaxlib has it."""
+    return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+
+
 def load_tile(ref: Any, layout: Any) -> jax.Array:
     """Inside a Mosaic GPU kernel, all of `ref` in the given register layout."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
     index = [()] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
+    return mosaic_gpu().load(ref, *index, layout=layout, optimized=False)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from fp8train import compat
 
@@ -57,7 +56,7 @@ class Rows:
 
     def zeros(self, size: int) -> jax.Array:
         zeros = jnp.zeros(size, jnp.float32)
-        return zeros if self.interpret else plgpu.layout_cast(zeros, _layout(size))
+        return zeros if self.interpret else compat.mosaic_gpu().layout_cast(zeros, _layout(size))
 
     def each(self, visit: Callable[[jax.Array, Any], Any], totals: Any) -> Any:
         """Fold `visit` over this block's rows."""
@@ -71,6 +70,7 @@ class Rows:
         if self.interpret is True:
             # Mosaic's own interpreter has side effects, which remat and a mesh do not allow.
             return pl.pallas_call(body, types, grid=(self.blocks,), interpret=True)(*arrays)
+        plgpu = compat.mosaic_gpu()
         kernel = plgpu.kernel(
             body,
             out_type=types,
@@ -84,4 +84,4 @@ class Rows:
 
 def _layout(size: int) -> Any:
     vector = max(n for n in (1, 2, 4, 8) if size % (n * THREADS) == 0)
-    return plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
+    return compat.mosaic_gpu().Layout.WG_STRIDED((size,), vec_size=vector)
