@@ -4,23 +4,25 @@ from pathlib import Path
 
 import jax
 
-_OPTIONS: dict[str, dict[str, bool | int]] = {
+_OPTIONS: dict[str, dict[str, bool | int | str]] = {
     "gpu": {
         # Triton's FP8 fusions may multiply in float16 and say nothing; cuBLASLt's calls are FP8.
         "xla_gpu_enable_triton_gemm": False,
         # Starts each collective early, and puts compute between its start and its end.
         "xla_gpu_enable_latency_hiding_scheduler": True,
     },
-    # Virtual devices share a few cores, so one may wait long for the others. By default XLA
-    # takes 40 seconds for a deadlock, and aborts.
     "cpu": {
+        # This pass drops optimization barriers before fusion, which is what ours are there to stop.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        # Virtual devices share a few cores, so one may wait long for the others. By default XLA
+        # takes 40 seconds for a deadlock, and aborts.
         "xla_cpu_collective_call_warn_stuck_seconds": 600,
         "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
     },
 }
 
 
-def compiler_options(platform: str) -> dict[str, bool | int]:
+def compiler_options(platform: str) -> dict[str, bool | int | str]:
     return dict(_OPTIONS.get(platform, {}))
 
 

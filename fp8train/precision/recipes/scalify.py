@@ -47,11 +47,13 @@ class Scalify(Recipe):
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary | None]:
         fmt = FORMATS[role]
+        # On a CPU, XLA would fuse the rounding into transposes and joins, and not vectorize it.
+        fence = jax.lax.optimization_barrier if lowering is Lowering.CPU else lambda x: x
         if role is Role.INPUT:
             x = rescale_p.bind(x, norm="max", target=_GATED_MAXIMUM, only_gated=True)
         if role is Role.GRADIENT:
-            x = shift_p.bind(x, bits=_GRADIENT_HEADROOM)
-        operand = Operand(round_p.bind(x, fmt=fmt, holder=lowering.value))
+            x = shift_p.bind(fence(x), bits=_GRADIENT_HEADROOM)
+        operand = Operand(fence(round_p.bind(x, fmt=fmt, holder=lowering.value)))
         if not probing:
             return operand, None
         multiplier = 1 / data_and_scale(x)[1]
