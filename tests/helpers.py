@@ -65,12 +65,13 @@ def scalars(run):
 
 def equations(jaxpr):
     """At every depth, those whose results are used."""
-    used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
-    for eqn in jaxpr.eqns:
+    used = set(map(id, jaxpr.outvars))
+    for eqn in reversed(jaxpr.eqns):
         if any(id(var) in used for var in eqn.outvars):
+            used.update(map(id, eqn.invars))
             yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+            for inner in jaxprs_in_params(eqn.params):
+                yield from equations(inner)
 
 
 def snapshot(folder):
