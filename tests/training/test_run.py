@@ -9,8 +9,13 @@ import numpy as np
 import pytest
 import yaml
 
+from fp8train.config.compose import load_config
+from fp8train.sharding.devices import local_mesh
 from fp8train.training.checkpoint import manifest
+from fp8train.training.checkpoint.items import Packer
+from fp8train.training.checkpoint.restore import resume
 from fp8train.training.folder import claim
+from fp8train.training.step import Program
 from tests.helpers import (
     ROOT,
     SMALL,
@@ -250,6 +255,17 @@ def test_a_sweep_gives_each_job_a_folder_and_epochs_set_the_length(cli, corpus):
 def test_a_run_folder_of_format_1_still_resumes(cli, tmp_path):
     """Never regenerate this fixture: it stands for the folders that users hold."""
     shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path, dirs_exist_ok=True)
-    assert cli("train", *Path("overrides.txt").read_text().split()).code == 0
+    overrides = Path("overrides.txt").read_text().split()
+
+    # Every array, scales included, goes into the state and comes out with its old checksum.
+    config = load_config(overrides).resolved(steps=8, tokenizer_size=256)
+    packer = Packer(Program(config, local_mesh((1, 1))))
+    saved = manifest.read_manifest(tmp_path / "run/checkpoints/4")
+    state, _ = resume(tmp_path / "run", packer, saved, steps=8)
+    assert packer.survey(packer.pack(state))[0] == saved.arrays
+
+    # The run goes on in float32: in FP8, a last bit that differs between compilers grows fast.
+    wide = [override for override in overrides if not override.startswith("precision")]
+    assert cli("train", *wide, "precision=fp32").code == 0
     want = json.loads(Path("later_losses.json").read_text())
-    np.testing.assert_allclose([row["loss"] for row in read_metrics("run")[4:]], want, atol=2e-3)
+    np.testing.assert_allclose([row["loss"] for row in read_metrics("run")[4:]], want, atol=1e-4)
