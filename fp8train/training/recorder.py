@@ -45,8 +45,6 @@ class Recorder:
 
     def completed(self, step: int, metrics: Metrics) -> None:
         """Note that `step` is done, with its metrics on the host."""
-        if step <= self._seen:
-            return
         self._seen = step
         self._step_seconds = (time.perf_counter() - self._clock) / (step - self._logged)
         self._display.advance(step, float(metrics.loss), self._step_seconds)

@@ -36,8 +36,8 @@ def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> di
 
     # The peak counts only if `hardware` describes the card that is really here.
     kind, hardware = mesh.devices.flat[0].device_kind, first.hardware
-    known = hardware.bf16_tflops and kind.startswith(hardware.name)
-    peak = hardware.bf16_tflops * 1e12 * mesh.size if known and hardware.bf16_tflops else None
+    tflops = hardware.bf16_tflops if kind.startswith(hardware.name) else None
+    peak = tflops * 1e12 * mesh.size if tflops else None
     return {
         "device": kind,
         "mesh": "x".join(map(str, mesh.axis_sizes)),
