@@ -6,7 +6,7 @@ import json
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from fp8train.config.schema import Hardware
+from fp8train.config.hardware import Hardware
 from fp8train.errors import Failure, UsageError, first_line
 from fp8train.sharding.devices import arrange
 

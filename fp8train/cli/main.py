@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "train a model, or resume the run in run_dir",
     "prepare": "build the token cache, with no accelerator",
     "bench": "time the step, or one dense layer, in each recipe",
+    "plan": "rank the ways to run a config on GPUs that you have yet to rent",
     "verify": "compile the step for a GPU, and list what runs in FP8",
 }
 
