@@ -29,6 +29,7 @@ from fp8train.training.bench.report import bench
 from fp8train.training.bench.timing import interleave
 from fp8train.training.step import Program
 
+KERNELS = ("xla", "pallas")
 Check = tuple[str, float, float]  # its name, the error, and the most that is right
 
 
@@ -61,7 +62,7 @@ def difference(got: Any, want: Any) -> float:
 def check_kernels(interpret: bool) -> Iterator[Check]:
     for width in (1000, 4096):
         x, g = jax.random.normal(jax.random.key(width), (2, 1, 37, width))
-        gain, scale = 1 + g[0, 0] / 4, jnp.float32(150)
+        gain = 1 + g[0, 0] / 4
 
         def both_passes(
             kernel: str, x: jax.Array = x, gain: jax.Array = gain, g: jax.Array = g
@@ -76,27 +77,42 @@ def check_kernels(interpret: bool) -> Iterator[Check]:
         )
 
         halves = jnp.stack([x, g], axis=2)
-        for name, (values, *seen), source in (
-            ("cast", cast.cast(x, scale, E4M3, interpret), x),
-            (
-                "norm + cast",
-                norm.NormKernels(1e-5, interpret).cast(x, gain, scale, E4M3),
-                norm.reference(x, gain, 1e-5),
-            ),
-            (
-                "SwiGLU + cast",
-                swiglu.cast(halves, scale, E4M3, interpret),
-                swiglu.reference(halves),
-            ),
-        ):
-            # A last bit in float32 can tip a few elements into the next FP8 value.
-            want = measure(source, scale, E4M3)
-            errors = (
-                difference(values, quantize(source, scale, E4M3)),
-                difference(seen[0], want.amax),
-                difference(seen[1], jnp.stack(want[1:3])) / 10,
+        found = swiglu.backward_kernel(halves, g, interpret)
+        yield (
+            f"SwiGLU's gradient, width {width}",
+            difference(found, *swiglu.backward(halves, g)),
+            1e-5,
+        )
+
+
+def check_casts(interpret: bool) -> Iterator[Check]:
+    norms, scale = norm.NormKernels(1e-5, interpret), jnp.float32(150)
+    for shape, both_ways in (((37, 1000), False), ((256, 512), True)):
+        x, up = jax.random.normal(jax.random.key(0), (2, *shape))
+        gain, halves = 1 + up[0] / 4, jnp.stack([x, up], axis=1)
+        sources = (x, norm.reference(x, gain, 1e-5), swiglu.reference(halves[None])[0])
+        if both_ways:
+            casts = (
+                cast.cast_both_ways(x, scale, E4M3, interpret),
+                norms.cast_both_ways(x, gain, scale, E4M3),
+                swiglu.cast_both_ways(jnp.hstack([x, up]), scale, E4M3, interpret),
             )
-            yield f"{name}, width {width}", max(errors), 2e-3
+        else:
+            casts = (
+                cast.cast(x, scale, E4M3, interpret),
+                norms.cast(x, gain, scale, E4M3),
+                swiglu.cast(halves, scale, E4M3, interpret),
+            )
+        for name, got, source in zip(("", "norm + ", "SwiGLU + "), casts, sources, strict=True):
+            # A last bit in float32 can tip a few elements into the next FP8 value.
+            want, seen = quantize(source, scale, E4M3), measure(source, scale, E4M3)
+            errors = (
+                difference(got.values, want),
+                difference(got.transposed, want.T) if both_ways else 0,
+                difference(got.amax, seen.amax),
+                difference(got.counts, jnp.stack(seen[1:3])) / 10,
+            )
+            yield f"{name}cast{' + transpose' * both_ways}, {shape}", max(errors), 2e-3
 
 
 def check_recipes(size: Size) -> Iterator[Check]:
@@ -116,7 +132,7 @@ def check_recipes(size: Size) -> Iterator[Check]:
     exact = gradient("precision=fp32")
     for settings, bound in (
         ("bf16", 0.03),
-        ("fp8", 0.25),
+        ("fp8 kernels=xla", 0.25),
         ("fp8 kernels=pallas", 0.25),
         ("scalify", 0.25),
     ):
@@ -127,8 +143,8 @@ def check_recipes(size: Size) -> Iterator[Check]:
 def timings(size: Size) -> Iterator[tuple[str, str]]:
     def rows(title: str, overrides: list[str], dim: int | None = None) -> Iterator[tuple[str, str]]:
         configs = recipe_configs([*overrides, "precision=fp8"])
-        if not dim:
-            configs["fp8 kernels=pallas"] = dataclasses.replace(configs["fp8"], kernels="pallas")
+        fp8 = configs.pop("fp8")
+        configs |= {f"fp8 kernels={k}": dataclasses.replace(fp8, kernels=k) for k in KERNELS}
         for result in bench(configs, size.rounds, dim)["results"]:
             share = f", {result['peak_share']:.0%} of the bf16 peak" if result["peak_share"] else ""
             ratio = result["time_ratio_to_bf16"]
@@ -142,12 +158,13 @@ def timings(size: Size) -> Iterator[tuple[str, str]]:
     yield from rows("blocks alone", [*size.timed, "model.vocab_size=256"])
     yield from rows(f"dense {size.dim}", [], size.dim)
 
-    x, gain = jnp.ones(size.norm, jnp.bfloat16), jnp.ones(size.norm[1])
+    x = jax.random.normal(jax.random.key(0), size.norm, jnp.bfloat16)
+    gain = jnp.ones(size.norm[1])
     functions: dict[str, Callable[..., Any]] = {"copy": lambda x, gain: jnp.copy(x)}
-    functions |= {k: functools.partial(fp8train.rms_norm, kernel=k) for k in ("xla", "pallas")}
+    functions |= {k: functools.partial(fp8train.rms_norm, kernel=k) for k in KERNELS}
     runs = {name: functools.partial(jax.jit(f), x, gain) for name, f in functions.items()}
-    seconds = interleave(runs, 10 * size.rounds)
-    for kernel in ("xla", "pallas"):
+    seconds = interleave(runs, size.rounds, burst=5 * size.rounds)
+    for kernel in KERNELS:
         share = np.median(seconds["copy"] / seconds[kernel])
         yield f"rms_norm {size.norm}: {kernel}", f"{share:.0%} of a copy's bandwidth"
 
@@ -161,7 +178,11 @@ def main() -> None:
     interpret = Kernels.choose("pallas", device) is Kernels.INTERPRETED
     print(f"| Measured on {device.device_kind}, jax {jax.__version__} | |\n| --- | --- |")
     right = True
-    for name, error, bound in (*check_kernels(interpret), *check_recipes(size)):
+    for name, error, bound in (
+        *check_kernels(interpret),
+        *check_casts(interpret),
+        *check_recipes(size),
+    ):
         right &= error <= bound
         print(
             f"| {name} | error {error:.1e}: {'right' if error <= bound else 'WRONG'} |", flush=True

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fp8train.kernels.cast import Cast, cast_rows
+from fp8train.kernels.cast import cast_rows
+from fp8train.kernels.rounding import Cast
 from fp8train.kernels.rows import Rows
+from fp8train.kernels.tiles import Inputs, cast_tiles
 from fp8train.numerics.formats import Format
 
-# A block of the backward pass writes a float32 row of the weight's gradient, so it takes more rows.
-_BLOCK_ROWS, _BACKWARD_BLOCK_ROWS = 8, 32
+# A block of the cast ends in reductions, and one of the backward pass writes a float32 row of the
+# weight's gradient. So they take more rows.
+_BLOCK_ROWS, _CAST_BLOCK_ROWS, _BACKWARD_BLOCK_ROWS = 1, 8, 32
 
 
 def reference(x: jax.Array, weight: jax.Array, eps: float, products: Any = "float32") -> jax.Array:
@@ -49,13 +52,25 @@ class NormKernels:
 
     def cast(self, x: jax.Array, weight: jax.Array, scale: jax.Array, fmt: Format) -> Cast:
         """Norm, FP8 cast and amax in one pass: two bytes read and one written, from bfloat16."""
-        rows = self._rows(x, _BLOCK_ROWS)
+        rows = self._rows(x, _CAST_BLOCK_ROWS)
 
         def produce(row: jax.Array, *refs: Any) -> Iterator[jax.Array]:
             return (y.astype(jnp.float32) for y in self._normalized(rows, row, *refs))
 
-        values, *seen = cast_rows(rows, produce, [_matrix(rows, x), rows.pad(weight)], scale, fmt)
-        return values.reshape(x.shape), seen[0], seen[1]
+        arrays = [_matrix(rows, x), rows.pad(weight)]
+        return cast_rows(rows, produce, arrays, scale, fmt).like(x.shape)
+
+    def cast_both_ways(
+        self, x: jax.Array, weight: jax.Array, scale: jax.Array, fmt: Format
+    ) -> Cast:
+        """A tile holds no whole row, so XLA sums the squares, in the pass that writes `x`."""
+        inverse = lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=1) + self.eps)
+
+        def produce(tile: jax.Array, inverse: jax.Array, gain: jax.Array) -> jax.Array:
+            return (tile * inverse * gain).astype(x.dtype).astype(jnp.float32)
+
+        inputs = Inputs(x, by_row=[inverse], by_column=[weight.astype(jnp.float32)])
+        return cast_tiles(produce, inputs, scale, fmt, self.interpret)
 
     def backward(
         self, x: jax.Array, weight: jax.Array, g: jax.Array

@@ -47,6 +47,10 @@ class MLP(nnx.Module):
         # As the classifier grows sure, this gradient shrinks in a way that no static rule sees.
         return rescale_backward(x.astype(jnp.float32))
 
+    def loss(self, rows: Int[Array, "batch pixels_then_label"], share: float) -> Float[Array, ""]:
+        """`share` times the mean loss."""
+        return self.scores(rows)["loss"].mean() * share
+
     def scores(self, rows: Int[Array, "batch pixels_then_label"]) -> dict[str, Array]:
         """Each row's loss, and 1 where it is classified correctly."""
         logits = self(rows[:, :-1].astype(jnp.float32) / 255)[:, None]

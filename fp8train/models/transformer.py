@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int
 from fp8train.config.schema import ModelConfig
 from fp8train.models.attention import blockwise_attention, cudnn_attention
 from fp8train.models.layers import RMSNorm, rope
-from fp8train.models.loss import chunked_cross_entropy
+from fp8train.models.loss import Head
 from fp8train.precision.linear import Linear
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
@@ -146,10 +146,18 @@ class Transformer(nnx.Module):
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
         """The loss of each token but a row's first."""
         x = self(rows[:, :-1])
-        project = Matmul(self.wide, self.lowering, axes=_from_stream("vocab"), out_dtype="float32")
-        head = self.embedding[...].T if self.head is None else self.head[...]
         with jax.named_scope("head"):
-            return {"loss": chunked_cross_entropy(project, x, head, rows[:, 1:])}
+            return {"loss": Head(self.lowering).losses(x, self._head_kernel(), rows[:, 1:])}
+
+    def loss(self, rows: Int[Array, "batch seq_plus_one"], share: float) -> Float[Array, ""]:
+        """`share` times the mean of `scores`: what training differentiates."""
+        x, targets = self(rows[:, :-1]), rows[:, 1:]
+        weights = jnp.full(targets.shape, share / targets.size)
+        with jax.named_scope("head"):
+            return Head(self.lowering).total(x, self._head_kernel(), targets, weights)
+
+    def _head_kernel(self) -> Float[Array, "width vocab"]:
+        return self.embedding[...].T if self.head is None else self.head[...]
 
     def _run_layers(self, x: Stream) -> Stream:
         graph, stacked = nnx.split(self.layers)

@@ -19,7 +19,8 @@ def _forward(
     probe: jax.Array | None,
     ready: Prepared | None,
 ) -> tuple[jax.Array, Any]:
-    x = spec.by_kernel(functools.partial(prologue.cast, *source), Role.INPUT, state)
+    cast = functools.partial(prologue.cast, *source)
+    x = spec.by_kernel(cast, prologue.shape(source[0]), Role.INPUT, state)
     if x is None:
         produced = prologue.forward(*source, spec.axes.input or (), spec.interpret)
         x = spec.operand(produced, Role.INPUT, state)
@@ -33,6 +34,8 @@ def _backward(spec: Matmul, prologue: Prologue, kept: Any, g: jax.Array) -> Any:
     return prologue.backward(x, gain, dx, spec.axes.input or (), spec.interpret), *others
 
 
-fused_matmul = jax.custom_vjp(lambda *args: _forward(*args)[0], nondiff_argnums=(0, 1))
+fused_matmul = jax.custom_vjp(
+    lambda spec, *args: _forward(spec.forward_only(), *args)[0], nondiff_argnums=(0, 1)
+)
 """`prologue(*source) @ weight`. It takes the arguments of `_forward`."""
 fused_matmul.defvjp(_forward, _backward)

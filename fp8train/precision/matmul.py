@@ -1,9 +1,8 @@
 """The scaled matmul under `Linear`: three dots, their casts and their shardings."""
 
-import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,14 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from fp8train.kernels.cast import Cast
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.rounding import Cast
 from fp8train.numerics.observation import Summary, observe
+from fp8train.precision.casting import Casting
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.prologue import plain_cast
 from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState
 from fp8train.sharding.layout import Axes, constrain
-from fp8train.sharding.manual import vary_alike
+from fp8train.sharding.manual import mesh_axes_of, vary_alike
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
 
@@ -51,9 +50,9 @@ class Matmul:
     probing: bool = True  # see `Recipe.quantize`; False once every scale is known to be set
     contracted: int = 1  # how many of the input's last axes meet the weight's first
     axes: MatmulAxes = MatmulAxes()
-    out_dtype: str | None = None  # by default the recipe's
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
     kernels: Kernels = Kernels.XLA
+    training: bool = True  # whether a backward pass will follow
 
     def __call__(
         self,
@@ -74,23 +73,41 @@ class Matmul:
     def interpret(self) -> bool:
         return self.kernels is Kernels.INTERPRETED
 
+    def forward_only(self) -> "Matmul":
+        return replace(self, training=False)
+
     def by_kernel(
-        self, cast: Callable[..., Cast], role: Role, state: ScaleState
+        self, cast: Callable[[Casting], Cast], shape: tuple[int, ...], role: Role, state: ScaleState
     ) -> Prepared | None:
         """The operand that the kernel `cast` makes; or None, if its scale is not known ahead."""
         scale = self.recipe.known_scale(role, state)
         if scale is None or self.probing or self.kernels is Kernels.XLA:
             return None
         axes = self.axes.of(role)
-        values, amax, counts = cast(scale, FORMATS[role], axes or (), self.interpret)
-        values = constrain(values.astype(self.lowering.value or values.dtype), axes)
+        casting = Casting(scale, FORMATS[role], axes or (), self.interpret, self._lead(shape, role))
+        values, amax, (overflows, underflows), transposed = cast(casting)
+        holder = self.lowering.value or values.dtype
+        values, transposed = jax.tree.map(lambda x: x.astype(holder), (values, transposed))
         size = jnp.float32(values.size)
-        measured = Summary(amax, counts[0], counts[1], size, size * jnp.log2(scale))
-        return Operand(values, 1 / scale), measured
+        measured = Summary(amax, overflows, underflows, size, size * jnp.log2(scale))
+        return Operand(constrain(values, axes), 1 / scale, transposed), measured
+
+    def _lead(self, shape: tuple[int, ...], role: Role) -> int | None:
+        """How many axes make up the tensor's rows; or None, if no kernel should transpose it.
+
+        A tensor that must be gathered crosses the mesh one way only, and XLA transposes it after.
+        """
+        axes = self.axes.of(role)
+        if axes is None or (role is Role.INPUT and not self.training):
+            return None
+        if mesh_axes_of(shape, axes) != mesh_axes_of(shape, _whole(axes)):
+            return None
+        token_axes = len(self.axes.input or ()) - self.contracted
+        return self.contracted if role is Role.WEIGHT else token_axes
 
     def operand(self, x: jax.Array, role: Role, state: ScaleState) -> Prepared:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
-        if prepared := self.by_kernel(functools.partial(plain_cast, x), role, state):
+        if prepared := self.by_kernel(lambda casting: casting.plain(x), x.shape, role, state):
             return prepared
         axes = self.axes.of(role)
         if self.lowering is Lowering.NATIVE and state:
@@ -119,12 +136,14 @@ def forward(
         spec.lowering,
         FORWARD,
         (_gather(xq, Role.INPUT, axes), range(xq.values.ndim - n, xq.values.ndim)),
-        (_gather(wq, Role.WEIGHT, axes), range(n)),
-        spec.out_dtype or spec.recipe.dtype,
+        _by_rows(_gather(wq, Role.WEIGHT, axes), n),
+        spec.recipe.dtype,
         axes.output,
     )
     # The operands are saved in their shards: saving a gathered weight would undo FSDP.
-    return y, (xq, wq, state, [x_seen, w_seen])
+    # And each is saved only the way that the backward pass reads it.
+    kept = xq if xq.transposed is None else xq._replace(values=None)  # type: ignore[arg-type]
+    return y, (kept, wq._replace(transposed=None), state, [x_seen, w_seen])
 
 
 def backward(
@@ -135,7 +154,7 @@ def backward(
     xq, wq, state, seen = residuals
     gq, g_seen = spec.operand(g, Role.GRADIENT, state)
     xq, wq, gq = (_gather(q, role, axes) for q, role in zip((xq, wq, gq), Role, strict=True))
-    rows = xq.values.ndim - n
+    rows = g.ndim - (wq.values.ndim - n)
     dx = _dot(
         spec.lowering,
         INPUT_GRAD,
@@ -145,7 +164,7 @@ def backward(
         axes.input,
     )
     dw = _dot(
-        spec.lowering, WEIGHT_GRAD, (xq, range(rows)), (gq, range(rows)), jnp.float32, axes.weight
+        spec.lowering, WEIGHT_GRAD, _by_rows(xq, rows), _by_rows(gq, rows), jnp.float32, axes.weight
     )
     # All three observations leave here, because remat may run the forward pass twice.
     return dx, dw, None, None if g_seen is None else observe([*seen, g_seen]), None
@@ -158,15 +177,30 @@ def _from_arrays(
     return forward(spec, prepared, ready or spec.operand(weight, Role.WEIGHT, state), state)
 
 
-_matmul = jax.custom_vjp(lambda *args: _from_arrays(*args)[0], nondiff_argnums=(0,))
+_matmul = jax.custom_vjp(
+    lambda spec, *args: _from_arrays(spec.forward_only(), *args)[0], nondiff_argnums=(0,)
+)
 _matmul.defvjp(_from_arrays, backward)
 
 
 def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
     stored = axes.of(role)
-    whole = stored and tuple(None if axis in _GATHERED else axis for axis in stored)
+    if stored is None or operand.transposed is not None:
+        return operand
     with jax.named_scope(f"gather_{role.name.lower()}"):
-        return operand._replace(values=constrain(constrain(operand.values, stored), whole))
+        return operand._replace(values=constrain(constrain(operand.values, stored), _whole(stored)))
+
+
+def _whole(stored: Axes) -> Axes:
+    return tuple(None if axis in _GATHERED else axis for axis in stored)
+
+
+def _by_rows(operand: Operand, lead: int) -> tuple[Operand, range]:
+    """For a dot over the first `lead` axes. An FP8 GEMM needs them last."""
+    if operand.transposed is None:
+        return operand, range(lead)
+    rank = operand.transposed.ndim
+    return Operand(operand.transposed, operand.unscale), range(rank - lead, rank)
 
 
 def _dot(

@@ -6,15 +6,14 @@ happens under the matmul's own custom derivative.
 
 import abc
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from fp8train.kernels import norm, swiglu
-from fp8train.kernels.cast import Cast, cast
-from fp8train.numerics.formats import Format
+from fp8train.kernels.rounding import Cast
+from fp8train.precision.casting import Casting
 from fp8train.sharding.layout import Axes, constrain
 from fp8train.sharding.manual import mesh_axes_of, per_shard
 
@@ -26,10 +25,12 @@ class Prologue(abc.ABC):
     def reference(self, x: jax.Array, gain: Any) -> jax.Array:
         """In plain, differentiable JAX."""
 
+    def shape(self, x: jax.Array) -> tuple[int, ...]:
+        """Of the result."""
+        return x.shape
+
     @abc.abstractmethod
-    def cast(
-        self, x: jax.Array, gain: Any, scale: jax.Array, fmt: Format, axes: Axes, interpret: bool
-    ) -> Cast:
+    def cast(self, x: jax.Array, gain: Any, casting: Casting) -> Cast:
         """The result, quantized and measured by a kernel."""
 
     def forward(self, x: jax.Array, gain: Any, axes: Axes, interpret: bool) -> jax.Array:
@@ -55,18 +56,10 @@ class Norm(Prologue):
             x, gain
         )
 
-    def cast(
-        self,
-        x: jax.Array,
-        gain: jax.Array,
-        scale: jax.Array,
-        fmt: Format,
-        axes: Axes,
-        interpret: bool,
-    ) -> Cast:
-        rows, kernels = (*axes[:-1], None), norm.NormKernels(self.eps, interpret)
-        local = functools.partial(kernels.cast, fmt=fmt)
-        return _cast_each_shard(local, x.shape, rows, (x, rows), (gain, ()), (scale, ()))
+    def cast(self, x: jax.Array, gain: jax.Array, casting: Casting) -> Cast:
+        rows, kernels = (*casting.axes[:-1], None), norm.NormKernels(self.eps, casting.interpret)
+        both = (kernels.cast, kernels.cast_both_ways)
+        return replace(casting, axes=rows).run(both, x.shape, (x, rows), (gain, ()))
 
     def forward(self, x: jax.Array, gain: jax.Array, axes: Axes, interpret: bool) -> jax.Array:
         rows, kernels = (*axes[:-1], None), norm.NormKernels(self.eps, interpret)
@@ -96,35 +89,23 @@ class SwiGLU(Prologue):
     def reference(self, x: jax.Array, gain: None) -> jax.Array:
         return swiglu.reference(x)
 
-    def cast(
-        self, x: jax.Array, gain: None, scale: jax.Array, fmt: Format, axes: Axes, interpret: bool
-    ) -> Cast:
-        local = functools.partial(swiglu.cast, fmt=fmt, interpret=interpret)
-        shape, halves = (*x.shape[:-2], x.shape[-1]), (*axes[:-1], None, axes[-1])
-        return _cast_each_shard(local, shape, axes, (x, halves), (scale, ()))
+    def shape(self, x: jax.Array) -> tuple[int, ...]:
+        return (*x.shape[:-2], x.shape[-1])
+
+    def cast(self, x: jax.Array, gain: None, casting: Casting) -> Cast:
+        both, halves = (swiglu.cast, swiglu.cast_both_ways), _halves(casting.axes)
+        return casting.run(both, self.shape(x), (x, halves), interpret=casting.interpret)
 
     def backward(
         self, x: jax.Array, gain: None, g: jax.Array, axes: Axes, interpret: bool
     ) -> tuple[jax.Array, None]:
-        return swiglu.backward(x, g)[0], None  # XLA makes one pass of this by itself.
+        (dx,) = per_shard(
+            lambda *arrays: (swiglu.backward_kernel(*arrays, interpret=interpret),),
+            [(x, _halves(axes)), (g, axes)],
+            [(x.shape, _halves(axes))],
+        )
+        return dx, None
 
 
-def plain_cast(x: jax.Array, scale: jax.Array, fmt: Format, axes: Axes, interpret: bool) -> Cast:
-    """The kernel for a tensor that has no prologue."""
-    local = functools.partial(cast, fmt=fmt, interpret=interpret)
-    return _cast_each_shard(local, x.shape, axes, (x, axes), (scale, ()))
-
-
-def _cast_each_shard(
-    kernel: Callable[..., Cast],
-    shape: tuple[int, ...],
-    axes: Axes,
-    *arguments: tuple[jax.Array, Axes],
-) -> Cast:
-    split = mesh_axes_of(shape, axes)
-
-    def local(*arrays: jax.Array) -> Cast:
-        values, amax, counts = kernel(*arrays)
-        return values, jax.lax.pmax(amax, split), jax.lax.psum(counts, split)
-
-    return per_shard(local, arguments, [(shape, axes), ((), ()), ((2,), ())])
+def _halves(axes: Axes) -> Axes:
+    return (*axes[:-1], None, *axes[-1:])

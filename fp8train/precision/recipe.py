@@ -39,6 +39,7 @@ class Operand(NamedTuple):
 
     values: jax.Array
     unscale: jax.Array | None = None
+    transposed: jax.Array | None = None  # `values` again, its two groups of axes swapped
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,6 +91,12 @@ def active_layout() -> Layout | None:
     return _active.get()
 
 
+def shard_count(axis: str, size: int) -> int:
+    """Into how many parts the active layout splits a logical axis of this size."""
+    layout = _active.get()
+    return size // layout.sharding((axis,), (size,)).shard_shape((size,))[0] if layout else 1
+
+
 def constrain(x: jax.Array, axes: Axes | None) -> jax.Array:
     """Pin the sharding of `x`. With no active layout, or no axes, the compiler chooses."""
     layout = _active.get()

@@ -33,6 +33,12 @@ def mesh_axes_of(shape: tuple[int, ...], axes: Axes) -> tuple[str, ...]:
     return tuple(jax.tree.leaves(tuple(layout.sharding(axes, shape).spec))) if layout else ()
 
 
+def shard_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
+    """Of one device's part of such an array."""
+    layout = active_layout()
+    return layout.sharding(axes, shape).shard_shape(shape) if layout else shape
+
+
 def vary_alike(*arrays: jax.Array | None) -> list[jax.Array]:
     """Inside `shard_map`, make all arrays vary over the same axes, as `custom_vjp` requires.
 

@@ -26,7 +26,7 @@ def gradients(
         for name, layer in linears(model).items():
             layer.ready = nnx.data(ready.get(name))
         # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
-        share = value_and_grad(lambda model: model.scores(rows)["loss"].mean() / len(batch))
+        share = value_and_grad(lambda model: model.loss(rows, 1 / len(batch)))
         loss, found, observations = share(model)
         grads = named(found, nnx.Param)
         return loss, {n: constrain(grads[n], skeleton.weight_axes[n]) for n in grads}, observations

@@ -9,10 +9,16 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
+from fp8train.analysis.hlo import instructions
 from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.compose import load_config
 from fp8train.kernels import cast, norm, swiglu
+from fp8train.kernels.choice import Kernels
 from fp8train.numerics.formats import E4M3, E5M2
+from fp8train.precision.lowering import Lowering
+from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.sharding.compiler import compiler_options
 from tests import reference
 
 SCALE = np.float32(200)
@@ -35,19 +41,31 @@ def kernels(interpret):
     }
 
 
+def transposing_kernels(interpret):
+    norms, scale = norm.NormKernels(1e-5, interpret), jnp.asarray(SCALE)
+    found = {
+        "cast": lambda x, y: cast.cast_both_ways(x, scale, E4M3, interpret),
+        "norm": lambda x, y: norms.cast_both_ways(x, y[0], scale, E4M3),
+        "swiglu": lambda x, y: swiglu.cast_both_ways(jnp.hstack([x, y]), scale, E4M3, interpret),
+    }
+    return {f"{name} both ways": (f, kernels(interpret)[name][1]) for name, f in found.items()}
+
+
 def arrays(shape):
     rng = np.random.default_rng(0)
     return np.float32(rng.normal(size=(2, *shape)) * 2.0 ** rng.integers(-14, 3, (2, *shape)))
 
 
 def assert_right(name, interpret, shape):
-    kernel, on_paper = kernels(interpret)[name]
+    kernel, on_paper = (kernels(interpret) | transposing_kernels(interpret))[name]
     x, y = arrays(shape)
-    values, amax, counts = jax.device_get(jax.jit(kernel)(x, y))
+    values, amax, counts, transposed = jax.device_get(jax.jit(kernel)(x, y))
     source = on_paper(np.float64(x), np.float64(y))
     want = reference.quantized(source, SCALE, reference.E4M3)
     assert values.dtype == want.dtype
-    assert (values != want).mean() <= (0 if name == "cast" else 1e-4)  # A last bit may tip a tie.
+    assert (values != want).mean() <= (0 if "cast" in name else 1e-4)  # A last bit may tip a tie.
+    if name.endswith("both ways"):
+        np.testing.assert_array_equal(transposed, values.T)
     assert amax == pytest.approx(np.abs(source).max(), rel=1e-5)
     assert counts.tolist() == [(np.abs(source) * SCALE > 448).sum(), (want == 0).sum()]
 
@@ -58,8 +76,21 @@ def test_values_and_statistics(name, shape):
     assert_right(name, True, shape)
 
 
+@pytest.mark.parametrize("name", transposing_kernels(True))
+def test_values_statistics_and_transposed_copy(name):
+    assert_right(name, True, (256, 384))
+
+
+def test_the_gradient_of_swiglu():
+    halves, g = np.moveaxis(arrays((19, 1000)), 0, 1), arrays((19, 1000))[1, ::-1]
+    gate, up = np.float64(halves[:, 0]), np.float64(halves[:, 1])
+    sigmoid = 1 / (1 + np.exp(-gate))
+    want = np.stack([g * up * (sigmoid + gate * sigmoid * (1 - sigmoid)), g * gate * sigmoid], 1)
+    np.testing.assert_allclose(swiglu.backward_kernel(halves, g, True), want, 1e-5, 1e-6)
+
+
 def test_an_infinity_is_not_hidden():
-    values, amax, _ = cast.cast(jnp.float32([[1, np.inf, np.nan]]), jnp.float32(2), E5M2, True)
+    values, amax, *_ = cast.cast(jnp.float32([[1, np.inf, np.nan]]), jnp.float32(2), E5M2, True)
     np.testing.assert_array_equal(np.float32(values), [[2, np.nan, np.nan]])
     assert amax == np.inf
 
@@ -93,8 +124,37 @@ def test_every_kernel_compiles_for_an_h100(cuda_extra, width, dtype, products):
     def every(x, y):
         norms = norm.NormKernels(1e-5, products=products)
         casts = [kernel(x, y) for kernel, _ in kernels(False).values()]
+        casts.append(swiglu.backward_kernel(jnp.stack([x, y], 1), y, False))
         return casts, norms.forward(x, y[0]), norms.backward(x, y[0], y)
 
     placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())
     x = jax.ShapeDtypeStruct((37, width), dtype, sharding=placed)
-    assert jax.jit(every).lower(x, x).compile().as_text().count('target="mosaic_gpu') == 5
+    assert jax.jit(every).lower(x, x).compile().as_text().count('target="mosaic_gpu') == 6
+
+
+def test_an_fp8_layer_on_kernels_has_no_transpose_of_its_own(cuda_extra):
+    """With XLA's casts the same search finds them, so it can fail."""
+    placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())
+    axes = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
+    recipe = DelayedScaling()
+
+    def transposes(choice):
+        matmul = Matmul(recipe, Lowering.NATIVE, probing=False, axes=axes, kernels=choice)
+
+        def passes(x, weight, state):
+            y, pullback = jax.vjp(lambda x, w: matmul(x, w, state), x, weight)
+            return pullback(y)
+
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed),
+            (jnp.ones((256, 128), "bfloat16"), jnp.ones((128, 384)), recipe.init()),
+        )
+        compiled = (
+            jax.jit(passes, compiler_options=compiler_options("gpu")).lower(*shapes).compile()
+        )
+        found = list(instructions(compiled.as_text()))
+        assert sum(x.target.endswith("$f8") for x in found) == 3
+        return [x for x in found if x.opcode == "transpose"]
+
+    assert transposes(Kernels.XLA)
+    assert not transposes(Kernels.PALLAS)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fp8train
+from fp8train.kernels import tiles
 from fp8train.models import attention, loss
 from fp8train.training.gradients import gradients
 from tests.helpers import batch_for, equations, small_program, started
@@ -31,26 +32,29 @@ def assert_close(got, want, tolerance):
 @pytest.mark.parametrize(
     ("settings", "tolerance"), [("precision=fp32 mesh=2x2", 1e-5), ("precision=scalify", 0.1)]
 )
-def test_blocks_of_queries_and_chunks_of_the_vocabulary(monkeypatch, settings, tolerance):
+def test_blocks_of_queries_and_chunks_of_tokens(monkeypatch, settings, tolerance):
     settings = [*settings.split(), "model.layers=1", "model.kv_heads=2", "model.vocab_size=270"]
     whole = small_program(*settings)
     state = whole.init()
     want = results(whole, state)
     monkeypatch.setattr(attention, "BLOCK", 6)
-    monkeypatch.setattr(loss, "CHUNK", 100)
+    monkeypatch.setattr(loss, "CHUNK", 270 * 25)
     cut = small_program(*settings)
     assert_close(results(cut, state), want, tolerance)
 
     jaxpr = jax.make_jaxpr(gradient_function(cut))(state.weights, {}, batch_for(cut)).jaxpr
     shapes = {var.aval.shape for eqn in equations(jaxpr) for var in eqn.outvars}
-    assert (8, 16, 96) in shapes
-    assert not any(shape[-2:] in ((16, 16), (16, 270)) for shape in shapes)
+    logits = [np.prod(shape) for shape in shapes if len(shape) == 3 and shape[-1] == 270]
+    assert max(logits) <= 8 * 16 * 270 / 2
+    assert not any(shape[-2:] == (16, 16) for shape in shapes)
 
 
 @pytest.mark.parametrize(
-    "settings", ["mesh=2x2 accumulate=2", "mesh=1x2 rules=embed_tp model.remat=full"]
+    "settings", ["mesh=2x1 rules=dp accumulate=2", "mesh=2x2 rules=embed_tp model.remat=full"]
 )
-def test_the_kernels_give_the_gradients_and_observations_of_plain_jax(settings):
+def test_the_kernels_give_the_gradients_and_observations_of_plain_jax(monkeypatch, settings):
+    for size, small in (("HEIGHT", 16), ("WIDTH", 16), ("_BAND", 16), ("_STRIP", 16)):
+        monkeypatch.setattr(tiles, size, small)  # so that what is not gathered is cast both ways
     settings = [*settings.split(), "precision.dtype=float32", "model.layers=1"]
     plain, fused = (small_program(*settings, f"kernels={kernels}") for kernels in ("xla", "pallas"))
     state = started(fused)

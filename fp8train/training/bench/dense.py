@@ -9,11 +9,12 @@ from flax.linen import fp8_ops
 from jax.sharding import Mesh
 
 from fp8train.analysis.memory import peak_bytes
-from fp8train.config.schema import Rules
+from fp8train.config.schema import Config, Rules
+from fp8train.kernels.choice import Kernels
 from fp8train.numerics import observation
 from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul, MatmulAxes
-from fp8train.precision.recipe import Recipe, Role
+from fp8train.precision.recipe import Role, build_recipe
 from fp8train.sharding.compiler import compiler_options
 from fp8train.sharding.devices import has_fp8_units
 from fp8train.sharding.layout import Layout, constrain
@@ -24,7 +25,7 @@ _RULES = Rules(batch=("data",), hidden=("data",), mlp=("model",))
 _AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
 
 
-def dense_contenders(recipes: dict[str, Recipe], mesh: Mesh, dim: int) -> dict[str, Contender]:
+def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[str, Contender]:
     layout, device = Layout(mesh, _RULES), mesh.devices.flat[0]
     emulated = not has_fp8_units(device)
 
@@ -46,9 +47,12 @@ def dense_contenders(recipes: dict[str, Recipe], mesh: Mesh, dim: int) -> dict[s
         return Contender(lambda: compiled(state, *inputs), peak_bytes(compiled), fp8 and emulated)
 
     contenders = {}
-    for name, recipe in recipes.items():
+    for name, config in configs.items():
+        recipe = build_recipe(config.precision)
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
-        passes, state = _passes(recipe, Lowering.for_device(device)), recipe.init()
+        chosen = Kernels.choose(config.kernels, device) if recipe.allows_kernels else Kernels.XLA
+        matmul = Matmul(recipe, Lowering.for_device(device), False, axes=_AXES, kernels=chosen)
+        passes, state = _passes(matmul), recipe.init()
         if state:
             state = jit(passes)(state, *inputs)[-1]
         contenders[name] = contender(recipe.wrap(passes), state, inputs, recipe.fp8)
@@ -69,13 +73,11 @@ def dense_contenders(recipes: dict[str, Recipe], mesh: Mesh, dim: int) -> dict[s
     return contenders
 
 
-def _passes(recipe: Recipe, lowering: Lowering) -> Callable[..., Any]:
-    matmul = Matmul(recipe, lowering, probing=False, axes=_AXES)
-
+def _passes(matmul: Matmul) -> Callable[..., Any]:
     def passes(state: Any, x: jax.Array, weight: jax.Array, g: jax.Array) -> Any:
         probe = jnp.zeros((len(Role), observation.SIZE)) if state else None
         y, pullback = jax.vjp(lambda x, w, probe: matmul(x, w, state, probe), x, weight, probe)
         dx, dweight, seen = pullback(g)
-        return y, dx, dweight, recipe.update(state, seen)
+        return y, dx, dweight, matmul.recipe.update(state, seen)
 
     return passes

@@ -16,11 +16,13 @@ from fp8train.training.bench.whole_step import step_contenders
 
 def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> dict[str, Any]:
     """Time configs that differ only in their recipe: the step, or with `dim` one dense layer."""
-    recipes = {name: build_recipe(config.precision) for name, config in configs.items()}
+    for config in configs.values():
+        build_recipe(config.precision)  # A bad setting is refused before any compile.
     first = next(iter(configs.values()))
     mesh = local_mesh(first.mesh_shape)
     if dim:
-        contenders, flops, tokens = dense_contenders(recipes, mesh, dim), 6.0 * dim**3, dim
+        contenders = dense_contenders(configs, mesh, dim)
+        flops, tokens = 6.0 * dim**3, dim
     else:
         size = first.model.vocab_size if hasattr(first.model, "vocab_size") else 1
         size = size or load_tokenizer(first.data.tokenizer).size
@@ -38,10 +40,12 @@ def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> di
     kind, hardware = mesh.devices.flat[0].device_kind, first.hardware
     tflops = hardware.bf16_tflops if kind.startswith(hardware.name) else None
     peak = tflops * 1e12 * mesh.size if tflops else None
+    # One layer takes a GPU so little time that the host's wait for it would count.
+    burst = 10 if dim and mesh.devices.flat[0].platform == "gpu" else 1
     return {
         "device": kind,
         "mesh": "x".join(map(str, mesh.axis_sizes)),
         "jax": jax.__version__,
         "flops": flops,
-        "results": compare(contenders, rounds, tokens=tokens, flops=flops, peak=peak),
+        "results": compare(contenders, rounds, tokens=tokens, flops=flops, peak=peak, burst=burst),
     }

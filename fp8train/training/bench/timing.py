@@ -18,14 +18,18 @@ class Contender:
     emulated: bool = False
 
 
-def interleave(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, np.ndarray]:
-    """Each function's seconds in each round."""
+def interleave(
+    runs: Mapping[str, Callable[[], Any]], rounds: int, burst: int = 1
+) -> dict[str, np.ndarray]:
+    """Each function's seconds a call, in each round. A `burst` of calls hides the host's delay."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(_WARM_UP_ROUNDS + rounds):
         for name, run in runs.items():
             start = time.perf_counter()
+            for _ in range(burst - 1):
+                run()
             jax.block_until_ready(run())
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append((time.perf_counter() - start) / burst)
     return {name: np.array(times[_WARM_UP_ROUNDS:]) for name, times in seconds.items()}
 
 
@@ -36,9 +40,11 @@ def compare(
     tokens: int,
     flops: float,
     peak: float | None,
+    burst: int = 1,
 ) -> list[dict[str, Any]]:
     """One result for each contender. `peak` is all devices' FLOP/s, if it is known."""
-    seconds = interleave({name: contender.run for name, contender in contenders.items()}, rounds)
+    runs = {name: contender.run for name, contender in contenders.items()}
+    seconds = interleave(runs, rounds, burst)
     results = []
     for name, times in seconds.items():
         low, median, high = map(float, np.percentile(times, [25, 50, 75]))

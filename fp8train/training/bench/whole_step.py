@@ -46,19 +46,23 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
 def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:
     model = program.config.model
     classes = model.classes if isinstance(model, MLPConfig) else model.vocab_size
-    rows = np.random.default_rng(0).integers(classes or 1, size=program.batch_shape.shape)
-    batch, window = program.place(rows.astype(np.int32)), program.empty_window()
+    rng, window = np.random.default_rng(0), program.empty_window()
+
+    def batch() -> jax.Array:
+        """New each time: one batch is soon learnt, and a GPU multiplies tiny gradients faster."""
+        return program.place(rng.integers(classes or 1, size=program.batch_shape.shape, dtype="i4"))
+
     kind = str(jax.tree.map(lambda x: x.dtype, program.state_shapes[:2]))
     if kind not in shared:
         shared[kind] = program.init()[:2]
     own = program.jit(lambda: program.new_state()[2:], out_shardings=program.layout.replicated)()
     state = TrainState._make((*shared[kind], *own))
     if not is_calibrated(state):
-        own = (program.calibrate(state, batch), state.counters)
+        own = (program.calibrate(state, batch()), state.counters)
 
     def run() -> Any:
         nonlocal own, window
-        after, window, _ = step(TrainState._make((*shared[kind], *own)), window, batch)
+        after, window, _ = step(TrainState._make((*shared[kind], *own)), window, batch())
         shared[kind], own = after[:2], after[2:]
         return after
 
