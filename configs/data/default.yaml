@@ -10,5 +10,7 @@ revision: null
 sources: {}
 
 tokenizer: bytes  # or a Hugging Face tokenizer: a Hub name, a folder or a tokenizer.json
+pack: null  # whole documents in a row, each attending to itself; null: if there are conversations
+chat_template: null  # a Jinja file, or "default"; null: the tokenizer's own, if it has one
 val_fraction: null  # null holds out the last 1%, and at least one row
 cache_dir: null  # null: ~/.cache/fp8train

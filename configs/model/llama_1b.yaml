@@ -1,4 +1,8 @@
 # The sizes and vocabulary of Llama 3.2 1B.
+defaults:
+  - tiny
+  - _self_
+
 layers: 16
 width: 2048
 heads: 32

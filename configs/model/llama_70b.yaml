@@ -1,4 +1,8 @@
 # The sizes and vocabulary of Llama 3 70B.
+defaults:
+  - tiny
+  - _self_
+
 layers: 80
 width: 8192
 heads: 64

@@ -1,4 +1,8 @@
 # The sizes and vocabulary of Llama 3 8B.
+defaults:
+  - tiny
+  - _self_
+
 layers: 32
 width: 4096
 heads: 32

@@ -18,6 +18,8 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """One line for each key whose value differs.
 
+    A key that one side lacks, as an earlier release's files do, stands for a feature that is off.
+
     >>> changes({"model": {"width": 128, "heads": 4}}, {"model": {"width": 256, "heads": 4}})
     ['model.width: 128 -> 256']
     """
@@ -26,8 +28,14 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     def show(value: Any) -> str:
         return "null" if value is None else str(value)
 
+    def differs(key: str) -> bool:
+        if key in before and key in after:
+            return before[key] != after[key]
+        only = before.get(key, after.get(key))
+        return not (only is None or only is False or only == [])
+
     return [
         f"{key}: {show(before.get(key))} -> {show(after.get(key))}"
         for key in before | after
-        if before.get(key) != after.get(key)
+        if differs(key)
     ]

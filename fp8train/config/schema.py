@@ -8,67 +8,12 @@ from typing import Any, Literal
 
 from fp8train.config.changes import changes
 from fp8train.config.hardware import Hardware
+from fp8train.config.model import MLPConfig, ModelConfig
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
 from fp8train.errors import UsageError
 
 KernelChoice = Literal["auto", "pallas", "xla"]
 MeshAxes = tuple[Literal["data", "model"], ...]
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    layers: Count
-    width: Count
-    heads: Count
-    kv_heads: Count | None = None
-    head_dim: Count | None = None
-    mlp_width: Count | None = None
-    vocab_size: Count | None = None
-    tie_embeddings: bool = False
-    rope_theta: Positive = 10_000.0
-    norm_eps: Positive = 1e-5
-    remat: Literal["none", "dots", "full"] = "none"
-
-    def __post_init__(self) -> None:
-        if self.kv_heads and self.heads % self.kv_heads:
-            divisors = [n for n in range(1, min(self.heads, 1024) + 1) if self.heads % n == 0]
-            raise UsageError(
-                f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
-                f"Use one of {', '.join(map(str, divisors))}."
-            )
-        if self.head_dim is None and self.width < 2 * self.heads:
-            raise UsageError(
-                f"model.width={self.width} leaves under 2 features for each of "
-                f"model.heads={self.heads}. Use fewer heads, or set model.head_dim."
-            )
-
-    def resolved(self, tokenizer_size: int) -> "ModelConfig":
-        """This model with every size filled in."""
-        if self.vocab_size and self.vocab_size < tokenizer_size:
-            raise UsageError(
-                f"model.vocab_size={self.vocab_size} is too small for the tokenizer's "
-                f"{tokenizer_size} tokens. Raise it, or pass model.vocab_size=null."
-            )
-        return replace(
-            self,
-            kv_heads=self.kv_heads or self.heads,
-            head_dim=self.head_dim or self.width // self.heads,
-            mlp_width=self.mlp_width or -(-self.width // 12) * 32,
-            vocab_size=self.vocab_size or tokenizer_size,
-        )
-
-
-@dataclass(frozen=True)
-class MLPConfig:
-    kind: Literal["mlp"]
-    layers: Count
-    width: Count
-    features: Count = 784
-    classes: Count = 10
-    init_std: Positive = 0.1
-
-    def resolved(self, tokenizer_size: int) -> "MLPConfig":
-        return self
 
 
 @dataclass(frozen=True)
@@ -106,6 +51,8 @@ class DataConfig(Source):
     tokenizer: str = "bytes"
     val_fraction: Share | None = None
     cache_dir: str | None = None
+    pack: bool | None = None  # by default, if a source holds conversations
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         for key in ("path", "val_path", "subset", "split", "revision"):

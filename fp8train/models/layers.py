@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from fp8train.config.model import RopeScaling
 from fp8train.precision.prologue import Norm
 
 
@@ -17,15 +18,31 @@ class RMSNorm(nnx.Module):
         return self.prologue.reference(x, self.weight[...])
 
 
-def rope(x: Float[Array, "batch seq *heads dim"], theta: float) -> Array:
+def rope(
+    x: Float[Array, "batch seq *heads dim"],
+    theta: float,
+    scaling: RopeScaling | None = None,
+    positions: Int[Array, "batch seq"] | None = None,
+) -> Array:
     """Rotate feature i with feature i + dim // 2, as Hugging Face's Llama does.
 
     The last feature of an odd `dim` has no partner, and passes through.
     """
-    length, half = x.shape[1], x.shape[-1] // 2
-    frequencies = jnp.asarray(theta ** (-np.arange(half) / max(half, 1)), jnp.float32)
-    angles = jnp.outer(jnp.arange(length, dtype=jnp.float32), frequencies)
-    angles = angles.reshape(1, length, *(1,) * (x.ndim - 3), half)
+    half = x.shape[-1] // 2
+    positions = jnp.arange(x.shape[1])[None] if positions is None else positions
+    frequencies = jnp.asarray(_frequencies(half, theta, scaling), jnp.float32)
+    angles = jnp.outer(positions.astype(jnp.float32), frequencies)
+    angles = angles.reshape(*positions.shape, *(1,) * (x.ndim - 3), half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
+
+
+def _frequencies(count: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:
+    """In radians a token."""
+    plain = theta ** (-np.arange(count) / max(count, 1))
+    if scaling is None:
+        return plain
+    turns = scaling.original_context * plain / (2 * np.pi)
+    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+    return plain * (kept + (1 - kept) / scaling.factor)

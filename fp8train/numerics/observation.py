@@ -84,6 +84,11 @@ def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:
     return jnp.concatenate([tally.astype(jnp.float32), *counts], axis=-1)
 
 
+def discount(shares: Float[Array, "tensors"]) -> Float[Array, "tensors size"]:
+    """The factors that take padding's zeros out of the counts, given each tensor's real share."""
+    return jnp.where(jnp.arange(SIZE)[None] >= SIZE - 2, shares[:, None], 1)
+
+
 def summarize(observations: Float[Array, "... size"]) -> Summary:
     """Read an observation, or any sum of them. The amax comes back rounded up to its bin."""
     bins = lax.broadcasted_iota(jnp.int32, (*observations.shape[:-1], BINS), observations.ndim - 1)

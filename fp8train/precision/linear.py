@@ -80,11 +80,24 @@ class Linear(nnx.Module):
         self.probe = nnx.data(Probe(zeros) if self.recipe.fp8 else None)
 
     def __call__(
-        self, x: jax.Array, prologue: Prologue | None = None, gain: jax.Array | None = None
+        self,
+        x: jax.Array,
+        prologue: Prologue | None = None,
+        gain: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
     ) -> jax.Array:
-        """The trainer's models pass the input's producer as `prologue`, with its weight."""
+        """The trainer's models pass the input's producer as `prologue`, with its weight.
+
+        `mask` spans the input's first axes, and is False for padding. Those rows come out as zeros,
+        and reach no scale, statistic or gradient.
+        """
         matmul = self._matmul()
         probe = None if self.probe is None else self.probe[...]
+        x = _blank(x, mask)  # Each prologue turns a row of zeros into zeros.
+        if probe is not None and mask is not None:
+            shares = jnp.where(jnp.arange(len(Role)) == Role.WEIGHT, 1, mask.mean(dtype="float32"))
+            probe *= observation.discount(shares)
         own = (self.kernel[...], self.scale_state(), probe, self.ready)
         if prologue and self.kernels is not Kernels.XLA:
             y = fused_matmul(matmul, prologue, (x, gain), *own)
@@ -95,7 +108,7 @@ class Linear(nnx.Module):
             y = matmul(x, *own)
         if self.bias is not None:
             y += jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
-        return y
+        return _blank(y, mask)
 
     def scale_state(self) -> dict[str, jax.Array]:
         """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
@@ -122,6 +135,10 @@ class Linear(nnx.Module):
             wide_weight=self.wide_weight,
             kernels=self.kernels,
         )
+
+
+def _blank(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    return x if mask is None else jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0)
 
 
 def _shape(features: int | Sequence[int]) -> tuple[int, ...]:

@@ -4,13 +4,15 @@ import contextlib
 import contextvars
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fp8train.config.schema import Rules
 from fp8train.errors import UsageError
+from fp8train.sharding.compiler import compiler_options
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,11 @@ class Layout:
             yield
         finally:
             _active.reset(token)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit` under this layout, with the compiler options of its devices."""
+        chosen = compiler_options(self.mesh.devices.flat[0].platform)
+        return jax.jit(self.active()(function), compiler_options=chosen, **options)
 
     def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
         """As many of the axis's mesh axes as divide `size`."""

@@ -5,9 +5,10 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from fp8train.models.packed import scored_share
+from fp8train.models.skeleton import Arrays, Skeleton, named
 from fp8train.precision.scales import Observations, linears, value_and_grad
 from fp8train.sharding.layout import constrain
-from fp8train.training.state import Arrays, Skeleton, named
 
 Batch = Int[Array, "microbatches rows length"]
 
@@ -16,6 +17,8 @@ def gradients(
     skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, *, probing: bool
 ) -> tuple[Float[Array, ""], Arrays, Observations]:
     """The mean loss, its gradients in the weights' shards, and the summed observations."""
+    # Each target weighs the same, whichever microbatch it is in.
+    parts = len(batch) * (scored_share(batch) if skeleton.packed else 1)
     ready = {}
     if len(batch) > 1:  # Each weight is quantized once a step, not once a microbatch.
         layers = linears(skeleton.assemble(weights, scales, probing=probing))
@@ -26,7 +29,7 @@ def gradients(
         for name, layer in linears(model).items():
             layer.ready = nnx.data(ready.get(name))
         # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
-        share = value_and_grad(lambda model: model.loss(rows, 1 / len(batch)))
+        share = value_and_grad(lambda model: model.loss(rows, 1 / parts))
         loss, found, observations = share(model)
         grads = named(found, nnx.Param)
         return loss, {n: constrain(grads[n], skeleton.weight_axes[n]) for n in grads}, observations

@@ -16,6 +16,7 @@ from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
 from fp8train.models.attention import cudnn_compiles
 from fp8train.models.mlp import MLP
+from fp8train.models.skeleton import Arrays, Skeleton, named
 from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.precision.linear import Scales
@@ -25,11 +26,10 @@ from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, update_scales
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
-from fp8train.sharding.compiler import compiler_options
 from fp8train.sharding.layout import Layout
 from fp8train.training.gradients import Batch, gradients
 from fp8train.training.optimizer import apply_gradients, direction, learning_rate
-from fp8train.training.state import Arrays, Counters, Skeleton, TrainState, named
+from fp8train.training.state import Counters, TrainState
 
 Window = dict[str, Summary]
 """Each layer's observations since the last logged step, so that no overflow goes unseen."""
@@ -81,11 +81,7 @@ class Program:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` under this program's layout and compiler options."""
-        return jax.jit(
-            self.layout.active()(function),
-            compiler_options=compiler_options(self.device.platform),
-            **options,
-        )
+        return self.layout.jit(function, **options)
 
     def lower_step(self) -> jax.stages.Lowered:
         return self.step.lower(self.state_shapes, self.window_shapes(), self.batch_shape)
@@ -135,8 +131,10 @@ class Program:
         if isinstance(model, MLPConfig) or not self.recipe.allows_kernels:
             return False
         assert model.kv_heads and model.head_dim
-        shape = (self.config.seq_len, model.heads // model.kv_heads, model.head_dim)
-        return cudnn_compiles(self.device, *shape, self.recipe.dtype)
+        length = self.config.seq_len
+        shape = (length, model.heads // model.kv_heads, model.head_dim)
+        masked = bool(self.config.data.pack) or min(model.reaches(length)) < length - 1
+        return cudnn_compiles(self.device, *shape, self.recipe.dtype, masked=masked)
 
     def _skeleton(self, recipe: Recipe) -> Skeleton:
         settings = {"lowering": self.lowering, "kernels": self.kernels, "cudnn": self.cudnn}
@@ -148,7 +146,7 @@ class Program:
             return MLP(model, recipe, key)
         # On one CPU device a loop's buffers cost a sixth of the step. A few layers compile fast.
         unroll = self.device.platform == "cpu" and self.layout.mesh.size == 1 and model.layers <= 6
-        return Transformer(model, recipe, key, unroll=unroll)
+        return Transformer(model, recipe, key, unroll=unroll, packed=bool(self.config.data.pack))
 
     def _state_shapes(self) -> TrainState:
         """A weight's moments sit under its name, and are sharded like it. The rest is small."""

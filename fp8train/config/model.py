@@ -1,0 +1,108 @@
+"""The config's `model` section."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fp8train.config.parse import Count, CountOrZero, Positive
+from fp8train.errors import UsageError
+
+Family = Literal["llama", "mistral", "qwen2", "qwen3"]
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's: slow rotations are slowed further by `factor`, and fast ones are kept."""
+
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_context: Count
+
+    def __post_init__(self) -> None:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise UsageError(
+                f"RoPE's high_freq_factor={self.high_freq_factor} must be above its "
+                f"low_freq_factor={self.low_freq_factor}. Llama 3 has 4 and 1."
+            )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: Count
+    width: Count
+    heads: Count
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    mlp_width: Count | None = None
+    vocab_size: Count | None = None
+    tie_embeddings: bool = False
+    rope_theta: Positive = 10_000.0
+    norm_eps: Positive = 1e-5
+    remat: Literal["none", "dots", "full"] = "none"
+    # A checkpoint that lacks one of these keys has the feature off, so each defaults to off.
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    sliding_window: Count | None = None  # the tokens that one attends to, itself included
+    full_attention_layers: tuple[CountOrZero, ...] = ()  # those that ignore the window
+    rope_scaling: RopeScaling | None = None
+    context: Count | None = None  # the longest text that it reads; by default a run's seq_len
+    family: Family | None = None  # what it is exported as; by default the first that fits
+    pretrained: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kv_heads and self.heads % self.kv_heads:
+            divisors = [n for n in range(1, min(self.heads, 1024) + 1) if self.heads % n == 0]
+            raise UsageError(
+                f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
+                f"Use one of {', '.join(map(str, divisors))}."
+            )
+        if self.head_dim is None and self.width < 2 * self.heads:
+            raise UsageError(
+                f"model.width={self.width} leaves under 2 features for each of "
+                f"model.heads={self.heads}. Use fewer heads, or set model.head_dim."
+            )
+        if outside := [n for n in self.full_attention_layers if n >= self.layers]:
+            raise UsageError(
+                f"model.full_attention_layers names layer {outside[0]}, but the layers run from "
+                f"0 to {self.layers - 1}. Drop it."
+            )
+
+    def reaches(self, length: int) -> list[int]:
+        """How many earlier tokens each layer attends to, at most, in a text of `length`."""
+        window = min(self.sliding_window or length, length)
+        full = self.full_attention_layers
+        return [(length if layer in full else window) - 1 for layer in range(self.layers)]
+
+    def resolved(self, tokenizer_size: int) -> "ModelConfig":
+        """This model with every size filled in."""
+        if self.vocab_size and self.vocab_size < tokenizer_size:
+            raise UsageError(
+                f"the tokenizer has {tokenizer_size:,} tokens, but the embedding of "
+                f"{self.pretrained} has only {self.vocab_size:,} rows. Use the tokenizer that it "
+                "was trained with, or resize its embedding first."
+                if self.pretrained
+                else f"model.vocab_size={self.vocab_size} is too small for the tokenizer's "
+                f"{tokenizer_size} tokens. Raise it, or pass model.vocab_size=null."
+            )
+        return replace(
+            self,
+            kv_heads=self.kv_heads or self.heads,
+            head_dim=self.head_dim or self.width // self.heads,
+            mlp_width=self.mlp_width or -(-self.width // 12) * 32,
+            vocab_size=self.vocab_size or tokenizer_size,
+        )
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    kind: Literal["mlp"]
+    layers: Count
+    width: Count
+    features: Count = 784
+    classes: Count = 10
+    init_std: Positive = 0.1
+
+    def resolved(self, tokenizer_size: int) -> "MLPConfig":
+        return self
