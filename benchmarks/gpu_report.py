@@ -19,6 +19,7 @@ import fp8train
 from fp8train.cli.bench import recipe_configs
 from fp8train.cli.reporting import show_notices
 from fp8train.config.compose import load_config
+from fp8train.config.schema import KernelChoice
 from fp8train.kernels import cast, norm, swiglu
 from fp8train.kernels.choice import Kernels
 from fp8train.numerics.formats import E4M3
@@ -29,7 +30,7 @@ from fp8train.training.bench.report import bench
 from fp8train.training.bench.timing import interleave
 from fp8train.training.step import Program
 
-KERNELS = ("xla", "pallas")
+KERNELS: tuple[KernelChoice, ...] = ("xla", "pallas")
 Check = tuple[str, float, float]  # its name, the error, and the most that is right
 
 

@@ -100,7 +100,7 @@ class SwiGLU(Prologue):
         self, x: jax.Array, gain: None, g: jax.Array, axes: Axes, interpret: bool
     ) -> tuple[jax.Array, None]:
         (dx,) = per_shard(
-            lambda *arrays: (swiglu.backward_kernel(*arrays, interpret=interpret),),
+            lambda x, g: (swiglu.backward_kernel(x, g, interpret),),
             [(x, _halves(axes)), (g, axes)],
             [(x.shape, _halves(axes))],
         )
