@@ -4,6 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fp8train.analysis.roofline.api import (
+        on_chip,
+        register_roofline_rule,
+        roofline,
+        roofline_and_grad,
+    )
+    from fp8train.analysis.roofline.cost import Cost
     from fp8train.kernels.rms_norm import rms_norm
     from fp8train.precision.linear import Linear
     from fp8train.precision.recipes.delayed import DelayedScaling
@@ -22,6 +29,7 @@ if TYPE_CHECKING:
     from fp8train.scaled.transform import register_scalify_rule, scalify
 
 __all__ = [
+    "Cost",
     "DelayedScaling",
     "Linear",
     "ScaledArray",
@@ -30,11 +38,15 @@ __all__ = [
     "as_scaled",
     "cast_tree",
     "data_and_scale",
+    "on_chip",
     "print_stats",
+    "register_roofline_rule",
     "register_scalify_rule",
     "rescale_backward",
     "rescale_forward",
     "rms_norm",
+    "roofline",
+    "roofline_and_grad",
     "round_backward",
     "round_forward",
     "scalify",
@@ -44,6 +56,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help`, `prepare` and a mistyped key do not wait for JAX.
 _MODULES = [
+    "analysis.roofline.api",
     "kernels.rms_norm",
     "precision.linear",
     "precision.recipes.delayed",
