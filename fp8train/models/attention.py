@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from fp8train.analysis.paper import PaperDevice, PaperLayout, paper_attention
 from fp8train.precision.lowering import Lowering
-from fp8train.sharding.layout import Axes, constrain
+from fp8train.sharding.layout import Axes, active_layout, constrain
 from fp8train.sharding.manual import per_shard
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,8 @@ def cudnn_attention(q: Queries, k: Keys, v: Keys, reach: Reach = None) -> Querie
     def local(q: Array, k: Array, v: Array, reach: Reach = None) -> tuple[Array]:
         heads, length = jax.lax.collapse(q, 2, 4), q.shape[1]
         mask = None if reach is None else _visible(0, length, length, reach)[:, None]
+        if isinstance(active_layout(), PaperLayout):
+            return (paper_attention(heads, k, v, mask).reshape(q.shape),)
         mixed = jax.nn.dot_product_attention(
             heads, k, v, mask=mask, is_causal=True, implementation="cudnn"
         )
@@ -97,6 +100,8 @@ def cudnn_compiles(
     """Tried, not predicted: it depends on the card, the shape, and JAX's and cuDNN's versions."""
     if device.platform != "gpu" or dtype == "float32":
         return False
+    if isinstance(device, PaperDevice):
+        return device.takes_cudnn(dim)
     placed = jax.NamedSharding(jax.sharding.Mesh([device], "one"), jax.P())
     q = jax.ShapeDtypeStruct((1, length, 1, group, dim), dtype, sharding=placed)
     k = jax.ShapeDtypeStruct((1, length, 1, dim), dtype, sharding=placed)

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from fp8train.analysis.paper import PaperLayout
 from fp8train.config.schema import Config, MLPConfig
 from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
@@ -49,11 +50,11 @@ class Program:
     The mesh's devices pick the lowering. They need not exist: shapes are enough to compile.
     """
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
+    def __init__(self, config: Config, mesh: Mesh | PaperLayout) -> None:
         self.config = config
-        self.layout = layout = Layout(mesh, config.rules)
+        self.layout = layout = mesh if isinstance(mesh, PaperLayout) else Layout(mesh, config.rules)
         layout.check_batch(config.batch_size, config.accumulate)
-        self.device = mesh.devices.flat[0]
+        self.device = mesh.device if isinstance(mesh, PaperLayout) else mesh.devices.flat[0]
         self.recipe = build_recipe(config.precision)
         self.lowering = Lowering.for_device(self.device)
         self.native = self.lowering is Lowering.NATIVE
