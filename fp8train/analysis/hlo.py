@@ -13,6 +13,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)
 _ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
 _CALLEES = re.compile(r"\b(body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
 _FLASH = "__cudnn$fmha"
+_MX = "__cudnn$blockScaledDot"
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -46,7 +47,7 @@ class Instruction:
 
     @property
     def is_matmul(self) -> bool:
-        return self.opcode == "dot" or self.target.startswith(("__cublas$", _FLASH))
+        return self.opcode == "dot" or self.target.startswith(("__cublas$", _FLASH, _MX))
 
     @property
     def flops(self) -> int:
@@ -55,7 +56,9 @@ class Instruction:
             queries = self.operands[0].shape
             dots = 5 if "Backward" in self.target else 2
             return dots * math.prod(queries) * queries[1] * self.runs
-        if self.opcode == "dot":
+        if self.target == _MX:
+            axes = ["-1"]
+        elif self.opcode == "dot":
             axes = _find(r"lhs_contracting_dims=\{(.*?)\}", self.attributes).split(",")
         else:
             axes = json.loads(_find(r'"lhs_contracting_dimensions":(\[.*?\])', self.attributes))

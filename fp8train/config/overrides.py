@@ -36,7 +36,7 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if _TEXT_KEY.fullmatch(key) and not _is_quoted(value):
         several = sweep and not Path(value).expanduser().exists()
         value = ",".join(map(_quote, value.split(",") if several else [value]))
-    if key.startswith("data.sources"):  # The user names the sources, so every key is new.
+    if key.startswith("data.sources") or key == "precision.per_layer":  # No YAML has these keys.
         key = f"++{key}"
     return f"{key}={value}"
 

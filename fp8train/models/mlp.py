@@ -12,6 +12,7 @@ from fp8train.models.loss import cross_entropy
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.recipe import Recipe
+from fp8train.precision.stacks import recipe_map
 from fp8train.scaled.ops import rescale_backward
 
 _AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
@@ -24,6 +25,7 @@ class MLP(nnx.Module):
     def __init__(self, config: MLPConfig, recipe: Recipe, key: jax.Array) -> None:
         rngs, normal = nnx.Rngs(key), nnx.initializers.normal(config.init_std)
         sizes = [config.features, *[config.width] * config.layers, config.classes]
+        recipes = recipe_map(recipe, ["dense"], len(sizes) - 1)["dense"]
         self.dense: nnx.List[Linear] = nnx.List()
         for index, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
             last = index == config.layers
@@ -38,6 +40,7 @@ class MLP(nnx.Module):
                 axes=_LAST_AXES if last else _AXES,
                 rngs=rngs,
             )
+            layer.assign([recipes[index]])
             self.dense.append(layer)
 
     def __call__(self, x: Float[Array, "batch features"]) -> Float[Array, "batch classes"]:

@@ -19,6 +19,7 @@ from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
+from fp8train.precision.stacks import assign, runs
 from fp8train.sharding.layout import Axes, constrain
 
 Stream = Float[Array, "batch seq width"]
@@ -159,6 +160,7 @@ class Transformer(nnx.Module):
         self.layers = nnx.vmap(lambda key: Block(config, recipe, nnx.Rngs(key)))(
             jax.random.split(layers_key, config.layers)
         )
+        assign(self.layers, recipe, config.layers)
         self.final_norm = RMSNorm(config.width, config.norm_eps)
         head = normal(head_key, (config.width, config.vocab_size))
         self.head = nnx.data(
@@ -196,9 +198,15 @@ class Transformer(nnx.Module):
         return self.embedding[...].T if self.head is None else self.head[...]
 
     def _run_layers(self, x: Stream, places: Places) -> Stream:
-        graph, stacked = nnx.split(self.layers)
         limits = self.config.reaches(x.shape[1])
-        windows = jnp.asarray(limits) if min(limits) < x.shape[1] - 1 else None
+        windowed = min(limits) < x.shape[1] - 1
+        for span, stack in runs(self.layers, self.config.layers):
+            windows = jnp.asarray(limits[span.start : span.stop]) if windowed else None
+            x = self._scan(stack, x, places, windows)
+        return x
+
+    def _scan(self, stack: Block, x: Stream, places: Places, windows: Array | None) -> Stream:
+        graph, stacked = nnx.split(stack)
 
         def layer(x: Stream, own: tuple[nnx.State, Array | None]) -> tuple[Stream, None]:
             state, window = own

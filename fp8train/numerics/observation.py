@@ -51,9 +51,16 @@ def amax_of(x: Float[Array, "..."]) -> Float[Array, ""]:
 
 @jax.named_scope(STATISTICS_SCOPE)
 def measure(
-    x: Float[Array, "..."], scale: Float[Array, ""], fmt: Format, *, jointly: bool = False
+    x: Float[Array, "..."],
+    scale: Float[Array, "..."],
+    fmt: Format,
+    *,
+    jointly: bool = False,
+    typical: Float[Array, ""] | None = None,
 ) -> Summary:
     """What quantizing `x` with `scale` does to it. The amax is exact.
+
+    Where `scale` differs between elements, `typical` is the one to report.
 
     `jointly` uses one reduction of three integers. On a CPU that is ten times faster, but across
     GPUs it costs an all-gather for each tensor, where plain reductions share one all-reduce.
@@ -72,7 +79,8 @@ def measure(
     else:
         highest = bits.max(initial=0)
         overflows, underflows = overflow.sum(dtype=jnp.float32), underflow.sum(dtype=jnp.float32)
-    counts = (overflows, underflows, x.size, float(x.size) * jnp.log2(scale))
+    exponent = jnp.log2(scale if typical is None else typical)
+    counts = (overflows, underflows, x.size, float(x.size) * exponent)
     return Summary(_from_bits(highest), *map(jnp.float32, counts))
 
 

@@ -17,7 +17,10 @@ def scale_for(amax: Float[Array, "..."], largest: ArrayLike, margin: int) -> Flo
 
 
 def quantize(
-    x: Float[Array, "*shape"], scale: Float[Array, ""], fmt: Format, holder: DTypeLike | None = None
+    x: Float[Array, "*shape"],
+    scale: Float[Array, "..."],
+    fmt: Format,
+    holder: DTypeLike | None = None,
 ) -> Float[Array, "*shape"]:
     """`x * scale`, rounded to the nearest value of `fmt` and saturated at its largest.
 

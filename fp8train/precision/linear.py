@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from fp8train.kernels.choice import Kernels
@@ -63,6 +64,9 @@ class Linear(nnx.Module):
     ) -> None:
         self.in_shape, out_shape = _shape(in_features), _shape(out_features)
         self.recipe = recipe or DelayedScaling()
+        self.recipes: tuple[Recipe, ...] = ()  # of a stack whose layers differ: each one's
+        self.dtype = self.recipe.dtype
+        self.diagnosing = self.microscaling = False
         self.lowering = Lowering.for_device(jax.devices()[0])
         self.probing = True
         self.kernels = Kernels.XLA
@@ -75,9 +79,9 @@ class Linear(nnx.Module):
         self.kernel = nnx.Param(kernel.reshape(self.in_shape + out_shape), axes=axes.weight)
         bias = nnx.Param(bias_init(rngs.params(), out_shape, jnp.float32)) if use_bias else None
         self.bias = nnx.data(bias)
-        self.scales = nnx.Dict({name: Scales(x) for name, x in self.recipe.init().items()})
-        zeros = jnp.zeros((len(Role), observation.SIZE), jnp.float32)
-        self.probe = nnx.data(Probe(zeros) if self.recipe.fp8 else None)
+        self.scales: nnx.Dict = nnx.Dict()
+        self.probe: Probe | None = nnx.data(None)
+        self._equip(self.recipe)
 
     def __call__(
         self,
@@ -92,7 +96,7 @@ class Linear(nnx.Module):
         `mask` spans the input's first axes, and is False for padding. Those rows come out as zeros,
         and reach no scale, statistic or gradient.
         """
-        matmul = self._matmul()
+        matmul = self.matmul(self.recipe)
         probe = None if self.probe is None else self.probe[...]
         x = _blank(x, mask)  # Each prologue turns a row of zeros into zeros.
         if probe is not None and mask is not None:
@@ -108,7 +112,32 @@ class Linear(nnx.Module):
             y = matmul(x, *own)
         if self.bias is not None:
             y += jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
-        return _blank(y, mask)
+        return _blank(y.astype(self.dtype), mask)
+
+    def assign(self, recipes: Sequence[Recipe]) -> None:
+        """Give each layer of the stack its recipe. The state that it has so far stays."""
+        for recipe in recipes:
+            self._equip(recipe)
+        if len(set(recipes)) == 1:
+            self.recipe = recipes[0]
+        else:
+            self.recipes = tuple(recipes)
+
+    def by_layer(self, depth: int | None = None) -> tuple[Recipe, ...]:
+        """Each stacked layer's recipe."""
+        return self.recipes or (self.recipe,) * (depth or math.prod(self._stack))
+
+    def update(self, observations: jax.Array) -> None:
+        """Once a step. Where a layer's recipe has no use for the state, it is all ones."""
+        state, recipes = self.scale_state(), self.by_layer()
+        new = {name: jnp.ones_like(x) for name, x in state.items()}
+        for recipe in (r for r in dict.fromkeys(recipes) if jax.eval_shape(r.init)):
+            mine = np.reshape([own == recipe for own in recipes], self._stack)
+            for name, x in recipe.update(state, observations).items():
+                rest = tuple(range(mine.ndim, x.ndim))
+                new[name] = x if mine.all() else jnp.where(np.expand_dims(mine, rest), x, new[name])
+        for name, x in new.items():
+            self.scales[name][...] = x
 
     def scale_state(self) -> dict[str, jax.Array]:
         """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
@@ -118,22 +147,38 @@ class Linear(nnx.Module):
         """The kernel as an operand. Set as `ready`, it serves many calls with one quantization."""
 
         def prepare(kernel: jax.Array, state: dict[str, jax.Array]) -> Prepared:
-            return self._matmul().operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
+            return self.matmul(self.recipe).operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
 
-        for _ in range(self.kernel.ndim - self._rank):  # stacked layers
+        for _ in self._stack:
             prepare = jax.vmap(prepare)
         return prepare(self.kernel[...], self.scale_state())
 
-    def _matmul(self) -> Matmul:
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        """The axes of stacked layers."""
+        return self.kernel.shape[: self.kernel.ndim - self._rank]
+
+    def _equip(self, recipe: Recipe) -> None:
+        if not self.scales:
+            for name, x in recipe.init().items():
+                self.scales[name] = Scales(jnp.tile(x, self._stack + (1,) * x.ndim))
+        if recipe.fp8 and self.probe is None:
+            shape = (*self._stack, len(Role), observation.SIZE)
+            self.probe = nnx.data(Probe(jnp.zeros(shape, jnp.float32)))
+
+    def matmul(self, recipe: Recipe) -> Matmul:
+        """How this layer multiplies under `recipe`."""
         contracted = len(self.in_shape)
         return Matmul(
-            self.recipe,
+            recipe,
             self.lowering,
             self.probing,
             contracted,
             self.axes,
             wide_weight=self.wide_weight,
             kernels=self.kernels,
+            microscaling=self.microscaling,
+            diagnosing=self.diagnosing,
         )
 
 

@@ -1,6 +1,5 @@
 """The scaled matmul under `Linear`: three dots, their casts and their shardings."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,18 +7,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.rounding import Cast
+from fp8train.numerics.diagnosis import diagnose
 from fp8train.numerics.observation import Summary, observe
 from fp8train.precision.casting import Casting
+from fp8train.precision.dot import Side, dot, over_columns, over_rows
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState
+from fp8train.precision.microscaling import microscaled_dot
+from fp8train.precision.operand import Operand, Turned
+from fp8train.precision.recipe import Recipe, Role, ScaleState
 from fp8train.sharding.layout import Axes, constrain
 from fp8train.sharding.manual import mesh_axes_of, vary_alike
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
+# These mark each dot that a recipe puts in FP8, so that `verify` can hold it to that.
+FP8_SCOPE, TILED_SCOPE = "in_fp8", "in_fp8_tiles"
 
 # Arrays are stored split along these axes, and gathered along them for a matmul.
 _GATHERED = ("hidden", "sequence", "embed")
@@ -53,6 +57,8 @@ class Matmul:
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
     kernels: Kernels = Kernels.XLA
     training: bool = True  # whether a backward pass will follow
+    microscaling: bool = False  # whether the device has MXFP8 GEMMs
+    diagnosing: bool = False  # the probe then gets diagnoses, in place of observations
 
     def __call__(
         self,
@@ -76,6 +82,18 @@ class Matmul:
     def forward_only(self) -> "Matmul":
         return replace(self, training=False)
 
+    @property
+    def narrow(self) -> bool:
+        """Whether both operands of its dots hold FP8 values."""
+        return self.recipe.fp8 and not self.wide_weight
+
+    @property
+    def native(self) -> bool:
+        """Whether its dots are meant for FP8 tensor cores."""
+        if not self.narrow or self.lowering is not Lowering.NATIVE:
+            return False
+        return not self.recipe.tiled or (self.recipe.microscaled and self.microscaling)
+
     def by_kernel(
         self, cast: Callable[[Casting], Cast], shape: tuple[int, ...], role: Role, state: ScaleState
     ) -> Prepared | None:
@@ -83,45 +101,83 @@ class Matmul:
         scale = self.recipe.known_scale(role, state)
         if scale is None or self.probing or self.kernels is Kernels.XLA:
             return None
-        axes = self.axes.of(role)
-        casting = Casting(scale, FORMATS[role], axes or (), self.interpret, self._lead(shape, role))
-        values, amax, (overflows, underflows), transposed = cast(casting)
-        holder = self.lowering.value or values.dtype
-        values, transposed = jax.tree.map(lambda x: x.astype(holder), (values, transposed))
-        size = jnp.float32(values.size)
-        measured = Summary(amax, overflows, underflows, size, size * jnp.log2(scale))
-        return Operand(constrain(values, axes), 1 / scale, transposed), measured
+        axes, fmt = self.axes.of(role), self.recipe.format(role)
+        lead = self._lead(len(shape), role) if self._transposes(shape, role) else None
+        found = cast(Casting(scale, fmt, axes or (), self.interpret, lead))
+        holder = self.lowering.value or fmt.dtype
+        operand = Operand(constrain(found.values.astype(holder), axes), 1 / scale)
+        if found.transposed is not None:
+            turned = Operand(found.transposed.astype(holder), operand.unscale, Turned())
+            operand = operand._replace(by_rows=turned)
+        size = jnp.float32(found.values.size)
+        return operand, Summary(
+            found.amax, found.counts[0], found.counts[1], size, size * jnp.log2(scale)
+        )
 
-    def _lead(self, shape: tuple[int, ...], role: Role) -> int | None:
-        """How many axes make up the tensor's rows; or None, if no kernel should transpose it.
+    def operand(self, x: jax.Array, role: Role, state: ScaleState, lead: int = 0) -> Prepared:
+        """Quantize `x` where it is stored, so that what crosses the mesh is already narrow.
 
-        A tensor that must be gathered crosses the mesh one way only, and XLA transposes it after.
+        A gradient comes with its `lead`: how many of its axes make up its rows.
         """
-        axes = self.axes.of(role)
-        if axes is None or (role is Role.INPUT and not self.training):
-            return None
-        if mesh_axes_of(shape, axes) != mesh_axes_of(shape, _whole(axes)):
-            return None
-        token_axes = len(self.axes.input or ()) - self.contracted
-        return self.contracted if role is Role.WEIGHT else token_axes
-
-    def operand(self, x: jax.Array, role: Role, state: ScaleState) -> Prepared:
-        """Quantize `x` where it is stored, so that what crosses the mesh is already narrow."""
         if prepared := self.by_kernel(lambda casting: casting.plain(x), x.shape, role, state):
             return prepared
-        axes = self.axes.of(role)
-        if self.lowering is Lowering.NATIVE and state:
+        recipe, axes = self.recipe, self.axes.of(role)
+        if self.lowering is Lowering.NATIVE and recipe.fp8 and recipe.observes_each_step:
             # Both the cast and the statistics read `x`. Left alone, XLA stores it in float32.
             x = lax.optimization_barrier(x)
-        operand, measured = self.recipe.quantize(
-            constrain(x, axes), role, state, lowering=self.lowering, probing=self.probing
+        x, lead = constrain(x, axes), lead if role is Role.GRADIENT else self._lead(x.ndim, role)
+        seen: Any
+        operand, seen = recipe.operand(
+            x, role, state, lead, lowering=self.lowering, probing=self.probing
         )
+        if self.diagnosing and seen is not None:
+            seen = self._diagnose(x, role, operand, seen)
         if self.wide_weight and role is Role.WEIGHT:
-            operand, none = Operand(x), jnp.zeros(())  # It keeps a scale, but is not logged.
-            measured = measured and measured._replace(elements=none, log_scales=none)
-        if self.wide_weight:
-            operand = operand._replace(values=operand.values.astype(self.recipe.dtype))
-        return operand._replace(values=constrain(operand.values, axes)), measured
+            operand, seen = Operand(x.astype(recipe.dtype)), _unlogged(seen)
+        elif self.wide_weight:
+            operand = operand.map(lambda values: values.astype(recipe.dtype))
+        return operand.map(lambda values: constrain(values, axes)), seen
+
+    def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
+        """The pass `name`, whose result is shaped like the tensor of `role`."""
+        dtype = "float32" if role is Role.WEIGHT else self.recipe.dtype
+        axes = self.axes.of(role)
+        promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
+        with jax.named_scope(f"{promise}/{name}"):
+            if self.native and self.recipe.tiled:
+                return constrain(microscaled_dot(left[0], right[0], dtype), axes)
+            return dot(self.lowering, left, right, dtype, axes, fast=name == FORWARD)
+
+    def _lead(self, rank: int, role: Role) -> int:
+        """How many axes make up the tensor's rows. For a gradient, this needs the logical axes."""
+        if role is Role.WEIGHT:
+            return self.contracted
+        return (rank if role is Role.INPUT else len(self.axes.input or ())) - self.contracted
+
+    def _transposes(self, shape: tuple[int, ...], role: Role) -> bool:
+        """A tensor that must be gathered crosses the mesh one way, and XLA transposes it after."""
+        axes = self.axes.of(role)
+        if axes is None or (role is Role.INPUT and not self.training):
+            return False
+        return mesh_axes_of(shape, axes) == mesh_axes_of(shape, _whole(axes))
+
+    def _diagnose(self, x: jax.Array, role: Role, operand: Operand, seen: Summary) -> jax.Array:
+        fmt, scatter = self.recipe.format(role), self.lowering is Lowering.CPU
+        if operand.unscale is None:  # The values carry their scale with them.
+            scale = jnp.exp2(jnp.round(seen.log_scales / seen.elements))
+            return diagnose(x, operand.values, scale, fmt, scatter=scatter)
+        ways = [operand, *[operand.over_rows()] * (operand.by_rows is not None)]
+        found = [
+            diagnose(x, w.restored(), 1 / w.each_unscale(), fmt, scatter=scatter) for w in ways
+        ]
+        return sum(found[1:], found[0])
+
+
+def _unlogged(seen: Any) -> Any:
+    """Of a weight that stays wide. It keeps a scale, and so its amax."""
+    if isinstance(seen, Summary):
+        return seen._replace(elements=jnp.zeros(()), log_scales=jnp.zeros(()))
+    return jax.tree.map(jnp.zeros_like, seen)
 
 
 _Residuals = tuple[Operand, Operand, ScaleState, list[Any]]
@@ -132,42 +188,27 @@ def forward(
 ) -> tuple[jax.Array, _Residuals]:
     axes, n = spec.axes, spec.contracted
     (xq, x_seen), (wq, w_seen) = x, weight
-    y = _dot(
-        spec.lowering,
-        FORWARD,
-        (_gather(xq, Role.INPUT, axes), range(xq.values.ndim - n, xq.values.ndim)),
-        _by_rows(_gather(wq, Role.WEIGHT, axes), n),
-        spec.recipe.dtype,
-        axes.output,
-    )
-    # The operands are saved in their shards: saving a gathered weight would undo FSDP.
-    # And each is saved only the way that the backward pass reads it.
-    kept = xq if xq.transposed is None else xq._replace(values=None)  # type: ignore[arg-type]
-    return y, (kept, wq._replace(transposed=None), state, [x_seen, w_seen])
+    left = over_columns(_gather(xq.over_columns(), Role.INPUT, axes), xq.values.ndim - n)
+    right = over_rows(_gather(wq.over_rows(), Role.WEIGHT, axes), n)
+    y = spec.dot(FORWARD, left, right, Role.GRADIENT)
+    # Each operand is saved only the way that the backward pass reads it, and in its shards: saving
+    # a gathered weight would undo FSDP.
+    return y, (xq.over_rows(), wq.over_columns(), state, [x_seen, w_seen])
 
 
 def backward(
     spec: Matmul, residuals: _Residuals, g: jax.Array
 ) -> tuple[jax.Array, jax.Array, None, jax.Array | None, None]:
     """The gradients of the input, weight, state, probe and ready weight."""
-    axes, n = spec.axes, spec.contracted
     xq, wq, state, seen = residuals
-    gq, g_seen = spec.operand(g, Role.GRADIENT, state)
-    xq, wq, gq = (_gather(q, role, axes) for q, role in zip((xq, wq, gq), Role, strict=True))
-    rows = g.ndim - (wq.values.ndim - n)
-    dx = _dot(
-        spec.lowering,
-        INPUT_GRAD,
-        (gq, range(rows, g.ndim)),
-        (wq, range(n, wq.values.ndim)),
-        spec.recipe.dtype,
-        axes.input,
-    )
-    dw = _dot(
-        spec.lowering, WEIGHT_GRAD, _by_rows(xq, rows), _by_rows(gq, rows), jnp.float32, axes.weight
-    )
+    rows = xq.values.ndim - spec.contracted
+    gq, g_seen = spec.operand(g, Role.GRADIENT, state, rows)
+    xq, wq, gq = (_gather(q, role, spec.axes) for q, role in zip((xq, wq, gq), Role, strict=True))
+    dx = spec.dot(INPUT_GRAD, over_columns(gq, rows), over_columns(wq, spec.contracted), Role.INPUT)
+    dw = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
     # All three observations leave here, because remat may run the forward pass twice.
-    return dx, dw, None, None if g_seen is None else observe([*seen, g_seen]), None
+    join: Any = jnp.stack if spec.diagnosing else observe
+    return dx, dw, None, None if g_seen is None else join([*seen, g_seen]), None
 
 
 def _from_arrays(
@@ -185,45 +226,11 @@ _matmul.defvjp(_from_arrays, backward)
 
 def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
     stored = axes.of(role)
-    if stored is None or operand.transposed is not None:
+    if stored is None:
         return operand
     with jax.named_scope(f"gather_{role.name.lower()}"):
-        return operand._replace(values=constrain(constrain(operand.values, stored), _whole(stored)))
+        return operand.map(lambda values: constrain(constrain(values, stored), _whole(stored)))
 
 
 def _whole(stored: Axes) -> Axes:
     return tuple(None if axis in _GATHERED else axis for axis in stored)
-
-
-def _by_rows(operand: Operand, lead: int) -> tuple[Operand, range]:
-    """For a dot over the first `lead` axes. An FP8 GEMM needs them last."""
-    if operand.transposed is None:
-        return operand, range(lead)
-    rank = operand.transposed.ndim
-    return Operand(operand.transposed, operand.unscale), range(rank - lead, rank)
-
-
-def _dot(
-    lowering: Lowering,
-    name: str,
-    left: tuple[Operand, range],
-    right: tuple[Operand, range],
-    dtype: DTypeLike,
-    axes: Axes | None,
-) -> jax.Array:
-    """A dot on the operands as they are, scaled afterwards: the form that XLA runs in FP8."""
-    (a, a_contracted), (b, b_contracted) = left, right
-    # On FP8 operands DEFAULT is fast, lossy accumulation, which only the forward pass bears.
-    # On float32 operands it is TF32.
-    careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and name != FORWARD)
-    with jax.named_scope(name):
-        y = lax.dot_general(
-            lowering.operand(a.values),
-            lowering.operand(b.values),
-            ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
-            precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
-            preferred_element_type=jnp.float32 if lowering is Lowering.CPU else dtype,
-        ).astype(dtype)
-    y = constrain(y, axes)
-    unscales = [operand.unscale for operand in (a, b) if operand.unscale is not None]
-    return (y.astype(jnp.float32) * math.prod(unscales)).astype(dtype) if unscales else y

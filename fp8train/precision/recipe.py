@@ -5,19 +5,22 @@ import enum
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 
-from fp8train.config.parse import check_fields, parse
+from fp8train.config.parse import Range, check_fields, parse
+from fp8train.config.per_layer import read_rules
 from fp8train.errors import UsageError, suggest
-from fp8train.numerics.formats import E4M3, E5M2
+from fp8train.numerics.formats import E4M3, E5M2, Format
 from fp8train.numerics.observation import Summary
 from fp8train.precision import recipes
 from fp8train.precision.lowering import Lowering
+from fp8train.precision.operand import Operand
 
 WideType = Literal["bfloat16", "float16", "float32"]
+Margin = Annotated[int, Range(lambda n: 0 <= n <= 64, "from 0 to 64")]
 
 ScaleState = dict[str, jax.Array]
 """One `Linear`'s arrays. Each has a `Role` axis, and before that the axes of stacked layers."""
@@ -34,20 +37,15 @@ class Role(enum.IntEnum):
 FORMATS = {Role.INPUT: E4M3, Role.WEIGHT: E4M3, Role.GRADIENT: E5M2}
 
 
-class Operand(NamedTuple):
-    """A tensor as a matmul takes it: `values * unscale` approximates the original."""
-
-    values: jax.Array
-    unscale: jax.Array | None = None
-    transposed: jax.Array | None = None  # `values` again, its two groups of axes swapped
-
-
 @dataclass(frozen=True, kw_only=True)
 class Recipe(abc.ABC):
     """How a model's projections are computed. The fields are the keys of its YAML file."""
 
     dtype: WideType = "bfloat16"  # of activations, and of the matmuls that stay wide
+    per_layer: Any = ()  # pairs of a `Selection` and its recipe, which a model's stack applies
     fp8: ClassVar[bool] = False  # whether the operands are FP8 values
+    tiled: ClassVar[bool] = False  # whether scales vary within a tensor: plain FP8 GEMMs take none
+    microscaled: ClassVar[bool] = False  # whether they are those of MXFP8 GEMMs
     observes_each_step: ClassVar[bool] = True  # or only in a pass of its own, at logged steps
     allows_kernels: ClassVar[bool] = True  # False if `wrap` must see every operation
 
@@ -62,6 +60,20 @@ class Recipe(abc.ABC):
 
         `probing` marks a pass that may pay for a look at `x` first: calibration, or statistics.
         """
+
+    def operand(
+        self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
+    ) -> tuple[Operand, Summary | None]:
+        """`quantize`, for a recipe that needs to know that the first `lead` axes are the rows."""
+        return self.quantize(x, role, state, **how)
+
+    @property
+    def name(self) -> str:
+        """What the console calls it."""
+        return type(self).__module__.rpartition(".")[2] if self.fp8 else self.dtype
+
+    def format(self, role: Role) -> Format:
+        return FORMATS[role]
 
     def known_scale(self, role: Role, state: ScaleState) -> jax.Array | None:
         """The scale, if it is known before the tensor is: a kernel can then cast as it produces."""
@@ -84,12 +96,27 @@ class Recipe(abc.ABC):
         return weights, moments
 
 
-def build_recipe(section: Mapping[str, Any]) -> Recipe:
-    """The recipe of the config's `precision` section."""
+def build_recipe(section: Mapping[str, Any], key: str = "precision") -> Recipe:
+    """The recipe of a section like the config's `precision`, which stands there at `key`."""
     settings = dict(section)
     name = str(settings.pop("recipe", None))
     known = [module.name for module in pkgutil.iter_modules(recipes.__path__)]
     if name not in known:
-        raise UsageError(f"precision.recipe={name} is not known. {suggest(name, known)}")
+        raise UsageError(f"{key}.recipe={name} is not known. {suggest(name, known)}")
     module = importlib.import_module(f"{recipes.__name__}.{name}")
-    return parse(module.RECIPE, settings, "precision")
+    rules = read_rules(settings.pop("per_layer", None) or [])
+    recipe = parse(module.RECIPE, settings, key)
+    if rules and key != "precision":
+        raise UsageError(f"{key} has rules of its own. List them in precision.per_layer.")
+    built = [(where, build_recipe(own, f"{where.key}.precision")) for where, own in rules]
+    return replace(recipe, per_layer=tuple((w, _beside(recipe, r, w.key)) for w, r in built))
+
+
+def _beside(main: Recipe, own: Recipe, key: str) -> Recipe:
+    """A rule's recipe, as it can run among layers of `main`."""
+    if not own.allows_kernels or (own.fp8 and not main.allows_kernels):
+        raise UsageError(
+            f"{key} cannot work: scalify transforms the whole step, so it is no recipe for a "
+            "layer, and under it a layer can only be made wide. Use precision:bf16 in the rule."
+        )
+    return own if main.allows_kernels else replace(own, dtype=main.dtype)

@@ -50,9 +50,7 @@ def update_scales(model: nnx.Module, observations: Observations) -> None:
     """Update, in place, the scales of each `Linear` in `model`. Call it once a step."""
     layers = linears(model)
     for name, seen in observations.items():
-        layer = layers[name]
-        for key, value in layer.recipe.update(layer.scale_state(), seen).items():
-            layer.scales[key][...] = value
+        layers[name].update(seen)
 
 
 def dotted(path: tuple[Any, ...]) -> str:

@@ -1,15 +1,19 @@
 """What a run is, in words for its first lines and in figures for its summary."""
 
+import collections
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 from fp8train.config.schema import MLPConfig
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.precision.matmul import PASSES
+from fp8train.precision.stacks import spans
 from fp8train.telemetry.console import source_line
 from fp8train.training.step import Program
+from fp8train.training.tensors import place_of
 
 _PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
@@ -33,7 +37,7 @@ def run_facts(program: Program, data: Corpus | Images) -> list[tuple[str, str]]:
         ("devices", f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"),
         ("mesh", f"{program.layout} (data x model)"),
         ("model", size),
-        ("precision", _precision(program)),
+        *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
         *(("data", source_line(source)) for source in data.describe(rows)),
         ("training", f"{config.steps:,} steps of {batch}"),
@@ -45,15 +49,34 @@ def kernels(program: Program) -> str:
     return program.kernels.value + f"; attention in {attention}" * (not program.config.classifies)
 
 
-def _precision(program: Program) -> str:
-    each = len(PASSES) * (1 if program.config.classifies else program.config.model.layers)
-    layers = program.skeleton.linears.values()
-    narrow = sum(program.recipe.fp8 and not layer.wide_weight for layer in layers)
-    count = f"{each * narrow} of {each * len(layers)} projection matmuls in FP8"
-    if not narrow:
-        return f"{count}; all are {program.recipe.dtype}"
-    how = "native" if program.native else "emulated: no speed-up"
-    return f"{count} ({program.config.precision['recipe']}), {how}"
+def _precision(program: Program) -> list[str]:
+    """One line for all, and under rules one for each run of layers that agree."""
+    every = [matmul for site in program.matmuls().values() for matmul in site]
+    narrow = [matmul for matmul in every if matmul.narrow]
+    line = f"{len(PASSES) * len(narrow)} of {len(PASSES) * len(every)} projection matmuls in FP8"
+    if narrow:
+        names = ", ".join(dict.fromkeys(matmul.recipe.name for matmul in narrow))
+        emulated = dict.fromkeys(m.recipe.name for m in narrow if not m.native)
+        some = f"{', '.join(emulated)} " if any(m.native for m in narrow) else ""
+        card = " on this card" if program.native else ""
+        line += f" ({names}), {f'{some}emulated{card}: no speed-up' if emulated else 'native'}"
+    elif not program.recipe.per_layer:
+        line += f"; all are {program.recipe.dtype}"
+    return [line, *(_recipe_map(program) if program.recipe.per_layer else ())]
+
+
+def _recipe_map(program: Program) -> Iterator[str]:
+    layers: dict[int, dict[str, str]] = collections.defaultdict(dict)
+    for name, matmuls in program.matmuls().items():
+        site, first = place_of(name)
+        for layer, matmul in enumerate(matmuls, first):
+            layers[layer][site] = matmul.recipe.name
+    for span in spans([layers[layer] for layer in sorted(layers)]):
+        own = layers[span.start]
+        sites = {name: [site for site in own if own[site] == name] for name in own.values()}
+        parts = [f"{name} for {', '.join(some)}" for name, some in sites.items()]
+        which = f"layers {span.start}-{span[-1]}" if len(span) > 1 else f"layer {span.start}"
+        yield f"{which}: {'; '.join(parts if len(sites) > 1 else sites)}"
 
 
 def environment(program: Program) -> dict[str, Any]:
@@ -63,7 +86,8 @@ def environment(program: Program) -> dict[str, Any]:
         except importlib.metadata.PackageNotFoundError:  # a checkout that is not installed
             return None
 
-    fp8 = "native" if program.native else "emulated"
+    fp8 = "emulated" if program.emulated else "native"
+    narrow = any(matmul.narrow for site in program.matmuls().values() for matmul in site)
     return {
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "devices": {
@@ -71,6 +95,6 @@ def environment(program: Program) -> dict[str, Any]:
             "kind": program.device.device_kind,
             "count": program.layout.mesh.size,
             "mesh": str(program.layout),
-            "fp8": fp8 if program.recipe.fp8 else None,
+            "fp8": fp8 if narrow else None,
         },
     }

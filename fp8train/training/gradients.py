@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 from fp8train.models.packed import scored_share
 from fp8train.models.skeleton import Arrays, Skeleton, named
 from fp8train.precision.scales import Observations, linears, value_and_grad
+from fp8train.precision.stacks import prepare_weights
 from fp8train.sharding.layout import constrain
 
 Batch = Int[Array, "microbatches rows length"]
@@ -22,7 +23,7 @@ def gradients(
     ready = {}
     if len(batch) > 1:  # Each weight is quantized once a step, not once a microbatch.
         layers = linears(skeleton.assemble(weights, scales, probing=probing))
-        ready = {name: layer.prepare_weight() for name, layer in layers.items()}
+        ready = {name: prepare_weights(layer) for name, layer in layers.items()}
 
     def microbatch(rows: jax.Array) -> tuple[jax.Array, Arrays, Observations]:
         model = skeleton.assemble(weights, scales, probing=probing)

@@ -22,6 +22,8 @@ from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.precision.linear import Scales
 from fp8train.precision.lowering import Lowering
+from fp8train.precision.matmul import Matmul
+from fp8train.precision.microscaling import microscaling_compiles
 from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, update_scales
@@ -31,6 +33,7 @@ from fp8train.sharding.layout import Layout
 from fp8train.training.gradients import Batch, gradients
 from fp8train.training.optimizer import apply_gradients, direction, learning_rate
 from fp8train.training.state import Counters, TrainState
+from fp8train.training.tensors import health
 
 Window = dict[str, Summary]
 """Each layer's observations since the last logged step, so that no overflow goes unseen."""
@@ -42,6 +45,7 @@ class Metrics(NamedTuple):
     lr: jax.Array
     skipped: jax.Array
     skipped_in_a_row: jax.Array
+    health: jax.Array  # this step's `training.tensors.health`, for the guard
 
 
 class Program:
@@ -60,6 +64,8 @@ class Program:
         self.native = self.lowering is Lowering.NATIVE
         self.kernels = self._choose_kernels()
         self.cudnn = self._choose_cudnn()
+        recipes = (self.recipe, *(own for _, own in self.recipe.per_layer))
+        self.microscaling = any(r.microscaled for r in recipes) and self._has_microscaling()
         self.skeleton = self._skeleton(self.recipe)
         self.hold = self.recipe.wrap(self.recipe.hold)
         self.step_traces = 0
@@ -78,11 +84,22 @@ class Program:
             self._step, out_shardings=(self.shardings, whole, whole), donate_argnums=(0, 1)
         )
         self._survey = self.jit(self._observe, out_shardings=whole)
+        self.diagnose = self.jit(self._diagnose, out_shardings=whole)
         self.evaluate = self.jit(self._evaluate, out_shardings=whole)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` under this program's layout and compiler options."""
         return self.layout.jit(function, **options)
+
+    def matmuls(self) -> dict[str, list[Matmul]]:
+        """For each `Linear`, how each of its stacked layers multiplies."""
+        layers = self.skeleton.linears.items()
+        return {name: list(map(layer.matmul, layer.by_layer())) for name, layer in layers}
+
+    @property
+    def emulated(self) -> bool:
+        """Whether any dot on FP8 values runs in a wider type."""
+        return any(m.narrow and not m.native for site in self.matmuls().values() for m in site)
 
     def lower_step(self) -> jax.stages.Lowered:
         return self.step.lower(self.state_shapes, self.window_shapes(), self.batch_shape)
@@ -137,8 +154,13 @@ class Program:
         masked = bool(self.config.data.pack) or min(model.reaches(length)) < length - 1
         return cudnn_compiles(self.device, *shape, self.recipe.dtype, masked=masked)
 
-    def _skeleton(self, recipe: Recipe) -> Skeleton:
-        settings = {"lowering": self.lowering, "kernels": self.kernels, "cudnn": self.cudnn}
+    def _has_microscaling(self) -> bool:
+        """On paper no compile can tell, so it is costed as emulated."""
+        return not isinstance(self.layout, PaperLayout) and microscaling_compiles(self.device)
+
+    def _skeleton(self, recipe: Recipe, **settings: Any) -> Skeleton:
+        settings |= {"lowering": self.lowering, "kernels": self.kernels, "cudnn": self.cudnn}
+        settings["microscaling"] = self.microscaling
         return Skeleton(lambda: self._new_model(recipe), **settings)
 
     def _new_model(self, recipe: Recipe) -> nnx.Module:
@@ -168,23 +190,29 @@ class Program:
         update_scales(model, observations)
         return named(model, Scales)
 
-    def _probe(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Observations]:
+    def _probe(
+        self, skeleton: Skeleton, state: TrainState, batch: Batch
+    ) -> tuple[jax.Array, Observations]:
         """The batch's loss and observations, in a pass of their own: the step pays nothing."""
 
         def observe(weights: Arrays, scales: Arrays, batch: Batch) -> Any:
-            loss, _, observations = gradients(self.skeleton, weights, scales, batch, probing=True)
+            loss, _, observations = gradients(skeleton, weights, scales, batch, probing=True)
             return loss, observations
 
         return as_array(self.recipe.wrap(observe)(state.weights, state.scales, batch))
 
     def _calibrate(self, state: TrainState, batch: Batch) -> Arrays:
         """Scales from this batch's own tensors."""
-        loss, observations = self._probe(state, batch)
+        loss, observations = self._probe(self.skeleton, state, batch)
         scales = self._updated_scales(state, observations)
         return optax.tree.where(jnp.isfinite(loss), scales, state.scales)
 
     def _observe(self, state: TrainState, batch: Batch) -> Window:
-        return {name: summarize(x) for name, x in self._probe(state, batch)[1].items()}
+        observations = self._probe(self.skeleton, state, batch)[1]
+        return {name: summarize(x) for name, x in observations.items()}
+
+    def _diagnose(self, state: TrainState, batch: Batch) -> Observations:
+        return self._probe(self._skeleton(self.recipe, diagnosing=True), state, batch)[1]
 
     def _update(
         self, weights: Arrays, moments: Any, scales: Arrays, batch: Batch, rate: jax.Array
@@ -213,11 +241,10 @@ class Program:
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         weights, moments, scales = optax.tree.where(finite, updated, state[:3])
         counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, in_a_row + 1))
-        window = window | {
-            name: window[name].merge(summarize(x)) for name, x in observations.items()
-        }
+        seen = {name: summarize(x) for name, x in observations.items()}
+        window = window | {name: window[name].merge(x) for name, x in seen.items()}
         state = TrainState(weights, moments, scales, counters)
-        return state, window, Metrics(loss, grad_norm, rate, *counters[1:])
+        return state, window, Metrics(loss, grad_norm, rate, *counters[1:], health(seen))
 
     def _evaluate(
         self,

@@ -11,12 +11,14 @@ from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.schema import Config
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.numerics.observation import STATISTICS_SCOPE
-from fp8train.precision.matmul import FORWARD, INPUT_GRAD, PASSES
+from fp8train.precision import microscaling
+from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.training import describe
 from fp8train.training.step import Program
 
-_FP8_GEMM = "__cublas$lt$matmul$f8"
+_FP8_GEMMS = ("__cublas$lt$matmul$f8", microscaling.TARGET)
+_KEPT_WIDE = "the recipe keeps it wide"
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ def verify(config: Config) -> Verification:
 def read_program(program: Program, hlo: str) -> dict[str, Any]:
     """The report on `hlo`, held against what `program`'s recipe promises."""
     found = list(instructions(hlo))
-    layers = {name.removeprefix("layers."): x for name, x in program.skeleton.linears.items()}
-    promised = [site for site, x in layers.items() if program.recipe.fp8 and not x.wide_weight]
+    layers = {name.removeprefix("layers."): x for name, x in program.matmuls().items()}
+    promised = [site for site, stack in layers.items() if any(x.narrow for x in stack)]
     matmuls = _matmuls(program, list(layers), promised, [x for x in found if x.is_matmul])
     in_fp8 = sum(matmul["flops"] for matmul in matmuls if "reason" not in matmul)
     return {
@@ -50,7 +52,7 @@ def read_program(program: Program, hlo: str) -> dict[str, Any]:
         "kernels": describe.kernels(program),
         "matmuls": matmuls,
         "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
-        "failures": [m for m in matmuls if m["site"] in promised and "reason" in m],
+        "failures": [m for m in matmuls if m.get("reason", _KEPT_WIDE) != _KEPT_WIDE],
         "collectives": _collectives([x for x in found if x.collective]),
         "scale_reductions": sum(x.runs for x in found if _ends_a_statistic(x)),
         "memory_bytes": int(program.config.hardware.memory_bytes),
@@ -64,7 +66,7 @@ def _matmuls(
     for matmul in found:
         site, phase = _place(matmul.scope, sites)
         dtype = " x ".join(dict.fromkeys(operand.dtype for operand in matmul.operands[:2]))
-        reason = "" if matmul.target == _FP8_GEMM else _why_wide(program, site in promised)
+        reason = "" if matmul.target in _FP8_GEMMS else _why_wide(program, matmul.scope)
         flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
     # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
     seen = {key[:2] for key in flops} | {("dense.0", INPUT_GRAD)}  # Pixels need no gradient.
@@ -95,15 +97,17 @@ def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     return site, "backward" if ".transpose.jvp" in path else FORWARD
 
 
-def _why_wide(program: Program, promised: bool) -> str:
+def _why_wide(program: Program, scope: str) -> str:
     hardware = program.config.hardware
-    if not promised:
-        return "the recipe keeps it wide"
+    if FP8_SCOPE not in scope:
+        return _KEPT_WIDE
     if not program.native:
         return (
             f"{hardware.name} has no FP8 units (compute capability "
             f"{hardware.compute_capability}; FP8 needs 8.9)"
         )
+    if TILED_SCOPE in scope:
+        return f"emulated on {hardware.name}, where XLA has no FP8 GEMM with these tiles' scales"
     return "XLA widened its operands, and chose no FP8 GEMM"
 
 

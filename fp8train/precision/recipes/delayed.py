@@ -10,7 +10,7 @@ from fp8train.config.parse import Range
 from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState
+from fp8train.precision.recipe import FORMATS, Margin, Operand, Recipe, Role, ScaleState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class DelayedScaling(Recipe):
     """
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"  # float16 cannot hold a scaled product
-    margin: Annotated[int, Range(lambda n: 0 <= n <= 64, "from 0 to 64")] = 0
+    margin: Margin = 0
     history: Annotated[int, Range(lambda n: 1 <= n <= 65_536, "from 1 to 65,536")] = 1024
     fp8: ClassVar[bool] = True
 

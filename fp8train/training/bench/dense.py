@@ -1,6 +1,7 @@
 """One N x N dense layer on N rows, forward and backward, beside Flax's FP8 op."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from fp8train.kernels.choice import Kernels
 from fp8train.numerics import observation
 from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.microscaling import microscaling_compiles
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.sharding.compiler import compiler_options
 from fp8train.sharding.devices import has_fp8_units
@@ -27,7 +29,6 @@ _AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
 
 def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[str, Contender]:
     layout, device = Layout(mesh, _RULES), mesh.devices.flat[0]
-    emulated = not has_fp8_units(device)
 
     def jit(function: Callable[..., Any]) -> Any:
         return jax.jit(
@@ -41,10 +42,10 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
         normal = [jax.random.normal(keys[role], (dim, dim), types[role]) for role in Role]
         return [constrain(normal[role], _AXES.of(role)) for role in Role]
 
-    def contender(passes: Callable[..., Any], state: Any, inputs: Any, fp8: bool) -> Contender:
+    def contender(passes: Callable[..., Any], state: Any, inputs: Any, emulated: bool) -> Contender:
         # Every result is returned, the next scales too, so that XLA can drop none of the work.
         compiled = jit(passes).lower(state, *inputs).compile()
-        return Contender(lambda: compiled(state, *inputs), peak_bytes(compiled), fp8 and emulated)
+        return Contender(lambda: compiled(state, *inputs), peak_bytes(compiled), emulated)
 
     contenders = {}
     for name, config in configs.items():
@@ -52,10 +53,13 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
         chosen = Kernels.choose(config.kernels, device) if recipe.allows_kernels else Kernels.XLA
         matmul = Matmul(recipe, Lowering.for_device(device), False, axes=_AXES, kernels=chosen)
+        matmul = replace(matmul, microscaling=recipe.microscaled and microscaling_compiles(device))
         passes, state = _passes(matmul), recipe.init()
         if state:
             state = jit(passes)(state, *inputs)[-1]
-        contenders[name] = contender(recipe.wrap(passes), state, inputs, recipe.fp8)
+        contenders[name] = contender(
+            recipe.wrap(passes), state, inputs, recipe.fp8 and not matmul.native
+        )
 
     op, axes = fp8_ops.Fp8DirectDotGeneralOp(), (((1,), (0,)), ((), ()))
 
@@ -69,13 +73,17 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
 
     one = jnp.ones((1, 1), jnp.bfloat16)
     scales = op.init(jax.random.key(0), one, one, axes)
-    contenders[FLAX] = contender(flax_passes, scales, jit(lambda: arrays("bfloat16"))(), fp8=True)
+    contenders[FLAX] = contender(
+        flax_passes, scales, jit(lambda: arrays("bfloat16"))(), not has_fp8_units(device)
+    )
     return contenders
 
 
 def _passes(matmul: Matmul) -> Callable[..., Any]:
+    observed = matmul.recipe.fp8 and matmul.recipe.observes_each_step
+
     def passes(state: Any, x: jax.Array, weight: jax.Array, g: jax.Array) -> Any:
-        probe = jnp.zeros((len(Role), observation.SIZE)) if state else None
+        probe = jnp.zeros((len(Role), observation.SIZE)) if observed else None
         y, pullback = jax.vjp(lambda x, w, probe: matmul(x, w, state, probe), x, weight, probe)
         dx, dweight, seen = pullback(g)
         return y, dx, dweight, matmul.recipe.update(state, seen)

@@ -66,4 +66,4 @@ def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, An
         shared[kind], own = after[:2], after[2:]
         return after
 
-    return Contender(run, peak_bytes(step), emulated=program.recipe.fp8 and not program.native)
+    return Contender(run, peak_bytes(step), emulated=program.emulated)

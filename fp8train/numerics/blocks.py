@@ -1,0 +1,70 @@
+"""Scales for each tile of a tensor, which is seen as a matrix."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from fp8train.numerics.formats import Format
+from fp8train.numerics.observation import STATISTICS_SCOPE
+
+_MANTISSA = (1 << 23) - 1
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles of `height` by `width`. The tensor's first `lead` axes make up the matrix's rows.
+
+    A tile is cut short at the matrix's edge. The mesh has no say in where a tile lies.
+    """
+
+    lead: int
+    height: int
+    width: int
+
+    def amax(self, x: Float[Array, "..."]) -> Array:
+        """Each tile's largest magnitude, as float32."""
+        flat, padded, split = self._shapes(x.shape)
+        spare = [(0, full - size) for size, full in zip(flat, padded, strict=True)]
+        tiles = jnp.pad(jnp.abs(x.astype(jnp.float32)).reshape(flat), spare).reshape(split)
+        with jax.named_scope(STATISTICS_SCOPE):
+            return tiles.max(axis=range(1, len(split), 2))
+
+    def spread(self, by_tile: Array, shape: tuple[int, ...]) -> Array:
+        """For each element of a tensor of this shape, its tile's entry."""
+        flat, padded, split = self._shapes(shape)
+        whole = lax.broadcast_in_dim(by_tile, split, range(0, len(split), 2)).reshape(padded)
+        return whole[tuple(map(slice, flat))].reshape(shape)
+
+    def _shapes(self, shape: tuple[int, ...]) -> tuple[list[int], list[int], list[int]]:
+        """With axes merged; padded to whole tiles; and with each axis split into tiles x size."""
+        sides = ((shape[: self.lead], self.height), (shape[self.lead :], self.width))
+        axes = [axis for sizes, tile in sides for axis in _merged(sizes, tile)]
+        split = [n for size, tile in axes for n in (-(-size // tile), tile)]
+        return [size for size, _ in axes], [size + -size % tile for size, tile in axes], split
+
+
+def _merged(sizes: tuple[int, ...], tile: int) -> list[tuple[int, int]]:
+    """Each axis's size and tile. Merging can cost a gather, so only axes that share tiles merge."""
+    kept = max(len(sizes) - 1, 0)
+    while kept and math.prod(sizes[kept:]) % tile:
+        kept -= 1
+    return [(size, 1) for size in sizes[:kept]] + [(math.prod(sizes[kept:]), tile)]
+
+
+def exponent_for(amax: Float[Array, "..."], fmt: Format) -> Array:
+    """The largest k, within ±126, for which amax * 2^k does not overflow. It is 0 for no amax."""
+    bits, top = lax.bitcast_convert_type(amax, jnp.int32), np.float32(fmt.largest).view(np.int32)
+    beyond = ((bits & _MANTISSA) > (top & _MANTISSA)).astype(jnp.int32)
+    exponent = jnp.clip((top >> 23) - (bits >> 23 & 0xFF) - beyond, -126, 126)
+    return jnp.where((amax > 0) & jnp.isfinite(amax), exponent, 0)
+
+
+def power_of_two(exponent: Array) -> Array:
+    """Exact, which `exp2` is not."""
+    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)

@@ -1,0 +1,61 @@
+"""One dot on two operands, in the form that suits their scales and the device."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from fp8train.numerics.blocks import Tiling
+from fp8train.precision.lowering import Lowering
+from fp8train.precision.operand import Operand, Turned
+from fp8train.sharding.layout import Axes, constrain
+
+Side = tuple[Operand, range]
+"""An operand, and the axes of it that a dot contracts."""
+
+
+def over_columns(operand: Operand, lead: int) -> Side:
+    return operand.over_columns(), range(lead, operand.values.ndim)
+
+
+def over_rows(operand: Operand, lead: int) -> Side:
+    operand, rank = operand.over_rows(), operand.values.ndim
+    return operand, range(rank - lead, rank) if isinstance(operand.form, Turned) else range(lead)
+
+
+def dot(
+    lowering: Lowering,
+    left: Side,
+    right: Side,
+    dtype: DTypeLike,
+    axes: Axes | None,
+    *,
+    fast: bool,
+) -> jax.Array:
+    """A dot on the values as they are, scaled afterwards: the form that XLA runs in FP8.
+
+    `fast` allows the tensor cores' lossy accumulation, which only the forward pass bears.
+    """
+    (a, a_contracted), (b, b_contracted) = left, right
+    a, b = _untiled(a, lowering), _untiled(b, lowering)
+    # On float32 operands DEFAULT would be TF32.
+    careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and not fast)
+    y = lax.dot_general(
+        lowering.operand(a.values),
+        lowering.operand(b.values),
+        ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
+        precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
+        preferred_element_type=jnp.float32 if lowering is Lowering.CPU else dtype,
+    ).astype(dtype)
+    y = constrain(y, axes)
+    unscales = [operand.unscale for operand in (a, b) if operand.unscale is not None]
+    return (y.astype(jnp.float32) * math.prod(unscales)).astype(dtype) if unscales else y
+
+
+def _untiled(operand: Operand, lowering: Lowering) -> Operand:
+    """Scales that vary along the contracted axis cannot wait, so the dot runs wide."""
+    if not isinstance(operand.form, Tiling):
+        return operand
+    return Operand(operand.restored().astype(lowering.value or jnp.bfloat16))

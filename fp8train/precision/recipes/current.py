@@ -1,0 +1,41 @@
+"""Current scaling, as NVIDIA's Transformer Engine defines it: the `fp8_current` recipe."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of, measure
+from fp8train.numerics.quantize import quantize, scale_for
+from fp8train.precision.lowering import Lowering
+from fp8train.precision.recipe import Margin, Operand, Recipe, Role, ScaleState
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurrentScaling(Recipe):
+    """Scales each tensor by its format's largest value / its own amax / 2^margin.
+
+    Nothing overflows and there is no state, but each cast waits for a pass over its tensor.
+
+    >>> CurrentScaling().init()
+    {}
+    """
+
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"  # float16 cannot hold a scaled product
+    margin: Margin = 0
+    fp8: ClassVar[bool] = True
+
+    def quantize(
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
+    ) -> tuple[Operand, Summary]:
+        fmt = self.format(role)
+        with jax.named_scope(STATISTICS_SCOPE):
+            amax = amax_of(x)
+        telling = (amax > 0) & jnp.isfinite(amax)
+        scale = jnp.where(telling, scale_for(amax, fmt.largest, self.margin), 1.0)
+        operand = Operand(quantize(x, scale, fmt, lowering.value), 1 / scale)
+        return operand, measure(x, scale, fmt, jointly=lowering is Lowering.CPU)
+
+
+RECIPE = CurrentScaling

@@ -1,0 +1,59 @@
+"""What the recipes with a scale for each tile share."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+
+from fp8train.numerics.blocks import Tiling, exponent_for, power_of_two
+from fp8train.numerics.formats import E4M3, Format
+from fp8train.numerics.observation import Summary, measure
+from fp8train.numerics.quantize import quantize
+from fp8train.precision.lowering import Lowering
+from fp8train.precision.operand import Operand
+from fp8train.precision.recipe import Recipe, Role, ScaleState
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledRecipe(Recipe):
+    """E4M3 throughout. A tile's scale is the largest power of two under which it does not overflow.
+
+    Tiles run along the axis that a dot contracts, so each tensor is quantized twice, both times
+    from its wide values. There is no state.
+    """
+
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"  # Both hold a rounded tensor exactly.
+    fp8: ClassVar[bool] = True
+    tiled: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def tile(self, role: Role) -> tuple[int, int]:
+        """A tile's size across the contracted axis, and along it."""
+
+    def format(self, role: Role) -> Format:
+        return E4M3
+
+    def quantize(
+        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
+    ) -> tuple[Operand, Summary]:
+        """For a dot over the last axis."""
+        return _quantize(x, Tiling(x.ndim - 1, *self.tile(role)), lowering)
+
+    def operand(
+        self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
+    ) -> tuple[Operand, Summary]:
+        across, along = self.tile(role)
+        operand, measured = _quantize(x, Tiling(lead, across, along), how["lowering"])
+        if across == along:
+            return operand, measured
+        by_rows, also = _quantize(x, Tiling(lead, along, across), how["lowering"])
+        return operand._replace(by_rows=by_rows), measured.merge(also)
+
+
+def _quantize(x: jax.Array, tiling: Tiling, lowering: Lowering) -> tuple[Operand, Summary]:
+    exponents = exponent_for(tiling.amax(x), E4M3)
+    scales = tiling.spread(power_of_two(exponents), x.shape)
+    operand = Operand(quantize(x, scales, E4M3, lowering.value), power_of_two(-exponents), tiling)
+    typical = 2.0 ** exponents.astype("float32").mean()
+    return operand, measure(x, scales, E4M3, jointly=lowering is Lowering.CPU, typical=typical)
