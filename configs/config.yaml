@@ -32,6 +32,8 @@ log:
 eval:
   every: null
   max_tokens: 1048576
+  prompt: null  # a text to continue, or to answer, at each evaluation
+  sample_tokens: 64  # at most so many tokens of it
 checkpoint:
   every: null
   keep: 3

@@ -1,7 +1,11 @@
+import importlib.metadata
+import importlib.util
 import logging
 import os
 import tempfile
 from pathlib import Path
+
+import tests.environment  # noqa: F401
 
 # Before JAX loads: the tests run on virtual CPU devices, offline, with caches of their own.
 _scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
@@ -38,12 +42,19 @@ def strict():
 
 @pytest.fixture(scope="session")
 def cuda_extra():
-    import importlib.metadata
-
     try:
         importlib.metadata.version("jax-cuda13-plugin")
     except importlib.metadata.PackageNotFoundError:
         _missing("needs the cuda extra")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """`transformers`. CI has torch on one version of Python, and says so."""
+    if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+        return importlib.import_module("benchmarks.reference")
+    required = os.environ.get("FP8TRAIN_REQUIRE_TORCH")
+    (pytest.fail if required else pytest.skip)("needs the reference extra")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,8 @@ revision: null
 # In place of path: data.sources.NAME.path=... data.sources.NAME.weight=...
 sources: {}
 
-tokenizer: bytes  # or a Hugging Face tokenizer: a Hub name, a folder or a tokenizer.json
+# bytes, or a Hugging Face tokenizer: a Hub name, a folder or a tokenizer.json
+tokenizer: null  # null: that of model.pretrained, or else bytes
 pack: null  # whole documents in a row, each attending to itself; null: if there are conversations
 chat_template: null  # a Jinja file, or "default"; null: the tokenizer's own, if it has one
 val_fraction: null  # null holds out the last 1%, and at least one row

@@ -1,17 +1,61 @@
-"""The arguments shared by the commands that take overrides."""
+"""The arguments that commands share."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from fp8train.config.parse import CountOrZero, convert
 from fp8train.errors import UsageError
 
 
-class Parser(argparse.ArgumentParser):
+class _Command(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"fp8train {command}", description=description)
-        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
-        self.add_argument("--config-dir", metavar="DIR", help="a folder of your own configs")
         self.add_argument("--json", action="store_true", help="print one JSON document")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+class Parser(_Command):
+    """For a command that takes overrides."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(command, description)
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
+        self.add_argument("--config-dir", metavar="DIR", help="a folder of your own configs")
+
+
+class SourceParser(_Command):
+    """For a command that takes a model."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(command, description)
+        self._ranges: dict[str, Any] = {}
+        self.add_argument(
+            "source",
+            metavar="SOURCE",
+            help="a run folder, a Hugging Face model folder or a Hub name",
+        )
+        self.add_number("--step", CountOrZero, None, "a run's checkpoint; by default its last")
+
+    def add_number(self, flag: str, hint: Any, default: float | None, help: str) -> None:
+        """`hint` is one of `config.parse`'s ranges."""
+        kind = hint.__origin__
+        shown = help if default is None else f"{help} (default: {default})"
+        self.add_argument(flag, type=kind, default=default, metavar="NX"[kind is float], help=shown)
+        self._ranges[flag] = hint
+
+    def add_running(self) -> None:
+        """For a command that runs the model."""
+        self.add_argument(
+            "--precision", metavar="NAME", help="as for train; by default a run's own, or else bf16"
+        )
+        self.add_argument(
+            "--mesh", metavar="DATAxMODEL", help='by default all devices are on "model"'
+        )
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        args = self.parse_args(arguments)
+        for flag, hint in self._ranges.items():
+            convert(hint | None, getattr(args, flag[2:].replace("-", "_")), flag)
+        return args

@@ -13,6 +13,9 @@ from fp8train.training.signals import stop_at_once
 COMMANDS = {
     "train": "train a model, or resume the run in run_dir",
     "prepare": "build the token cache, with no accelerator",
+    "generate": "continue or answer prompts, with a run or a Hugging Face model",
+    "eval": "score a run or a Hugging Face model on your data",
+    "export": "write a run as a Hugging Face model folder",
     "bench": "time the step, or one dense layer, in each recipe",
     "plan": "rank the ways to run a config on GPUs that you have yet to rent",
     "verify": "compile the step for a GPU, and list what runs in FP8",
@@ -32,7 +35,7 @@ def _dispatch(arguments: list[str]) -> int:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         print("usage: fp8train COMMAND [KEY=VALUE ...]\n")
-        print("\n".join(f"  {command:<9}{purpose}" for command, purpose in COMMANDS.items()))
+        print("\n".join(f"  {command:<10}{purpose}" for command, purpose in COMMANDS.items()))
         print("\nfp8train COMMAND --help says more.")
         return 0
     if name not in COMMANDS:

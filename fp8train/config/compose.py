@@ -3,7 +3,9 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import hydra
 import yaml
@@ -12,10 +14,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fp8train.config.changes import flatten
+from fp8train.config.model import ModelConfig
 from fp8train.config.overrides import normalize
 from fp8train.config.parse import parse
+from fp8train.config.pretrained import pretrained_model
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError, first_line, suggest
+from fp8train.hub import ModelFiles
 
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -36,7 +41,31 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
 def freeze(composed: DictConfig) -> Config:
     """Validate what Hydra composed. No `DictConfig` travels further."""
     with explain_hydra_errors():
-        return parse(Config, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    data, model = values.get("data"), values.get("model")
+    pretrained = model.get("pretrained") if isinstance(model, dict) else None
+    if isinstance(data, dict) and data.get("tokenizer") is None:
+        data["tokenizer"] = pretrained or "bytes"
+    config = parse(Config, values)
+    if isinstance(config.model, ModelConfig) and config.model.pretrained:
+        return replace(config, model=_as_pretrained(config.model))
+    return config
+
+
+def _as_pretrained(given: ModelConfig) -> ModelConfig:
+    """The model that `given.pretrained` names. A setting that contradicts it is refused."""
+    assert given.pretrained
+    model = replace(pretrained_model(ModelFiles(given.pretrained)), remat=given.remat)
+    defaults = yaml.safe_load((CONFIG_DIR / "model/tiny.yaml").read_bytes())
+    untouched = asdict(parse(ModelConfig, defaults))
+    theirs = asdict(model)
+    for key, value in asdict(given).items():
+        if value not in (untouched[key], theirs[key]):
+            raise UsageError(
+                f"model.{key}={value} cannot apply to model.pretrained={given.pretrained}, which "
+                f"brings its own, {theirs[key]}. Drop model.{key}."
+            )
+    return model
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:

@@ -8,8 +8,9 @@ from fp8train.errors import UsageError
 
 # Keys whose values are the user's own text. Hydra rejects `=`, `,`, `(` and accents unless quoted.
 _TEXT_KEY = re.compile(
-    r"\+{0,2}(run_dir|init_from|mesh|hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
-    r"(path|val_path|text_field|subset|split|revision|tokenizer|cache_dir))"
+    r"\+{0,2}(run_dir|init_from|mesh|model\.pretrained|eval\.prompt|"
+    r"hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
+    r"(path|val_path|text_field|subset|split|revision|tokenizer|chat_template|cache_dir))"
 )
 
 

@@ -132,6 +132,8 @@ class LogConfig:
 class EvalConfig:
     every: Count | None = None
     max_tokens: Count | None = None
+    prompt: str | None = None
+    sample_tokens: Count = 64
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,8 @@ class Config:
                 asdict(self.data),
             )
             keys = [f"data.{line.partition(':')[0]}" for line in text]
-            for key in keys + ["seq_len"] * (self.seq_len != 1):
+            keys += ["seq_len"] * (self.seq_len != 1) + ["eval.prompt"] * bool(self.eval.prompt)
+            for key in keys:
                 raise UsageError(f"{key} is for text, and model=mlp reads images. Drop it.")
 
     @property
@@ -196,15 +199,7 @@ class Config:
     @property
     def mesh_shape(self) -> tuple[int, int] | None:
         """The sizes of "data" and "model", or None to take all devices."""
-        if self.mesh is None:
-            return None
-        match = re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", self.mesh)
-        if not match:
-            raise UsageError(
-                f"mesh={self.mesh} is not DATAxMODEL. Give two counts of 1 or more, such as "
-                "mesh=4x2, or mesh=8x1 for no tensor parallelism."
-            )
-        return int(match[1]), int(match[2])
+        return None if self.mesh is None else parse_mesh(self.mesh)
 
     def resolved(self, *, steps: int, tokenizer_size: int) -> "Config":
         """This config with every default that follows the data or the run's length filled in."""
@@ -222,3 +217,13 @@ class Config:
             eval=replace(self.eval, every=interval(self.eval.every, 5, 50, 1000)),
             checkpoint=replace(self.checkpoint, every=interval(self.checkpoint.every, 5, 50, 1000)),
         )
+
+
+def parse_mesh(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", text)
+    if not match:
+        raise UsageError(
+            f"mesh={text} is not DATAxMODEL. Give two counts of 1 or more, such as "
+            "mesh=4x2, or mesh=8x1 for no tensor parallelism."
+        )
+    return int(match[1]), int(match[2])

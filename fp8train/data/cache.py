@@ -13,9 +13,9 @@ from pathlib import Path
 import filelock
 import numpy as np
 
+from fp8train.data.encoders import Encoder
 from fp8train.data.piece import Piece
 from fp8train.data.reader import Reader
-from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
 from fp8train.files import make_folder, write_atomically
 
@@ -38,6 +38,7 @@ class Manifest:
     shard_tokens: int
     digest: str  # SHA-256 of the tokens: what makes two data sets the same
     written: list[int]  # each shard's modification time, in nanoseconds
+    conversations: int = 0  # among the documents
 
 
 class TokenCache:
@@ -85,9 +86,9 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fp8train")
 
 
-def open_cache(reader: Reader, tokenizer: Tokenizer, root: Path, progress: Progress) -> TokenCache:
-    """The cache of this source under this tokenizer, built first if it is missing or damaged."""
-    key = json.dumps([VERSION, reader.fingerprint(), tokenizer.fingerprint])
+def open_cache(reader: Reader, encoder: Encoder, root: Path, progress: Progress) -> TokenCache:
+    """The cache of this source under this encoder, built first if it is missing or damaged."""
+    key = json.dumps([VERSION, reader.fingerprint(), encoder.fingerprint])
     folder = root / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:24]
     if cache := _try_open(folder):
         return cache
@@ -101,7 +102,7 @@ def open_cache(reader: Reader, tokenizer: Tokenizer, root: Path, progress: Progr
             shutil.rmtree(folder)
         folder.mkdir()
         try:
-            manifest = _build(reader, tokenizer, folder, progress)
+            manifest = _build(reader, encoder, folder, progress)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -116,15 +117,16 @@ def _try_open(folder: Path) -> TokenCache | None:
         return None
 
 
-def _build(reader: Reader, tokenizer: Tokenizer, folder: Path, progress: Progress) -> Manifest:
-    dtype = np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
+def _build(reader: Reader, encoder: Encoder, folder: Path, progress: Progress) -> Manifest:
+    dtype = encoder.dtype.newbyteorder("<")
     digest = hashlib.sha256()
-    tokens = documents = skipped = 0
+    tokens = documents = skipped = conversations = 0
     for batch in _batches(reader.pieces()):
-        with_text = [piece for piece in batch if piece.text]
+        with_text = [piece for piece in batch if piece.characters]
         skipped += len(batch) - len(with_text)
         documents += sum(piece.last for piece in with_text)
-        ids = tokenizer.encode(with_text).astype(dtype, copy=False)
+        conversations += sum(bool(piece.messages) for piece in with_text)
+        ids = encoder.encode(with_text).astype(dtype, copy=False)
         digest.update(ids.data)
         while len(ids):
             index, used = divmod(tokens, SHARD_TOKENS)
@@ -142,7 +144,14 @@ def _build(reader: Reader, tokenizer: Tokenizer, folder: Path, progress: Progres
             os.fsync(shard.fileno())
         written.append(path.stat().st_mtime_ns)
     return Manifest(
-        tokens, documents, skipped, dtype.str, SHARD_TOKENS, digest.hexdigest(), written
+        tokens,
+        documents,
+        skipped,
+        dtype.str,
+        SHARD_TOKENS,
+        digest.hexdigest(),
+        written,
+        conversations,
     )
 
 
@@ -150,7 +159,7 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += len(piece.text) + 64  # A row costs memory even when it is empty.
+        size += piece.characters + 64  # A row costs memory even when it is empty.
         if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

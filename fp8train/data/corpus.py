@@ -1,5 +1,6 @@
 """The sources of a run, cut into rows and addressed by position."""
 
+import bisect
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from fp8train.config.schema import DataConfig, WeightedSource
+from fp8train.data import flags
 from fp8train.data.cache import Progress, TokenCache, default_cache_dir, open_cache
+from fp8train.data.encoders import Documents, Encoder, NeedsPacking, Stream
 from fp8train.data.locate import is_hub_name
 from fp8train.data.reader import Reader
+from fp8train.data.rows import Rows, Span, cut_rows, document_starts, padded_batches
 from fp8train.data.shuffle import shuffled
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
@@ -23,23 +27,6 @@ Position = dict[str, int]
 
 
 @dataclass(frozen=True)
-class Span:
-    """A stretch of a cache. Neighbouring rows share a token, so each is a target once."""
-
-    cache: TokenCache
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def row(self, index: int, seq_len: int) -> np.ndarray:
-        """`seq_len` + 1 tokens, or fewer at the end."""
-        start = self.start + index * seq_len
-        return self.cache.read(start, min(start + seq_len + 1, self.stop))
-
-
-@dataclass(frozen=True)
 class Part:
     """One source of a corpus."""
 
@@ -47,7 +34,12 @@ class Part:
     share: float
     train: Span
     held_out: Span
-    rows: int
+    train_rows: Rows
+    held_out_rows: Rows
+
+    @property
+    def rows(self) -> int:
+        return self.train_rows.whole
 
 
 class Corpus:
@@ -64,33 +56,51 @@ class Corpus:
         if config.val_fraction is not None and all(s.val_path for s in sources.values()):
             log.warning("data.val_fraction has no effect, because val_path is set.")
         # Every path is checked before the first is read.
-        readers = {name: (Reader(s), _val_reader(s)) for name, s in sources.items()}
-        root = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
+        readers = {(name, False): Reader(source) for name, source in sources.items()}
+        readers |= {(name, True): _val_reader(s) for name, s in sources.items() if s.val_path}
+        encoder, opened = open_caches(list(readers.values()), config, tokenizer, progress)
+        caches = dict(zip(readers, opened, strict=True))
+        self.packed = isinstance(encoder, Documents)
+        chat = any(cache.manifest.conversations for cache in opened)
+        self.template = encoder.template if chat and isinstance(encoder, Documents) else None
+        if config.chat_template and not chat:
+            log.warning("data.chat_template has no effect, because no row is a conversation.")
+
         total = sum(source.weight for source in sources.values())
         self.parts: dict[str, Part] = {}
-        for name, (reader, val_reader) in readers.items():
-            cache = open_cache(reader, tokenizer, root, progress)
-            if val_reader:
-                val = open_cache(val_reader, tokenizer, root, progress)
-                train, held_out = Span(cache, 0, len(cache)), Span(val, 0, len(val))
+        for name, source in sources.items():
+            cache, label = caches[name, False], readers[name, False].label
+            if val := caches.get((name, True)):
+                spans = Span(cache, 0, len(cache)), Span(val, 0, len(val))
             else:
-                cut = max(len(cache) - self._tail(len(cache), config.val_fraction), 0)
-                train, held_out = Span(cache, 0, cut), Span(cache, cut, len(cache))
-            if len(train) <= seq_len:
+                cut = self._cut(cache, config.val_fraction)
+                spans = Span(cache, 0, cut), Span(cache, cut, len(cache))
+            labels = label, f"the held-out part of {label}"
+            rows = [
+                cut_rows(span, seq_len, called, packed=self.packed)
+                for span, called in zip(spans, labels, strict=True)
+            ]
+            self.parts[name] = part = Part(label, source.weight / total, *spans, *rows)
+            if not part.rows:
                 raise UsageError(
-                    f"{reader.label} is too short: of its {len(cache):,} tokens, {len(train):,} "
+                    f"{label} is too short: of its {len(cache):,} tokens, {len(part.train):,} "
                     f"are left to train on, and one row of seq_len={seq_len} takes {seq_len + 1}. "
                     "Add text, or lower seq_len or data.val_fraction."
                 )
-            rows = (len(train) - 1) // seq_len
-            self.parts[name] = Part(
-                reader.label, sources[name].weight / total, train, held_out, rows
-            )
 
-    def _tail(self, tokens: int, fraction: float | None) -> int:
+    def _cut(self, cache: TokenCache, fraction: float | None) -> int:
+        """Where the held-out tokens start. No conversation is split, and one at least is kept."""
+        tokens = len(cache)
         if fraction is None:
-            return max(tokens // 100, self.seq_len + 1)
-        return max(round(tokens * fraction), 2) if fraction else 0
+            tail = max(tokens // 100, self.seq_len + 1)
+            tail = min(tail, max(tokens // 10, 1)) if cache.manifest.conversations else tail
+        else:
+            tail = max(round(tokens * fraction), 2) if fraction else 0
+        cut = max(tokens - tail, 0)
+        if not (tail and cache.manifest.conversations):
+            return cut
+        starts = [*document_starts(Span(cache, 0, tokens)).tolist(), tokens]
+        return starts[max(bisect.bisect_right(starts, cut) - 1, 1)]
 
     def start(self) -> Position:
         return dict.fromkeys(self.parts, 0)
@@ -110,24 +120,20 @@ class Corpus:
             part = self.parts[name]
             epoch, index = divmod(given[name], part.rows)
             row = shuffled(index, part.rows, f"{self.seed}/{name}/{epoch}")
-            rows.append(part.train.row(row, self.seq_len))
+            rows.append(part.train_rows[row])
             given[name] += 1
         return np.stack(rows), given
 
     def held_out_batches(
         self, name: str, size: int, max_tokens: int | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Padded rows, and each one's count of targets. Under a cap, rows are evenly spaced."""
+        """Padded rows, and how many tokens follow each one's first. A cap spaces them evenly."""
         part = self.parts[name]
-        available = max(-(-(len(part.held_out) - 1) // self.seq_len), 0)
+        available = part.held_out_rows.count
         allowed = max(int(max_tokens * part.share) // self.seq_len, 1) if max_tokens else available
         count = min(available, allowed)
-        for first in range(0, count, size):
-            rows, lengths = np.zeros((size, self.seq_len + 1), np.int32), np.zeros(size, np.int32)
-            for slot, nth in enumerate(range(first, min(first + size, count))):
-                row = part.held_out.row(nth * available // count, self.seq_len)
-                rows[slot, : len(row)], lengths[slot] = row, len(row) - 1
-            yield rows, lengths
+        rows = (part.held_out_rows[nth * available // count] for nth in range(count))
+        return padded_batches(rows, (size, self.seq_len + 1), flags.PADDING * self.packed)
 
     def identity(self) -> dict[str, Any]:
         """What decides the rows and their order. Paths do not: a corpus may move."""
@@ -139,7 +145,8 @@ class Corpus:
             }
             for name, part in self.parts.items()
         }
-        data = {"tokenizer": self.tokenizer.fingerprint, "sources": sources}
+        data: dict[str, Any] = {"tokenizer": self.tokenizer.fingerprint, "sources": sources}
+        data |= {"pack": self.packed, "chat": self.template is not None}
         return {"seq_len": self.seq_len, "seed": self.seed, "data": data}
 
     def describe(self, rows_drawn: int) -> list[dict[str, Any]]:
@@ -155,6 +162,7 @@ class Corpus:
                 "training_tokens": len(part.train),
                 "held_out_tokens": len(part.held_out),
                 "epochs": rows_drawn * part.share / part.rows,
+                "conversations": part.train.cache.manifest.conversations,
                 "digest": part.train.cache.manifest.digest,
                 "cache": str(part.train.cache.folder),
             }
@@ -162,9 +170,22 @@ class Corpus:
         ]
 
 
-def _val_reader(source: WeightedSource) -> Reader | None:
-    if source.val_path is None:
-        return None
+def open_caches(
+    readers: list[Reader], config: DataConfig, tokenizer: Tokenizer, progress: Progress
+) -> tuple[Encoder, list[TokenCache]]:
+    """Each one's cache. Unless `data.pack` says, all are packed if one holds a conversation."""
+    root = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
+    encoder = Documents(tokenizer, config.chat_template) if config.pack else Stream(tokenizer)
+    try:
+        return encoder, [open_cache(reader, encoder, root, progress) for reader in readers]
+    except NeedsPacking:
+        if config.pack is False:
+            raise
+    return open_caches(readers, replace(config, pack=True), tokenizer, progress)
+
+
+def _val_reader(source: WeightedSource) -> Reader:
+    assert source.val_path
     if not is_hub_name(source.val_path):
         return Reader(replace(source, path=source.val_path, subset=None, split=None, revision=None))
     if source.val_path != source.path:

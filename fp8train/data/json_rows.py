@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fp8train.data.fields import chat_fields, fold, wanted_names
 from fp8train.data.piece import MAX_RECORD_CHARS
-from fp8train.data.records import fold, wanted_names
 from fp8train.errors import UsageError
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -36,9 +36,26 @@ def _unwrap(document: dict[str, Any], text_field: str | None) -> list[Any]:
     for name, value in document.items():
         if fold(name) in wanted_names(text_field):
             column = list(value.values()) if isinstance(value, dict) else value
-            return column if isinstance(column, list) else [document]
+            is_column = isinstance(column, list) and not any(isinstance(x, dict) for x in column)
+            return column if is_column else [document]
+    if chat := chat_fields(document):
+        return _conversations(document, chat)
     lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     return lists[0] if len(lists) == 1 else [document]
+
+
+def _conversations(document: dict[str, Any], fields: tuple[str, ...]) -> list[Any]:
+    """Of an object that has these fields: its one row, its rows, or the rows of its columns."""
+    named = {fold(name): value for name, value in document.items()}
+    columns: list[Any] = [
+        list(x.values()) if isinstance(x, dict) else x for x in map(named.get, fields)
+    ]
+    first = columns[0][0] if isinstance(columns[0], list) and columns[0] else None
+    if isinstance(first, dict) and chat_fields(first):
+        return columns[0]
+    if isinstance(first, str | list) and all(isinstance(column, list) for column in columns):
+        return [dict(zip(fields, row, strict=True)) for row in itertools.zip_longest(*columns)]
+    return [document]
 
 
 class _Scanner:

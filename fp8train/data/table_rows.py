@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fp8train.data.fields import chat_fields, fold, wanted_names
 from fp8train.data.piece import MAX_RECORD_CHARS
-from fp8train.data.records import fold, no_field, wanted_names
+from fp8train.data.records import no_field
 from fp8train.errors import UsageError
 
 HEADER_WITHIN_LINES = 100
@@ -83,7 +84,7 @@ def _records(
 
 
 def _find_header(path: Path, head: list[str], text_field: str | None) -> _Header:
-    """The first line that names the text's column; or else the first that is all names."""
+    """The first line that names the text, or a conversation; else the first that is all names."""
     splits = [
         _Header(number, separator, _split(line, separator))
         for number, line in enumerate(head, 1)
@@ -101,6 +102,9 @@ def _find_header(path: Path, head: list[str], text_field: str | None) -> _Header
                 )
             if matches:
                 return split
+    for split in splits:
+        if not text_field and chat_fields(split.names):
+            return split
     widths = collections.Counter((split.separator, len(split.names)) for split in splits)
     usual = max(
         widths, key=lambda shape: (widths[shape] > len(head) / 4, shape[1] > 1, widths[shape])

@@ -1,10 +1,18 @@
 """The names and shapes under which weights are stored. No fusion shows in them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from fp8train.config.model import ModelConfig
 from fp8train.models.skeleton import Arrays
-from fp8train.sharding.layout import Axes
+from fp8train.sharding.layout import Axes, Layout
+
+Read = Callable[[str, int | None], np.ndarray | jax.Array]
+"""Gives a stored weight by its name; or, for one under "layers.", that of one layer."""
 
 AXES: dict[str, Axes] = {
     "embedding": ("vocab", "hidden"),
@@ -61,3 +69,61 @@ def from_portable(stored: Arrays) -> Arrays:
         "layers.attention.out.kernel": out.reshape(*out.shape[:-3], kv_heads, -1, *out.shape[-2:]),
         "layers.mlp.down.kernel": down,
     }
+
+
+def shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Of a resolved model's stored weights. Those under "layers." are a layer's."""
+    assert model.vocab_size and model.kv_heads and model.head_dim and model.mlp_width
+    width, mlp = (model.width,), (model.mlp_width,)
+    queries, keys = (model.heads, model.head_dim), (model.kv_heads, model.head_dim)
+    projections = {
+        "attention.q": (width, queries, model.qkv_bias),
+        "attention.k": (width, keys, model.qkv_bias),
+        "attention.v": (width, keys, model.qkv_bias),
+        "attention.out": (queries, width, model.out_bias),
+        "mlp.gate": (width, mlp, model.mlp_bias),
+        "mlp.up": (width, mlp, model.mlp_bias),
+        "mlp.down": (mlp, width, model.mlp_bias),
+    }
+    layer: dict[str, tuple[int, ...]] = {"attention_norm.weight": width, "mlp_norm.weight": width}
+    for name, (inputs, outputs, biased) in projections.items():
+        layer |= {name: inputs + outputs} | ({f"{name}.bias": outputs} if biased else {})
+    if model.qk_norm:
+        layer |= {f"attention.{name}_norm.weight": (model.head_dim,) for name in "qk"}
+    return (
+        {"embedding": (model.vocab_size, model.width)}
+        | {f"layers.{name}": shape for name, shape in layer.items()}
+        | {"final_norm.weight": width}
+        | ({} if model.tie_embeddings else {"head": (model.width, model.vocab_size)})
+    )
+
+
+def reader(stored: Arrays) -> Read:
+    return lambda name, layer: stored[name] if layer is None else stored[name][layer]
+
+
+def place(read: Read, name: str, layer: int | None, layout: Layout) -> jax.Array:
+    """One tensor, sent to its shards."""
+    tensor = read(name, layer)
+    return jax.device_put(tensor, layout.sharding(AXES.get(name, ()), tensor.shape))
+
+
+def stack(read: Read, model: ModelConfig, layout: Layout) -> Arrays:
+    """All weights as float32, in their shards. The host holds one tensor at a time."""
+
+    def put(whole: jax.Array, tensor: jax.Array, index: Any) -> jax.Array:
+        return whole.at[index].set(tensor.astype(whole.dtype))
+
+    stored = {}
+    for name, shape in shapes(model).items():
+        if not name.startswith("layers."):
+            stored[name] = place(read, name, None, layout).astype(jnp.float32)
+            continue
+        sharding = layout.sharding(AXES.get(name, ()), (model.layers, *shape))
+        whole = jnp.zeros((model.layers, *shape), jnp.float32, device=sharding)
+        fill = layout.jit(put, out_shardings=sharding, donate_argnums=0)
+        for layer in range(model.layers):
+            # Unless the host waits, it reads ahead, and holds every tensor that is in flight.
+            whole = fill(whole, place(read, name, layer, layout), layer).block_until_ready()
+        stored[name] = whole
+    return stored

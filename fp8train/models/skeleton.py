@@ -1,6 +1,6 @@
 """A model as plain arrays under dotted names, and their way back into it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -36,6 +36,16 @@ class Skeleton:
         self.weight_axes: dict[str, Axes] = {
             dotted(path): param.get_metadata().get("axes") or ()
             for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
+        }
+
+    def scales(self, saved: Mapping[str, Any]) -> Arrays:
+        """The recipe's state from `saved`. What that lacks is as before the first step."""
+        return {
+            f"{site}.scales.{key}": saved.get(
+                f"{site}.scales.{key}", jnp.broadcast_to(blank, layer.scales[key].shape)
+            )
+            for site, layer in self.linears.items()
+            for key, blank in layer.recipe.init().items()
         }
 
     def assemble(self, weights: Arrays, scales: Arrays, *, probing: bool = False) -> Any:

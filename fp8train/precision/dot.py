@@ -47,7 +47,7 @@ def dot(
         lowering.operand(b.values),
         ((tuple(a_contracted), tuple(b_contracted)), ((), ())),
         precision=lax.Precision.HIGHEST if careful else lax.Precision.DEFAULT,
-        preferred_element_type=jnp.float32 if lowering is Lowering.CPU else dtype,
+        preferred_element_type=lowering.result(dtype),
     ).astype(dtype)
     y = constrain(y, axes)
     unscales = [operand.unscale for operand in (a, b) if operand.unscale is not None]

@@ -9,6 +9,7 @@ from typing import Any
 from fp8train.config.schema import MLPConfig
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
+from fp8train.data.rows import PackedRows
 from fp8train.precision.matmul import PASSES
 from fp8train.precision.stacks import spans
 from fp8train.telemetry.console import source_line
@@ -32,6 +33,7 @@ def run_facts(program: Program, data: Corpus | Images) -> list[tuple[str, str]]:
         batch = f"{config.batch_size} images"
     else:
         size += f", vocabulary {model.vocab_size:,}"
+        size += f", from {model.pretrained}" * bool(model.pretrained and not config.init_from)
         batch = f"{config.batch_size} x {config.seq_len:,} tokens, {rows * config.seq_len:,} in all"
     return [
         ("devices", f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"),
@@ -40,8 +42,17 @@ def run_facts(program: Program, data: Corpus | Images) -> list[tuple[str, str]]:
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
         *(("data", source_line(source)) for source in data.describe(rows)),
+        *(_packing(data) if isinstance(data, Corpus) and data.packed else []),
         ("training", f"{config.steps:,} steps of {batch}"),
     ]
+
+
+def _packing(data: Corpus) -> Iterator[tuple[str, str]]:
+    packed = [p.train_rows for p in data.parts.values() if isinstance(p.train_rows, PackedRows)]
+    fill = sum(rows.fill * rows.count for rows in packed) / data.size
+    yield "packing", f"{data.size:,} rows, {fill:.1%} full; a document attends only to itself"
+    if data.template:
+        yield "chat", f"{data.template.label}; the loss is on the answers"
 
 
 def kernels(program: Program) -> str:

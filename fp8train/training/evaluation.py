@@ -8,6 +8,7 @@ import numpy as np
 
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
+from fp8train.data.rows import count_targets
 from fp8train.training.state import TrainState
 from fp8train.training.step import Program
 
@@ -46,5 +47,5 @@ def _means(
         placed = jax.device_put((rows, lengths), program.layout.sharding(("batch",), lengths.shape))
         for name, total in program.evaluate(state.weights, state.scales, *placed).items():
             sums[name] += float(total)
-        targets += int(lengths.sum())
+        targets += count_targets(rows, lengths)
     return {name: total / targets for name, total in sums.items()}

@@ -20,7 +20,8 @@ from fp8train.files import make_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
-_OURS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "tensorboard")
+TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
+_OURS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "tensorboard", TEXT_FILES)
 
 
 def new_run_dir() -> Path:

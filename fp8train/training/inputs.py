@@ -25,6 +25,8 @@ def open_data(config: Config) -> tuple[Config, Corpus | Images]:
     else:
         with tokenizing() as progress:
             data = Corpus(config.data, tokenizer, config.seq_len, config.seed, progress)
+        if data.packed:
+            config = replace(config, data=replace(config.data, pack=True))
     steps = config.steps
     if config.epochs:
         steps = max(int(config.epochs * data.size / config.batch_size), 1)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import jax
@@ -28,6 +28,7 @@ class Loop:
     recorder: Recorder
     checkpoints: CheckpointWriter
     progress: Progress  # as of the last step that the host has waited for
+    evaluated: Callable[[int, TrainState], None] = lambda step, state: None
 
     def run(self, state: TrainState, stop_requests: list[Stopped]) -> None:
         """Train to the last step. Raises `Stopped` after saving, or `Diverged`."""
@@ -70,6 +71,8 @@ class Loop:
                         window = program.empty_window()
                         if last and not math.isfinite(validation.get("val_loss", 0)):
                             raise Diverged("the final validation loss is not finite")
+                    if evaluating:
+                        self.evaluated(step, state)
                     # Amid skipped steps, a new checkpoint would push out the last good ones.
                     if saving and (last or stopping or not metrics.skipped_in_a_row):
                         self.checkpoints.save(state, self.progress)

@@ -2,15 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import shlex
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.data.cache import default_cache_dir
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
+from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
+from fp8train.hub import ModelFiles
+from fp8train.models import portable
+from fp8train.models.huggingface import Safetensors
 from fp8train.precision.recipe import build_recipe
 from fp8train.sharding.compiler import keep_compiles_in
 from fp8train.sharding.devices import local_mesh
@@ -21,12 +28,13 @@ from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import FORMAT_VERSION, Manifest, Progress
 from fp8train.training.checkpoint.restore import resume, start_from
 from fp8train.training.checkpoint.store import CheckpointWriter, list_checkpoints
-from fp8train.training.folder import RunFolder, claim
+from fp8train.training.folder import TEXT_FILES, RunFolder, claim
 from fp8train.training.inputs import open_data
 from fp8train.training.loop import Loop
 from fp8train.training.recorder import Recorder
+from fp8train.training.samples import SampleLog, Sampler
 from fp8train.training.signals import Stopped, stop_when_safe
-from fp8train.training.state import TrainState, is_calibrated
+from fp8train.training.state import Arrays, TrainState, is_calibrated
 from fp8train.training.step import Program
 
 
@@ -40,10 +48,13 @@ def train(config: Config) -> Path:
         keep_compiles_in(default_cache_dir() / "xla")
     mesh = local_mesh(config.mesh_shape)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
+    pretrained = _pretrained_weights(config)
     config, data = open_data(config)
     program = Program(config, mesh)
     assert config.steps
     packer, manifest = Packer(program), _manifest(program, data)
+    text = TextFormat.of_run(config, data) if isinstance(data, Corpus) else None
+    sampler = Sampler(program, text) if text and config.eval.prompt else None
     lowered = program.lower_step()
 
     with claim(config.run_dir) as folder:
@@ -56,11 +67,15 @@ def train(config: Config) -> Path:
             folder.check_restart(config)
         if state is None and config.init_from:
             state = start_from(config.init_from, packer, manifest)
+        if state is None and pretrained:
+            state = packer.unpack({"weights": pretrained(program.layout)})
 
         origin = f", from {config.init_from}" if config.init_from else ""
         start = f", resumed at step {progress.step}" if restored else origin
         say_facts([*describe.run_facts(program, data), ("run", f"{folder.path}{start}")])
         folder.write_config(config)
+        if text:
+            text.write(folder.path / TEXT_FILES)
         say("compiling...")
         with ThreadPoolExecutor(1, "compile") as thread:  # The first step waits for all three.
             compiling = thread.submit(lowered.compile)
@@ -72,13 +87,31 @@ def train(config: Config) -> Path:
         folder.clear_summary()
         recorder = Recorder(folder.path, config, progress)
         writer = CheckpointWriter(folder.path, config.checkpoint, packer, manifest)
-        _supervise(Loop(program, step, data, recorder, writer, progress), state, folder)
+        with SampleLog(folder.path, progress.step, sampler) as samples:
+            loop = Loop(program, step, data, recorder, writer, progress, samples.add)
+            _supervise(loop, state, folder)
+        if text and text.chat:
+            quoted = shlex.quote(str(folder.path))
+            say(f"To talk to it: fp8train generate {quoted} --chat --prompt Hello")
         return folder.path
+
+
+def _pretrained_weights(config: Config) -> Callable[[Layout], Arrays] | None:
+    """What loads them, once their files are checked; or None, if the run starts elsewhere."""
+    model = config.model
+    if not (isinstance(model, ModelConfig) and model.pretrained) or config.init_from:
+        return None
+    if config.run_dir and list_checkpoints(Path(config.run_dir).expanduser()):
+        return None
+    return functools.partial(
+        portable.stack, Safetensors(ModelFiles(model.pretrained), model), model
+    )
 
 
 def _manifest(program: Program, data: Corpus | Images) -> Manifest:
     model = dataclasses.asdict(program.config.model)
     model.pop("remat", None)  # It changes how gradients are computed, not what the model is.
+    model.pop("pretrained", None)  # A model's folder may move, as a corpus may.
     return Manifest({"model": model} | data.identity(), dict(program.config.precision), {})
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fp8train.models import portable
 from fp8train.scaled.array import as_array, as_scaled, is_scaled
+from fp8train.sharding.layout import Layout
 from fp8train.training.checkpoint.checksum import checksum
 from fp8train.training.state import Arrays, TrainState
 from fp8train.training.step import Program
@@ -18,6 +19,20 @@ Items = dict[str, Arrays]
 _MOMENTS = ("mu", "nu")
 
 
+class Survey:
+    def __init__(self, layout: Layout) -> None:
+        self._measure = layout.jit(_survey, out_shardings=layout.replicated)
+
+    def __call__(self, items: Items) -> tuple[dict[str, dict[str, Any]], bool]:
+        """Each array's shape, type and checksum; and whether all weights are finite."""
+        sums, finite = jax.device_get(self._measure(items))
+
+        def record(x: jax.Array, total: np.ndarray) -> dict[str, Any]:
+            return {"shape": list(x.shape), "dtype": x.dtype.name, "checksum": int(total)}
+
+        return jax.tree.map(record, items, sums), bool(finite)
+
+
 class Packer:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -26,16 +41,7 @@ class Packer:
         )
         shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.pack = program.jit(_pack, out_shardings=shardings)
-        self._survey = program.jit(_survey, out_shardings=program.layout.replicated)
-
-    def survey(self, items: Items) -> tuple[dict[str, dict[str, Any]], bool]:
-        """Each array's shape, type and checksum; and whether all weights are finite."""
-        sums, finite = jax.device_get(self._survey(items))
-
-        def record(x: jax.Array, total: np.ndarray) -> dict[str, Any]:
-            return {"shape": list(x.shape), "dtype": x.dtype.name, "checksum": int(total)}
-
-        return jax.tree.map(record, items, sums), bool(finite)
+        self.survey = Survey(program.layout)
 
     def unpack(self, items: Items) -> TrainState:
         """The state that holds `items`. What they lack is as at the start of a run."""

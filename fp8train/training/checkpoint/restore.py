@@ -46,7 +46,8 @@ def resume(
                 or packer.shapes.keys() != manifest.arrays.keys()
             ):
                 names.discard("scales")
-            state = packer.unpack(load_items(path, manifest, packer, names))
+            shapes = {name: packer.shapes[name] for name in names}
+            state = packer.unpack(load_items(path, manifest, shapes, packer.survey))
         except Damaged as error:
             damaged[path] = error
             continue
@@ -74,7 +75,8 @@ def start_from(init_from: str, packer: Packer, wanted: Manifest) -> TrainState:
                 f"init_from={init_from} holds another model. Pass its settings, on the left:\n  "
                 + "\n  ".join(differences)
             )
-        return packer.unpack(load_items(path, manifest, packer, ["weights"]))
+        shapes = {"weights": packer.shapes["weights"]}
+        return packer.unpack(load_items(path, manifest, shapes, packer.survey))
     except Damaged as error:
         raise UsageError(
             f"{path} is damaged: {error}. Choose another step with init_from=RUN@STEP."
@@ -82,8 +84,9 @@ def start_from(init_from: str, packer: Packer, wanted: Manifest) -> TrainState:
 
 
 def _meaning(manifest: Manifest) -> dict[str, Any]:
-    """What gives weights their meaning. RoPE's base may change, as it does for longer contexts."""
-    model = {key: v for key, v in manifest.identity["model"].items() if key != "rope_theta"}
+    """What gives weights their meaning. RoPE may change, as it does for longer contexts."""
+    free = ("rope_theta", "rope_scaling", "context", "family")
+    model = {key: v for key, v in manifest.identity["model"].items() if key not in free}
     return {"model": model, "data.tokenizer": manifest.identity["data"].get("tokenizer")}
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import shutil
-from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 from fp8train.config.schema import CheckpointConfig
 from fp8train.errors import Diverged, Failure, first_line
 from fp8train.files import remove_atomically
-from fp8train.training.checkpoint.items import Items, Packer
+from fp8train.training.checkpoint.items import Items, Packer, Survey
 from fp8train.training.checkpoint.manifest import Damaged, Manifest, Progress, seal
 from fp8train.training.state import TrainState
 
@@ -24,19 +23,17 @@ def list_checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name), path) for path in found))
 
 
-def load_items(
-    checkpoint: Path, manifest: Manifest, packer: Packer, names: Collection[str]
-) -> Items:
-    """The named items, in this program's shards. Raises `Damaged` unless every bit is as saved."""
+def load_items(checkpoint: Path, manifest: Manifest, shapes: Items, survey: Survey) -> Items:
+    """The items of `shapes`, in their shards. Raises `Damaged` unless every bit is as saved."""
     try:
-        items = ocp.load_checkpointables(checkpoint, {name: packer.shapes[name] for name in names})
+        items = ocp.load_checkpointables(checkpoint, shapes)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # For a cut or missing file, Orbax may raise a bare Exception.
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
         raise Damaged(f"it is unreadable: {first_line(error)}") from error
-    for item, arrays in packer.survey(items)[0].items():
+    for item, arrays in survey(items)[0].items():
         for name, found in arrays.items():
             if found != manifest.arrays[item].get(name):
                 raise Damaged(f"{item}/{name} does not match its checksum")

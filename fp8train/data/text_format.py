@@ -1,0 +1,83 @@
+"""How a model reads and ends a text: its tokenizer, chat template and stop tokens."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fp8train.config.schema import Config
+from fp8train.data.chat import ChatTemplate
+from fp8train.data.corpus import Corpus
+from fp8train.data.tokenizer import DEFINITION, SETTINGS, TEMPLATE, Tokenizer, load_tokenizer
+from fp8train.files import write_atomically
+from fp8train.hub import ModelFiles, read_json
+
+GENERATION = "generation_config.json"
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# With these, `transformers` would rebuild the tokenizer, and not take its definition as it is.
+_REBUILDING = ("auto_map", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    tokenizer: Tokenizer
+    generation: dict[str, Any]  # the model's generation_config.json
+    chat: ChatTemplate | None = None  # if it was trained here on conversations
+
+    @classmethod
+    def of_files(cls, files: ModelFiles) -> "TextFormat":
+        return cls(load_tokenizer(files.name), _generation(files))
+
+    @classmethod
+    def of_run(cls, config: Config, data: Corpus) -> "TextFormat":
+        # The stop tokens of a pretrained model mean nothing under another tokenizer.
+        own = getattr(config.model, "pretrained", None) == config.data.tokenizer
+        generation = _generation(ModelFiles(config.data.tokenizer)) if own else {}
+        return cls(data.tokenizer, generation, data.template)
+
+    def template(self) -> ChatTemplate:
+        return self.chat or ChatTemplate(self.tokenizer)
+
+    def stop_ids(self, template: ChatTemplate | None = None) -> list[int]:
+        """Those that the model declares, or else its end token; and the end of an answer."""
+        declared = self.generation.get("eos_token_id")
+        listed = declared if isinstance(declared, list) else [declared]
+        ids = [n for n in listed if isinstance(n, int)] or self.tokenizer.end
+        template = template or self.chat
+        return list(dict.fromkeys(ids + (template.stop if template else [])))
+
+    def token_ids(self) -> dict[str, Any]:
+        """As config.json and generation_config.json both give them."""
+        stops, start = self.stop_ids(), self.tokenizer.start
+        declared = {key: self.generation.get(key) for key in _TOKEN_KEYS}
+        ids = {"bos_token_id": start[0]} if start and declared["bos_token_id"] is None else {}
+        return declared | ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+
+    def write(self, folder: Path) -> None:
+        """The files that `transformers` reads, and `of_files` too."""
+        tokenizer = self.tokenizer
+        settings = {k: v for k, v in tokenizer.settings.items() if k not in _REBUILDING}
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        settings.setdefault("clean_up_tokenization_spaces", False)
+        if tokenizer.end:
+            settings["eos_token"] = tokenizer.spelling(tokenizer.end)
+        if self.chat:
+            settings["chat_template"] = self.chat.source
+        generation = {
+            k: v for k, v in (self.generation | self.token_ids()).items() if v is not None
+        }
+        generation.pop("_from_model_config", None)
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / DEFINITION, json.dumps(tokenizer.definition))
+        write_atomically(folder / SETTINGS, json.dumps(settings, indent=2) + "\n")
+        write_atomically(folder / GENERATION, json.dumps(generation, indent=2) + "\n")
+        if isinstance(template := settings.get("chat_template"), str):
+            write_atomically(folder / TEMPLATE, template)
+
+
+def _generation(files: ModelFiles) -> dict[str, Any]:
+    if path := files.find_optional(GENERATION):
+        return read_json(path)
+    config = read_json(path) if (path := files.find("config.json")) else {}
+    return {key: config.get(key) for key in _TOKEN_KEYS}

@@ -1,0 +1,1 @@
+"""Decoding: the KV cache, the slot engine, and sampling."""

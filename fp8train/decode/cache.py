@@ -1,0 +1,78 @@
+"""One layer's keys and values, wide or in FP8, and attention over them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
+
+from fp8train.models.attention import Keys, Queries
+from fp8train.numerics.formats import E4M3
+from fp8train.numerics.quantize import quantize, scale_for
+from fp8train.precision.lowering import Lowering
+from fp8train.sharding.layout import Axes
+
+AXES: Axes = ("batch", "heads", None, None)
+FP8, BF16 = jnp.dtype(E4M3.dtype), jnp.dtype("bfloat16")
+
+# To write to an array of narrow floats, XLA on a CPU widens all of it. Their bits it leaves alone.
+_AS_BITS: dict[np.dtype, np.dtype] = {BF16: jnp.dtype("uint16"), FP8: jnp.dtype("uint8")}
+_FROM_BITS = {bits: dtype for dtype, bits in _AS_BITS.items()}
+
+
+def holder(dtype: np.dtype, lowering: Lowering) -> np.dtype:
+    """The type of the array that holds a cache of `dtype`."""
+    return _AS_BITS.get(dtype, dtype) if lowering is Lowering.CPU else dtype
+
+
+class Stored(NamedTuple):
+    """In FP8, each head of each token has a scale of its own, so no slot affects another."""
+
+    data: Shaped[Array, "batch heads seq dim"]
+    unscale: Float[Array, "batch heads seq 1"] | None
+
+    @classmethod
+    def of(cls, x: Keys, dtype: np.dtype, lowering: Lowering) -> "Stored":
+        x, unscale = jnp.swapaxes(x, 1, 2), None
+        if dtype == FP8:
+            amax = jnp.abs(x.astype(jnp.float32)).max(axis=-1, keepdims=True)
+            scale = scale_for(amax, E4M3.largest, margin=0)
+            x, unscale = quantize(x, scale, E4M3), 1 / scale
+        return cls(x.astype(dtype).view(holder(dtype, lowering)), unscale)
+
+    def numbers(self) -> Float[Array, "batch heads seq dim"]:
+        return self.data.view(_FROM_BITS.get(self.data.dtype, self.data.dtype))
+
+    def unscaled(self, per_token: Float[Array, "batch heads group seq"]) -> Array:
+        """A token's scale factors out of both dots, so the data goes into them as it is."""
+        return per_token if self.unscale is None else per_token * jnp.swapaxes(self.unscale, 2, 3)
+
+
+class LayerCache(NamedTuple):
+    keys: Stored
+    values: Stored
+
+    @classmethod
+    def of(cls, k: Keys, v: Keys, dtype: np.dtype, lowering: Lowering) -> "LayerCache":
+        return cls(Stored.of(k, dtype, lowering), Stored.of(v, dtype, lowering))
+
+    def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
+        """For one query a slot. The softmax is in float32."""
+
+        dtype = lowering.operand(q).dtype
+
+        def dot(spec: str, a: Array, stored: Stored) -> Array:
+            return jnp.einsum(
+                spec,
+                a.astype(dtype),
+                stored.numbers().astype(dtype),
+                precision="highest" if q.dtype == jnp.float32 else None,
+                preferred_element_type=jnp.float32,
+            )
+
+        seen = visible[:, None, None]
+        scores = self.keys.unscaled(dot("bhgd,bhkd->bhgk", q[:, 0], self.keys))
+        weights = jax.nn.softmax(jnp.where(seen, scores * q.shape[-1] ** -0.5, -jnp.inf))
+        mixed = dot("bhgk,bhkd->bhgd", self.values.unscaled(weights), self.values)
+        return mixed[:, None].astype(q.dtype)

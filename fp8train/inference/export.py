@@ -1,0 +1,133 @@
+"""Writes a source as a Hugging Face model folder, whole or not at all."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fp8train.config.pretrained import to_config_json
+from fp8train.errors import Failure, UsageError, first_line
+from fp8train.files import make_folder, write_atomically
+from fp8train.hub import local_path
+from fp8train.inference.runner import Runner
+from fp8train.inference.source import Source
+from fp8train.models.huggingface import INDEX, SINGLE, tensors
+from fp8train.models.portable import Read
+
+SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
+RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it
+
+Shard = dict[str, np.ndarray]
+
+
+def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
+    """By default each tensor keeps its type. Returns what was written."""
+    config = to_config_json(source.model) | source.text.token_ids()
+    target = local_path(out).resolve()
+    _check_replaceable(target)
+    read, _ = Runner(source).load()
+    make_folder(target.parent, "--out")
+    scratch = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
+    try:
+        folder = scratch / "new"
+        folder.mkdir()
+        written = _write_weights(folder, _shards(source, read, dtype))
+        config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
+        write_atomically(folder / "config.json", json.dumps(config, indent=2) + "\n")
+        source.text.write(folder)
+        files = _listing(folder)
+        write_atomically(folder / RECEIPT, json.dumps(files))
+        _check_replaceable(target)
+        _replace(target, folder, scratch / "old")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return {"out": str(target), "architecture": config["architectures"][0], **written} | {
+        "files": sorted(files)
+    }
+
+
+def _shards(source: Source, read: Read, dtype: str | None) -> Iterator[Shard]:
+    shard: Shard = {}
+    for tensor in tensors(source.model):
+        stored = np.asarray(read(tensor.name, tensor.layer))
+        with np.errstate(over="ignore"):
+            array = tensor.theirs(stored.astype(jnp.dtype(dtype or stored.dtype), copy=False))
+        if dtype == "float16" and not np.isfinite(array).all():
+            raise UsageError(f"{tensor.their_name} does not fit float16. Use --dtype bfloat16.")
+        if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+        shard[tensor.their_name] = array
+    yield shard
+
+
+def _write_weights(folder: Path, shards: Iterator[Shard]) -> dict[str, Any]:
+    """A shard's name holds their count, so they are named last."""
+    contents: list[list[str]] = []
+    dtype, parameters, size = None, 0, 0
+    for shard in shards:
+        path = folder / str(len(contents))
+        try:
+            safetensors.numpy.save_file(shard, path, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise Failure(f"could not write the weights: {first_line(error)}.") from error
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private.
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        contents.append(list(shard))
+        dtype = dtype or next(iter(shard.values())).dtype.name
+        parameters += sum(x.size for x in shard.values())
+        size += sum(x.nbytes for x in shard.values())
+    count = len(contents)
+    places: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        name = SINGLE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        (folder / str(number)).rename(folder / name)
+        places |= dict.fromkeys(names, name)
+    if count > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        write_atomically(folder / INDEX, json.dumps(index, indent=2) + "\n")
+    return {"dtype": dtype, "parameters": parameters, "bytes": size}
+
+
+def _listing(folder: Path) -> dict[str, list[int]]:
+    stats = {path.name: path.lstat() for path in folder.iterdir() if path.name != RECEIPT}
+    return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
+
+
+def _check_replaceable(target: Path) -> None:
+    """It may be missing, empty, or an earlier export that nobody has touched."""
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise UsageError(f"--out {target} is a file. Name a new folder.")
+    if target == Path.cwd() or target.is_mount():
+        raise UsageError(f"--out {target} cannot be replaced in one step. Name a folder inside it.")
+    try:
+        receipt = dict(json.loads((target / RECEIPT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        receipt = {}
+    if others := sorted(n for n, stat in _listing(target).items() if receipt.get(n) != stat):
+        raise UsageError(
+            f"--out {target} holds {others[0]}, which is not as an export left it, and it would "
+            "be lost. Name a new or an empty folder."
+        )
+
+
+def _replace(target: Path, new: Path, aside: Path) -> None:
+    try:
+        if target.exists():
+            target.rename(aside)
+        new.rename(target)
+    except BaseException:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        raise

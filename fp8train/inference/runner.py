@@ -1,0 +1,59 @@
+"""A source in a precision, on this machine's devices."""
+
+from typing import Any
+
+import jax
+
+from fp8train.config.schema import parse_mesh
+from fp8train.data.cache import default_cache_dir
+from fp8train.decode import cache
+from fp8train.decode.decoder import Weights
+from fp8train.decode.engine import RULES, Engine
+from fp8train.decode.text import capacity_for
+from fp8train.inference.source import Source
+from fp8train.models.portable import Read
+from fp8train.models.skeleton import Arrays
+from fp8train.precision.recipe import build_recipe
+from fp8train.sharding.compiler import keep_compiles_in
+from fp8train.sharding.devices import local_mesh
+from fp8train.sharding.layout import Layout
+
+CACHES = {None: None, "bf16": cache.BF16, "fp8": cache.FP8}
+
+
+class Runner:
+    def __init__(
+        self, source: Source, precision: str | None = None, mesh: str | None = None
+    ) -> None:
+        self.source = source
+        section = source.precision(precision)
+        self.recipe = build_recipe(section)
+        self._scaled = section == source.trained_in  # Scales suit only their own recipe.
+        keep_compiles_in(default_cache_dir() / "xla")
+        on_cpu = jax.default_backend() == "cpu"
+        shape = parse_mesh(mesh) if mesh is not None else (1, 1 if on_cpu else jax.device_count())
+        self.layout = Layout(local_mesh(shape), RULES)
+
+    def load(self) -> tuple[Read, Arrays]:
+        return self.source.load(self.layout, self._scaled)
+
+    def rows(self, wanted: int) -> int:
+        """The next count that splits over "data"."""
+        return wanted + -wanted % self.layout.mesh.shape["data"]
+
+    def engine(
+        self, slots: int, longest: int, cache: str | None, **options: Any
+    ) -> tuple[Engine, Weights]:
+        """For texts of at most `longest` tokens."""
+        model = self.source.model
+        assert model.context
+        engine = Engine(
+            model,
+            self.recipe,
+            self.layout.mesh,
+            slots=self.rows(slots),
+            capacity=capacity_for(model, model.context, longest),
+            cache_dtype=CACHES[cache],
+            **options,
+        )
+        return engine, engine.decoder.load(*self.load())

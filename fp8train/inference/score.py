@@ -1,0 +1,96 @@
+"""A model's loss on all of some data: in whole rows, or a token at a time through the KV cache."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from flax import nnx
+
+from fp8train.config.schema import DataConfig
+from fp8train.data import flags
+from fp8train.data.corpus import open_caches
+from fp8train.data.encoders import Documents
+from fp8train.data.locate import kind_of
+from fp8train.data.reader import Reader
+from fp8train.data.rows import Rows, Span, count_targets, cut_rows, padded_batches
+from fp8train.decode.scheduler import Request, decode
+from fp8train.errors import UsageError
+from fp8train.inference.runner import Runner
+from fp8train.inference.source import Source
+from fp8train.models import portable
+from fp8train.models.skeleton import Arrays, Skeleton
+from fp8train.models.transformer import Transformer
+from fp8train.precision.lowering import Lowering
+from fp8train.scaled.array import as_array
+from fp8train.telemetry.console import tokenizing
+
+_BATCH_TOKENS = {"cpu": 2048, "gpu": 16_384}  # on each device of "data"
+_SLOTS = 16
+
+Totals = Iterator[tuple[float, int]]
+"""For each batch, its summed loss and its count of targets."""
+
+
+def open_rows(source: Source, data: DataConfig, seq_len: int) -> tuple[Rows, int]:
+    """The data's rows, cut as training cuts them, and the length that holds the longest."""
+    reader, tokenizer = Reader(data), source.text.tokenizer
+    with tokenizing() as progress:
+        encoder, (cache,) = open_caches([reader], data, tokenizer, progress)
+    # The end of a lone text file is where the file was cut, and no part of its text.
+    lone = cache.manifest.documents == 1 and {kind_of(file) for file in reader.files} == {"text"}
+    span = Span(cache, 0, len(cache) - len(tokenizer.end) * lone)
+    seq_len = min(seq_len, len(span) + -len(span) % 16)
+    rows = cut_rows(span, seq_len, reader.label, packed=isinstance(encoder, Documents))
+    if not rows.count:
+        raise UsageError(f"{reader.label} is one token, so there is nothing to predict. Add text.")
+    return rows, seq_len
+
+
+def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
+    model, recipe, layout = runner.source.model, runner.recipe, runner.layout
+    device = layout.mesh.devices.flat[0]
+    skeleton = Skeleton(
+        lambda: Transformer(model, recipe, nnx.Rngs(0)(), packed=True),
+        lowering=Lowering.for_device(device),
+    )
+    read, saved = runner.load()
+    fuse = layout.jit(recipe.wrap(lambda x: recipe.hold(portable.from_portable(x), {})[0]))
+    weights = fuse(portable.stack(read, model, layout))
+    scales = skeleton.scales(saved)
+    del read
+
+    def total(weights: Arrays, scales: Arrays, batch: jax.Array) -> jax.Array:
+        return skeleton.assemble(weights, scales, probing=True).scores(batch)["loss"].sum()
+
+    run: Callable[..., jax.Array] = layout.jit(lambda *args: as_array(recipe.wrap(total)(*args)))
+    fitting = max(_BATCH_TOKENS.get(device.platform, 2048) // seq_len, 1) * runner.rows(1)
+    shape = (runner.rows(min(rows.count, fitting)), seq_len + 1)
+    for batch, lengths in padded_batches(_each(rows), shape, flags.PADDING):
+        placed = jax.device_put(batch, layout.sharding(("batch", None), shape))
+        yield float(run(weights, scales, placed)), count_targets(batch, lengths)
+
+
+def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str) -> Totals:
+    """Every token is predicted from the cache, by the step that generates."""
+    engine, weights = runner.engine(min(rows.count, _SLOTS), seq_len, cache)
+    documents = (document for row in _each(rows) for document in _documents(row))
+    while group := list(itertools.islice(documents, 16 * _SLOTS)):
+        requests = [
+            Request(ids[:1], len(ids) - 1, forced=ids[1:])
+            for ids in ((document & flags.ID).tolist() for document in group)
+        ]
+        for _ in decode(engine, weights, requests):
+            pass
+        for document, request in zip(group, requests, strict=True):
+            scored = document[1:] & flags.UNSCORED == 0
+            yield float(np.sum(request.losses, where=scored)), int(scored.sum())
+
+
+def _each(rows: Rows) -> Iterator[np.ndarray]:
+    return (rows[index] for index in range(rows.count))
+
+
+def _documents(row: np.ndarray) -> Iterator[np.ndarray]:
+    """Those that have a target. Each token of padding counts as one that has none."""
+    return (x for x in np.split(row, np.flatnonzero(row & flags.FIRST)) if len(x) > 1)

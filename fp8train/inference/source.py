@@ -1,0 +1,131 @@
+"""A command's SOURCE: a run folder, a Hugging Face model folder or a Hub name."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import yaml
+
+from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.config.model import ModelConfig
+from fp8train.config.parse import parse
+from fp8train.config.pretrained import pretrained_model
+from fp8train.data.text_format import TextFormat
+from fp8train.data.tokenizer import load_tokenizer
+from fp8train.errors import UsageError, suggest
+from fp8train.hub import ModelFiles, local_path
+from fp8train.models import portable
+from fp8train.models.huggingface import Safetensors
+from fp8train.models.skeleton import Arrays
+from fp8train.sharding.layout import Layout
+from fp8train.training.checkpoint.items import Survey
+from fp8train.training.checkpoint.manifest import Damaged, Manifest, read_manifest
+from fp8train.training.checkpoint.store import list_checkpoints, load_items
+from fp8train.training.folder import TEXT_FILES
+
+SEQ_LEN = 1024  # of an imported model's evaluation
+
+Load = Callable[[Layout, bool], tuple[portable.Read, Arrays]]
+"""Opens the weights; and, if asked for, a run's scales."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Opening one is quick: only `load` touches the weights."""
+
+    model: ModelConfig  # resolved, with its context
+    text: TextFormat
+    load: Load
+    seq_len: int
+    trained_in: dict[str, Any] | None = None  # a run's `precision` section
+    packed: bool = False
+    chatted: bool = False  # whether it is a run that learned conversations
+
+    def precision(self, name: str | None) -> dict[str, Any]:
+        """The section that `--precision` names. By default a run's own, and otherwise bf16."""
+        if name is None and self.trained_in:
+            return self.trained_in
+        known = [path.stem for path in CONFIG_DIR.glob("precision/*.yaml")]
+        if name is not None and name not in known:
+            raise UsageError(f"--precision {name} is not known. {suggest(name, known)}")
+        return load_config([f"precision={name or 'bf16'}"]).precision
+
+
+def open_source(name: str, step: int | None = None) -> Source:
+    path = local_path(name)
+    is_run = any((path / entry).exists() for entry in ("checkpoints", "config.yaml"))
+    if name and is_run and not (path / "config.json").exists():
+        return _open_run(path.absolute(), step)
+    if step is not None:
+        raise UsageError(f"--step chooses a run's checkpoint, but {name} is not a run. Drop it.")
+    files = ModelFiles(name)
+    model, text = pretrained_model(files), TextFormat.of_files(files)
+    model = model.resolved(text.tokenizer.size)
+    seq_len = min(model.context or SEQ_LEN, SEQ_LEN)
+    return Source(model, text, lambda layout, scaled: (Safetensors(files, model), {}), seq_len)
+
+
+def _open_run(run: Path, step: int | None) -> Source:
+    found = list_checkpoints(run)
+    if not found:
+        raise UsageError(f"{run} has no checkpoint yet. Let the run save one, or give another.")
+    if step is not None and step not in found:
+        steps = ", ".join(map(str, found))
+        raise UsageError(f"{run} has no checkpoint of step {step}. Choose from: {steps}.")
+    checkpoint = found[max(found) if step is None else step]
+    try:
+        manifest = read_manifest(checkpoint)
+    except Damaged as error:
+        raise _damaged(checkpoint, error) from error
+    identity = manifest.identity
+    if "kind" in identity["model"]:
+        raise UsageError(f"{run} trained model=mlp, which reads no text. Give a language model.")
+    model = parse(ModelConfig, identity["model"], "model")
+    return Source(
+        replace(model, context=max(model.context or 0, identity["seq_len"])),
+        _text_of_run(run, identity["data"]["tokenizer"]),
+        functools.partial(_load_checkpoint, checkpoint, manifest),
+        identity["seq_len"],
+        manifest.precision,
+        packed=identity["data"].get("pack", False),
+        chatted=identity["data"].get("chat", False),
+    )
+
+
+def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
+    if (run / TEXT_FILES).is_dir():
+        return TextFormat.of_files(ModelFiles(str(run / TEXT_FILES)))
+    # A run of an earlier release kept only its tokenizer's name.
+    name = "bytes"
+    if fingerprint != name:
+        try:
+            name = yaml.safe_load((run / "config.yaml").read_bytes())["data"]["tokenizer"]
+        except (OSError, yaml.YAMLError, LookupError, TypeError):
+            raise UsageError(f"{run} has lost its config.yaml. Restore it from a copy.") from None
+    tokenizer = load_tokenizer(name)
+    if tokenizer.fingerprint != fingerprint:
+        raise UsageError(f"the tokenizer {name} has changed since {run} used it. Restore it.")
+    return TextFormat(tokenizer, {})
+
+
+def _load_checkpoint(
+    checkpoint: Path, manifest: Manifest, layout: Layout, scaled: bool
+) -> tuple[portable.Read, Arrays]:
+    def shape(name: str, record: dict[str, Any]) -> Any:
+        sharding = layout.sharding(portable.AXES.get(name, ()), record["shape"])
+        return jax.ShapeDtypeStruct(record["shape"], record["dtype"], sharding=sharding)
+
+    wanted = manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
+    shapes = {item: {n: shape(n, x) for n, x in manifest.arrays[item].items()} for item in wanted}
+    try:
+        items = load_items(checkpoint, manifest, shapes, Survey(layout))
+    except Damaged as error:
+        raise _damaged(checkpoint, error) from error
+    return portable.reader(items["weights"]), jax.device_get(items.get("scales", {}))
+
+
+def _damaged(checkpoint: Path, cause: Damaged) -> UsageError:
+    return UsageError(f"{checkpoint} is damaged: {cause}. Choose another step with --step.")

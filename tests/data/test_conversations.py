@@ -1,0 +1,251 @@
+"""Chat rows: how they are read, rendered, marked and packed."""
+
+import csv
+import itertools
+import json
+
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8train.config.schema import DataConfig, Source
+from fp8train.data import flags
+from fp8train.data.chat import ChatTemplate
+from fp8train.data.corpus import Corpus
+from fp8train.data.piece import Message
+from fp8train.data.prompts import read_prompts
+from fp8train.data.reader import Reader
+from fp8train.data.rows import best_fit
+from fp8train.data.tokenizer import ByteTokenizer
+from fp8train.errors import UsageError
+from tests.pretrained import CHATML
+
+BYTES = ByteTokenizer()
+PAIRS = [("Café, or tea?", 'Tea.\n"Green."'), ("2 + 2", "4")]
+
+
+def turns(*texts):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_table(path, rows):
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=";").writerows(rows)
+
+
+FORMS = {
+    "messages.jsonl": lambda p: write_lines(p, [{"id": 1, "messages": turns(*x)} for x in PAIRS]),
+    "pairs.jsonl": lambda p: write_lines(p, [{"Prompt": a, "Completion": b} for a, b in PAIRS]),
+    "mixed.jsonl": lambda p: write_lines(
+        p, [{"messages": turns(*PAIRS[0]), "prompt": "x"}, {"prompt": "2 + 2", "completion": "4"}]
+    ),
+    "sides.jsonl": lambda p: write_lines(
+        p, [{"prompt": turns(*x)[:1], "completion": turns(*x)[1:]} for x in PAIRS]
+    ),
+    "sharegpt.json": lambda p: write_lines(
+        p,
+        [
+            [
+                {"conversations": [{"from": "human", "value": a}, {"from": "gpt", "value": b}]}
+                for a, b in PAIRS
+            ]
+        ],
+    ),
+    "parts.jsonl": lambda p: write_lines(
+        p, [{"messages": turns(*([{"type": "text", "text": t}] for t in x))} for x in PAIRS]
+    ),
+    "wrapped.json": lambda p: write_lines(p, [{"data": [{"messages": turns(*x)} for x in PAIRS]}]),
+    "columns.json": lambda p: write_lines(
+        p, [dict(zip(("prompt", "completion"), zip(*PAIRS, strict=True), strict=True))]
+    ),
+    "pairs.csv": lambda p: write_table(p, [["Answers"], [], ["prompt", "completion"], *PAIRS]),
+    "messages.csv": lambda p: write_table(
+        p, [["messages"], *([json.dumps(turns(*x))] for x in PAIRS)]
+    ),
+    "messages.parquet": lambda p: pyarrow.parquet.write_table(
+        pyarrow.table({"messages": [turns(*x) for x in PAIRS]}), p
+    ),
+}
+
+
+def read(path, **options):
+    return [piece.messages for piece in Reader(Source(str(path), **options)).pieces()]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_conversations(tmp_path, name):
+    FORMS[name](tmp_path / name)
+    wanted = [(Message("user", a), Message("assistant", b, True)) for a, b in PAIRS]
+    assert read(tmp_path / name) == wanted
+
+
+@pytest.mark.parametrize("field", [None, "messages"])
+def test_a_file_of_one_conversation_is_not_taken_for_rows_of_text(tmp_path, field):
+    write_lines(tmp_path / "one.jsonl", [{"messages": turns("a", "b")}])
+    wanted = (Message("user", "a"), Message("assistant", "b", True))
+    assert read(tmp_path / "one.jsonl", text_field=field) == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": "hello"}, "must be a list"),
+        ({"messages": None}, "must be a list"),
+        ({"messages": ["hello"]}, "message 1 must be an object"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "'robot'"),
+        ({"messages": [*turns("a"), {"role": "assistant"}]}, 'message 2 must have text as its "co'),
+        ({"messages": turns("a", 7)}, "but it is 7"),
+        ({"messages": turns("a")}, "no assistant's answer"),
+        ({"messages": turns("a", "b")[1:]}, "starts with an answer"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "not implemented"),
+        ({"prompt": "a", "completion": None}, '"completion" must be text'),
+        ({"prompt": "a"}, "neither"),
+        ("text", "neither"),
+    ],
+)
+def test_a_malformed_row_is_refused_by_line(tmp_path, row, cause):
+    write_lines(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}] * 2 + [row])
+    with pytest.raises(UsageError, match=f"a.jsonl, line 3: .*{cause}"):
+        read(tmp_path / "a.jsonl")
+
+
+def template_of(source, tmp_path):
+    (tmp_path / "t.jinja").write_text(source)
+    return ChatTemplate(BYTES, str(tmp_path / "t.jinja"))
+
+
+def shown(ids, scored):
+    """With what is scored between braces, and $ for the end token."""
+    groups = itertools.groupby(zip(ids, scored, strict=True), lambda pair: pair[1])
+    parts = (
+        (on, bytes(n for n, _ in group).replace(b"\xff", b"$").decode()) for on, group in groups
+    )
+    return "".join(f"{{{text}}}" if on else text for on, text in parts)
+
+
+# As Qwen3's does, it opens only the last answer with a block of thought.
+THINKING = CHATML.replace(
+    "+ m['content']", "+ '<think/>' * (loop.last and m.role == 'assistant') + m['content']"
+)
+# As Mistral's does, it moves the system's message to the last question.
+MOVING = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.revindex < 3 }}"
+    "{{ m.content }}]{% else %}{% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}"
+    "{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        (None, "System:\nS\n\nUser:\na\n\nAssistant:\n{a$ $}\n\nUser:\nc\n\nAssistant:\n{d$}\n\n"),
+        (CHATML, "[system]\nS$\n[user]\na$\n[assistant]\n{a$$}\n[user]\nc$\n[assistant]\n{d$}\n"),
+        (
+            THINKING,
+            "[system]\nS$\n[user]\na$\n[assistant]\n{a$$}\n[user]\nc$\n[assistant]\n{<think/>d$}\n",
+        ),
+        (MOVING, "[a]{a$ $}[Sc]{d$}"),
+    ],
+    ids=["default", "chatml", "thinking", "moving"],
+)
+def test_the_answers_and_their_end_tokens_are_scored(tmp_path, source, wanted):
+    template = template_of(source, tmp_path) if source else ChatTemplate(BYTES)
+    texts = zip(
+        ["system", *["user", "assistant"] * 2], ["S", "a", "a<|end|> ", "c", "d"], strict=True
+    )
+    messages = [Message(role, text, role == "assistant") for role, text in texts]
+    assert shown(*template.encode(messages)) == wanted
+    assert template.stop == [255]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages.__class__.__mro__[1] }}",
+        "{{ raise_exception.__globals__['json'] }}",
+        "{% include 't.jinja' %}",
+        "{{ messages.pop() }}",
+        "{{ 'a' * 10 ** 12 }}",
+        "{% for %}",
+    ],
+)
+def test_a_template_stays_in_its_sandbox(tmp_path, source):
+    with pytest.raises(UsageError, match="does not work"):
+        template_of(source, tmp_path)
+
+
+def corpus_of(tmp_path, rows, seq_len, **options):
+    write_lines(tmp_path / "a.jsonl", rows)
+    config = DataConfig(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache"), **options)
+    return Corpus(config, BYTES, seq_len, 0)
+
+
+def documents(rows):
+    for row in rows:
+        real = row[row & flags.EMPTY == 0]
+        starts = [n for n, entry in enumerate(real) if entry & flags.FIRST]
+        for start, stop in itertools.pairwise([*starts, len(real)]):
+            part = real[start:stop]
+            yield shown((part & flags.ID).tolist(), part & flags.UNSCORED == 0)
+
+
+def test_an_epoch_holds_each_conversation_once_and_whole(tmp_path, notices):
+    pairs = [(f"{{{{ {n} }}}}", "x" * (1 + n * 7 % 20)) for n in range(30)]
+    long = [("q", "y" * 200), ("q" * 200, "z")]
+    rows = [{"prompt": a, "completion": b} for a, b in long + pairs]
+    corpus = corpus_of(tmp_path, rows, 100, val_fraction=0.1)
+    trained = list(documents(corpus.batch(corpus.start(), corpus.size)[0]))
+    held_out = [x for rows, _ in corpus.held_out_batches("data", 4, None) for x in documents(rows)]
+
+    wanted = [f"User:\n{a}\n\nAssistant:\n{{{b}$}}" for a, b in pairs]
+    assert sorted(held_out) == sorted(wanted[-len(held_out) :]) and 3 <= len(held_out) <= 5
+    cut = "User:\nq\n\nAssistant:\n{" + "y" * 81 + "}"
+    assert sorted(trained) == sorted([cut, *wanted[: -len(held_out)]])
+    assert corpus.size < len(trained) * 0.6
+    assert "1 are cut off, and 1 left out" in notices[0]
+
+
+def test_a_packed_text_that_is_longer_than_a_row_goes_on_in_the_next(tmp_path):
+    corpus = corpus_of(
+        tmp_path, [{"text": "abcdefghij"}, {"text": "k"}], 4, pack=True, val_fraction=0
+    )
+    found = documents(corpus.batch(corpus.start(), corpus.size)[0])
+    assert sorted(found) == ["a{bcde}", "e{fghi}", "i{j$}", "k{$}"]
+
+
+def test_a_templates_own_refusal_names_the_line(tmp_path):
+    (tmp_path / "t").write_text(
+        "{{ raise_exception('no b') if messages[0].content == 'b' }}" + CHATML
+    )
+    rows = [{"messages": turns(text, "x")} for text in "aab"]
+    with pytest.raises(UsageError, match=r"line 3: the chat template stopped: no b"):
+        corpus_of(tmp_path, rows, 64, chat_template=str(tmp_path / "t"))
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(1, 20), max_size=40))
+def test_packing_keeps_every_document_and_leaves_at_most_one_row_half_empty(lengths):
+    parts = [range(100 * n, 100 * n + length) for n, length in enumerate(lengths)]
+    rows = best_fit(parts, 20)
+    assert sorted(itertools.chain(*rows), key=min) == parts
+    used = sorted(sum(map(len, row)) for row in rows)
+    assert all(n <= 20 for n in used) and all(n > 10 for n in used[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "é, one\r\n\r\n two\r\n".encode("utf-16")),
+        ("a.jsonl", '{"Prompt": "é, one"}\n" two"\n'.encode()),
+        ("a.csv", "id;prompt\n1;é, one\n2; two\n".encode("utf-8-sig")),
+    ],
+)
+def test_a_file_of_prompts(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert [prompt for prompt, _ in read_prompts(tmp_path / name)] == ["é, one", " two"]

@@ -1,0 +1,68 @@
+"""Each architecture, imported and exported, against `transformers`."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks.uncached import float32_logits
+from fp8train.config.pretrained import from_config_json
+from fp8train.inference import export
+from fp8train.inference.source import open_source
+from tests.helpers import ROOT, prose
+from tests.pretrained import ARCHITECTURES, read_tensors, write_model
+
+TOKENS = list(prose(48).encode())
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_logits_match_before_and_after_an_export(reference, cli, tmp_path, architecture):
+    folder = write_model(tmp_path / "in", architecture, shards=2)
+    assert cli("export", folder, "--out", "out").code == 0
+    source = open_source(str(folder))
+    ours = float32_logits(source, len(TOKENS))(TOKENS)
+    assert ours.std() > 1
+    for path in (folder, tmp_path / "out"):
+        np.testing.assert_allclose(ours, reference.logits(path, TOKENS), atol=1e-4)
+
+    # What this version of `transformers` writes means the same model.
+    saved = json.loads(reference.model(folder).config.to_json_string())
+    assert from_config_json(saved) == from_config_json(
+        json.loads((folder / "config.json").read_text())
+    )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_import_then_export_keeps_every_bit(cli, tmp_path, monkeypatch, architecture, dtype):
+    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)  # Some come out in one file, some in three.
+    folder = write_model(tmp_path / "in", architecture, dtype=np.dtype(dtype), shards=3)
+    done = json.loads(cli("export", folder, "--out", "out", "--json").out)
+    assert read_tensors(tmp_path / "out") == read_tensors(folder)
+    assert done["dtype"] == dtype
+    before, after = (open_source(str(path)) for path in (folder, tmp_path / "out"))
+    assert vars(before.model) == vars(after.model) | {"pretrained": str(folder)}
+    assert after.load(None, False)[0]("final_norm.weight", None).dtype == dtype
+
+
+def test_eval_agrees_with_transformers(reference, cli, tmp_path):
+    folder = write_model(tmp_path / "in", "qwen3")
+    (tmp_path / "short.txt").write_bytes(bytes(TOKENS))
+    scored = json.loads(
+        cli("eval", folder, "--data", "short.txt", "--precision", "fp32", "--json").out
+    )
+    assert scored["tokens"] == len(TOKENS) - 1
+    assert scored["loss"] == pytest.approx(reference.loss(folder, TOKENS), abs=1e-5)
+    assert scored["perplexity"] == pytest.approx(np.exp(scored["loss"]))
+
+
+def test_a_released_run_on_bytes_exports_and_decodes_alike(reference, cli, tmp_path):
+    run = ROOT / "tests/fixtures/format_1/run"
+    assert cli("export", run, "--out", "out").code == 0
+    flags = ["--prompt", "é世 a", "--max-tokens", 8, "--precision", "fp32", "--json"]
+    (ours,) = json.loads(cli("generate", run, *flags).out)["completions"]
+    tokenizer = reference.tokenizer(tmp_path / "out")
+    text = "é世 a\x00\n\t ~\x7f\xad  ."
+    assert tokenizer(text)["input_ids"] == list(text.encode())
+    assert tokenizer.decode(list(text.encode())) == text
+    assert ours["tokens"] == reference.greedy(tmp_path / "out", list("é世 a".encode()), 8)
