@@ -136,6 +136,9 @@ def check_recipes(size: Size) -> Iterator[Check]:
         ("fp8 kernels=xla", 0.25),
         ("fp8 kernels=pallas", 0.25),
         ("scalify", 0.25),
+        ("fp8_current", 0.25),
+        ("fp8_block", 0.25),
+        ("mxfp8", 0.25),
     ):
         found = gradient(*f"precision={settings}".split())
         yield f"gradient in {settings}, against fp32", difference(found, exact), bound
