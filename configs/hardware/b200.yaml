@@ -9,4 +9,22 @@ fpus_per_core: 128
 clock_ghz: 1.965
 threads_per_core: 2048
 shared_memory_per_core_bytes: 233472
-bf16_tflops: 2250  # the vendor's dense peak
+
+# Dense peaks and links, from the vendor. A link's rate is that of one GPU, one way.
+bf16_tflops: 2250
+fp8_tflops: 4500
+gpus_per_node: 8
+link_bytes_per_second: 900.0e+9  # NVLink
+network_bytes_per_second: 50.0e+9  # assumes a 400 Gb/s adapter for each GPU
+# One step of a ring, in NCCL's tuning model (src/graph/tuning.cc, protocol LL128).
+link_hop_seconds: 1.9e-6
+network_hop_seconds: 4.0e-6
+
+# The H200's: nothing was measured on this card. `plan --bench` replaces them.
+efficiency:
+  bf16: 0.61
+  fp8: 0.68
+  attention: 0.47
+  memory: 0.89
+  link: 0.82
+  network: 0.92

@@ -7,21 +7,25 @@ from fp8train.cli.arguments import Parser
 from fp8train.config.compose import CONFIG_DIR, load_config
 from fp8train.config.parse import Count, convert
 from fp8train.config.schema import Config
-from fp8train.telemetry.console import say, say_table
+from fp8train.telemetry.console import say, say_facts, say_table
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser("bench", __doc__)
     parser.add_argument("--dim", metavar="N", type=int, help="time one N x N dense layer instead")
     parser.add_argument("--rounds", metavar="N", type=int, default=10, help="timings of each")
+    parser.add_argument("--rates", action="store_true", help="measure what `plan` assumes instead")
     args = parser.parse_intermixed_args(arguments)
     convert(Count | None, args.dim, "--dim")
     convert(Count, args.rounds, "--rounds")
     configs = recipe_configs(args.overrides, args.config_dir)
 
-    from fp8train.training.bench.report import bench
+    from fp8train.training.bench.report import bench, bench_rates
 
-    report = bench(configs, args.rounds, args.dim)
+    if args.rates:
+        report = bench_rates(configs["bf16"], args.rounds, args.dim)
+    else:
+        report = bench(configs, args.rounds, args.dim)
     if args.json:
         say(json.dumps(report, indent=2))
     else:
@@ -46,6 +50,9 @@ def recipe_configs(overrides: list[str], config_dir: str | None = None) -> dict[
 
 def show(report: dict[str, Any]) -> None:
     say(f"Measured on {report['device']}, mesh {report['mesh']}, jax {report['jax']}.\n")
+    if rates := report.get("rates"):
+        units = {name: "GB/s" if name in ("memory", "link") else "GFLOP/s" for name in rates}
+        return say_facts([(name, f"{x / 1e9:,.0f} {units[name]}") for name, x in rates.items()])
     headers = [
         "median ms",
         "quartiles",

@@ -21,6 +21,7 @@ _TAGS = {
     "grad_norm": "train/grad_norm",
     "lr": "train/lr",
     "tokens_per_second": "train/tokens_per_second",
+    "peak_share": "train/peak_share",
     "step_seconds": "train/step_seconds",
     "skipped_steps": "train/skipped_steps",
 }

@@ -92,6 +92,8 @@ class StepDisplay:
             return
         step = f"{row['step']:>{len(str(self._steps))}}/{self._steps}"
         line = f"step {step}  {self._status(row['step'], row['loss'], row['tokens_per_second'])}"
+        if "peak_share" in row:
+            line += f"  {row['peak_share']:.1%} of peak"
         if "val_loss" in row:
             line += f"  val_loss {row['val_loss']:.4f}"
         if "val_accuracy" in row:

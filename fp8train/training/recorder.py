@@ -1,6 +1,7 @@
 """Sends a run's figures to the console, the metrics file and TensorBoard."""
 
 import logging
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from fp8train.telemetry.board import Board, TensorStats
 from fp8train.telemetry.console import StepDisplay
 from fp8train.telemetry.metrics import MetricsFile, Row
 from fp8train.training.checkpoint.manifest import Progress
+from fp8train.training.paper import model_flops
 from fp8train.training.profiling import Profiler
 from fp8train.training.state import Arrays
 from fp8train.training.step import Metrics, Window
@@ -28,6 +30,7 @@ class Recorder:
     def __init__(self, run: Path, config: Config, start: Progress) -> None:
         assert config.steps
         self._tokens_per_step = config.batch_size * config.seq_len
+        self._seconds_at_peak = _seconds_at_peak(config)
         self._metrics = MetricsFile(run / "metrics.jsonl", resume_after=start.step)
         self._board = Board(run / "tensorboard", resume_after=start.step)
         unit = "images" if config.classifies else "tokens"
@@ -77,6 +80,8 @@ class Recorder:
             "skipped_steps": int(metrics.skipped),
             **validation,
         }
+        if self._seconds_at_peak:
+            row["peak_share"] = self._seconds_at_peak / self._step_seconds
         self._metrics.append(row)
         self._board.write(row, _tensor_stats(window, scales))
         self._display.log(row)
@@ -100,6 +105,19 @@ class Recorder:
         self._profiler.close()
         self._display.close()
         self._board.close()
+
+
+def _seconds_at_peak(config: Config) -> float | None:
+    """Of a step at the devices' dense bf16 peak, if they are the card that `hardware` describes."""
+    count = math.prod(config.mesh_shape or [jax.device_count()])
+    device = jax.devices()[0]
+    peak = config.hardware.peak_of(device.device_kind, count)
+    if peak is None and device.platform == "gpu":
+        log.warning(
+            f"hardware gives no peak for {device.device_kind}, so no share of it is logged. "
+            "Set hardware to this card."
+        )
+    return peak and model_flops(config) / peak
 
 
 def _tensor_stats(window: Window, scales: Arrays) -> TensorStats:

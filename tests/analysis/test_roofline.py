@@ -293,3 +293,5 @@ def test_arguments_may_be_trees_keywords_numbers_and_keys():
     assert (shapes["y"].shape, shapes["n"].dtype) == ((N, N), jnp.int32)
     assert forward.matmul_flops == backward.matmul_flops == {"float32": DOT}
     assert forward.uncosted == set()
+    power = jax.jit(jnp.linalg.matrix_power, static_argnums=1)
+    assert cost(power, X, 4).flops == 2 * DOT

@@ -83,6 +83,7 @@ def mlp(x, up, down):
         (lambda x: x * 2, (P("data", "model"),), P(None, "model")),
         (lambda x: x + 1, (P("data"),), P(None, "data")),
         (lambda x: jax.nn.softmax(x), (P("data", "model"),), P("data", "model")),
+        (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 4), (1, 4), "VALID"), (P("data"),), P()),
         (lambda x: x.reshape(8, -1, N).sum(0), (P("data"),), P()),
         (lambda x: jnp.linalg.cholesky(x, symmetrize_input=False), (P("data"),), P("data")),
     ],

@@ -37,7 +37,8 @@ def roofline(
 ) -> Callable[..., tuple[Any, Cost]]:
     """A function that takes `function`'s arguments, and gives its results' shapes and its `Cost`.
 
-    Nothing is compiled or run, so `jax.ShapeDtypeStruct`s will do for arrays.
+    Nothing is compiled or run, so `jax.ShapeDtypeStruct`s will do for arrays. Arguments that are
+    not arrays are static.
 
     Args:
         function: anything that `jax.jit` can trace.
@@ -69,15 +70,22 @@ def roofline(
     @functools.wraps(function)
     def costed(*args: Any, **kwargs: Any) -> tuple[Any, Cost]:
         reader = Reader(trips, dict(mesh.shape) if mesh else {})
+        leaves, structure = jax.tree.flatten((args, kwargs))
         specs = _for_each_leaf(in_specs, args, "in_specs") + [None] * len(jax.tree.leaves(kwargs))
         gifts = [at in donated for at, x in enumerate((*args, kwargs)) for _ in jax.tree.leaves(x)]
-        leaves = jax.tree.leaves((args, kwargs))
-        placed = [
-            _spec(reader, *pair, np.shape(pair[1])) for pair in zip(specs, leaves, strict=True)
+        places = [at for at, x in enumerate(leaves) if hasattr(x, "shape")]
+        arguments = [
+            Argument(_spec(reader, specs[at], leaves[at], leaves[at].shape), gifts[at])
+            for at in places
         ]
-        whole = _global(function, mesh, in_specs, out_specs)
-        jaxpr, results = _trace(whole, mesh, specs, args, kwargs)
-        arguments = list(map(Argument, jaxpr.in_avals, placed, gifts))
+
+        def of_arrays(*arrays: jax.Array) -> Any:
+            traced = dict(zip(places, arrays, strict=True))
+            filled = [traced.get(at, x) for at, x in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(structure, filled)
+            return _global(function, mesh, in_specs, out_specs)(*args, **kwargs)
+
+        jaxpr, results = _trace(of_arrays, mesh, [(leaves[at], specs[at]) for at in places])
         pinned = _for_each_leaf(out_specs, results, "out_specs")
         for spec, aval in zip(pinned, jaxpr.out_avals, strict=True):
             _spec(reader, spec, None, aval.shape)
@@ -165,26 +173,17 @@ def register_roofline_rule(primitive: str | core.Primitive, rule: Callable[..., 
     USER_RULES[primitive if isinstance(primitive, str) else primitive.name] = rule
 
 
-def _trace(function: Any, mesh: Any, specs: list[Any], *arguments: Any) -> tuple[Any, Any]:
+def _trace(function: Any, mesh: Any, arrays: list[tuple[Any, jax.P | None]]) -> tuple[Any, Any]:
     """Under explicit mesh axes if the function is written for them, and else under automatic."""
-    leaves, structure = jax.tree.flatten(arguments)
-
-    def attempt(shapes: list[Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(structure, shapes)
-        return jax.make_jaxpr(function, return_shape=True)(*args, **kwargs)
+    attempt = jax.make_jaxpr(function, return_shape=True)
 
     def under(abstract: AbstractMesh) -> Any:
-        def shape(x: Any, spec: Any) -> Any:
-            if not hasattr(x, "shape"):
-                return x
-            sharding = jax.NamedSharding(abstract, spec or jax.P())
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
+        placed = ((x, jax.NamedSharding(abstract, spec or jax.P())) for x, spec in arrays)
         with jax.sharding.use_abstract_mesh(abstract):
-            return attempt(list(map(shape, leaves, specs)))
+            return attempt(*(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in placed))
 
     if mesh is None:
-        return attempt(leaves)
+        return attempt(*(x for x, _ in arrays))
     if AxisType.Explicit in mesh.axis_types:
         with contextlib.suppress(Exception):  # An error that is the function's own comes again.
             return under(getattr(mesh, "abstract_mesh", mesh))

@@ -60,6 +60,10 @@ def einsum_of(node: Node) -> Einsum:
         arrays = [x for x in (*inputs, *outputs) if len(x.shape) == rank]
         uncut = [axis if len({x.shape[axis] for x in arrays}) == 1 else None for axis in every]
         found = Einsum([uncut if x.shape else [] for x in inputs], [uncut])
+    elif "window_dimensions" in params:  # pooling, and its gradient
+        steps = zip(params["window_dimensions"], params["window_strides"], strict=True)
+        untouched = [axis if step == (1, 1) else None for axis, step in enumerate(steps)]
+        found = Einsum([untouched if x.shape else [] for x in inputs], [untouched] * len(outputs))
     elif name in _BY_NAME:
         found = _BY_NAME[name](node)
     found = found or Einsum([], [])

@@ -171,6 +171,8 @@ class _Fuser:
         if node.name == "loop":
             rest = self._operands(node)[node.params["consts"] :]
             carry = rest[: node.params["carry"]] + rest[len(rest) - node.params.get("stacks", 0) :]
+        elif node.name == "dot_general":  # A backend may have it add to a third operand.
+            carry = self._operands(node)[2:]
         elif node.name in primitives.KERNELS:
             aliases = dict(node.params.get("input_output_aliases", ()))
             carry = [self._operands(node)[place] for place in aliases]

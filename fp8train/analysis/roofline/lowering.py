@@ -18,7 +18,6 @@ from fp8train.analysis.roofline.rules import USER_RULES, work_of
 
 @dataclass(frozen=True)
 class Argument:
-    array: Any  # for its shape and type
     spec: Spec | None = None
     donated: bool = False
 
@@ -42,7 +41,7 @@ def lower(
     adapt: Callable[[Graph], None] = lambda graph: None,
 ) -> Lowered:
     """`adapt` may add what a backend adds, once the graph is partitioned."""
-    graph = reader.graph(jaxpr, [argument.array for argument in arguments])
+    graph = reader.graph(jaxpr, jaxpr.in_avals)
     for value, argument in zip(graph.inputs, arguments, strict=True):
         value.spec = list(argument.spec or value.spec)
         reader.donated.update([value] * argument.donated)

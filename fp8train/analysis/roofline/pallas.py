@@ -72,7 +72,9 @@ def _body(jaxpr: Any, runs: float, result: tuple[int, ...]) -> _Runs:
 def _rows_loop(body: Any, runs: float, result: tuple[int, ...]) -> _Runs:
     """A loop with computed bounds runs, over the whole grid, until the result is written."""
     stores = (eqn.invars for eqn in body.eqns if eqn.primitive.name == "swap")
-    stored = sum(value.aval.size for ref, value, *_ in stores if ref.aval.shape == result)
+    # Under `vmap`, a reference may lack the result's first axes.
+    sizes = ((ref.aval.shape, value.aval.size) for ref, value, *_ in stores)
+    stored = sum(size for shape, size in sizes if shape == result[-len(shape) :])
     if not stored:
         yield Work(uncosted=frozenset(["while"])), 1
     yield from _body(body, math.prod(result) / stored if stored else runs, result)

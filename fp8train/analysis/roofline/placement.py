@@ -46,10 +46,11 @@ class Placement:
         if node.name == "reshard":
             found = list(self._reshard(node))
         elif kind := COLLECTIVES.get(node.name):
+            # The transpose of a `shard_map` sums over every axis that its operand does not name.
+            within = node.split.within
+            axes = [x for x in collective_axes(node) if x in within or self.traced.get(x, 1) > 1]
             arrays = node.inputs if kind == "reduce-scatter" else node.outputs
-            found = [
-                Transfer(kind, self._mesh_axes(collective_axes(node)), sum(map(self.bytes, arrays)))
-            ]
+            found = [Transfer(kind, self._mesh_axes(axes), sum(map(self.bytes, arrays)))]
         else:
             return []
         return [transfer for transfer in found if transfer.axes]

@@ -7,7 +7,7 @@ those of an array of zeros.
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fp8train.analysis.roofline.dimensions import Einsum, einsum_of
@@ -72,13 +72,16 @@ class Propagation:
                 continue
             result = node.outputs[0]
             if node.name == "constraint":
-                pairs = zip(node.params["spec"], node.inputs[0].spec, strict=True)
                 result.spec = [
-                    old if new is None else new + self._riding(old) for new, old in pairs
+                    old if new is None else self._meant(new, old or ()) + self._riding(old)
+                    for new, old in zip(node.params["spec"], node.inputs[0].spec, strict=True)
                 ]
             elif node.name == "leave":
                 inside = node.inputs[0].split.within
-                result.spec = [x + self._carried_by(x, inside) for x in node.params["spec"]]
+                result.spec = [
+                    self._meant(labels, inside) + self._carried_by(labels, inside)
+                    for labels in node.params["spec"]
+                ]
             elif node.name == "reshape":
                 _overwrite(result, self._reshaped(node.inputs[0], result.shape))
             else:
@@ -162,6 +165,10 @@ class Propagation:
                     spec[axis] = (*(spec[axis] or ()), label)
                 cut *= self.sizes.get(label, 1)
         return spec
+
+    def _meant(self, labels: Labels, held: Collection[str]) -> Labels:
+        """A `shard_map` stacks its residuals over every axis. One of size 1 may split nothing."""
+        return tuple(x for x in labels if len(labels) == 1 or self.sizes[x] > 1 or x in held)
 
     def _riding(self, labels: Sequence[str] | None) -> Labels:
         return tuple(rider for rider in self.riders if rider in (labels or ()))

@@ -76,7 +76,7 @@ class Reader:
                 # A collective has an effect only to say which axes it uses.
                 effectful=any(type(x).__name__ != "NamedAxisEffect" for x in eqn.effects),
             )
-            env.update(zip(eqn.outvars, self._add(node, nodes), strict=True))
+            env.update(zip(eqn.outvars, self.add(node, nodes), strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def constrain(self, value: Value, sharding: Any, nodes: list[Node], stack: str = "") -> Value:
@@ -88,7 +88,8 @@ class Reader:
             return value
         return _then(value, "constraint", nodes, stack, spec=spec_of(sharding, len(value.shape)))
 
-    def _add(self, node: Node, nodes: list[Node]) -> list[Value]:
+    def add(self, node: Node, nodes: list[Node]) -> list[Value]:
+        """Append what stands for one equation, and return its results."""
         name, params, stack = node.name, node.params, node.stack
         if name in USER_RULES:
             nodes.append(node)

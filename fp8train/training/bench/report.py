@@ -1,8 +1,10 @@
 """`bench`, as a function that returns its JSON document."""
 
+import dataclasses
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from fp8train.config.schema import Config
 from fp8train.data.tokenizer import load_tokenizer
@@ -10,8 +12,14 @@ from fp8train.errors import Failure
 from fp8train.precision.recipe import build_recipe
 from fp8train.sharding.devices import local_mesh
 from fp8train.training.bench.dense import dense_contenders
+from fp8train.training.bench.rates import measure_rates
 from fp8train.training.bench.timing import compare
 from fp8train.training.bench.whole_step import step_contenders
+
+_STEP_KEYS = (
+    *("model", "precision", "rules", "optimizer", "kernels"),
+    *("steps", "batch_size", "seq_len", "accumulate"),
+)
 
 
 def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> dict[str, Any]:
@@ -20,6 +28,7 @@ def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> di
         build_recipe(config.precision)  # A bad setting is refused before any compile.
     first = next(iter(configs.values()))
     mesh = local_mesh(first.mesh_shape)
+    resolved = {}
     if dim:
         contenders = dense_contenders(configs, mesh, dim)
         flops, tokens = 6.0 * dim**3, dim
@@ -36,16 +45,35 @@ def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> di
                 "no recipe's step fits the device. Raise accumulate, or set model.remat=full."
             )
 
-    # The peak counts only if `hardware` describes the card that is really here.
-    kind, hardware = mesh.devices.flat[0].device_kind, first.hardware
-    tflops = hardware.bf16_tflops if kind.startswith(hardware.name) else None
-    peak = tflops * 1e12 * mesh.size if tflops else None
+    peak = first.hardware.peak_of(mesh.devices.flat[0].device_kind, mesh.size)
     # One layer takes a GPU so little time that the host's wait for it would count.
     burst = 10 if dim and mesh.devices.flat[0].platform == "gpu" else 1
-    return {
-        "device": kind,
-        "mesh": "x".join(map(str, mesh.axis_sizes)),
-        "jax": jax.__version__,
+    setting = _setting(mesh)
+    return setting | {
+        "dim": dim,
         "flops": flops,
         "results": compare(contenders, rounds, tokens=tokens, flops=flops, peak=peak, burst=burst),
+        "configs": {name: _step_settings(c, setting["mesh"]) for name, c in resolved.items()},
     }
+
+
+def bench_rates(config: Config, rounds: int, dim: int | None = None) -> dict[str, Any]:
+    mesh = local_mesh(config.mesh_shape)
+    return _setting(mesh) | {"rates": measure_rates(mesh, rounds, dim)}
+
+
+def _setting(mesh: Mesh) -> dict[str, Any]:
+    return {
+        "device": mesh.devices.flat[0].device_kind,
+        "devices": mesh.size,
+        "mesh": "x".join(map(str, mesh.axis_sizes)),
+        "jax": jax.__version__,
+    }
+
+
+def _step_settings(config: Config, mesh: str) -> dict[str, Any]:
+    """What `plan --bench` needs to trace the same step. It holds none of the user's paths."""
+    values = dataclasses.asdict(config)
+    values["model"].pop("pretrained", None)
+    kept = {key: values[key] for key in _STEP_KEYS}
+    return kept | {"mesh": mesh, "data": {"pack": config.data.pack}}

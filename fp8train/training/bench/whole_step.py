@@ -10,21 +10,11 @@ from jax.sharding import Mesh
 from fp8train.analysis.memory import peak_bytes
 from fp8train.config.schema import Config, MLPConfig
 from fp8train.training.bench.timing import Contender
+from fp8train.training.paper import model_flops
 from fp8train.training.state import TrainState, is_calibrated
 from fp8train.training.step import Program
 
 log = logging.getLogger(__name__)
-
-
-def model_flops(program: Program) -> float:
-    """Of one step's matmuls, forward and backward: causal attention counts half, remat nothing."""
-    config, model = program.config, program.config.model
-    weights = sum(layer.kernel.size for layer in program.skeleton.linears.values())
-    if not isinstance(model, MLPConfig):
-        assert model.vocab_size and model.head_dim
-        weights += model.width * model.vocab_size
-        weights += model.layers * model.heads * model.head_dim * config.seq_len
-    return 6.0 * weights * config.batch_size * config.seq_len
 
 
 def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, Contender], float]:
@@ -40,7 +30,7 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
             log.warning(f"{name} is left out: its step needs {peak_bytes(step) / 2**30:.1f} GiB.")
         else:
             contenders[name] = _contender(program, step, shared)
-    return contenders, model_flops(program)
+    return contenders, model_flops(config)
 
 
 def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:

@@ -1,0 +1,69 @@
+"""`plan`'s predicted speeds against real runs, and the time and memory that planning takes."""
+
+import os
+import resource
+import subprocess
+import sys
+import time
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+from fp8train.plan.request import read_request
+from fp8train.plan.search import estimate
+from fp8train.telemetry.console import say, say_table
+
+_NODE = "model=llama_8b seq_len=8192 mesh=8x1 rules=fsdp"
+# No figure of the card says how much its cap of 500 W slows it, so the plan does not know.
+_CAPPED = "hardware.memory_bytes=96e9 hardware.memory_bytes_per_second=2.4e12"
+_TITAN = f"{_NODE} {_CAPPED} batch_size=16 accumulate=1 model.remat=dots"
+
+# Tokens a second on each GPU, by other trainers. From docs/performance-summary.md of
+# NVIDIA-NeMo/Megatron-Bridge, and docs/performance.md of pytorch/torchtitan. No factor uses them.
+PUBLISHED = [
+    ("Megatron-Bridge, FP8", f"{_NODE} batch_size=128 accumulate=16 model.remat=none", 14_451),
+    ("torchtitan, FP8", _TITAN, 8_532),
+    ("torchtitan, bf16", f"{_TITAN} precision=bf16", 6_667),
+]
+
+_FOUR = "model=llama_8b model.layers=4 seq_len=8192 batch_size=2 accumulate=1 model.remat=none"
+
+# This trainer's own steps on one GPU, in seconds.
+MEASURED = [
+    ("H200 bf16", f"{_FOUR} hardware=h200 precision=bf16 kernels=xla", 0.3107),
+    ("H200 fp8", f"{_FOUR} hardware=h200 kernels=pallas", 0.2374),
+    ("H200 fp8 xla", f"{_FOUR} hardware=h200 kernels=xla", 0.2477),
+]
+
+LARGE = "model=llama_70b devices=512 hardware=h100 batch_size=1024 seq_len=8192"
+
+
+def predict(overrides: str) -> tuple[float, float]:
+    """The step's seconds, and the tokens a second on each GPU."""
+    request = read_request(overrides.split())
+    (candidate,) = request.space.candidates(request.devices)
+    seconds, config = estimate(request.space, candidate).timing.seconds, request.space.config
+    return seconds, config.batch_size * config.seq_len / seconds / request.devices
+
+
+def main() -> None:
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "fp8train", "plan", *LARGE.split()]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    say(f"plan {LARGE}: {time.perf_counter() - start:.1f} s, {kilobytes / 1e6:.2f} GB\n")
+
+    rows = []
+    for name, overrides, real in PUBLISHED:
+        speed = predict(overrides)[1]
+        rows.append([name, f"{real:,}", f"{speed:,.0f}", f"{speed / real - 1:+.1%}"])
+    say_table(["published run", ">tokens/s a GPU", ">predicted", ">error"], rows)
+    rows = []
+    for name, overrides, measured in MEASURED:
+        seconds = predict(overrides)[0]
+        error = f"{seconds / measured - 1:+.1%}"
+        rows.append([name, f"{1000 * measured:,.1f}", f"{1000 * seconds:,.1f}", error])
+    say_table(["measured step", ">ms", ">predicted", ">error"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""Rank the ways to run a config on `hardware`, with no GPU. Times are predictions.
+
+devices=N is how many GPUs you would rent, and price=P what one costs for an hour. Of mesh, rules,
+model.remat and accumulate, those that you set are held, and the others are searched.
+"""
+
+import contextlib
+import gc
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fp8train.cli.arguments import Parser
+from fp8train.config.parse import Count, Positive, convert
+from fp8train.errors import Failure, UsageError
+from fp8train.plan.request import Request, read_request
+from fp8train.telemetry.console import say, say_facts, say_table
+
+GIB = 2**30
+_PICTURES = (".png", ".svg", ".pdf")
+_NUMBERS = {"devices": Count, "price": Positive}
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("plan", __doc__)
+    parser.add_argument("--top", metavar="N", type=int, default=8, help="candidates to show")
+    parser.add_argument("--compile", action="store_true", help="confirm the best one's memory")
+    parser.add_argument("--roofline", metavar="FILE", type=Path, help="draw it, as PNG, SVG or PDF")
+    parser.add_argument(
+        "--bench", metavar="FILE", type=Path, action="append", help="take rates from `bench --json`"
+    )
+    args = parser.parse_intermixed_args(arguments)
+    convert(Count, args.top, "--top")
+    _check_picture(args.roofline)
+    numbers, overrides = _own_settings(args.overrides)
+    request = read_request(overrides, numbers.get("devices"), args.config_dir)
+
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
+    with _without_collection():
+        from fp8train.plan.report import plan
+
+        for path in args.bench or ():
+            request = _calibrated(request, path)
+        report = plan(request, price=numbers.get("price"), compiling=args.compile)
+    fits = report["candidates"][0]["fits"]
+    if args.json:
+        say(json.dumps(report, indent=2))
+    else:
+        _show_candidates(report, args.top)
+        if fits:
+            _show_best(report, numbers.get("price"))
+    if not fits:
+        raise Failure(_nothing_fits(report, request))
+    if args.roofline:
+        from fp8train.plan.chart import draw
+
+        draw(report, request.space.config.hardware, args.roofline)
+    return 0
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Traces are many small objects that stay alive, and scanning them for cycles is slow."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _own_settings(overrides: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """`devices` and `price`, and the overrides that are the config's."""
+    numbers, others = {}, []
+    for override in overrides:
+        key, _, text = override.lstrip("+").partition("=")
+        if key not in _NUMBERS:
+            others.append(override)
+            continue
+        try:
+            value: Any = float(text)
+            value = int(value) if value.is_integer() else value
+        except ValueError:
+            value = text
+        numbers[key] = convert(_NUMBERS[key], value, key)
+    return numbers, others
+
+
+def _check_picture(path: Path | None) -> None:
+    if path and (path.suffix.lower() not in _PICTURES or path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(
+            f"--roofline {path} cannot be written. Name a .png, .svg or .pdf file in an existing "
+            "folder."
+        )
+
+
+def _calibrated(request: Request, path: Path) -> Request:
+    from fp8train.plan.calibration import calibrated
+
+    config = request.space.config
+    config = replace(config, hardware=calibrated(config.hardware, path))
+    return replace(request, space=replace(request.space, config=config))
+
+
+def _show_candidates(report: dict[str, Any], top: int) -> None:
+    candidates = report["candidates"]
+    say(
+        f"Predicted for {report['devices']:,} x {report['hardware']}. Nothing was run. "
+        f"Memory is in GiB a device, of {report['usable_bytes'] / GIB:,.1f} usable.\n"
+    )
+    memory = [f">{name}" for name in (*candidates[0]["memory"], "peak")]
+    headers = ["mesh", "rules", "remat", ">accum", *memory, "fits", ">step", ">tokens/s", "bound"]
+    rows = [
+        [
+            *(str(x[key]) for key in ("mesh", "rules", "remat", "accumulate")),
+            *(f"{size / GIB:,.1f}" for size in (*x["memory"].values(), x["peak_bytes"])),
+            "yes" if x["fits"] else "no",
+            _duration(x["step_seconds"]),
+            f"{x['tokens_per_second']:,.0f}",
+            x["bound"],
+        ]
+        for x in candidates[:top]
+    ]
+    say_table(headers, rows)
+    if len(candidates) > top:
+        fitting = sum(x["fits"] for x in candidates)
+        say(f"{fitting} of {len(candidates)} candidates fit. --top {len(candidates)} shows all.\n")
+
+
+def _show_best(report: dict[str, Any], price: float | None) -> None:
+    best = report["candidates"][0]
+    kinds: dict[str, float] = {}
+    for part in report["parts"]:
+        kinds[part["kind"]] = kinds.get(part["kind"], 0) + part["seconds"]
+    kinds["waiting for collectives"] = report["waiting_seconds"]
+    shares = sorted(((x / best["step_seconds"], kind) for kind, x in kinds.items()), reverse=True)
+    speed = best["tokens_per_second"] / report["devices"]
+    facts = [
+        ("speed", f"{speed:,.0f} tokens/s a GPU, {best['peak_share']:.0%} of the bf16 peak"),
+        ("step", ", ".join(f"{x:.0%} {kind}" for x, kind in shares if x >= 0.005)),
+        ("FP8", _gain(report["fp8"])),
+        ("run", _whole_run(report, price)),
+    ]
+    if compiled := best.get("compiled_peak_bytes"):
+        facts.append(("memory", f"{compiled / GIB:,.1f} GiB a device, read from a compile"))
+    say("The best candidate, as predicted:\n")
+    say_facts(facts)
+    say()
+    for name, value in report["environment"].items():
+        say(f"export {name}={value}")
+    say(report["command"])
+
+
+def _gain(fp8: dict[str, Any]) -> str:
+    misfits = [name for name in ("bf16", "fp8") if not fp8[f"{name}_fits"]]
+    return (
+        f"{fp8['gain']:.2f} times the speed of bf16 with these settings"
+        + "".join(f", with which {name} would not fit" for name in misfits)
+        + ("" if fp8["native"] else ". This card has no FP8 units, so FP8 is emulated")
+    )
+
+
+def _whole_run(report: dict[str, Any], price: float | None) -> str:
+    if report["run_seconds"] is None:
+        return "its length depends on the data. For its time, pass steps=N in place of epochs"
+    hours = report["run_seconds"] / 3600 * report["devices"]
+    cost = (
+        f", which cost {report['run_cost']:,.2f} at {price:g} each"
+        if price
+        else ". For its cost, pass price=P"
+    )
+    time = _duration(report["run_seconds"])
+    return f"{report['steps']:,} steps in {time}, or {hours:,.1f} GPU-hours{cost}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 2 * 86_400), ("h", 2 * 3600), ("min", 120)):
+        if seconds >= size:
+            return f"{2 * seconds / size:,.1f} {unit}"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
+
+
+def _nothing_fits(report: dict[str, Any], request: Request) -> str:
+    def settings(x: dict[str, Any]) -> str:
+        remat = "" if request.space.config.classifies else f" model.remat={x['remat']}"
+        return f"mesh={x['mesh']} rules={x['rules']}{remat} accumulate={x['accumulate']}"
+
+    nearest, enough = report["candidates"][0], report["fewest_devices"]
+    needs = nearest.get("compiled_peak_bytes", nearest["peak_bytes"])
+    remedy = (
+        f"The fewest that would do is devices={enough['devices']}, with {settings(enough)}."
+        if enough
+        else "No number of devices would do with this batch and these settings. Lower seq_len, "
+        "raise batch_size to allow more devices, set fewer keys, or choose a larger card."
+    )
+    return (
+        f"nothing fits on {report['devices']:,} x {report['hardware']}. The nearest, "
+        f"{settings(nearest)}, needs {needs / GIB:,.2f} GiB of "
+        f"{report['usable_bytes'] / GIB:,.2f}. {remedy}"
+    )

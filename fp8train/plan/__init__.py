@@ -1,0 +1,1 @@
+"""Ranks the ways to run a config on GPUs that are not at hand."""

@@ -1,0 +1,95 @@
+"""Ranks the candidates, and finds how many devices a run needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fp8train.analysis.memory import peak_bytes
+from fp8train.analysis.target import compile_only_mesh
+from fp8train.plan.memory import USABLE, Memory, memory_of
+from fp8train.plan.rates import Rates
+from fp8train.plan.space import Candidate, Space
+from fp8train.plan.timing import Timing, timing_of
+from fp8train.plan.tracing import Sketches, Step, trace
+from fp8train.training.step import Program
+
+_COMPILES = 3  # the most that `confirm` tries
+
+
+@dataclass(frozen=True)
+class Estimate:
+    candidate: Candidate
+    memory: Memory
+    timing: Timing
+    room: float  # the bytes that a device has for the step
+    sketched: bool
+    uncosted: frozenset[str]
+    compiled_bytes: int | None = None
+
+    @property
+    def fits(self) -> bool:
+        return (self.compiled_bytes or self.memory.peak) <= self.room
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The fastest that fits is best. Of those that do not, the smallest."""
+        return not self.fits, self.timing.seconds if self.fits else self.memory.peak
+
+
+def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = None) -> Estimate:
+    step: Step = sketches(candidate) if sketches else trace(space.configure(candidate))
+    card = space.config.hardware
+    memory, timing = memory_of(step), timing_of(step, Rates(card))
+    return Estimate(
+        candidate, memory, timing, USABLE * card.memory_bytes, bool(sketches), step.uncosted
+    )
+
+
+def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:
+    """Best first. The best is always costed from a trace of its own."""
+    kinds = {(candidate.remat, candidate.accumulate > 1) for candidate in candidates}
+    sketches = Sketches(space, candidates) if len(candidates) > len(kinds) + 1 else None
+    return _settled(space, [estimate(space, candidate, sketches) for candidate in candidates])
+
+
+def confirm(space: Space, ranked: list[Estimate]) -> list[Estimate]:
+    """Compile the best candidate for its true memory, and the next if it turns out not to fit."""
+    for _ in range(_COMPILES):
+        best, *others = ranked
+        if best.compiled_bytes:
+            break
+        mesh = compile_only_mesh(space.config.hardware, best.candidate.shape)
+        compiled = Program(space.configure(best.candidate), mesh).lower_step().compile()
+        best = replace(best, compiled_bytes=peak_bytes(compiled))
+        ranked = _settled(space, [best, *others])
+        if not ranked[0].fits:
+            break
+    return ranked
+
+
+def fewest_devices(space: Space) -> Candidate | None:
+    """A candidate that fits, on as few devices as any does. The mesh is free to change."""
+    thrifty = replace(space, mesh=None, remat=space.remat or "full")
+    by_count = [thrifty.candidates(devices) for devices in thrifty.device_counts()]
+    sketches = Sketches(thrifty, [candidate for some in by_count for candidate in some])
+    room = USABLE * space.config.hardware.memory_bytes
+    for candidates in by_count:
+        # More microbatches only ever need less memory, but one needs no sum of gradients.
+        lean = [
+            x for x in candidates if space.accumulate or x.accumulate == 1 or _most(x, candidates)
+        ]
+        peaks = {candidate: memory_of(sketches(candidate)).peak for candidate in lean}
+        smallest = min(peaks, key=peaks.__getitem__)
+        if peaks[smallest] <= room and estimate(thrifty, smallest).fits:
+            return smallest
+    return None
+
+
+def _most(candidate: Candidate, others: Sequence[Candidate]) -> bool:
+    alike = (x for x in others if (x.shape, x.rules) == (candidate.shape, candidate.rules))
+    return candidate.accumulate == max(x.accumulate for x in alike)
+
+
+def _settled(space: Space, estimates: list[Estimate]) -> list[Estimate]:
+    while (estimates := sorted(estimates, key=lambda x: x.rank))[0].sketched:
+        estimates[0] = estimate(space, estimates[0].candidate)
+    return estimates

@@ -1,0 +1,41 @@
+"""The step builder for a GPU on paper, and the FLOPs by which a run's speed is judged."""
+
+from dataclasses import replace
+
+import jax
+
+from fp8train.analysis.paper import PaperLayout
+from fp8train.analysis.roofline.api import roofline
+from fp8train.config.schema import Config
+from fp8train.kernels.choice import Kernels
+from fp8train.training.step import Program
+
+
+class PaperProgram(Program):
+    """It can be traced anywhere, and not compiled."""
+
+    def _choose_kernels(self) -> Kernels:
+        # Interpreted, the kernels have the same operands and results, and need no Mosaic.
+        chosen = super()._choose_kernels()
+        return Kernels.INTERPRETED if chosen is Kernels.PALLAS else chosen
+
+
+class _Textbook(Program):
+    def _choose_cudnn(self) -> bool:
+        return True
+
+
+def model_flops(config: Config) -> int:
+    """Of one step: three times the forward pass's matmuls, with causal attention at half.
+
+    That is what the model needs in any recipe, on any mesh, so recomputation earns nothing.
+    """
+    plain = replace(config, precision={"recipe": "wide"}, kernels="xla", accumulate=1, batch_size=1)
+    program = _Textbook(plain, PaperLayout(config.hardware, {"data": 1, "model": 1}, config.rules))
+
+    @program.layout.active()
+    def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:
+        return program.skeleton.assemble(weights, {}).scores(batch[0])["loss"]
+
+    cost = roofline(forward)(program.state_shapes.weights, program.batch_shape)[1]
+    return 3 * config.batch_size * int(sum(cost.matmul_flops.values()))
