@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
+from fp8train.decode.ring import CPU_HOLDERS, FP8
 from fp8train.models.attention import Keys, Queries
 from fp8train.numerics.formats import E4M3
 from fp8train.numerics.quantize import quantize, scale_for
@@ -14,16 +15,7 @@ from fp8train.precision.lowering import Lowering
 from fp8train.sharding.layout import Axes
 
 AXES: Axes = ("batch", "heads", None, None)
-FP8, BF16 = jnp.dtype(E4M3.dtype), jnp.dtype("bfloat16")
-
-# To write to an array of narrow floats, XLA on a CPU widens all of it. Their bits it leaves alone.
-_AS_BITS: dict[np.dtype, np.dtype] = {BF16: jnp.dtype("uint16"), FP8: jnp.dtype("uint8")}
-_FROM_BITS = {bits: dtype for dtype, bits in _AS_BITS.items()}
-
-
-def holder(dtype: np.dtype, lowering: Lowering) -> np.dtype:
-    """The type of the array that holds a cache of `dtype`."""
-    return _AS_BITS.get(dtype, dtype) if lowering is Lowering.CPU else dtype
+_FROM_BITS = {bits: dtype for dtype, bits in CPU_HOLDERS.items()}
 
 
 class Stored(NamedTuple):
@@ -39,7 +31,8 @@ class Stored(NamedTuple):
             amax = jnp.abs(x.astype(jnp.float32)).max(axis=-1, keepdims=True)
             scale = scale_for(amax, E4M3.largest, margin=0)
             x, unscale = quantize(x, scale, E4M3), 1 / scale
-        return cls(x.astype(dtype).view(holder(dtype, lowering)), unscale)
+        holder = CPU_HOLDERS.get(dtype, dtype) if lowering is Lowering.CPU else dtype
+        return cls(x.astype(dtype).view(holder), unscale)
 
     def numbers(self) -> Float[Array, "batch heads seq dim"]:
         return self.data.view(_FROM_BITS.get(self.data.dtype, self.data.dtype))
@@ -59,7 +52,6 @@ class LayerCache(NamedTuple):
 
     def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
         """For one query a slot. The softmax is in float32."""
-
         dtype = lowering.operand(q).dtype
 
         def dot(spec: str, a: Array, stored: Stored) -> Array:

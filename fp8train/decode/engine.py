@@ -70,7 +70,7 @@ class Engine:
     ) -> None:
         self.slots, self.capacity = slots, capacity
         self.cache_dtype = jnp.dtype(
-            cache_dtype or (recipe.dtype if recipe.dtype == "float32" else cache.BF16)
+            cache_dtype or (recipe.dtype if recipe.dtype == "float32" else ring.BF16)
         )
         self._config, self._sampling, self._seed = config, sampling, seed
         self.layout = layout = Layout(mesh, rules)

@@ -4,12 +4,24 @@ All slots share one cursor, so a step writes one column. `benchmarks/cache_write
 two writes against their alternatives.
 """
 
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Int, Shaped
+from __future__ import annotations
 
-Ring = Shaped[Array, "slots heads capacity features"]
-Index = Int[Array, ""]
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+if TYPE_CHECKING:  # The benchmark runs where only JAX is installed.
+    from jaxtyping import Array, Int, Shaped
+
+    Ring = Shaped[Array, "slots heads capacity features"]
+    Index = Int[Array, ""]
+
+FP8, BF16 = jnp.dtype("float8_e4m3fn"), jnp.dtype("bfloat16")
+
+# To write to an array of narrow floats, XLA on a CPU widens all of it. Their bits it leaves alone.
+CPU_HOLDERS: dict[np.dtype, np.dtype] = {BF16: jnp.dtype("uint16"), FP8: jnp.dtype("uint8")}
 
 
 def write_token(ring: Ring, token: Shaped[Array, "slots heads 1 features"], cursor: Index) -> Ring:
@@ -19,12 +31,11 @@ def write_token(ring: Ring, token: Shaped[Array, "slots heads 1 features"], curs
 def insert_prompt(
     ring: Ring, prompt: Shaped[Array, "heads length features"], slot: Index, cursor: Index
 ) -> Ring:
-    """Into one slot, so that it ends just before `cursor`. It may wrap around the ring's end."""
-    length = prompt.shape[1]
-    columns = (cursor - length + jnp.arange(length)) % ring.shape[2]
+    """Into one slot."""
+    places = columns(ring, prompt, cursor)
     return lax.scatter(
         ring,
-        jnp.stack([jnp.broadcast_to(slot, columns.shape), columns], axis=-1),
+        jnp.stack([jnp.broadcast_to(slot, places.shape), places], axis=-1),
         prompt,
         lax.ScatterDimensionNumbers(
             update_window_dims=(0, 2),
@@ -34,6 +45,13 @@ def insert_prompt(
         unique_indices=True,
         mode="promise_in_bounds",
     )
+
+
+def columns(
+    ring: Ring, prompt: Shaped[Array, "heads length features"], cursor: Index
+) -> Int[Array, "length"]:
+    """A prompt ends just before `cursor`. It may wrap around the ring's end."""
+    return (cursor - prompt.shape[1] + jnp.arange(prompt.shape[1])) % ring.shape[2]
 
 
 def ages(capacity: int, cursor: Index) -> Int[Array, "capacity"]:

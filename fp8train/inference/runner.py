@@ -6,7 +6,7 @@ import jax
 
 from fp8train.config.schema import parse_mesh
 from fp8train.data.cache import default_cache_dir
-from fp8train.decode import cache
+from fp8train.decode import ring
 from fp8train.decode.decoder import Weights
 from fp8train.decode.engine import RULES, Engine
 from fp8train.decode.text import capacity_for
@@ -18,7 +18,7 @@ from fp8train.sharding.compiler import keep_compiles_in
 from fp8train.sharding.devices import local_mesh
 from fp8train.sharding.layout import Layout
 
-CACHES = {None: None, "bf16": cache.BF16, "fp8": cache.FP8}
+CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
 
 
 class Runner:

@@ -135,7 +135,8 @@ THINKING = CHATML.replace(
 )
 # As Mistral's does, it moves the system's message to the last question.
 MOVING = (
-    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.revindex < 3 }}"
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+    "[{{ messages[0].content if loop.revindex < 3 }}"
     "{{ m.content }}]{% else %}{% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}"
     "{% endif %}{% endfor %}"
 )

@@ -10,7 +10,7 @@ from benchmarks.uncached import float32_logits
 from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.compose import load_config
 from fp8train.config.model import ModelConfig
-from fp8train.decode import cache
+from fp8train.decode import cache, ring
 from fp8train.decode.engine import Engine, Feed
 from fp8train.decode.in_place import cache_faults
 from fp8train.decode.sampling import Sampling
@@ -76,19 +76,19 @@ def test_the_fp8_cache_is_half_the_bytes_and_within_a_rounding_of_each_value():
     model = ModelConfig(layers=2, width=256, heads=2).resolved(256)
     bf16, fp8 = (
         Engine(model, Wide(), local_mesh((1, 1)), slots=3, capacity=10, cache_dtype=dtype)
-        for dtype in (None, cache.FP8)
+        for dtype in (None, ring.FP8)
     )
     vectors = 2 * 2 * 3 * 2 * 10  # layers, keys and values, slots, heads, tokens
     assert (bf16.cache_bytes, fp8.cache_bytes) == (vectors * 256, vectors * (128 + 4))
 
     x = np.random.default_rng(0).uniform(0.1, 1, (1, 3, 2, 8)).astype(np.float32)
     x *= np.float32([1e-20, 1, 1e20])[None, :, None, None]
-    stored = jax.jit(lambda x: cache.Stored.of(x, cache.FP8, fp8.decoder.lowering))(x)
+    stored = jax.jit(lambda x: cache.Stored.of(x, ring.FP8, fp8.decoder.lowering))(x)
     error = np.abs(np.float32(stored.numbers()) * stored.unscale / x.swapaxes(1, 2) - 1)
     assert 2**-6 < error.max() <= 2**-4
 
 
-@pytest.mark.parametrize(("mesh", "dtype"), [((1, 8), cache.BF16), ((2, 4), cache.FP8)])
+@pytest.mark.parametrize(("mesh", "dtype"), [((1, 8), ring.BF16), ((2, 4), ring.FP8)])
 def test_a_full_size_cache_is_written_in_place_on_8_h100s(cuda_extra, mesh, dtype):
     model = ModelConfig(layers=1, width=256, heads=40, head_dim=128, mlp_width=256).resolved(256)
     devices = compile_only_mesh(load_config().hardware, mesh)
