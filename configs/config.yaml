@@ -39,6 +39,13 @@ checkpoint:
   keep: 3
   keep_every: null  # also keep, for good, the checkpoints at multiples of this step
 
+# In seconds. When one runs out, every process says why and exits 1.
+timeout:
+  arrival: 60  # for all processes to start
+  peer: 60  # to notice that one is gone
+  step: 600
+  other: 3600  # for one evaluation, or one save
+
 # Hydra composes and sweeps. The run folder is ours, so Hydra makes none.
 hydra:
   output_subdir: null

@@ -144,6 +144,16 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class Timeouts:
+    """In seconds. `docs/launching.md` says what each one covers."""
+
+    arrival: Positive = 60.0
+    peer: Positive = 60.0
+    step: Positive = 600.0
+    other: Positive = 3600.0
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig | MLPConfig
     precision: dict[str, Any]  # The recipe that it names checks the other keys.
@@ -167,6 +177,7 @@ class Config:
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    timeout: Timeouts = Timeouts()
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
