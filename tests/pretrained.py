@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from fp8train.data.tokenizer import ByteTokenizer
+from tests.helpers import run_command
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 CHATML = (
@@ -87,6 +88,12 @@ def write_model(folder, architecture="llama3", *, dtype=ml_dtypes.bfloat16, shar
         index = {"metadata": {}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
+
+
+def as_json(*arguments):
+    outcome = run_command(*arguments, "--json")
+    assert outcome.code == 0, outcome.err
+    return json.loads(outcome.out)
 
 
 def edit_json(path, **changed):

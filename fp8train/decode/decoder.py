@@ -21,9 +21,11 @@ from fp8train.models.skeleton import Arrays, Skeleton, named
 from fp8train.models.transformer import STREAM, Block, Stream
 from fp8train.precision.linear import Scales
 from fp8train.precision.lowering import Lowering
+from fp8train.precision.operand import Operand
 from fp8train.precision.prologue import Norm
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.scales import linears
+from fp8train.precision.stacks import recipe_map
 from fp8train.scaled.array import as_array
 from fp8train.sharding.layout import Layout, constrain
 
@@ -34,7 +36,9 @@ Mix = Callable[[int, Queries, Keys, Keys], Queries]
 
 
 class Layer(NamedTuple):
-    operands: dict[str, Any]  # each projection's weight, quantized once, with its input axes last
+    operands: dict[
+        str, Operand
+    ]  # each projection's weight, quantized once, with its input axes last
     small: Arrays  # gains and biases
     scales: Arrays
 
@@ -54,11 +58,13 @@ class Decoder:
         self.lowering = Lowering.for_device(layout.mesh.devices.flat[0])
         narrow = self.lowering is Lowering.CPU and _narrow_dots_run(config, recipe, layout, rows)
         self._dots = Lowering.CPU_NARROW if narrow else self.lowering
-        self._block = Skeleton(lambda: Block(config, recipe, nnx.Rngs(0)), lowering=self._dots)
-        # Under `jit`, each half of a block is traced once for all layers.
-        self._begin = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).begin(*args)))
-        self._finish = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).finish(*args)))
-        self._prepare = layout.jit(recipe.wrap(self._prepare_layer))
+        sites = list(Skeleton(lambda: Block(config, recipe, nnx.Rngs(0))).linears)
+        by_layer = list(zip(*recipe_map(recipe, sites, config.layers).values(), strict=True))
+        kinds = {
+            own: _Kind(config, recipe, dict(zip(sites, own, strict=True)), self._dots, layout)
+            for own in set(by_layer)
+        }
+        self._kinds = [kinds[own] for own in by_layer]
 
     def load(self, read: portable.Read, scales: Mapping[str, Any]) -> Weights:
         """A layer at a time. `scales` are a run's; any that it lacks come from the tensors."""
@@ -68,8 +74,9 @@ class Decoder:
         def layer(index: int) -> Layer:
             stacked = (name for name in names if name.startswith("layers."))
             stored = {name: portable.place(read, name, index, self.layout) for name in stacked}
-            own = self._block.scales({name: x[index] for name, x in kept.items()})
-            return jax.block_until_ready(self._prepare(stored, own))
+            kind = self._kinds[index]
+            own = kind.block.scales({name: x[index] for name, x in kept.items()})
+            return jax.block_until_ready(kind.prepare(stored, own))
 
         def table(name: str) -> Array:
             stored = portable.place(read, name, None, self.layout)
@@ -87,9 +94,9 @@ class Decoder:
     ) -> Stream:
         """What the last block gives."""
         x = constrain(weights.embedding[tokens].astype(self.recipe.dtype), STREAM)
-        for index, layer in enumerate(weights.layers):
-            mixed = mix(index, *as_array(self._begin(layer, x, places)))
-            x = self._finish(layer, x, mixed, places)
+        for index, (kind, layer) in enumerate(zip(self._kinds, weights.layers, strict=True)):
+            mixed = mix(index, *as_array(kind.begin(layer, x, places)))
+            x = kind.finish(layer, x, mixed, places)
         return as_array(x, jnp.float32)
 
     def logits(self, weights: Weights, x: Float[Array, "batch width"]) -> Array:
@@ -103,13 +110,38 @@ class Decoder:
             preferred_element_type=jnp.float32,
         )
 
-    def _prepare_layer(self, stored: Arrays, scales: Arrays) -> Layer:
+
+class _Kind:
+    """The layers that have the same recipe at each site. Under `jit`, they share their traces."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        recipe: Recipe,
+        by_site: Mapping[str, Recipe],
+        dots: Lowering,
+        layout: Layout,
+    ) -> None:
+        def create() -> Block:
+            block = Block(config, recipe, nnx.Rngs(0))
+            for site, linear in linears(block).items():
+                linear.assign([by_site[site]])
+            return block
+
+        self.block, self._recipe, self._dots = Skeleton(create, lowering=dots), recipe, dots
+        self.begin = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).begin(*args)))
+        self.finish = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).finish(*args)))
+        self.prepare = layout.jit(recipe.wrap(self._prepare))
+
+    def _prepare(self, stored: Arrays, scales: Arrays) -> Layer:
         fused = portable.from_portable({name: x.astype(jnp.float32) for name, x in stored.items()})
-        weights, _ = self.recipe.hold({n.removeprefix("layers."): x for n, x in fused.items()}, {})
-        block = self._block.assemble(weights, scales, probing=True)
+        weights, _ = self._recipe.hold({n.removeprefix("layers."): x for n, x in fused.items()}, {})
+        block = self.block.assemble(weights, scales, probing=True)
         operands = {}
         for name, linear in linears(block).items():
-            operand = linear.prepare_weight()[0]
+            operand = linear.prepare_weight()[0].over_rows()  # as the forward pass reads it
+            if linear.recipe.tiled:  # Its dot runs wide, so the scales go in once, and exactly.
+                operand = Operand(operand.restored().astype(linear.recipe.dtype))
             values = _roll_axes(self._dots.operand(operand.values), -len(linear.in_shape))
             operands[name] = operand._replace(values=values)
         return Layer(
@@ -120,8 +152,8 @@ class Decoder:
 
     def _assemble(self, layer: Layer) -> Block:
         # Nothing reads a kernel whose operand is ready, so XLA drops these zeros.
-        zeros = {name: jnp.zeros(x.shape) for name, x in self._block.weight_shapes.items()}
-        block = self._block.assemble(zeros | layer.small, layer.scales, probing=True)
+        zeros = {name: jnp.zeros(x.shape) for name, x in self.block.weight_shapes.items()}
+        block = self.block.assemble(zeros | layer.small, layer.scales, probing=True)
         for name, linear in linears(block).items():
             operand = layer.operands[name]
             values = _roll_axes(operand.values, len(linear.in_shape))  # XLA folds it into the dot.

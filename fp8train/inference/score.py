@@ -71,7 +71,7 @@ def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
         yield float(run(weights, scales, placed)), count_targets(batch, lengths)
 
 
-def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str) -> Totals:
+def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | None) -> Totals:
     """Every token is predicted from the cache, by the step that generates."""
     engine, weights = runner.engine(min(rows.count, _SLOTS), seq_len, cache)
     documents = (document for row in _each(rows) for document in _documents(row))

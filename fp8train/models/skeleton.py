@@ -40,13 +40,17 @@ class Skeleton:
 
     def scales(self, saved: Mapping[str, Any]) -> Arrays:
         """The recipe's state from `saved`. What that lacks is as before the first step."""
-        return {
-            f"{site}.scales.{key}": saved.get(
-                f"{site}.scales.{key}", jnp.broadcast_to(blank, layer.scales[key].shape)
-            )
-            for site, layer in self.linears.items()
-            for key, blank in layer.recipe.init().items()
-        }
+        found = {}
+        for site, layer in self.linears.items():
+            blanks = {
+                key: x for recipe in set(layer.by_layer()) for key, x in recipe.init().items()
+            }
+            for key, variable in layer.scales.items():
+                name = f"{site}.scales.{key}"
+                found[name] = saved.get(
+                    name, jnp.broadcast_to(blanks.get(key, 1.0), variable.shape)
+                )
+        return found
 
     def assemble(self, weights: Arrays, scales: Arrays, *, probing: bool = False) -> Any:
         """The model around these arrays."""

@@ -6,9 +6,8 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fp8train.config.compose import CONFIG_DIR
 from tests.helpers import read_metrics, read_summary, run_command
-from tests.pretrained import write_model
+from tests.pretrained import as_json, write_model
 
 ANSWERS = {"sky?": "blue", "grass?": "green!", "snow?": "white"}
 
@@ -33,12 +32,6 @@ def tuned(tmp_path_factory):
     assert outcome.code == 0, outcome.err
     shutil.rmtree(folder / "base")  # A run needs nothing outside its folder.
     return folder, outcome.out
-
-
-def as_json(*arguments):
-    outcome = run_command(*arguments, "--json")
-    assert outcome.code == 0, outcome.err
-    return json.loads(outcome.out)
 
 
 def test_it_says_which_template_it_uses_and_logs_its_samples(tuned):
@@ -74,16 +67,3 @@ def test_transformers_answers_as_it_does(reference, tuned):
         asked = [{"role": "user", "content": prompt}]
         ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
         assert reference.greedy(out, ids, 20) == [*answer.encode(), 255]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIG_DIR.glob("precision/*.yaml")))
-def test_every_recipe_scores_alike_in_rows_and_through_the_cache(tmp_path, name):
-    model = write_model(tmp_path / "model", "llama_biased")
-    (tmp_path / "a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
-    command = ("eval", model, "--data", tmp_path / "a.txt", "--seq-len", 32, "--precision")
-    exact = as_json(*command, "fp32")
-    for flags in ([], ["--cache", "bf16"]):
-        scored = as_json(*command, name, *flags)
-        assert scored["tokens"] == exact["tokens"] == 134
-        assert scored["loss"] == pytest.approx(exact["loss"], rel=0.02)

@@ -1,0 +1,69 @@
+"""`eval` and `generate` compute what training does, in each recipe and under per-layer rules."""
+
+from dataclasses import replace
+
+import pytest
+
+from fp8train.config.schema import DataConfig
+from fp8train.inference import score
+from fp8train.inference.runner import Runner
+from fp8train.inference.source import open_source
+from tests.helpers import SMALL, prose, read_summary, run_command
+from tests.pretrained import as_json, write_model
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text(prose(65))
+    return tmp_path / "a.txt"
+
+
+def test_the_decoder_rounds_just_what_the_rules_say(tmp_path, text):
+    """A tile's scale depends on no other token, so in float32 the cache changes nothing."""
+    source = open_source(str(write_model(tmp_path / "model", "llama_biased")))
+    rows, length = score.open_rows(source, DataConfig(str(text)), 32)
+    mx, block = ({"recipe": name, "dtype": "float32"} for name in ("mx", "block"))
+    rules = [
+        {"layers": 0, "sites": ["attention"], "precision": mx},
+        {"layers": 1, "sites": ["down"], "precision": block},
+    ]
+    section = {"recipe": "wide", "dtype": "float32", "per_layer": rules}
+    runner = Runner(replace(source, trained_in=section))
+
+    def total(batches):
+        return sum(summed for summed, _ in batches)
+
+    in_rows = total(score.score_rows(runner, rows, length))
+    cached = total(score.score_through_cache(runner, rows, length, None))
+    exact = total(score.score_rows(Runner(source, "fp32"), rows, length))
+    assert cached == pytest.approx(in_rows, rel=1e-5)
+    assert exact != pytest.approx(in_rows, rel=1e-4)
+
+
+def test_a_run_with_rules_keeps_its_recipes_and_scales(tmp_path, corpus, text):
+    """Its own recipe has no state, one layer's has, and one site is wide in every layer."""
+    rules = "[{layers:1,precision:fp8},{sites:[qkv],precision:bf16}]"
+    run = tmp_path / "run"
+    outcome = run_command(
+        *("train", *SMALL, "precision=fp8_current", f"precision.per_layer={rules}", "mesh=1x1"),
+        *(f"data.path={corpus}", f"data.val_path={text}", "steps=4", f"run_dir={run}"),
+    )
+    assert outcome.code == 0, outcome.err
+    # Training also scores the end token that follows the text.
+    (tmp_path / "a.jsonl").write_text(f'{{"text": {prose(65)!r}}}'.replace("'", '"'))
+    scored, cached = (
+        as_json("eval", run, "--data", tmp_path / "a.jsonl", *flags)["loss"]
+        for flags in ([], ["--cache", "bf16"])
+    )
+    assert scored == pytest.approx(read_summary(run)["val_loss"], rel=1e-3)
+    assert cached == pytest.approx(scored, rel=5e-3)
+
+
+def test_scalify_scores_alike_in_rows_and_through_the_cache(tmp_path, text):
+    command = ("eval", write_model(tmp_path / "model"), "--data", text, "--precision")
+    exact = as_json(*command, "fp32")["loss"]
+    for flags in ([], ["--cache", "bf16"]):
+        loss = as_json(*command, "scalify", *flags)["loss"]
+        assert loss != exact and loss == pytest.approx(exact, rel=0.02)
