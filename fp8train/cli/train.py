@@ -39,8 +39,8 @@ def run(arguments: list[str]) -> int:
 
 
 def _train(composed: DictConfig) -> int:
-    config = freeze(composed)
     launch = HydraConfig.get()
+    config = freeze(composed, launch.overrides.task)
     if launch.mode == RunMode.MULTIRUN:
         config = dataclasses.replace(config, run_dir=launch.runtime.output_dir)
         print(f"job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)

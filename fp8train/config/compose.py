@@ -35,10 +35,10 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
             raise UsageError(f"--config-dir {config_dir} is not a folder. Check the path.")
         overrides.append(f"hydra.searchpath=[{f'file://{Path(config_dir).resolve()}'!r}]")
     with explain_hydra_errors():
-        return freeze(_compose(overrides))
+        return freeze(_compose(overrides), overrides)
 
 
-def freeze(composed: DictConfig) -> Config:
+def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
     """Validate what Hydra composed. No `DictConfig` travels further."""
     with explain_hydra_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -48,11 +48,12 @@ def freeze(composed: DictConfig) -> Config:
         data["tokenizer"] = pretrained or "bytes"
     config = parse(Config, values)
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
-        return replace(config, model=_as_pretrained(config.model))
+        typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+        return replace(config, model=_as_pretrained(config.model, typed))
     return config
 
 
-def _as_pretrained(given: ModelConfig) -> ModelConfig:
+def _as_pretrained(given: ModelConfig, typed: set[str]) -> ModelConfig:
     """The model that `given.pretrained` names. A setting that contradicts it is refused."""
     assert given.pretrained
     model = replace(pretrained_model(ModelFiles(given.pretrained)), remat=given.remat)
@@ -60,7 +61,8 @@ def _as_pretrained(given: ModelConfig) -> ModelConfig:
     untouched = asdict(parse(ModelConfig, defaults))
     theirs = asdict(model)
     for key, value in asdict(given).items():
-        if value not in (untouched[key], theirs[key]):
+        chosen = value != untouched[key] or (f"model.{key}" in typed and value is not None)
+        if chosen and value != theirs[key]:
             raise UsageError(
                 f"model.{key}={value} cannot apply to model.pretrained={given.pretrained}, which "
                 f"brings its own, {theirs[key]}. Drop model.{key}."

@@ -184,6 +184,7 @@ RUN = ROOT / "tests/fixtures/format_1/run"
         (["export", "model", "--out", "model"], "would be lost"),
         (["export", "model", "--out", "model/config.json"], "is a file"),
         (["train", "model.pretrained=model", "model.layers=7"], "brings its own, 2"),
+        (["train", "model.pretrained=model", "model.layers=4"], "own, 2"),  # as model=tiny has
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
