@@ -38,6 +38,15 @@ checkpoint:
   every: null
   keep: 3
   keep_every: null  # also keep, for good, the checkpoints at multiples of this step
+diagnostics:
+  every: null  # a closer look at each quantized tensor; 0 is never
+
+guard:
+  action: warn  # off, warn, stop or recover
+  overflow: 0.01  # a tensor is in trouble once this share of it overflows,
+  underflow: 0.2  # or this share underflows,
+  patience: 10  # for this many steps
+  retries: 3  # recoveries in one run
 
 # In seconds. When one runs out, every process says why and exits 1.
 timeout:

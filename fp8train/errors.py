@@ -18,7 +18,7 @@ class UsageError(Failure, ValueError):
 
 
 class Diverged(Failure):
-    """Training gives nothing but non-finite steps."""
+    """Training gives nothing but non-finite steps, or the guard has stopped it."""
 
     exit_code = 3
 

@@ -66,6 +66,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         # Two sections, of which the second names its kind.
         return convert(args[isinstance(value, Mapping) and "kind" in value], value, key)
     if origin is Literal:
+        if value is False and "off" in args:  # YAML reads a bare off as false.
+            return "off"
         if value not in args:
             raise UsageError(f"{key}={value} is not known. {suggest(str(value), args)}")
         return value

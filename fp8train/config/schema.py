@@ -154,6 +154,20 @@ class Timeouts:
 
 
 @dataclass(frozen=True)
+class GuardConfig:
+    action: Literal["off", "warn", "stop", "recover"] = "warn"
+    overflow: Share = 0.01
+    underflow: Share = 0.2
+    patience: Count = 10
+    retries: CountOrZero = 3
+
+
+@dataclass(frozen=True)
+class DiagnosticsConfig:
+    every: CountOrZero | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig | MLPConfig
     precision: dict[str, Any]  # The recipe that it names checks the other keys.
@@ -177,6 +191,8 @@ class Config:
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    guard: GuardConfig = GuardConfig()
+    diagnostics: DiagnosticsConfig = DiagnosticsConfig()
     timeout: Timeouts = Timeouts()
 
     def __post_init__(self) -> None:
@@ -218,8 +234,10 @@ class Config:
         def interval(given: int | None, per_run: int, least: int, most: int) -> int:
             return given or min(max(steps // per_run, least), most)
 
+        diagnose = self.diagnostics.every
         return replace(
             self,
+            diagnostics=DiagnosticsConfig(0 if diagnose == 0 else interval(diagnose, 5, 250, 1000)),
             steps=steps,
             model=self.model.resolved(tokenizer_size),
             optimizer=self.optimizer.resolved(steps),

@@ -1,13 +1,19 @@
 """How the quantized tensors are named in all that a run writes."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 TensorStats = Mapping[str, Mapping[str, np.ndarray]]
 """For each kind of tensor, such as "mlp.down/input": each statistic, by layer."""
+
+Rule = dict[str, Any]
+"""An entry of `precision.per_layer`."""
+
+CAUSES = ("overflow", "underflow", "not finite")
 
 
 class Tensor(NamedTuple):
@@ -27,15 +33,42 @@ class Tensor(NamedTuple):
         return cls(match[1], match[3], int(match[2] or match[4])) if match else None
 
 
-def widening(tensors: Iterable[Tensor], dtype: str) -> list[dict[str, object]]:
-    """The rules of `precision.per_layer` that take these tensors' sites out of FP8."""
+class Suspect(NamedTuple):
+    tensor: Tensor
+    cause: str  # one of `CAUSES`
+    share: float  # of its elements
+    since: int
+
+    def __str__(self) -> str:
+        if self.cause == "not finite":
+            return f"{self.tensor} is not finite at step {self.since}"
+        return (
+            f"{self.tensor} {self.cause}s in {self.share:.1%} of its values from step {self.since}"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"tensor": str(self.tensor)}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Suspect":
+        if not (tensor := Tensor.parse(fields["tensor"])) or fields["cause"] not in CAUSES:
+            raise ValueError(f"it names no tensor and cause: {fields}")
+        return cls(tensor, fields["cause"], float(fields["share"]), int(fields["since"]))
+
+
+def listed(suspects: Sequence[Suspect], most: int = 3) -> str:
+    rest = len(suspects) - most
+    return "; ".join([*map(str, suspects[:most]), *[f"and {rest} more like them"] * (rest > 0)])
+
+
+def widening(tensors: Iterable[Tensor], dtype: str) -> list[Rule]:
+    """The rules that take these tensors' sites out of FP8. With no tensor, all sites."""
     layers: dict[str, set[int]] = {}
     for tensor in tensors:
         layers.setdefault(tensor.site, set()).add(tensor.layer)
     precision = "fp32" if dtype == "float32" else "bf16"
-    return [
-        {"layers": sorted(own), "sites": s, "precision": precision} for s, own in layers.items()
-    ]
+    rules = [{"layers": sorted(own), "sites": site} for site, own in layers.items()]
+    return [rule | {"precision": precision} for rule in rules or [{}]]
 
 
 def as_override(rules: Iterable[Mapping[str, object]]) -> str:
@@ -44,7 +77,7 @@ def as_override(rules: Iterable[Mapping[str, object]]) -> str:
     >>> as_override(widening([Tensor("mlp.down", "input", 2)], "bfloat16"))
     "'precision.per_layer=[{layers:[2],sites:mlp.down,precision:bf16}]'"
     """
-    return f"'precision.per_layer={_flow(list(rules))}'"
+    return shlex.quote(f"precision.per_layer={_flow(list(rules))}")
 
 
 def _flow(value: object) -> str:
@@ -52,4 +85,6 @@ def _flow(value: object) -> str:
         return "{" + ",".join(f"{key}:{_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_flow, value))}]"
-    return "null" if value is None else str(value)
+    if value is None:
+        return "null"
+    return str(value) if re.fullmatch(r"[\w.*-]+", str(value)) else f'"{value}"'

@@ -98,7 +98,6 @@ def environment(program: Program) -> dict[str, Any]:
             return None
 
     fp8 = "emulated" if program.emulated else "native"
-    narrow = any(matmul.narrow for site in program.matmuls().values() for matmul in site)
     return {
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "devices": {
@@ -106,6 +105,6 @@ def environment(program: Program) -> dict[str, Any]:
             "kind": program.device.device_kind,
             "count": program.layout.mesh.size,
             "mesh": str(program.layout),
-            "fp8": fp8 if narrow else None,
+            "fp8": fp8 if program.in_fp8 else None,
         },
     }

@@ -21,7 +21,8 @@ from fp8train.files import make_folder, write_atomically
 log = logging.getLogger(__name__)
 
 TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
-_OURS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "tensorboard", TEXT_FILES)
+_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "guard.jsonl", "samples.jsonl")
+_OURS = (*_FILES, "checkpoints", "tensorboard", TEXT_FILES)
 
 
 def new_run_dir() -> Path:
@@ -71,6 +72,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._earlier = self._earlier_config()
+        self._written = False
         clashes = [name for name in _OURS if (path / name).exists()]
         if clashes and self._earlier is None:
             raise UsageError(
@@ -96,10 +98,11 @@ class RunFolder:
         values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
         now = flatten(values)  # A key that an earlier release lacked has not changed.
         before = flatten(self._earlier or {}) | {"run_dir": values["run_dir"]}
-        if differences := changes(now | before, now):
+        if not self._written and (differences := changes(now | before, now)):
             log.warning("these settings differ from the run's so far: " + "; ".join(differences))
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
+        self._written = True
 
     def summary(self) -> dict[str, Any]:
         try:

@@ -2,18 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 
 from fp8train.data.corpus import Corpus, Position
 from fp8train.data.images import Images
-from fp8train.data.prefetch import prefetch
 from fp8train.errors import Diverged
+from fp8train.training.batches import batches
 from fp8train.training.checkpoint.manifest import Progress
 from fp8train.training.checkpoint.store import CheckpointWriter
 from fp8train.training.evaluation import evaluate
+from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.recorder import Recorder
 from fp8train.training.signals import Stopped
 from fp8train.training.state import TrainState, is_calibrated
@@ -27,11 +28,12 @@ class Loop:
     data: Corpus | Images
     recorder: Recorder
     checkpoints: CheckpointWriter
+    guard: Guard
     progress: Progress  # as of the last step that the host has waited for
     evaluated: Callable[[int, TrainState], None] = lambda step, state: None
 
     def run(self, state: TrainState, stop_requests: list[Stopped]) -> None:
-        """Train to the last step. Raises `Stopped` after saving, or `Diverged`."""
+        """Train to the last step. Raises `Stopped` after saving, `Alarm` or `Diverged`."""
         program, config = self.program, self.program.config
         assert config.steps
         window = program.empty_window()
@@ -39,13 +41,20 @@ class Loop:
         in_flight: list[tuple[int, Position, Metrics]] = []
         numbers = range(self.progress.step + 1, config.steps + 1)
 
-        with contextlib.closing(self._batches()) as batches:
-            for step, (batch, position) in zip(numbers, batches, strict=False):
+        with contextlib.closing(batches(program, self.data, self.progress.rows)) as stream:
+            for step, (batch, position) in zip(numbers, stream, strict=False):
                 calibrated = calibrated or is_calibrated(state)
                 if not calibrated:
                     with self.recorder.paused():
                         scales = jax.block_until_ready(program.calibrate(state, batch))
                     state = state._replace(scales=scales)
+
+                # Before the step, while the scales have yet to see this batch.
+                if window and _due(step, config.diagnostics.every):
+                    while in_flight:
+                        self._wait_for(*in_flight.pop(0))
+                    with self.recorder.paused():
+                        self.recorder.diagnosed(step, program.diagnose(state, batch))
 
                 self.recorder.starting(step)
                 state, window, metrics = self.step(state, window, batch)
@@ -68,6 +77,8 @@ class Loop:
                         validation = evaluate(program, state, self.data) if evaluating else {}
                         seen = program.statistics(state, window, batch)
                         self.recorder.log(metrics, validation, seen, state.scales)
+                        if not program.recipe.observes_each_step:
+                            self.guard.see_survey(step, seen)
                         window = program.empty_window()
                         if last and not math.isfinite(validation.get("val_loss", 0)):
                             raise Diverged("the final validation loss is not finite")
@@ -75,22 +86,22 @@ class Loop:
                         self.evaluated(step, state)
                     # Amid skipped steps, a new checkpoint would push out the last good ones.
                     if saving and (last or stopping or not metrics.skipped_in_a_row):
-                        self.checkpoints.save(state, self.progress)
+                        self.checkpoints.save(state, self.progress, self.guard.saving(step))
                 if stopping:
                     raise stop_requests[0]
-
-    def _batches(self) -> Generator[tuple[jax.Array, Position], None, None]:
-        def fetch(position: Position) -> tuple[jax.Array, Position]:
-            rows, after = self.data.batch(position, self.program.config.batch_size)
-            return self.program.place(rows), after
-
-        return prefetch(fetch, self.progress.rows)
 
     def _wait_for(self, step: int, position: Position, metrics: Metrics) -> Metrics:
         metrics = jax.device_get(metrics)
         in_a_row = int(metrics.skipped_in_a_row)
         self.progress = Progress(step, position, int(metrics.skipped), in_a_row)
         self.recorder.completed(step, metrics)
+        if trouble := self.guard.see(step, metrics):
+            with self.recorder.paused():
+                self.checkpoints.wait()
+                if self.guard.interrupts:
+                    self.recorder.log(metrics, {}, {}, {})
+                    raise Alarm(trouble)
+                self.guard.warn(trouble)
         if in_a_row >= (self.program.config.max_skipped_steps or math.inf):
             self.recorder.log(metrics, {}, {}, {})
             raise Diverged(f"no step since step {step - in_a_row} has been finite")

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from fp8train.config.schema import Config
-from fp8train.precision.recipe import Role
-from fp8train.telemetry.board import Board, TensorStats
+from fp8train.precision.scales import Observations
+from fp8train.telemetry.board import Board
 from fp8train.telemetry.console import StepDisplay
 from fp8train.telemetry.metrics import MetricsFile, Row
 from fp8train.training.checkpoint.manifest import Progress
@@ -22,6 +21,7 @@ from fp8train.training.paper import model_flops
 from fp8train.training.profiling import Profiler
 from fp8train.training.state import Arrays
 from fp8train.training.step import Metrics, Window
+from fp8train.training.tensors import diagnostics, scale_statistics
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +83,13 @@ class Recorder:
         if self._seconds_at_peak:
             row["peak_share"] = self._seconds_at_peak / self._step_seconds
         self._metrics.append(row)
-        self._board.write(row, _tensor_stats(window, scales))
+        self._board.write(row, scale_statistics(window, scales))
         self._display.log(row)
         self._clock += self._step_seconds * (self._seen - self._logged)
         self._logged = self._seen
+
+    def diagnosed(self, step: int, found: Observations) -> None:
+        self._board.write_diagnostics(step, diagnostics(found))
 
     def totals(self) -> dict[str, Any]:
         """The summary's figures, over the whole run."""
@@ -118,26 +121,3 @@ def _seconds_at_peak(config: Config) -> float | None:
             "Set hardware to this card."
         )
     return peak and model_flops(config) / peak
-
-
-def _tensor_stats(window: Window, scales: Arrays) -> TensorStats:
-    kept = {site: scales.get(f"{site}.scales.scale") for site in window}
-    window, kept = jax.device_get((window, kept))
-    stats = {}
-    for site, seen in window.items():
-        elements = np.maximum(seen.elements, 1)
-        used = np.exp2(np.round(seen.log_scales / elements))
-        by_role = {
-            "scale": used if kept[site] is None else kept[site],
-            "amax": seen.amax,
-            "overflow": seen.overflows / elements,
-            "underflow": seen.underflows / elements,
-        }
-        for role in Role:
-            if seen.elements[..., role].any():
-                kind = f"{site.removeprefix('layers.')}/{role.name.lower()}"
-                stats[kind] = {
-                    name: np.ravel(np.take(np.asarray(x), role, axis=-1))
-                    for name, x in by_role.items()
-                }
-    return stats

@@ -97,6 +97,11 @@ class Program:
         return {name: list(map(layer.matmul, layer.by_layer())) for name, layer in layers}
 
     @property
+    def in_fp8(self) -> bool:
+        """Whether any dot takes FP8 values."""
+        return any(m.narrow for site in self.matmuls().values() for m in site)
+
+    @property
     def emulated(self) -> bool:
         """Whether any dot on FP8 values runs in a wider type."""
         return any(m.narrow and not m.native for site in self.matmuls().values() for m in site)
@@ -244,7 +249,8 @@ class Program:
         seen = {name: summarize(x) for name, x in observations.items()}
         window = window | {name: window[name].merge(x) for name, x in seen.items()}
         state = TrainState(weights, moments, scales, counters)
-        return state, window, Metrics(loss, grad_norm, rate, *counters[1:], health(seen))
+        watched = health({} if config.guard.action == "off" else seen)
+        return state, window, Metrics(loss, grad_norm, rate, *counters[1:], watched)
 
     def _evaluate(
         self,

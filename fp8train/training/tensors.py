@@ -14,8 +14,6 @@ from fp8train.numerics.observation import Summary
 from fp8train.precision.recipe import Role
 from fp8train.telemetry.tensors import Tensor, TensorStats
 
-OVERFLOW, UNDERFLOW, NOT_FINITE = range(3)
-
 
 def place_of(name: str) -> tuple[str, int]:
     """The site of the `Linear` at this path, and its first layer.
@@ -28,7 +26,7 @@ def place_of(name: str) -> tuple[str, int]:
 
 
 def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
-    """The shares that overflowed and underflowed, and 1 if not finite. One array: one transfer."""
+    """A column for each of `CAUSES`: two shares, and 1 if not finite. One array: one transfer."""
     rows = [jnp.zeros((0, 3))]
     for _, x in sorted(seen.items()):
         elements = jnp.maximum(x.elements, 1)

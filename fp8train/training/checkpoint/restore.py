@@ -32,30 +32,19 @@ def resume(
     damaged: dict[Path, Damaged] = {}
     for step, path in reversed(list_checkpoints(run).items()):
         try:
-            manifest, progress = read_manifest(path), read_progress(path)
-            refuse_other_run(run, manifest.identity, wanted.identity)
+            refuse_other_run(run, read_manifest(path).identity, wanted.identity)
             if step > steps:
                 raise UsageError(
                     f"{run} is already at step {step}, past steps={steps}. Pass steps={step} or "
                     "more, or choose a new run_dir."
                 )
-            # Scales suit only the recipe and the optimizer that they were made under.
-            names = packer.shapes.keys() & manifest.arrays.keys()
-            if (
-                manifest.precision != wanted.precision
-                or packer.shapes.keys() != manifest.arrays.keys()
-            ):
-                names.discard("scales")
-            shapes = {name: packer.shapes[name] for name in names}
-            state = packer.unpack(load_items(path, manifest, shapes, packer.survey))
+            restored = load(path, packer, wanted)
         except Damaged as error:
             damaged[path] = error
             continue
         for bad, cause in damaged.items():
             log.warning(f"checkpoint {bad.name} is damaged: {cause}. Moved to {_set_aside(bad)}.")
-        counts = np.array([step, progress.skipped, progress.skipped_in_a_row], np.int32)
-        counters = Counters(*jax.device_put(list(counts), state.counters.step.sharding))
-        return state._replace(counters=counters), progress
+        return restored
     if damaged:
         causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())
         raise Failure(
@@ -63,6 +52,20 @@ def resume(
             f"{causes}"
         )
     return None
+
+
+def load(path: Path, packer: Packer, wanted: Manifest) -> tuple[TrainState, Progress]:
+    """One checkpoint of this run. Raises `Damaged`."""
+    manifest, progress = read_manifest(path), read_progress(path)
+    names = packer.shapes.keys() & manifest.arrays.keys()
+    # Scales suit only the recipe and the optimizer that they were made under.
+    if manifest.precision != wanted.precision or packer.shapes.keys() != manifest.arrays.keys():
+        names.discard("scales")
+    shapes = {name: packer.shapes[name] for name in names}
+    state = packer.unpack(load_items(path, manifest, shapes, packer.survey))
+    counts = np.array([progress.step, progress.skipped, progress.skipped_in_a_row], np.int32)
+    counters = Counters(*jax.device_put(list(counts), state.counters.step.sharding))
+    return state._replace(counters=counters), progress
 
 
 def start_from(init_from: str, packer: Packer, wanted: Manifest) -> TrainState:

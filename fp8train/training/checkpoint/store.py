@@ -53,7 +53,8 @@ class CheckpointWriter:
             if re.fullmatch(r"[0-9]+\.(trash|orbax-checkpoint-tmp.*)", leftover.name):
                 shutil.rmtree(leftover)
 
-    def save(self, state: TrainState, progress: Progress) -> None:
+    def save(self, state: TrainState, progress: Progress, spare: int | None = None) -> None:
+        """`spare` is a step whose checkpoint stays, however old."""
         self.wait()
         items = self._packer.pack(state)
         arrays, finite = self._packer.survey(items)
@@ -65,7 +66,7 @@ class CheckpointWriter:
         records = {"manifest": seal(manifest), "position": seal(progress)}
         with _json_items():
             response = ocp.save_checkpointables_async(path, {**items, **records})
-        self._pending = self._thread.submit(self._finish, response, path)
+        self._pending = self._thread.submit(self._finish, response, path, spare)
 
     def check(self) -> None:
         """Raise if a save has failed. Does not wait."""
@@ -81,7 +82,7 @@ class CheckpointWriter:
         self._thread.shutdown()
         self.wait()
 
-    def _finish(self, response: Any, path: Path) -> None:
+    def _finish(self, response: Any, path: Path, spare: int | None) -> None:
         try:
             response.result()
         except Exception as error:
@@ -90,7 +91,7 @@ class CheckpointWriter:
             ) from error
         every = self._config.keep_every
         for step, old in list(list_checkpoints(self._run).items())[: -self._config.keep]:
-            if not (every and step % every == 0):
+            if step != spare and not (every and step % every == 0):
                 remove_atomically(old)
 
 

@@ -1,0 +1,1 @@
+"""The guard: it watches a run, finds out whether FP8 is to blame, and acts."""

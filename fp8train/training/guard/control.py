@@ -1,0 +1,68 @@
+"""The control experiment: the troubled steps again, on the same batches, with nothing in FP8."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fp8train.analysis.memory import peak_bytes
+from fp8train.data.corpus import Corpus
+from fp8train.data.images import Images
+from fp8train.training.batches import batches
+from fp8train.training.checkpoint.items import Packer
+from fp8train.training.checkpoint.manifest import Progress
+from fp8train.training.checkpoint.restore import load
+from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.training.guard.watch import Trend, Watch
+from fp8train.training.origin import first_state, manifest_of
+from fp8train.training.step import Program
+
+
+@dataclass
+class Control:
+    run: Path
+    program: Program  # the run's own
+    data: Corpus | Images
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.program.recipe.dtype == "float32" else "bfloat16"
+
+    def survives(self, start: int, end: int, trend: Trend, *, beside: bool) -> bool | None:
+        """Whether steps `start + 1` to `end` go well. `trend` is the loss's before them.
+
+        None if the run's own state stays `beside` the control's, and both do not fit.
+        """
+        config = replace(self.program.config, precision={"recipe": "wide", "dtype": self.dtype})
+        wide = Program(config, self.program.layout.mesh)
+        step = wide.lower_step().compile()
+        if beside and not self._fits_beside(step):
+            return None
+        packer, manifest = Packer(wide), manifest_of(wide, self.data)
+        if start:
+            state, progress = load(list_checkpoints(self.run)[start], packer, manifest)
+        else:
+            state = first_state(wide, packer, manifest) or wide.init()
+            progress = Progress(0, self.data.start())
+        assert config.steps and config.max_skipped_steps
+        watch = Watch(config.guard, [], trend, config.max_skipped_steps)
+        window = wide.empty_window()
+        with contextlib.closing(batches(wide, self.data, progress.rows)) as stream:
+            wanted = itertools.islice(stream, min(end, config.steps) - start)
+            for number, (batch, _) in enumerate(wanted, start + 1):
+                state, window, metrics = step(state, window, batch)
+                metrics = jax.device_get(metrics)
+                watch.see_loss(number, float(metrics.loss), bool(metrics.skipped_in_a_row))
+                if watch.loss_is_troubled:
+                    return False
+        return True
+
+    def _fits_beside(self, step: jax.stages.Compiled) -> bool:
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        # The run's state is as large as the control's arguments. Loading takes as much again.
+        memory: Any = step.memory_analysis()
+        state = memory.argument_size_in_bytes
+        return not limit or state + max(peak_bytes(step), 2 * state) < 0.9 * limit

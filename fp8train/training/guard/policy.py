@@ -1,0 +1,164 @@
+"""What the guard makes of trouble, and what it does about it."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from fp8train.config.schema import Config
+from fp8train.data.corpus import Corpus
+from fp8train.data.images import Images
+from fp8train.errors import Diverged
+from fp8train.files import remove_atomically
+from fp8train.telemetry.journal import Action, Entry, Journal
+from fp8train.telemetry.tensors import Rule, as_override, listed, widening
+from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.training.guard.control import Control
+from fp8train.training.guard.watch import Trend, Trouble, Watch
+from fp8train.training.step import Metrics, Program, Window
+from fp8train.training.tensors import health, tensors
+
+log = logging.getLogger(__name__)
+
+LONGEST_CASUAL_REPLAY = 200
+"""Steps. A guard that only warns does not hold up the run for more."""
+
+
+class Alarm(Exception):
+    """Ends the loop, so that the guard can act with the devices' memory to itself."""
+
+    def __init__(self, trouble: Trouble) -> None:
+        self.trouble = trouble
+
+
+class Guard:
+    """One for a process. It decides from replicated metrics, so all processes decide alike."""
+
+    def __init__(self, run: Path, config: Config, data: Corpus | Images) -> None:
+        self._run, self._config, self._data = run, config, data
+        self._journal = Journal(run)
+        self._trends = {0: Trend()}  # at the steps that the run can go back to
+        self.interrupts = config.guard.action in ("stop", "recover")
+        self.advice = "Lower optimizer.lr."  # for a run that diverges
+
+    def widened(self) -> Config:
+        """The run's config, with the rules that the guard has added so far."""
+        precision, rules = self._config.precision, self._journal.rules()
+        if not rules or (precision["recipe"] == "wide" and not precision.get("per_layer")):
+            return self._config
+        return replace(self._config, precision=precision | {"per_layer": self._with(rules)})
+
+    def follow(self, program: Program, step: int) -> None:
+        """Watch `program`, from the checkpoint of `step` on."""
+        config, watched = program.config, tensors(program.window_shapes())
+        assert config.max_skipped_steps
+        self._control = Control(self._run, program, self._data)
+        self._trends = {step: self._trends.get(step, Trend())}
+        self._watch = Watch(config.guard, watched, self._trends[step], config.max_skipped_steps)
+        self._surveyed = step
+        if not self.interrupts:
+            self._watch.mute([s for e in self._journal.entries if not e.rules for s in e.suspects])
+
+    def see(self, step: int, metrics: Metrics) -> Trouble | None:
+        if self._config.guard.action == "off":
+            return None
+        self._watch.see_loss(step, float(metrics.loss), bool(metrics.skipped_in_a_row))
+        if len(metrics.health):
+            self._watch.see_tensors(step, np.asarray(metrics.health))
+        return self._watch.trouble(step)
+
+    def see_survey(self, step: int, window: Window) -> None:
+        """For a recipe whose steps observe nothing: the statistics of a logged step."""
+        if self._config.guard.action != "off":
+            self._watch.see_tensors(step, jax.device_get(health(window)), step - self._surveyed)
+            self._surveyed = step
+
+    def saving(self, step: int) -> int | None:
+        """Note a new checkpoint. Returns the last good one, if pruning must spare it."""
+        self._trends[step] = self._watch.trend
+        good = self._last_before(self._watch.calm_until(step) + 1)
+        self._trends = {saved: trend for saved, trend in self._trends.items() if saved >= good}
+        return good if self.interrupts else None
+
+    def warn(self, trouble: Trouble) -> None:
+        entry = self._examine(trouble, "warned")
+        self._journal.add(replace(entry, message=f"{entry.message} {self.advice}"))
+        log.warning(f"guard: {entry.message} {self.advice}")
+
+    def act(self, trouble: Trouble) -> None:
+        """Roll the run folder back and widen what is affected, or else raise `Diverged`."""
+        entry, config = self._examine(trouble, "stopped"), self._config.guard
+        tries = sum(earlier.action == "recovered" for earlier in self._journal.entries)
+        if config.action == "recover" and entry.fp8 and tries < config.retries:
+            return self._recover(entry)
+        back = entry.checkpoint
+        message = entry.message + (
+            f" The guard has used up guard.retries={config.retries}."
+            if config.action == "recover" and entry.fp8
+            else ""
+        )
+        message += f" The checkpoint of step {back} is intact." if back else ""
+        self._journal.add(replace(entry, message=f"{message} {self.advice}"))
+        raise Diverged(f"the guard stopped the run: {message} {self.advice}")
+
+    def _recover(self, entry: Entry) -> None:
+        # The checkpoints go first: a kill in between must not leave them under the new rules.
+        for step, path in reversed(list_checkpoints(self._run).items()):
+            if step > entry.checkpoint:
+                remove_atomically(path)
+        rules = self._rules(entry)
+        what = "their sites" if entry.suspects else "every layer"
+        message = (
+            f"{entry.message} Going back to step {entry.checkpoint}, "
+            f"with {what} in {self._control.dtype}."
+        )
+        self._journal.add(replace(entry, action="recovered", message=message, rules=rules))
+        log.warning(f"guard: {message}")
+
+    def _examine(self, trouble: Trouble, action: Action) -> Entry:
+        """A bad loss throws tensors out of range too, so then only the control can tell."""
+        start = self._last_before(trouble.since)
+        entry = Entry(trouble.step, trouble.since, action, "", True, start, trouble.suspects)
+        seen, control = listed(trouble.suspects), self._control
+        if trouble.loss is None:
+            return self._blame(entry, f"{seen}.")
+        what = "spiked" if trouble.loss == "spike" else "or its gradient stopped being finite"
+        symptom = f"the loss {what}, in trouble that began at step {trouble.since}."
+        cleared = replace(entry, fp8=False, suspects=())
+        self.advice = "Lower optimizer.lr, or look at the data."
+        if not control.program.in_fp8:
+            return replace(cleared, message=f"{symptom} FP8 is not the cause: none is in use.")
+        survives = self._replay(start, trouble.step + self._config.guard.patience)
+        if survives is None:
+            self.advice = f"guard.action=stop would replay these steps in {control.dtype} to tell."
+            return replace(cleared, fp8=None, message=f"{symptom} FP8 may or may not be the cause.")
+        replay = f"replayed from step {start}, {control.dtype}"
+        if not survives:
+            return replace(cleared, message=f"{symptom} FP8 is not the cause: {replay} fails too.")
+        where = seen or "no one tensor stands out"
+        return self._blame(entry, f"{symptom} FP8 is the cause: {replay} does not fail. {where}.")
+
+    def _replay(self, start: int, end: int) -> bool | None:
+        if start and start not in list_checkpoints(self._run):
+            return None
+        if not self.interrupts and end - start > LONGEST_CASUAL_REPLAY:
+            return None
+        log.warning(f"guard: the loss is in trouble. Replaying from step {start} without FP8...")
+        return self._control.survives(start, end, self._trends[start], beside=not self.interrupts)
+
+    def _blame(self, entry: Entry, message: str) -> Entry:
+        override = as_override(self._with(self._rules(entry)))
+        self.advice = f"To take these sites out of FP8, pass {override}"
+        self.advice += ", or guard.action=recover." * (self._config.guard.action != "recover")
+        return replace(entry, message=message)
+
+    def _rules(self, entry: Entry) -> tuple[Rule, ...]:
+        return tuple(widening([suspect.tensor for suspect in entry.suspects], self._control.dtype))
+
+    def _with(self, rules: tuple[Rule, ...]) -> list[Rule]:
+        return [*(self._config.precision.get("per_layer") or ()), *rules]
+
+    def _last_before(self, step: int) -> int:
+        return max((saved for saved in self._trends if saved < step), default=min(self._trends))
