@@ -1,9 +1,14 @@
-"""Plants an outlier that ruins FP8 and leaves the model's function as it is."""
+"""Plants an outlier that ruins FP8, and trains from it in bf16, unguarded, and guarded."""
 
+import argparse
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from benchmarks.runs import train
 from fp8train.config.compose import load_config
 from fp8train.sharding.devices import local_mesh
+from fp8train.telemetry.journal import Journal
 from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import Progress
 from fp8train.training.checkpoint.store import CheckpointWriter
@@ -29,3 +34,32 @@ def plant(folder: Path, overrides: list[str], layer: int) -> None:
     writer = CheckpointWriter(folder.absolute(), config.checkpoint, packer, manifest)
     writer.save(packer.unpack({"weights": weights}), Progress(0, data.start()))
     writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="such as experiment=shakespeare data.path=...")
+    parser.add_argument("--layer", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--runs", type=Path, default=Path("runs/outlier"))
+    args = parser.parse_intermixed_args()
+    if not (planted := args.runs / "planted").exists():
+        plant(planted, args.overrides, args.layer)
+    arms = {"bf16": "precision=bf16", "unguarded": "guard.action=off"}
+    arms["guarded"] = "guard.action=recover"
+
+    def run(name: str) -> dict[str, Any]:
+        return train(args.runs / name, *args.overrides, f"init_from={planted}", arms[name])
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        summaries = dict(zip(arms, pool.map(run, arms), strict=True))
+    print(f"Measured on {summaries['bf16']['devices']['kind']}")
+    for name, summary in summaries.items():
+        gap = summary["val_loss"] / summaries["bf16"]["val_loss"] - 1
+        print(f"{name:<10} val_loss {summary['val_loss']:.4f}  {gap:+.2%}")
+    for entry in Journal(args.runs / "guarded").entries:
+        print(f"step {entry.step}, {entry.action}: {entry.message}")
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.runs import train
+from fp8train.telemetry.journal import Journal
 
 DATA = {"shakespeare": "tinyshakespeare.txt", "mnist": "mnist"}
 
@@ -27,16 +28,13 @@ def main() -> None:
 
     baseline = None
     for recipe in args.recipes.split(","):
+        name = "_".join([args.experiment, *args.overrides, recipe])
+        runs = [args.runs / f"{name}_{seed}" for seed in range(args.seeds)]
         summaries = [
-            train(
-                args.runs / "_".join([args.experiment, *args.overrides, recipe, str(seed)]),
-                *common,
-                *args.overrides,
-                f"precision={recipe}",
-                f"seed={seed}",
-            )
-            for seed in range(args.seeds)
+            train(run, *common, *args.overrides, f"precision={recipe}", f"seed={seed}")
+            for seed, run in enumerate(runs)
         ]
+        actions = sum(len(Journal(run).entries) for run in runs)
         losses = [summary["val_loss"] for summary in summaries]
         mean = statistics.mean(losses)
         if baseline is None:
@@ -44,7 +42,8 @@ def main() -> None:
             print(f"{first['parameters']:,} parameters, {first['tokens']:,} tokens,", end=" ")
             print(f"measured on {first['devices']['kind']}, jax {first['versions']['jax']}")
         each = " ".join(f"{loss:.4f}" for loss in losses)
-        print(f"{recipe:<8} loss {each}  mean {mean:.4f}  {mean / baseline - 1:+.2%}", flush=True)
+        print(f"{recipe:<8} loss {each}  mean {mean:.4f}  {mean / baseline - 1:+.2%}", end="  ")
+        print(f"FP8 {summaries[0]['devices']['fp8']}, {actions} actions of the guard", flush=True)
         if summaries[0]["val_accuracy"] is not None:
             hits = [summary["val_accuracy"] for summary in summaries]
             each = " ".join(f"{share:.2%}" for share in hits)

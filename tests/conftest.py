@@ -2,6 +2,7 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def cuda_extra():
         importlib.metadata.version("jax-cuda13-plugin")
     except importlib.metadata.PackageNotFoundError:
         _missing("needs the cuda extra")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
+    return found or _missing("needs chromium on the PATH")
 
 
 @pytest.fixture(scope="session")

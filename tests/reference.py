@@ -32,3 +32,14 @@ def quantized(x, multiplier, dtype):
 def rounded(x, multiplier, dtype):
     """What is left of `x` after a trip through FP8."""
     return quantized(x, multiplier, dtype).astype(np.float64) / np.float64(multiplier)
+
+
+def tile_scales(x, height, width):
+    """For each element of a matrix, the largest power of two under which its tile fits E4M3."""
+    scales = np.ones(x.shape, np.float32)
+    for row in range(0, x.shape[0], height):
+        for column in range(0, x.shape[1], width):
+            tile = np.s_[row : row + height, column : column + width]
+            if amax := float(np.abs(x[tile]).max()):
+                scales[tile] = 2.0 ** math.floor(math.log2(float(largest(E4M3)) / amax))
+    return scales

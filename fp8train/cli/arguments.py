@@ -7,7 +7,7 @@ from fp8train.config.parse import CountOrZero, convert
 from fp8train.errors import UsageError
 
 
-class _Command(argparse.ArgumentParser):
+class Command(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"fp8train {command}", description=description)
         self.add_argument("--json", action="store_true", help="print one JSON document")
@@ -16,7 +16,7 @@ class _Command(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-class Parser(_Command):
+class Parser(Command):
     """For a command that takes overrides."""
 
     def __init__(self, command: str, description: str | None) -> None:
@@ -25,7 +25,7 @@ class Parser(_Command):
         self.add_argument("--config-dir", metavar="DIR", help="a folder of your own configs")
 
 
-class SourceParser(_Command):
+class SourceParser(Command):
     """For a command that takes a model."""
 
     def __init__(self, command: str, description: str | None) -> None:

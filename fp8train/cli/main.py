@@ -16,6 +16,8 @@ COMMANDS = {
     "generate": "continue or answer prompts, with a run or a Hugging Face model",
     "eval": "score a run or a Hugging Face model on your data",
     "export": "write a run as a Hugging Face model folder",
+    "compare": "train a recipe and bf16 in pairs, and say whether it harms the model",
+    "report": "write an HTML page about one run or several",
     "bench": "time the step, or one dense layer, in each recipe",
     "plan": "rank the ways to run a config on GPUs that you have yet to rent",
     "verify": "compile the step for a GPU, and list what runs in FP8",

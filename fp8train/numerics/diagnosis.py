@@ -47,7 +47,7 @@ def diagnose(
         counts = jax.nn.one_hot(bins, len(EXPONENTS)).sum(range(x.ndim))
     squares = jnp.stack([jnp.square(x - rounded.astype(jnp.float32)).sum(), jnp.square(x).sum()])
     peak = jnp.ceil(jnp.clip(jnp.log2(amax_of(level)), -_OCTAVES, _OCTAVES) * _STEPS)
-    tally = jnp.arange(SIZE - _TALLY) == peak + _OCTAVES * _STEPS
+    tally = jnp.arange(SIZE - _TALLY, dtype="float32") == peak + _OCTAVES * _STEPS
     return jnp.concatenate([counts.astype(jnp.float32), squares, tally.astype(jnp.float32)])
 
 

@@ -35,10 +35,11 @@ from fp8train.training.state import TrainState, is_calibrated
 from fp8train.training.step import Program
 
 
-def train(config: Config) -> Path:
+def train(config: Config, *, advise: bool = True) -> Path:
     """Train, or resume the run in `config.run_dir`, and return its folder.
 
     Every check comes before the first write to the folder, and the quick ones before the data.
+    `advise` says what to type next.
     """
     build_recipe(config.precision)
     if config.compile_cache:
@@ -67,11 +68,12 @@ def train(config: Config) -> Path:
             writer = CheckpointWriter(folder.path, config.checkpoint, packer, manifest)
             with SampleLog(folder.path, progress.step, sampler) as samples:
                 loop = Loop(program, step, data, recorder, writer, guard, progress, samples.add)
-                if _supervise(loop, state, folder):
+                if _supervise(loop, state, folder, advise):
                     break
         quoted = shlex.quote(str(folder.path))
-        say(f"finished. To see it: fp8train report {quoted}, or tensorboard --logdir {quoted}")
-        if text and text.chat:
+        if advise:
+            say(f"finished. To see it: fp8train report {quoted}, or tensorboard --logdir {quoted}")
+        if advise and text and text.chat:
             say(f"To talk to it: fp8train generate {quoted} --chat --prompt Hello")
         return folder.path
 
@@ -124,7 +126,7 @@ def _start(
     return step, state, progress
 
 
-def _supervise(loop: Loop, state: TrainState, folder: RunFolder) -> bool:
+def _supervise(loop: Loop, state: TrainState, folder: RunFolder, advise: bool) -> bool:
     """Run the loop, close what it writes to on every way out, and record how it ended.
 
     False if the guard has rolled the run back.
@@ -138,7 +140,8 @@ def _supervise(loop: Loop, state: TrainState, folder: RunFolder) -> bool:
         except Stopped:
             _summarize(loop, folder, "stopped")
             again = shlex.quote(f"run_dir={folder.path}")
-            say(f"saved step {loop.progress.step}. To resume, run the same command with {again}")
+            how = f" To resume, run the same command with {again}" * advise
+            say(f"saved step {loop.progress.step}.{how}")
             raise
         except Diverged as error:
             _summarize(loop, folder, "diverged")

@@ -1,0 +1,38 @@
+"""Write one HTML page about a run, or about several side by side. It needs no network."""
+
+import json
+from pathlib import Path
+
+from fp8train.cli.arguments import Command
+from fp8train.errors import UsageError
+from fp8train.files import make_folder
+from fp8train.report.runs import COMPARISON, Run, find_runs, read_object
+from fp8train.telemetry.console import say
+
+
+def run(arguments: list[str]) -> int:
+    parser = Command("report", __doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, a sweep or a comparison")
+    parser.add_argument("--out", metavar="FILE", help="by default report.html in the first RUN")
+    args = parser.parse_intermixed_args(arguments)
+    runs = [Run.read(path) for path in find_runs(args.runs)]
+    first = Path(args.runs[0]).expanduser()
+    out = Path(args.out or first / "report.html").expanduser().absolute()
+
+    from fp8train.report.page import write_report
+
+    _check(out)
+    verdict = read_object(first / COMPARISON).get("result") if len(args.runs) == 1 else None
+    write_report(runs, out, verdict)
+    document = {"report": str(out), "runs": [str(run.path) for run in runs]}
+    say(json.dumps(document, indent=2) if args.json else f"wrote {out}")
+    return 0
+
+
+def _check(out: Path) -> None:
+    """`report a b --out c` with one word forgotten must not cost a file."""
+    if out.is_dir():
+        raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
+    if out.exists() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out {out} exists, and is no web page. Name another file.")
+    make_folder(out.parent, "--out")
