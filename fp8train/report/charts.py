@@ -30,6 +30,7 @@ def losses(runs: Sequence[tuple[Run, str]]) -> str:
         _draw(validation, run.val_loss, colour, marker="o")
         for entry in run.guard:
             training.axvline(entry.since, color=colour, linestyle=":", linewidth=1)
+    validation.set_xlim(training.get_xlim())
     for axes in (training, validation):
         low, high = axes.dataLim.intervaly
         if 0 < 20 * low < high:
@@ -42,6 +43,7 @@ def gaps(curves: Sequence[tuple[Curve, Curve, str]], tolerance: float | None) ->
     for training, validation, colour in curves:
         _draw(both[0], training, colour, points=100)
         _draw(both[1], validation, colour, marker="o")
+    both[1].set_xlim(both[0].get_xlim())
     for axes in both:
         axes.axhline(0, color="black", linewidth=0.8)
         axes.yaxis.set_major_formatter(_PERCENT)

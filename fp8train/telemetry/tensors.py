@@ -67,7 +67,13 @@ def widening(tensors: Iterable[Tensor], dtype: str) -> list[Rule]:
     for tensor in tensors:
         layers.setdefault(tensor.site, set()).add(tensor.layer)
     precision = "fp32" if dtype == "float32" else "bf16"
-    rules = [{"layers": sorted(own), "sites": site} for site, own in layers.items()]
+    sites: dict[tuple[int, ...], list[str]] = {}
+    for site, own in sorted(layers.items()):
+        sites.setdefault(tuple(sorted(own)), []).append(site)
+    rules: list[Rule] = [
+        {"layers": list(own), "sites": names if names[1:] else names[0]}
+        for own, names in sites.items()
+    ]
     return [rule | {"precision": precision} for rule in rules or [{}]]
 
 

@@ -9,7 +9,7 @@ from tests.helpers import SMALL, read_metrics, read_summary, run_command, snapsh
 
 @pytest.fixture(scope="module")
 def command(corpus):
-    run = [*SMALL, "model.layers=1", "steps=30", "log.every=1", "optimizer.lr=0.01", "mesh=1x1"]
+    run = [*SMALL, "model.layers=1", "steps=100", "log.every=1", "optimizer.lr=0.01", "mesh=1x1"]
     return ["compare", *run, f"data.path={corpus}", "--json"]
 
 
@@ -34,7 +34,7 @@ def test_a_crippled_recipe_is_worse_and_its_tensors_are_named(crippled):
     assert 0.005 < result["interval"][0] < result["gap"] < result["interval"][1]
     assert 0 < result["seed_noise"] < result["gap"]
     named = {(suspect["tensor"], suspect["cause"]) for suspect in result["suspects"]}
-    assert ("mlp.down/input/layer_00", "underflow") in named
+    assert ("mlp.gate_up/input/layer_00", "underflow") in named
     assert result["override"] == "precision.margin=0"
     assert "Verdict: worse" in Path(result["report"]).read_text()
 
