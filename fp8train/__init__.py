@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from fp8train.analysis.roofline.cost import Cost
     from fp8train.kernels.rms_norm import rms_norm
     from fp8train.precision.linear import Linear
+    from fp8train.precision.recipes.block import BlockScaling
+    from fp8train.precision.recipes.current import CurrentScaling
     from fp8train.precision.recipes.delayed import DelayedScaling
+    from fp8train.precision.recipes.mx import MXFP8
     from fp8train.precision.recipes.wide import Wide
     from fp8train.precision.scales import update_scales, value_and_grad
     from fp8train.scaled.array import ScaledArray, as_array, as_scaled
@@ -29,7 +32,10 @@ if TYPE_CHECKING:
     from fp8train.scaled.transform import register_scalify_rule, scalify
 
 __all__ = [
+    "MXFP8",
+    "BlockScaling",
     "Cost",
+    "CurrentScaling",
     "DelayedScaling",
     "Linear",
     "ScaledArray",
@@ -59,7 +65,10 @@ _MODULES = [
     "analysis.roofline.api",
     "kernels.rms_norm",
     "precision.linear",
+    "precision.recipes.block",
+    "precision.recipes.current",
     "precision.recipes.delayed",
+    "precision.recipes.mx",
     "precision.recipes.wide",
     "precision.scales",
     "scaled.array",
