@@ -16,6 +16,7 @@ _NODE = "model=llama_8b seq_len=8192 mesh=8x1 rules=fsdp"
 # No figure of the card says how much its cap of 500 W slows it, so the plan does not know.
 _CAPPED = "hardware.memory_bytes=96e9 hardware.memory_bytes_per_second=2.4e12"
 _TITAN = f"{_NODE} {_CAPPED} batch_size=16 accumulate=1 model.remat=dots"
+_A100S = "hardware=a100 precision=bf16 seq_len=8192 mesh=64x1 rules=fsdp batch_size=64 accumulate=1"
 
 # Tokens a second on each GPU, by other trainers. From docs/performance-summary.md of
 # NVIDIA-NeMo/Megatron-Bridge, and docs/performance.md of pytorch/torchtitan. No factor uses them.
@@ -23,6 +24,9 @@ PUBLISHED = [
     ("Megatron-Bridge, FP8", f"{_NODE} batch_size=128 accumulate=16 model.remat=none", 14_451),
     ("torchtitan, FP8", _TITAN, 8_532),
     ("torchtitan, bf16", f"{_TITAN} precision=bf16", 6_667),
+    # From an earlier version of torchtitan's page, which does not say what joins the nodes.
+    ("torchtitan, 8B, 64 A100s", f"{_A100S} model=llama_8b model.remat=dots", 2_973),
+    ("torchtitan, 70B, 64 A100s", f"{_A100S} model=llama_70b model.remat=full", 331),
 ]
 
 _FOUR = "model=llama_8b model.layers=4 seq_len=8192 batch_size=2 accumulate=1 model.remat=none"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8train.cli.arguments import Parser
+from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Count, Positive, convert
 from fp8train.errors import Failure, UsageError
 from fp8train.plan.request import Request, read_request
@@ -51,7 +52,7 @@ def run(arguments: list[str]) -> int:
     else:
         _show_candidates(report, args.top)
         if fits:
-            _show_best(report, numbers.get("price"))
+            _show_best(report, request.space.config.hardware, numbers.get("price"))
     if not fits:
         raise Failure(_nothing_fits(report, request))
     if args.roofline:
@@ -129,7 +130,7 @@ def _show_candidates(report: dict[str, Any], top: int) -> None:
         say(f"{fitting} of {len(candidates)} candidates fit. --top {len(candidates)} shows all.\n")
 
 
-def _show_best(report: dict[str, Any], price: float | None) -> None:
+def _show_best(report: dict[str, Any], card: Hardware, price: float | None) -> None:
     best = report["candidates"][0]
     kinds: dict[str, float] = {}
     for part in report["parts"]:
@@ -140,7 +141,7 @@ def _show_best(report: dict[str, Any], price: float | None) -> None:
     facts = [
         ("speed", f"{speed:,.0f} tokens/s a GPU, {best['peak_share']:.0%} of the bf16 peak"),
         ("step", ", ".join(f"{x:.0%} {kind}" for x, kind in shares if x >= 0.005)),
-        ("FP8", _gain(report["fp8"])),
+        ("FP8", _gain(report["fp8"], card)),
         ("run", _whole_run(report, price)),
     ]
     if compiled := best.get("compiled_peak_bytes"):
@@ -153,12 +154,13 @@ def _show_best(report: dict[str, Any], price: float | None) -> None:
     say(report["command"])
 
 
-def _gain(fp8: dict[str, Any]) -> str:
+def _gain(fp8: dict[str, Any], card: Hardware) -> str:
+    lacks = "FP8 matmul for this recipe's scales" if card.has_fp8_units else "FP8 units"
     misfits = [name for name in ("bf16", "fp8") if not fp8[f"{name}_fits"]]
     return (
         f"{fp8['gain']:.2f} times the speed of bf16 with these settings"
         + "".join(f", with which {name} would not fit" for name in misfits)
-        + ("" if fp8["native"] else ". This card has no FP8 units, so FP8 is emulated")
+        + ("" if fp8["native"] else f". This card has no {lacks}, so FP8 is emulated")
     )
 
 

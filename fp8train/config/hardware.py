@@ -57,7 +57,8 @@ class Hardware:
         return tuple(map(int, self.compute_capability.split("."))) >= (8, 9)
 
     def describes(self, device_kind: str) -> bool:
-        return device_kind.startswith(self.name)
+        """The name may leave off a last word, but an L40S is no L4."""
+        return bool(re.match(rf"{re.escape(self.name)}(?![A-Za-z0-9])", device_kind))
 
     def peak_of(self, device_kind: str, count: int) -> float | None:
         """The bf16 FLOP/s of `count` such devices, if they are this card."""

@@ -33,8 +33,8 @@ def plan(
     ranked = rank(space, space.require_candidates(request.devices))
     ranked = confirm(space, ranked) if compiling else ranked
     best, useful = ranked[0], model_flops(config)
-    if best.uncosted:
-        log.warning(f"these have no cost rule, so times are too low: {', '.join(best.uncosted)}.")
+    for caveat in best.caveats:
+        log.warning(caveat)
     report = {
         "hardware": card.name,
         "devices": request.devices,
@@ -99,7 +99,7 @@ def _parts(found: Estimate) -> list[dict[str, Any]]:
 
 
 def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
-    """With the best candidate's settings. A config in a wide recipe is set against `fp8`."""
+    """With the best candidate's settings. For a config with no FP8 in it, `fp8` stands in."""
     space = request.space
 
     def under(name: str) -> Estimate:
@@ -109,11 +109,12 @@ def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
         config = replace(space.config, precision=recipe)
         return estimate(replace(space, config=config), best.candidate)
 
-    fp8 = best if build_recipe(space.config.precision).fp8 else under("fp8")
+    recipe = build_recipe(space.config.precision)
+    fp8 = best if recipe.fp8 or any(own.fp8 for _, own in recipe.per_layer) else under("fp8")
     bf16 = under("bf16")
     return {
         "gain": bf16.timing.seconds / fp8.timing.seconds,
-        "native": space.config.hardware.has_fp8_units,
+        "native": not fp8.emulated,
         "fp8_step_seconds": fp8.timing.seconds,
         "bf16_step_seconds": bf16.timing.seconds,
         "fp8_fits": fp8.fits,

@@ -1,6 +1,6 @@
 """Ranks the candidates, and finds how many devices a run needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fp8train.analysis.memory import peak_bytes
@@ -22,7 +22,8 @@ class Estimate:
     timing: Timing
     room: float  # the bytes that a device has for the step
     sketched: bool
-    uncosted: frozenset[str]
+    emulated: bool
+    caveats: tuple[str, ...]  # where the model is known to be wrong
     compiled_bytes: int | None = None
 
     @property
@@ -39,9 +40,19 @@ def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = Non
     step: Step = sketches(candidate) if sketches else trace(space.configure(candidate))
     card = space.config.hardware
     memory, timing = memory_of(step), timing_of(step, Rates(card))
-    return Estimate(
-        candidate, memory, timing, USABLE * card.memory_bytes, bool(sketches), step.uncosted
-    )
+    room, caveats = USABLE * card.memory_bytes, tuple(_caveats(step, candidate))
+    return Estimate(candidate, memory, timing, room, bool(sketches), step.emulated, caveats)
+
+
+def _caveats(step: Step, candidate: Candidate) -> Iterator[str]:
+    if step.uncosted:
+        yield f"these have no cost rule, so times are too low: {', '.join(sorted(step.uncosted))}."
+    if step.microscaled and candidate.mesh["model"] > 1:
+        yield (
+            'XLA repeats MXFP8 matmuls along the mesh axis "model", so this run will take more '
+            "time and memory than planned. Check it with --compile, or hold the mesh at "
+            f"mesh={candidate.devices}x1."
+        )
 
 
 def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:

@@ -27,6 +27,9 @@ from fp8train.training.paper import PaperProgram
 _GROUPS = 2
 _TOKENS = 16_384  # on a device of a sketch: enough for the step to work in chunks, as at scale
 _RIDERS = {"rows": "batch", "microbatches": None}
+# A `Linear` stores its operands split along these, and multiplies them whole. On a real mesh they
+# share an axis with the batch or the heads, which forces that. A sketch must be told.
+_GATHERED = ("hidden", "sequence", "embed")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Step:
     weights: list[Value]
     optimizer: list[Value]
     uncosted: frozenset[str]
+    emulated: bool  # whether any dot on FP8 values runs in a wider type
+    microscaled: bool  # whether any runs in an MXFP8 GEMM
 
 
 def trace(config: Config) -> Step:
@@ -107,9 +112,13 @@ def _step(program: PaperProgram, riders: Riders | None = None) -> Step:
     if riders:
         arguments[-1] = replace(arguments[-1], spec=[("microbatches",), ("batch", "rows"), ()])
     reader = (_SketchReader if riders else Reader)(sizes=dict(program.layout.mesh.shape))
-    lowered = lower(traced.jaxpr, arguments, reader, riders=riders, adapt=as_on_gpu)
+    gathered = _GATHERED if riders else ()
+    lowered = lower(
+        traced.jaxpr, arguments, reader, riders=riders, gathered=gathered, adapt=as_on_gpu
+    )
     weights, whole = (len(jax.tree.leaves(part)) for part in (state.weights, state))
     inputs = lowered.graph.inputs
     uncosted = frozenset().union(*(w.uncosted for node in lowered.graph.walk() for w in node.work))
     placement = Placement.on(lowered.sizes)
-    return Step(lowered, placement, inputs[:weights], inputs[weights:whole], uncosted)
+    held = inputs[:weights], inputs[weights:whole]
+    return Step(lowered, placement, *held, uncosted, program.emulated, program.microscaling)

@@ -8,6 +8,7 @@ from fp8train.analysis.paper import PaperLayout
 from fp8train.analysis.roofline.api import roofline
 from fp8train.config.schema import Config
 from fp8train.kernels.choice import Kernels
+from fp8train.sharding.devices import compute_capability
 from fp8train.training.step import Program
 
 
@@ -18,6 +19,9 @@ class PaperProgram(Program):
         # Interpreted, the kernels have the same operands and results, and need no Mosaic.
         chosen = super()._choose_kernels()
         return Kernels.INTERPRETED if chosen is Kernels.PALLAS else chosen
+
+    def _has_microscaling(self) -> bool:
+        return compute_capability(self.device) >= (10, 0)
 
 
 class _Textbook(Program):

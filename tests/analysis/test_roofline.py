@@ -45,6 +45,19 @@ def test_a_batched_matmul(sizes):
     assert found.hbm_bytes == found.peak_hbm_bytes == 4 * b * (m * k + k * n + m * n)
 
 
+def test_matmuls_by_experts_and_with_block_scales():
+    def experts(x, w, sizes):
+        return jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), x, w)[1](x)
+
+    found = cost(experts, array(N, N), array(4, N, N), array(4, dtype="int32"))
+    assert found.matmul_flops == {"float32": 2 * DOT}
+    values = array(1, N, N, dtype="float8_e4m3fn")
+    scales = array(1, N, N // 32, dtype="float8_e8m0fnu")
+    found = cost(jax.nn.scaled_matmul, values, values, scales, scales)
+    assert found.matmul_flops == {"float8_e4m3fn": DOT}
+    assert cost(lax.scaled_dot, *[array(N, N, dtype="bfloat16")] * 2).flops == DOT
+
+
 def test_flops_by_operand_type():
     def mixed(narrow, wide):
         y = lax.dot(narrow, narrow, preferred_element_type=jnp.bfloat16)

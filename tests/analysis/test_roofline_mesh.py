@@ -80,6 +80,7 @@ def mlp(x, up, down):
     [
         (mlp, (P("data"), P(None, "model"), P("model")), P("data")),
         (lambda x, w: x.T @ w, (P("data"), P("data")), P()),
+        (jnp.matmul, (P("data"), P(None, "data")), P(None, "data")),
         (lambda x: x * 2, (P("data", "model"),), P(None, "model")),
         (lambda x: x + 1, (P("data"),), P(None, "data")),
         (lambda x: jax.nn.softmax(x), (P("data", "model"),), P("data", "model")),

@@ -55,6 +55,21 @@ def test_the_page_for_a_card_with_slow_links_and_no_fp8(cli):
     assert outcome.out.endswith(" ".join(PINNED) + "\n")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "said", "slower"),
+    [
+        ("precision=fp8_block mesh=8x1", "has no FP8 matmul for this recipe's scales", True),
+        ("precision=mxfp8 hardware=b200 mesh=4x2", "XLA repeats MXFP8 matmuls", False),
+    ],
+)
+def test_the_page_owns_up_to_a_recipe_with_tiles(cli, settings, said, slower):
+    held = "model=llama_8b seq_len=4096 rules=fsdp_tp model.remat=none accumulate=2 kernels=xla"
+    outcome = cli("plan", *held.split(), *settings.split())
+    assert (outcome.code, said in outcome.out + outcome.err) == (0, True)
+    assert ("FP8    0." in outcome.out) == slower
+
+
 def test_when_nothing_fits_it_names_the_fewest_devices_that_would_do(cli):
     held = [*LLAMA, "model.remat=full", "accumulate=1", "batch_size=4", "rules=fsdp_tp"]
     outcome = cli("plan", *held, "devices=1", "--json")
@@ -110,6 +125,11 @@ def test_a_card_that_lacks_a_figure(cli, tmp_path, key):
     (tmp_path / "hardware/mine.yaml").write_text(yaml.safe_dump(figures))
     outcome = cli("plan", "hardware=mine", "--config-dir", tmp_path)
     assert (outcome.code, f"hardware.{key}" in outcome.err) == (2, True)
+
+
+def test_a_card_is_not_mistaken_for_one_with_a_longer_name():
+    card = load_config(["hardware=l4"]).hardware
+    assert card.describes("NVIDIA L4") and not card.describes("NVIDIA L40S")
 
 
 def test_every_shipped_card_can_be_planned_for():

@@ -66,10 +66,27 @@ def test_a_sketch_stands_in_for_a_trace_of_another_size(llama):
         assert memory_of(sketches(candidate)).peak == pytest.approx(memory_of(step).peak, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("settings", "fp8_layers", "emulated"),
+    [
+        ("precision=fp8_current +precision.per_layer=[{layers:0,precision:bf16}]", 31, False),
+        ("precision=mxfp8", 0, True),
+        ("precision=mxfp8 hardware=b200", 32, False),
+    ],
+)
+def test_only_what_reaches_an_fp8_gemm_runs_at_its_rate(settings, fp8_layers, emulated):
+    common = "model=llama_8b batch_size=1 seq_len=1024 model.remat=none kernels=xla"
+    step = trace(read_request(f"{common} {settings}".split()).space.config)
+    cost = account(step.lowered, step.placement)
+    fp8 = sum(n for dtype, n in cost.matmul_flops.items() if dtype.startswith("float8"))
+    assert (fp8, step.emulated, cost.uncosted) == (6 * 1024 * fp8_layers * LAYER, emulated, set())
+
+
 @pytest.mark.slow
 def test_memory_and_collectives_are_the_compilers(cuda_extra):
     sizes = "model.layers=4 model.width=512 model.vocab_size=4096 batch_size=32 seq_len=256"
-    config = small_config(*sizes.split(), "mesh=4x2", "precision=bf16", "kernels=xla")
+    sizes += " model.mlp_width=2048 model.remat=dots"
+    config = small_config(*sizes.split(), "mesh=4x2", "precision=fp8_block", "kernels=xla")
     compiled, step = verify(config).report, trace(config)
     planned = timing_of(step, Rates(H100)).collective_bytes
     assert sum(planned.values()) == pytest.approx(

@@ -153,6 +153,7 @@ def _scatter(node: Node) -> Einsum:
 
 _BY_NAME = {
     "dot_general": _dot,
+    primitives.SCALED_DOT: lambda _: Einsum(["bik", "bjk"] * 2, ["bij"]),
     "conv_general_dilated": _convolution,
     "gather": _gather,
     **dict.fromkeys(primitives.SCATTERS, _scatter),

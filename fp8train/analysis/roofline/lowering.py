@@ -1,6 +1,6 @@
 """From a traced function to the kernels of one device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,7 @@ def lower(
     *,
     out_shardings: Sequence[Any] = (),
     riders: Riders | None = None,
+    gathered: Collection[str] = (),
     adapt: Callable[[Graph], None] = lambda graph: None,
 ) -> Lowered:
     """`adapt` may add what a backend adds, once the graph is partitioned."""
@@ -55,7 +56,7 @@ def lower(
             node.work = tuple(kernel_work(node))
         elif not node.bodies:
             node.work = tuple(work_of(node.name, node.inputs, node.outputs, node.params))
-    propagation = Propagation(reader.sizes, riders or {})
+    propagation = Propagation(reader.sizes, riders or {}, gathered)
     propagation.run(graph)
     partition(graph, propagation)
     adapt(graph)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fp8train.analysis.roofline.graph import Graph, Labels, Node, Spec, Split, Value
+from fp8train.analysis.roofline.primitives import ARITHMETIC, CASTS
 from fp8train.analysis.roofline.propagation import Propagation, carries, entries
 
 # A partial sum passes through these, so that a constraint after them can scatter as it sums.
@@ -28,6 +29,8 @@ class _Pass:
     moved: dict[tuple[Value, str], Value] = field(default_factory=dict)
 
     def add(self, node: Node) -> None:
+        if node.name == "constraint" and node.inputs[0] not in self.partial:
+            self._drop_needless_gather(node.inputs[0], node.outputs[0])
         for value in (*node.inputs, *node.outputs):
             _settle(value)
         if node.bodies:
@@ -51,6 +54,17 @@ class _Pass:
                 self.nodes.append(
                     Node("reshard", [made], [value], {"partial": partial}, node.stack)
                 )
+
+    def _drop_needless_gather(self, source: Value, gathered: Value) -> None:
+        """XLA gathers nothing for a reader that takes the same shards back out."""
+        chain, held = [gathered], _settled(source.spec)
+        while len(users := self.users.get(chain[-1], [])) == 1 and (user := users[0]):
+            if user.name in ARITHMETIC and _settled(user.outputs[0].spec) == held:
+                for value in chain:
+                    value.spec = list(held)
+            if user.name not in CASTS:
+                return
+            chain.append(user.outputs[0])
 
     def _align(self, node: Node) -> Labels:
         """Gather what the operands cannot keep split. Returns the axes of a partial sum.
@@ -95,9 +109,13 @@ class _Pass:
         return self.moved[key]
 
 
-def _settle(value: Value) -> None:
+def _settled(spec: Spec) -> Spec:
     """What is still undecided is not split."""
-    value.spec = [labels or () for labels in value.spec]
+    return [labels or () for labels in spec]
+
+
+def _settle(value: Value) -> None:
+    value.spec = _settled(value.spec)
     if any(value.spec):
         value.split = Split(frozenset().union(*filter(None, value.spec)), value.split.within)
 

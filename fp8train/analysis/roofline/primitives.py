@@ -50,6 +50,11 @@ SCATTERS = _names("scatter scatter-add scatter-sub scatter-mul scatter-min scatt
 UPDATES = SCATTERS | {"dynamic_update_slice"}
 """They change part of their first operand, in place."""
 
+SCALED_DOT = "scaled_matmul_wrapper"
+"""`jax.nn.scaled_matmul`: batch x kept x contracted on both sides, then each side's scales."""
+
+DOTS = frozenset(["dot_general", SCALED_DOT])
+
 FUSIBLE = ARITHMETIC | CASTS | RANDOM | MOVES | SOURCES | RESHAPES
 
 COLLECTIVES = {

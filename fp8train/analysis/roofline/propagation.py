@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from fp8train.analysis.roofline.dimensions import Einsum, einsum_of
 from fp8train.analysis.roofline.graph import Graph, Labels, Node, Spec, Split, Value
 from fp8train.analysis.roofline.placement import collective_axes
-from fp8train.analysis.roofline.primitives import COLLECTIVES
+from fp8train.analysis.roofline.primitives import CASTS, COLLECTIVES, DOTS
 
 Riders = Mapping[str, str | None]
 """Labels that mark a dimension whose size is left open, so that one trace serves many sizes.
@@ -26,29 +26,37 @@ No constraint removes one. Out of a `shard_map`, each rides on the mesh axis tha
 class Propagation:
     sizes: Mapping[str, int]
     riders: Riders = field(default_factory=dict)
+    gathered: Collection[str] = ()  # labels that no matmul's operand keeps
 
     def __post_init__(self) -> None:
         self.einsum = functools.cache(einsum_of)
+        self._pins: dict[Node, dict[Hashable, Labels | None]] = {}
 
     def run(self, graph: Graph) -> None:
+        self._find_pins(graph)
         for _ in range(2):  # The second round sees what the first found for each loop's carry.
             self._forward(graph)
             self._backward(graph)
         self._forward(graph)
 
     def agree(self, node: Node) -> dict[Hashable, Labels]:
-        """The labels of each letter. An axis serves only one: a kept one, of the larger array."""
+        """The labels of each letter.
+
+        An axis serves only one: that to which the result is pinned, or else a kept one, of the
+        larger array.
+        """
         einsum: Einsum = self.einsum(node)
         kept = {letter for letters in einsum.outputs for letter in letters}
+        pins = self._pins.get(node, {})
         offers = [
-            (letter not in kept, -len(labels), -value.size, letter, labels)
+            (not pins.get(letter), letter not in kept, -len(labels), -value.size, letter, labels)
             for value, letters in zip(node.inputs, einsum.inputs, strict=True)
             for letter, labels in zip(letters, value.spec, strict=True)
             if letter is not None and labels is not None
         ]
         agreed: dict[Hashable, Labels] = {}
-        taken: set[str] = set()
-        for *_, letter, labels in sorted(offers, key=lambda offer: offer[:3]):
+        taken = set(self.gathered if node.name in DOTS else ())
+        for *_, letter, labels in sorted(offers, key=lambda offer: offer[:4]):
             if not agreed.get(letter):
                 agreed[letter] = tuple(label for label in labels if label not in taken)
                 taken.update(labels)
@@ -59,6 +67,19 @@ class Propagation:
         kept = {letter for letters in self.einsum(node).outputs for letter in letters}
         labels = (label for letter in agreed if letter not in kept for label in agreed[letter])
         return tuple(label for label in labels if label not in self.riders)
+
+    def _find_pins(self, graph: Graph) -> None:
+        """For each matmul whose result goes straight to a constraint, what that asks for."""
+        dots: dict[Value, Node] = {}
+        for node in graph.walk():
+            if node.name in DOTS:
+                dots[node.outputs[0]] = node
+            elif node.inputs and (dot := dots.get(node.inputs[0])):
+                if node.name in CASTS or node.name == "reduce_precision":  # remat adds that
+                    dots[node.outputs[0]] = dot
+                elif node.name == "constraint":
+                    letters = self.einsum(dot).outputs[0]
+                    self._pins[dot] = dict(zip(letters, node.params["spec"], strict=True))
 
     def _forward(self, graph: Graph) -> None:
         for node in graph.nodes:

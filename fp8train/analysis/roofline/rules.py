@@ -99,11 +99,26 @@ def _sort(inputs: Arrays, _: Arrays, params: Mapping[str, Any]) -> Work:
     return Work(inputs[0].size * math.ceil(math.log2(max(length, 2))), _widest(inputs))
 
 
-@_rule(["dot_general"])
+@_rule(["dot_general", "scaled_dot"])
 def _dot(inputs: Arrays, outputs: Arrays, params: Mapping[str, Any]) -> Work:
     (contracted, _), _ = params["dimension_numbers"]
     terms = math.prod(inputs[0].shape[axis] for axis in contracted)
     return Work(2 * terms * outputs[0].size, _widest(inputs), "matmul")
+
+
+@_rule(["ragged_dot_general"])
+def _ragged_dot(inputs: Arrays, outputs: Arrays, params: Mapping[str, Any]) -> Work:
+    """Each element on the left meets one group's columns."""
+    numbers = params["ragged_dot_dimension_numbers"]
+    (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+    shared = (*contracted, *batch, *numbers.rhs_group_dimensions)
+    columns = math.prod(n for axis, n in enumerate(inputs[1].shape) if axis not in shared)
+    return Work(2 * inputs[0].size * columns, _widest(inputs[:2]), "matmul")
+
+
+@_rule([primitives.SCALED_DOT])
+def _scaled_dot(inputs: Arrays, outputs: Arrays, _: Any) -> Work:
+    return Work(2 * inputs[0].shape[-1] * outputs[0].size, _widest(inputs[:2]), "matmul")
 
 
 @_rule(["conv_general_dilated"])
