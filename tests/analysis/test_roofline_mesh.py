@@ -102,6 +102,15 @@ def test_the_collectives_are_those_that_xla_adds(function, in_specs, out_specs):
     assert roofline(jitted)(*shapes)[1].collective_bytes == compiled
 
 
+def test_an_array_is_gathered_once_and_only_if_it_is_used_whole():
+    def whole(x):
+        return lax.with_sharding_constraint(x, P())
+
+    twice = roofline(lambda x: (jnp.sin(whole(x)), jnp.cos(whole(x))), MESH, P("data"))
+    assert twice(X)[1].collective_bytes == {"all-gather": MATRIX}
+    assert not roofline(lambda x, y: whole(x) * y, MESH, P("data"))(X, X)[1].collective_bytes
+
+
 def test_a_real_mesh_with_explicit_axes_and_arrays_that_carry_their_sharding():
     mesh = jax.make_mesh((4, 2), ("data", "model"))
     x = jax.device_put(jnp.ones((N, N)), jax.NamedSharding(mesh, P("data")))

@@ -37,7 +37,13 @@ class _Pass:
             return self._add_with_bodies(node)
         partial = self.partial.pop(node.inputs[0], ()) if node.inputs else ()
         if node.name == "constraint" and node.inputs[0].spec != node.outputs[0].spec:
-            node.name, node.params = "reshard", {"partial": partial}
+            # The partitioner moves an array to a sharding once, however often it is asked to.
+            key = (node.inputs[0], str(node.outputs[0].spec))
+            if key in self.moved:
+                node.inputs = [self.moved[key]]
+            else:
+                node.name, node.params = "reshard", {"partial": partial}
+                self.moved[key] = node.outputs[0]
             return self.nodes.append(node)
         results = list(node.outputs)
         if node.name not in ("constraint", "reshape", "enter", "leave"):
