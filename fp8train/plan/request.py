@@ -70,7 +70,8 @@ def read_request(
     # Hydra takes its flags only before or after all the overrides.
     arguments = ["--config-dir", config_dir] if config_dir else []
     arguments += [x for x in overrides if _key(x) not in SEARCHED]
-    recipes = {name: load_config([f"precision={name}"]).precision for name in ("bf16", "fp8")}
+    files = {name: CONFIG_DIR / f"precision/{name}.yaml" for name in ("bf16", "fp8")}
+    recipes = {name: yaml.safe_load(path.read_bytes()) for name, path in files.items()}
     return Request(space, devices, arguments, recipes)
 
 

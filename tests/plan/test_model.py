@@ -66,6 +66,7 @@ def test_a_sketch_stands_in_for_a_trace_of_another_size(llama):
         assert memory_of(sketches(candidate)).peak == pytest.approx(memory_of(step).peak, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "fp8_layers", "emulated"),
     [
