@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 SHARD_TOKENS = 2**28
+ALWAYS_HASHED_BYTES = 2**28  # A larger cache is hashed only if a shard's time has changed.
 _BATCH_CHARS = 2**21
 
 Progress = Callable[[str, int], None]
@@ -48,13 +49,14 @@ class TokenCache:
         self.manifest = manifest = Manifest(**json.loads((folder / "manifest.json").read_text()))
         self._paths = [_shard_path(folder, index) for index in range(len(manifest.written))]
         stats = [path.stat() for path in self._paths]
-        if (
-            sum(stat.st_size for stat in stats)
-            != manifest.tokens * np.dtype(manifest.dtype).itemsize
-        ):
+        width = np.dtype(manifest.dtype).itemsize
+        starts = range(0, manifest.tokens, manifest.shard_tokens)
+        sizes = (width * min(manifest.tokens - start, manifest.shard_tokens) for start in starts)
+        if any(stat.st_size != size for stat, size in zip(stats, sizes, strict=True)):
             raise ValueError("a shard has the wrong size")
         touched = [stat.st_mtime_ns for stat in stats] != manifest.written
-        if touched and self._digest() != manifest.digest:
+        small = manifest.tokens * width <= ALWAYS_HASHED_BYTES
+        if (small or touched) and self._digest() != manifest.digest:
             raise ValueError("a shard has changed")
         # Each map holds a file descriptor, and a large corpus has more shards than we may open.
         self._shard = functools.lru_cache(256)(
@@ -90,12 +92,12 @@ def open_cache(reader: Reader, encoder: Encoder, root: Path, progress: Progress)
     """The cache of this source under this encoder, built first if it is missing or damaged."""
     key = json.dumps([VERSION, reader.fingerprint(), encoder.fingerprint])
     folder = root / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if cache := _try_open(folder):
+    if cache := _try_open(folder, encoder):
         return cache
     make_folder(folder.parent, "data.cache_dir")
     (folder.parent / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
     with filelock.FileLock(folder.with_suffix(".lock")):
-        if cache := _try_open(folder):  # Another process built it while we waited.
+        if cache := _try_open(folder, encoder):  # Another process built it while we waited.
             return cache
         if folder.exists():
             log.warning(f"the token cache of {reader.label} is not whole; building it again.")
@@ -110,11 +112,12 @@ def open_cache(reader: Reader, encoder: Encoder, root: Path, progress: Progress)
         return TokenCache(folder)
 
 
-def _try_open(folder: Path) -> TokenCache | None:
+def _try_open(folder: Path, encoder: Encoder) -> TokenCache | None:
     try:
-        return TokenCache(folder)
-    except (OSError, ValueError, TypeError):
+        cache = TokenCache(folder)
+    except (OSError, ValueError, TypeError, SyntaxError):  # The last is NumPy's, for a dtype.
         return None
+    return cache if cache.manifest.dtype == encoder.dtype.newbyteorder("<").str else None
 
 
 def _build(reader: Reader, encoder: Encoder, folder: Path, progress: Progress) -> Manifest:

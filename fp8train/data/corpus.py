@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -110,19 +110,24 @@ class Corpus:
         """The rows in an epoch: those of all sources."""
         return sum(part.rows for part in self.parts.values())
 
-    def batch(self, position: Position, size: int) -> tuple[np.ndarray, Position]:
-        """The next `size` rows, and the position after them. A pure function."""
+    def batch(
+        self, position: Position, size: int, only: Sequence[int] | None = None
+    ) -> tuple[np.ndarray, Position]:
+        """The next `size` rows, or `only` those of them, and the position after all. Pure."""
         given = dict(position)
-        rows = []
+        draws = []
         for _ in range(size):
             # The source that is furthest behind its share goes next.
             name = min(self.parts, key=lambda name: (given[name] + 0.5) / self.parts[name].share)
-            part = self.parts[name]
-            epoch, index = divmod(given[name], part.rows)
-            row = shuffled(index, part.rows, f"{self.seed}/{name}/{epoch}")
-            rows.append(part.train_rows[row])
+            draws.append((name, given[name]))
             given[name] += 1
-        return np.stack(rows), given
+        wanted = range(size) if only is None else only
+        return np.stack([self._row(*draws[nth]) for nth in wanted]), given
+
+    def _row(self, name: str, drawn: int) -> np.ndarray:
+        part = self.parts[name]
+        epoch, index = divmod(drawn, part.rows)
+        return part.train_rows[shuffled(index, part.rows, f"{self.seed}/{name}/{epoch}")]
 
     def held_out_batches(
         self, name: str, size: int, max_tokens: int | None

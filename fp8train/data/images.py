@@ -1,7 +1,7 @@
 """Labelled images, addressed by position as a `Corpus` is. A row is the pixels, then the label."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,11 @@ class Images:
     def start(self) -> Position:
         return {"data": 0}
 
-    def batch(self, position: Position, size: int) -> tuple[np.ndarray, Position]:
-        places = (divmod(position["data"] + n, self.size) for n in range(size))
+    def batch(
+        self, position: Position, size: int, only: Sequence[int] | None = None
+    ) -> tuple[np.ndarray, Position]:
+        wanted = range(size) if only is None else only
+        places = (divmod(position["data"] + n, self.size) for n in wanted)
         chosen = [shuffled(index, self.size, f"{self.seed}/{epoch}") for epoch, index in places]
         return self.splits["train"][chosen].astype(np.int32), {"data": position["data"] + size}
 

@@ -98,15 +98,34 @@ def test_a_restart_reads_the_cache_and_an_edit_renews_it(open_corpus, tmp_path, 
     assert tokens(open_corpus())[-2:] == [ord("!"), 255]
 
 
-@pytest.mark.parametrize("damage", ["cut", "changed", "no manifest"])
-def test_a_damaged_cache_is_built_again(open_corpus, damage):
+@pytest.mark.parametrize(
+    "damage", ["cut", "changed", "rotted", "missing", "no manifest", "cut manifest", "other dtype"]
+)
+def test_a_damaged_cache_is_built_again(open_corpus, damage, monkeypatch, notices):
     folder = open_corpus().parts["data"].train.cache.folder
-    if damage == "no manifest":
-        (folder / "manifest.json").unlink()
+    shard, manifest = folder / "000003.bin", folder / "manifest.json"
+    written = shard.stat().st_mtime_ns
+    if damage in ("missing", "no manifest"):  # The second is what a kill leaves.
+        (shard if damage == "missing" else manifest).unlink()
+    elif damage in ("cut manifest", "other dtype"):
+        text = manifest.read_text()
+        manifest.write_text(text[:40] if damage == "cut manifest" else text.replace("u1", "i1"))
     else:
-        (folder / "000003.bin").write_bytes(b"?" * (5 if damage == "cut" else 64))
-        os.utime(folder / "000003.bin", (1, 1))
+        shard.write_bytes(b"?" * (5 if damage == "cut" else 64))
+        os.utime(shard, ns=(written + (damage == "changed"),) * 2)
+    if damage != "rotted":  # The rest is noticed in a cache of any size.
+        monkeypatch.setattr(cache, "ALWAYS_HASHED_BYTES", 0)
     assert tokens(open_corpus()) == TOKENS
+    assert "building it again" in notices[-1]
+
+
+def test_a_process_reads_only_its_rows(open_corpus, monkeypatch):
+    corpus = open_corpus()
+    whole, after = corpus.batch({"data": 3}, 8)
+    reads, read = [], cache.TokenCache.read
+    monkeypatch.setattr(cache.TokenCache, "read", lambda *span: reads.append(span) or read(*span))
+    own, position = corpus.batch({"data": 3}, 8, only=[2, 3, 6])
+    assert (own.tolist(), position, len(reads)) == (whole[[2, 3, 6]].tolist(), after, 3)
 
 
 def write_tokenizer(path):
