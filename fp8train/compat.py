@@ -24,3 +24,8 @@ def load_tile(ref: Any, layout: Any) -> jax.Array:
     """Inside a Mosaic GPU kernel, all of `ref` in the given register layout."""
     index = [()] if jax.__version_info__ < (0, 11) else []
     return mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
+
+
+def coordination_store() -> Any:
+    """The key-value store of `jax.distributed`. JAX has no public way to it; Orbax takes this."""
+    return importlib.import_module("jax._src.distributed").global_state.client

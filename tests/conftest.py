@@ -56,6 +56,21 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
+def needs():
+    """Says what a test needs that the `test` extra does not bring."""
+
+    def check(*programs, module=None):
+        for program in programs:
+            if not shutil.which(program):
+                _missing(f"needs the program {program}")
+        if module and not importlib.util.find_spec(module):
+            _missing(f"needs {module}, of the dev extra")
+        return module and importlib.import_module(module)
+
+    return check
+
+
+@pytest.fixture(scope="session")
 def reference():
     """`transformers`. CI has torch on one version of Python, and says so."""
     if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):

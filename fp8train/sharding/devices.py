@@ -1,5 +1,6 @@
 """Finding the devices, or making virtual ones, and arranging them in a mesh."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from fp8train.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 MAX_VIRTUAL_DEVICES = 128
 
@@ -26,14 +29,58 @@ def local_mesh(shape: tuple[int, int] | None) -> Mesh:
             )
         devices = _virtual_devices(count)
     elif count != len(devices):
-        found = len(devices)
-        shapes = [f"{found // m}x{m}" for m in range(1, found + 1) if found % m == 0]
-        raise UsageError(
-            f"mesh={data}x{model} needs {count} devices, but this machine has {found} "
-            f"({devices[0].device_kind}). Use mesh={' or '.join(shapes)}, or choose the GPUs "
-            "with CUDA_VISIBLE_DEVICES."
-        )
+        raise _misfit((data, model), devices, "this machine has")
     return arrange(devices, (data, model))
+
+
+def global_mesh(shape: tuple[int, int] | None, hosts: Sequence[str]) -> Mesh:
+    """A mesh of all processes' devices. `hosts` says where each process runs.
+
+    On CPUs, each makes its share of the virtual devices, so none may have been used yet.
+    """
+    if len(hosts) == 1:
+        return local_mesh(shape)
+    share, rest = divmod(shape[0] * shape[1], len(hosts)) if shape else (1, 0)
+    if shape and rest:
+        raise UsageError(
+            f"the {shape[0] * shape[1]} devices of mesh={shape[0]}x{shape[1]} do not split over "
+            f"{len(hosts)} processes. Use a multiple of {len(hosts)}, or drop mesh."
+        )
+    jax.config.update("jax_num_cpu_devices", min(share, MAX_VIRTUAL_DEVICES))
+    return across_hosts(jax.devices(), shape, hosts)
+
+
+def across_hosts(
+    devices: Sequence[Any], shape: tuple[int, int] | None, hosts: Sequence[str]
+) -> Mesh:
+    data, model = shape or (len(devices), 1)
+    if data * model != len(devices):
+        raise _misfit((data, model), devices, f"the {len(hosts)} processes have")
+    ordered = by_host(devices, hosts)
+    rows = np.reshape([hosts[device.process_index] for device in ordered], (data, model))
+    if (rows != rows[:, :1]).any():
+        log.warning(
+            f'mesh={data}x{model} stretches the "model" axis across hosts, whose links are slow. '
+            "It stays within a host if its size divides a host's count of devices."
+        )
+    return arrange(ordered, (data, model))
+
+
+def by_host(devices: Sequence[Any], hosts: Sequence[str]) -> list[Any]:
+    """A host's devices side by side, however its processes are numbered."""
+    return sorted(
+        devices, key=lambda d: (hosts.index(hosts[d.process_index]), d.process_index, d.id)
+    )
+
+
+def _misfit(shape: tuple[int, int], devices: Sequence[Any], who_has: str) -> UsageError:
+    found = len(devices)
+    shapes = [f"{found // m}x{m}" for m in range(1, found + 1) if found % m == 0]
+    return UsageError(
+        f"mesh={shape[0]}x{shape[1]} needs {shape[0] * shape[1]} devices, but {who_has} {found} "
+        f"({devices[0].device_kind}). Use mesh={' or '.join(shapes)}, or choose the GPUs "
+        "with CUDA_VISIBLE_DEVICES."
+    )
 
 
 def _virtual_devices(count: int) -> Sequence[Any]:

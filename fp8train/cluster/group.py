@@ -1,0 +1,60 @@
+"""What a run asks of its processes, and the answers when there is only one. Needs no JAX."""
+
+import contextlib
+import faulthandler
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+
+class Ending(NamedTuple):
+    """Why a run ends early."""
+
+    code: int
+    message: str
+    stacks: bool = False  # whether each process shows where its threads stand
+
+
+class Group:
+    """All processes make the same calls in the same order. Values travel as JSON."""
+
+    index, count = 0, 1
+
+    def __init__(self) -> None:
+        self.hosts = [socket.gethostname()]  # by process
+
+    @property
+    def leads(self) -> bool:
+        """Process 0 alone writes to the run folder, but for the others' shards of a checkpoint."""
+        return self.index == 0
+
+    def name(self, index: int) -> str:
+        return f"process {index} ({self.hosts[index]})"
+
+    def gather(self, value: T) -> list[T]:
+        """Each process's value. It waits for as long as all of them live."""
+        return [value]
+
+    def meet(self) -> None:
+        self.gather(None)
+
+    def decide(self, action: Callable[[], T]) -> T:
+        """Process 0 acts, and the others wait for its result."""
+        return self.gather(action() if self.leads else None)[0]  # type: ignore[return-value]
+
+    def abandon(self, ending: Ending) -> NoReturn:
+        """End every process, from any thread, whatever the main thread is stuck in."""
+        announce(ending)
+        os._exit(ending.code)
+
+
+def announce(ending: Ending) -> None:
+    with contextlib.suppress(OSError, ValueError):  # The log may be on the disk that is full.
+        if ending.stacks:
+            faulthandler.dump_traceback(2)
+        print(ending.message, file=sys.stderr, flush=True)
+        sys.stdout.flush()

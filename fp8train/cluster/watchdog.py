@@ -1,0 +1,51 @@
+"""A thread that acts when something takes too long. Needs no JAX."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+TICK = 0.25  # seconds
+
+
+def ticks(until: threading.Event) -> Iterator[float]:
+    """The seconds that pass, a tick at a time. Time spent suspended or asleep does not count."""
+    last = time.monotonic()
+    while not until.wait(TICK):
+        now = time.monotonic()
+        yield min(now - last, 4 * TICK)
+        last = now
+
+
+@dataclass
+class _Task:
+    what: str
+    seconds: float
+    spent: float = 0.0
+
+
+class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
+    """Calls `expired(what, seconds)`, on a thread of its own, if a task outlasts its time."""
+
+    def __init__(self, expired: Callable[[str, float], object]) -> None:
+        self._expired = expired
+        self._task: _Task | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def expect(self, what: str, seconds: float) -> None:
+        """The task before has ended, and this one begins."""
+        self._task = _Task(what, seconds)
+
+    def __exit__(self, *error: Any) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        for seconds in ticks(until=self._closed):
+            if task := self._task:
+                if task.spent >= task.seconds:
+                    self._expired(task.what, task.seconds)
+                    return
+                task.spent += seconds

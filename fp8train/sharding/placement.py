@@ -1,0 +1,33 @@
+"""Sends the host's arrays to their shards, on any number of processes.
+
+`jax.device_put` would first gather the whole array from every process, to compare them.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+
+def put(tree: Any, sharding: Sharding) -> Any:
+    """Arrays that every process holds alike."""
+
+    def one(x: Any) -> jax.Array:
+        x = np.asarray(x)
+        return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+
+    return jax.tree.map(one, tree)
+
+
+def own_rows(batch: jax.ShapeDtypeStruct) -> list[int]:
+    """Which of a step's rows this process's devices hold. `batch` is microbatches of rows."""
+    numbers = np.arange(batch.shape[0] * batch.shape[1]).reshape(batch.shape[:2])
+    shards = batch.sharding.addressable_devices_indices_map(batch.shape).values()
+    return sorted({int(row) for shard in shards for row in numbers[shard[:2]].flat})
+
+
+def put_own_rows(rows: np.ndarray, batch: jax.ShapeDtypeStruct) -> jax.Array:
+    """The whole batch, of which this process gives its `own_rows`."""
+    local = rows.reshape(batch.shape[0], -1, batch.shape[2])
+    return jax.make_array_from_process_local_data(batch.sharding, local, batch.shape)

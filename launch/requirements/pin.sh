@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Writes cpu.txt and cuda.txt, the exact versions in the image. Needs uv. Pass --upgrade to move on.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+pin() {
+    echo hatchling | uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+        --python-platform x86_64-manylinux_2_36 ../../pyproject.toml - --extra tensorboard "$@"
+}
+pin --extra cuda --output-file cuda.txt "$@" >/dev/null
+pin --constraint cuda.txt >cpu.txt

@@ -1,0 +1,97 @@
+"""The Dockerfile, with no Docker engine: its rules, and its steps in a fresh environment."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.helpers import ROOT, SMALL, read_summary
+
+
+@pytest.fixture(scope="module")
+def steps(needs):
+    source = io.BytesIO((ROOT / "Dockerfile").read_bytes())
+    parsed = needs(module="dockerfile_parse").DockerfileParser(fileobj=source).structure
+    return [(s["instruction"], s["value"]) for s in parsed if s["instruction"] != "COMMENT"]
+
+
+def build_context():
+    """The files that `.dockerignore` lets through."""
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    everything, *allowed = (line for line in lines if not line.startswith("#"))
+    assert everything == "*" and all(line.startswith("!") for line in allowed)
+    return {path.relative_to(ROOT) for line in allowed for path in ROOT.glob(line[1:])}
+
+
+def pins(device):
+    lines = (ROOT / f"launch/requirements/{device}.txt").read_text().split()
+    return dict(line.split("==") for line in lines)
+
+
+def test_the_pins_satisfy_the_project():
+    """If this fails, run launch/requirements/pin.sh."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    cpu, cuda = pins("cpu"), pins("cuda")
+    for text in project["dependencies"] + project["optional-dependencies"]["tensorboard"]:
+        wanted = Requirement(text)
+        assert cpu[canonicalize_name(wanted.name)] in wanted.specifier
+    assert cpu.items() < cuda.items() and not any("nvidia" in name for name in cpu)
+    assert cuda["jax-cuda13-plugin"] == cuda["jax"] and "nvidia-nccl-cu13" in cuda
+
+
+def test_the_dockerfile_keeps_its_rules(steps, needs):
+    needs("shellcheck")
+    script = "\n".join(value for name, value in steps if name == "RUN")
+    subprocess.run(["shellcheck", "--shell=sh", "-"], input=script, text=True, check=True)
+
+    last = dict(steps)
+    assert last["USER"] == "1000:1000"
+    assert json.loads(last["ENTRYPOINT"]) == ["tini", "--", "fp8train"]  # No shell eats signals.
+    assert json.loads(last["VOLUME"]) == ["/workspace/runs", "/workspace/data", "/cache"]
+    assert "ADD" not in last and not any("TOKEN" in value for _, value in steps)
+    dependencies = next(n for n, (_, value) in enumerate(steps) if "--requirement" in value)
+    copied = [value.split()[0] for name, value in steps[:dependencies] if name == "COPY"]
+    assert copied == ["launch/requirements"]
+
+
+def test_the_build_sees_all_of_the_package_and_nothing_else():
+    context = build_context()
+    files = (path for top in ("fp8train", "configs") for path in (ROOT / top).rglob("*.*"))
+    assert {path.relative_to(ROOT) for path in files if path.suffix != ".pyc"} < context
+    tops = {"fp8train", "configs", "launch", "pyproject.toml", "README.md", "LICENSE"}
+    assert {path.parts[0] for path in context} == tops
+
+
+@pytest.mark.slow
+def test_the_install_steps_give_an_entry_point_that_trains(steps, corpus, tmp_path):
+    """Each COPY and each pip step, for the CPU, under a temporary folder. It downloads the pins."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"DEVICE": "cpu", "PIP_COMPILE": "false"}
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    for name, value in steps:
+        value = value.replace("/opt/fp8train", str(tmp_path))
+        if name == "COPY":
+            *sources, target = map(Path, value.split())
+            for file, source in ((f, s) for f in build_context() for s in sources):
+                if file.is_relative_to(source):
+                    copy = target / (file.name if file == source else file.relative_to(source))
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(ROOT / file, copy)
+        elif name == "RUN" and "pip install" in value:
+            subprocess.run(value, shell=True, check=True, env=environment, cwd=tmp_path)
+
+    shutil.rmtree(tmp_path / "source")
+    program = tmp_path / "env/bin" / json.loads(dict(steps)["ENTRYPOINT"])[-1]
+    overrides = [*SMALL, "model.layers=1", "precision=fp32", "steps=2", f"data.path={corpus}"]
+    subprocess.run([program, "train", *overrides], check=True, env=environment, cwd=tmp_path)
+    (run,) = (tmp_path / "runs").iterdir()
+    assert read_summary(run)["versions"]["jax"] == pins("cpu")["jax"]
+    shutil.rmtree(tmp_path / "env")
