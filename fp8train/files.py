@@ -32,6 +32,18 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def flush(path: Path) -> None:
+    """Put a file, or a folder's list of names, on the disk. Not every file system can."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def remove_atomically(folder: Path) -> None:
     """Delete `folder`, which loses its name before it loses any file."""
     trash = folder.with_name(f"{folder.name}.trash")

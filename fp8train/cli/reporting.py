@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from fp8train.cluster.group import Ending
 from fp8train.errors import Failure, first_line
 from fp8train.training.signals import Stopped
 
@@ -29,23 +30,26 @@ def guarded(command: Callable[[], int]) -> int:
     """The exit code of `command`. Only a bug of ours gets a traceback."""
     try:
         return command()
-    except Stopped as stop:
-        print(f"stopped by {stop}", file=sys.stderr)
-        return stop.exit_code
-    except Failure as failure:
-        return _fail(str(failure), failure.exit_code)
-    except OSError as error:
-        return _fail(f"{error}.", 1)
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+    except (Stopped, Exception) as error:
+        if not (ending := explain(error)):
             raise
-        return _fail(
-            f"out of memory: {first_line(error)}. Raise accumulate, set model.remat=full, lower "
-            "batch_size or seq_len, or use more devices. `fp8train verify` shows the peak.",
+        print(ending.message, file=sys.stderr)
+        return ending.code
+
+
+def explain(error: BaseException) -> Ending | None:
+    """What the user is told of `error`; or None, if it is a bug."""
+    if isinstance(error, Stopped):
+        return Ending(error.exit_code, f"stopped by {error}")
+    if isinstance(error, Failure):
+        return Ending(error.exit_code, f"error: {error}")
+    if isinstance(error, OSError):
+        return Ending(1, f"error: {error}.")
+    exhausted = isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+    if exhausted or isinstance(error, MemoryError):
+        return Ending(
             1,
+            f"error: out of memory: {first_line(error)}. Raise accumulate, set model.remat=full, "
+            "lower batch_size or seq_len, or use more devices. `fp8train verify` shows the peak.",
         )
-
-
-def _fail(message: str, code: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return code
+    return None

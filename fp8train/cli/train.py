@@ -12,42 +12,52 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from fp8train.cli.reporting import guarded
+from fp8train.cluster.place import find_place
 from fp8train.config.compose import CONFIG_DIR, explain_hydra_errors, freeze
 from fp8train.config.overrides import normalize
-from fp8train.training.folder import new_run_dir
+from fp8train.errors import UsageError
+from fp8train.training.folder import job_run_dir, new_run_dir, refuse_if_claimed
 
 
 def run(arguments: list[str]) -> int:
-    codes = [0]
+    codes, default_dir = [0], job_run_dir(os.environ, arguments)
 
     def job(composed: DictConfig) -> None:
         # A job that fails leaves the rest of a sweep to run; a signal ends them all.
-        codes.append(guarded(lambda: _train(composed)))
+        codes.append(guarded(lambda: _train(composed, default_dir)))
         if codes[-1] > 128:
             sys.exit(codes[-1])
 
     OmegaConf.register_new_resolver(
         "sweep_dir",
-        lambda run_dir: os.path.expanduser(run_dir or new_run_dir()),  # noqa: PTH111
+        lambda run_dir: os.path.expanduser(run_dir or default_dir or new_run_dir()),  # noqa: PTH111
         replace=True,
         use_cache=True,
     )
     sweep = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
+    if sweep and find_place(os.environ):
+        raise UsageError("--multirun needs a single process. Launch each job by itself.")
     with _hydra_command_line(normalize(arguments, sweep=sweep)), explain_hydra_errors():
         hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(job)()
     return max(codes)
 
 
-def _train(composed: DictConfig) -> int:
-    launch = HydraConfig.get()
+def _train(composed: DictConfig, default_dir: str | None) -> int:
+    launch, place = HydraConfig.get(), find_place(os.environ)
     config = freeze(composed, launch.overrides.task)
+    config = dataclasses.replace(config, run_dir=config.run_dir or default_dir)
     if launch.mode == RunMode.MULTIRUN:
         config = dataclasses.replace(config, run_dir=launch.runtime.output_dir)
         print(f"job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)
+    # A process must not join another run's coordinator. One that has just been restarted may
+    # find the last process 0 still there, which takes up to `timeout.peer` to miss it.
+    refuse_if_claimed(config.run_dir, config.timeout.peer if place and place.index else 1)
 
-    from fp8train.training.run import train  # JAX takes seconds to load; a typo need not wait.
+    from fp8train.cli.together import together  # JAX takes seconds to load; a typo need not wait.
+    from fp8train.training.run import train
 
-    train(config)
+    with together(place, config.timeout) if place else contextlib.nullcontext():
+        train(config)
     return 0
 
 

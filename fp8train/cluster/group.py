@@ -5,7 +5,7 @@ import faulthandler
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -46,10 +46,32 @@ class Group:
         """Process 0 acts, and the others wait for its result."""
         return self.gather(action() if self.leads else None)[0]  # type: ignore[return-value]
 
+    @contextlib.contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """The others enter once process 0 has left."""
+        if not self.leads:
+            self.meet()
+        yield
+        if self.leads:
+            self.meet()
+
     def abandon(self, ending: Ending) -> NoReturn:
         """End every process, from any thread, whatever the main thread is stuck in."""
         announce(ending)
         os._exit(ending.code)
+
+
+_current = Group()
+
+
+def current_group() -> Group:
+    """The processes of this run. Like JAX's devices, they belong to the whole program."""
+    return _current
+
+
+def belong_to(group: Group) -> None:
+    global _current
+    _current = group
 
 
 def announce(ending: Ending) -> None:

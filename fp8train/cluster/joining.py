@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from fp8train.cluster.group import Ending, Group
+from fp8train.cluster.group import Ending, Group, belong_to
 from fp8train.cluster.peers import Peers, is_listening
 from fp8train.cluster.place import COORDINATOR, COUNT, Place
 from fp8train.cluster.watchdog import TICK
@@ -57,7 +57,7 @@ def join(place: Place, timeout: Timeouts) -> Peers:
     except Exception as error:
         Group().abandon(Ending(1, f"error: could not join {place.address}: {first_line(error)}."))
     peers = Peers(place, timeout.peer)
-    _take_own_gpus(peers)
+    belong_to(peers)
     return peers
 
 
@@ -90,7 +90,7 @@ def _check_port(place: Place) -> None:
             ) from error
 
 
-def _take_own_gpus(group: Group) -> None:
+def take_own_gpus(group: Group) -> None:
     views = group.gather([group.hosts[group.index], visible_gpus(os.environ)])
     own = share_of_gpus(views, group.index)
     if own is not None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):

@@ -45,6 +45,8 @@ class Peers(Group):
         self._on_abort = _before_abort(self._check_coordinator)
         self._pulse = threading.Thread(target=self._keep_in_touch, name="pulse", daemon=True)
         self._pulse.start()
+
+    def introduce(self) -> None:
         self.hosts = self.gather(socket.gethostname())
 
     def gather(self, value: T) -> list[T]:
@@ -63,6 +65,9 @@ class Peers(Group):
         jax.distributed.shutdown()
 
     def abandon(self, ending: Ending) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):  # Launchers repeat them.
+                signal.signal(number, signal.SIG_IGN)
         self._ending.acquire()  # Never released: a second caller waits here for the exit.
         agreed = [ending]
         telling = threading.Thread(target=self._tell, args=(agreed,), daemon=True)

@@ -20,6 +20,10 @@ def put(tree: Any, sharding: Sharding) -> Any:
     return jax.tree.map(one, tree)
 
 
+def zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda x: put(np.zeros(x.shape, x.dtype), x.sharding), shapes)
+
+
 def own_rows(batch: jax.ShapeDtypeStruct) -> list[int]:
     """Which of a step's rows this process's devices hold. `batch` is microbatches of rows."""
     numbers = np.arange(batch.shape[0] * batch.shape[1]).reshape(batch.shape[:2])

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from fp8train.cluster.group import current_group
 from fp8train.errors import UsageError, first_line
 from fp8train.files import write_atomically
 from fp8train.telemetry.tensors import Rule, Suspect
@@ -38,7 +39,8 @@ class Journal:
         if entry.rules or entry not in self.entries:
             self.entries.append(entry)
             lines = (json.dumps(each.as_json()) + "\n" for each in self.entries)
-            write_atomically(self._path, "".join(lines))
+            if current_group().leads:
+                write_atomically(self._path, "".join(lines))
 
     def rules(self) -> tuple[Rule, ...]:
         return tuple(rule for entry in self.entries for rule in entry.rules)

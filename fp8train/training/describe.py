@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from typing import Any
 
+from fp8train.cluster.group import current_group
 from fp8train.config.schema import MLPConfig
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
@@ -35,8 +36,12 @@ def run_facts(program: Program, data: Corpus | Images) -> list[tuple[str, str]]:
         size += f", vocabulary {model.vocab_size:,}"
         size += f", from {model.pretrained}" * bool(model.pretrained and not config.init_from)
         batch = f"{config.batch_size} x {config.seq_len:,} tokens, {rows * config.seq_len:,} in all"
+    devices = f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"
+    if (group := current_group()).count > 1:
+        hosts = len(set(group.hosts))
+        devices += f", in {group.count} processes on {hosts} host{'s' * (hosts > 1)}"
     return [
-        ("devices", f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"),
+        ("devices", devices),
         ("mesh", f"{program.layout} (data x model)"),
         ("model", size),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
@@ -90,20 +95,25 @@ def _recipe_map(program: Program) -> Iterator[str]:
         yield f"{which}: {'; '.join(parts if len(sites) > 1 else sites)}"
 
 
-def environment(program: Program) -> dict[str, Any]:
+def versions() -> dict[str, str | None]:
     def version(package: str) -> str | None:
         try:
             return importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:  # a checkout that is not installed
             return None
 
+    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+
+
+def environment(program: Program) -> dict[str, Any]:
     fp8 = "emulated" if program.emulated else "native"
     return {
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "versions": versions(),
         "devices": {
             "platform": program.device.platform,
             "kind": program.device.device_kind,
             "count": program.layout.mesh.size,
+            "processes": current_group().count,
             "mesh": str(program.layout),
             "fp8": fp8 if program.in_fp8 else None,
         },

@@ -3,12 +3,12 @@
 import collections
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.data.rows import count_targets
+from fp8train.sharding.placement import put
 from fp8train.training.state import TrainState
 from fp8train.training.step import Program
 
@@ -44,7 +44,7 @@ def _means(
     sums: dict[str, float] = collections.defaultdict(float)
     targets = 0
     for rows, lengths in batches:
-        placed = jax.device_put((rows, lengths), program.layout.sharding(("batch",), lengths.shape))
+        placed = put((rows, lengths), program.layout.sharding(("batch",), lengths.shape))
         for name, total in program.evaluate(state.weights, state.scales, *placed).items():
             sums[name] += float(total)
         targets += count_targets(rows, lengths)

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import datetime
+import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import yaml
 
+from fp8train.cluster.group import current_group
 from fp8train.config.changes import changes, flatten
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
@@ -21,6 +24,7 @@ from fp8train.files import make_folder, write_atomically
 log = logging.getLogger(__name__)
 
 TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
+_LOCK = ".lock"
 _FILES = ("config.yaml", "metrics.jsonl", "summary.json", "guard.jsonl", "samples.jsonl")
 _OURS = (*_FILES, "checkpoints", "tensorboard", TEXT_FILES)
 
@@ -37,25 +41,49 @@ def new_run_dir() -> Path:
     return path
 
 
-@contextlib.contextmanager
-def claim(run_dir: str | None) -> Iterator["RunFolder"]:
-    """Hold the folder against other runs. The lock dies with the process, however that ends."""
-    path = (Path(run_dir).expanduser() if run_dir else new_run_dir()).absolute()
-    make_folder(path, "run_dir")
-    lock = filelock.FileLock(path / ".lock")
+def job_run_dir(environment: Mapping[str, str], arguments: Sequence[str]) -> str | None:
+    """Under Slurm, the folder of this command in this job, which a requeue finds again."""
+    job = environment.get("SLURM_JOB_ID", "")
+    command = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()[:8]
+    return f"runs/slurm-{job}-{command}" if job.isdecimal() else None
+
+
+def refuse_if_claimed(run_dir: str | None, seconds: float) -> None:
+    """Wait so long for another run to let go of the folder. Changes nothing in it."""
+    if run_dir and os.access((path := Path(run_dir).expanduser().absolute()) / _LOCK, os.W_OK):
+        _lock(path, seconds).release()
+
+
+def _lock(path: Path, seconds: float) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(path / _LOCK)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=seconds)
     except filelock.Timeout:
         raise UsageError(
             f"another run is using {path}. Stop it, or choose a new run_dir."
         ) from None
+    return lock
+
+
+@contextlib.contextmanager
+def claim(run_dir: str | None) -> Iterator["RunFolder"]:
+    """Hold the folder against other runs. The lock dies with process 0, however that ends."""
+    group = current_group()
+    if not group.leads:
+        yield RunFolder(Path(group.decide(str)))
+        return
+    path = (Path(run_dir).expanduser() if run_dir else new_run_dir()).absolute()
+    make_folder(path, "run_dir")
+    lock = _lock(path, 0)
     try:
-        yield RunFolder(path)
+        folder = RunFolder(path)
+        group.decide(lambda: str(path))
+        yield folder
     finally:
         lock.release()
         with contextlib.suppress(OSError):  # A run that was refused leaves no empty folder.
-            if {entry.name for entry in path.iterdir()} <= {".lock"} and not run_dir:
-                (path / ".lock").unlink(missing_ok=True)
+            if {entry.name for entry in path.iterdir()} <= {_LOCK} and not run_dir:
+                (path / _LOCK).unlink(missing_ok=True)
                 path.rmdir()
 
 
@@ -69,6 +97,8 @@ def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) ->
 
 
 class RunFolder:
+    """Only process 0 calls what writes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._earlier = self._earlier_config()
@@ -92,6 +122,8 @@ class RunFolder:
             )
         ours, keys = dataclasses.asdict(config), ("model", "data", "seq_len", "seed")
         refuse_other_run(self.path, *({k: c.get(k) for k in keys} for c in (self._earlier, ours)))
+        if not self._written:
+            log.warning(f"{self.path} has logs but no checkpoint, so the run starts from step 1.")
 
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""

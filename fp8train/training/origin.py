@@ -3,6 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+import jax
+
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
@@ -10,6 +12,7 @@ from fp8train.data.images import Images
 from fp8train.hub import ModelFiles
 from fp8train.models import portable
 from fp8train.models.huggingface import Safetensors
+from fp8train.sharding.placement import put
 from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import Manifest
 from fp8train.training.checkpoint.restore import start_from
@@ -31,7 +34,12 @@ def first_state(program: Program, packer: Packer, manifest: Manifest) -> TrainSt
         return start_from(config.init_from, packer, manifest)
     if files := _pretrained(config):
         assert isinstance(config.model, ModelConfig)
-        return packer.unpack({"weights": portable.stack(files, config.model, program.layout)})
+
+        def read(name: str, layer: int | None) -> jax.Array:
+            tensor = files(name, layer)
+            return put(tensor, program.layout.sharding(portable.AXES.get(name, ()), tensor.shape))
+
+        return packer.unpack({"weights": portable.stack(read, config.model, program.layout)})
     return None
 
 

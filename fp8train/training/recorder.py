@@ -4,13 +4,14 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 
+from fp8train.cluster.group import current_group
 from fp8train.config.schema import Config
 from fp8train.precision.scales import Observations
 from fp8train.telemetry.board import Board
@@ -25,18 +26,33 @@ from fp8train.training.tensors import diagnostics, scale_statistics
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+
+class _Nowhere:
+    """Stands in for an output that another process writes."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
+def _output(kind: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    return kind(*arguments, **options) if current_group().leads else cast(T, _Nowhere())
+
 
 class Recorder:
+    """Every process makes the same calls, and process 0 alone writes."""
+
     def __init__(self, run: Path, config: Config, start: Progress) -> None:
         assert config.steps
         self._tokens_per_step = config.batch_size * config.seq_len
         self._seconds_at_peak = _seconds_at_peak(config)
-        self._metrics = MetricsFile(run / "metrics.jsonl", resume_after=start.step)
-        self._board = Board(run / "tensorboard", resume_after=start.step)
+        self._metrics = _output(MetricsFile, run / "metrics.jsonl", resume_after=start.step)
+        self._board = _output(Board, run / "tensorboard", resume_after=start.step)
         unit = "images" if config.classifies else "tokens"
-        self._display = StepDisplay(start.step, config.steps, self._tokens_per_step, unit)
-        self._profiler = Profiler(
-            run / "tensorboard", start.step, config.steps if config.profile else 0
+        self._display = _output(StepDisplay, start.step, config.steps, self._tokens_per_step, unit)
+        self._profiler = _output(
+            Profiler, run / "tensorboard", start.step, config.steps if config.profile else 0
         )
         self._logged = self._seen = start.step
         self._clock = time.perf_counter()  # when step `_logged` ended, pauses aside

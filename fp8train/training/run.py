@@ -1,12 +1,15 @@
 """One run, top to bottom: mesh, data, state, loop, summary."""
 
 import contextlib
+import math
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from fp8train.cluster.group import current_group
 from fp8train.config.schema import Config
 from fp8train.data.cache import default_cache_dir
 from fp8train.data.corpus import Corpus
@@ -15,14 +18,14 @@ from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged, UsageError
 from fp8train.precision.recipe import build_recipe
 from fp8train.sharding.compiler import keep_compiles_in
-from fp8train.sharding.devices import local_mesh
+from fp8train.sharding.devices import global_mesh
 from fp8train.sharding.layout import Layout
 from fp8train.telemetry.console import say, say_facts
-from fp8train.training import describe
+from fp8train.training import describe, preflight
 from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import FORMAT_VERSION, Progress
 from fp8train.training.checkpoint.restore import resume
-from fp8train.training.checkpoint.store import CheckpointWriter, list_checkpoints
+from fp8train.training.checkpoint.store import CheckpointWriter, agreed_checkpoints
 from fp8train.training.folder import TEXT_FILES, RunFolder, claim
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.inputs import open_data
@@ -33,6 +36,7 @@ from fp8train.training.samples import SampleLog, Sampler
 from fp8train.training.signals import Stopped, stop_when_safe
 from fp8train.training.state import TrainState, is_calibrated
 from fp8train.training.step import Program
+from fp8train.training.stopping import StopVote, watched
 
 
 def train(config: Config, *, advise: bool = True) -> Path:
@@ -41,19 +45,25 @@ def train(config: Config, *, advise: bool = True) -> Path:
     Every check comes before the first write to the folder, and the quick ones before the data.
     `advise` says what to type next.
     """
+    group = current_group()
     build_recipe(config.precision)
+    preflight.check_settings(config)
     if config.compile_cache:
         keep_compiles_in(default_cache_dir() / "xla")
-    mesh = local_mesh(config.mesh_shape)
+    mesh = global_mesh(config.mesh_shape, group.hosts)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
-    check_origin(config)
-    config, data = open_data(config)
+    preflight.check_collectives(mesh, config.timeout.step)
+    with group.leader_first():  # It fills the caches, which the others then only read.
+        check_origin(config)
+        config, data = open_data(config)
+    preflight.check_data(data.identity())
     program = Program(config, mesh)
     text = TextFormat.of_run(config, data) if isinstance(data, Corpus) else None
     sampler = Sampler(program, text) if text and config.eval.prompt else None
     program.lower_step()  # JAX keeps the trace.
 
     with claim(config.run_dir) as folder:
+        preflight.check_shared(folder.path, config.timeout.peer)
         guard = Guard(folder.path, config, data)
         while True:  # once, and again after each recovery
             if (widened := guard.widened()) != program.config:
@@ -66,8 +76,9 @@ def train(config: Config, *, advise: bool = True) -> Path:
             guard.follow(program, progress.step)
             recorder = Recorder(folder.path, program.config, progress)
             writer = CheckpointWriter(folder.path, config.checkpoint, packer, manifest)
-            with SampleLog(folder.path, progress.step, sampler) as samples:
-                loop = Loop(program, step, data, recorder, writer, guard, progress, samples.add)
+            with watched() as watchdog, SampleLog(folder.path, progress.step, sampler) as samples:
+                parts = (recorder, writer, guard, watchdog)
+                loop = Loop(program, step, data, *parts, progress, samples.add)
                 if _supervise(loop, state, folder, advise):
                     break
         quoted = shlex.quote(str(folder.path))
@@ -99,21 +110,24 @@ def _start(
 ) -> tuple[jax.stages.Compiled, TrainState, Progress] | None:
     """The step, and the state from which the run goes on; or None, if it has finished."""
     config, manifest = program.config, manifest_of(program, data)
+    group = current_group()
     assert config.steps
     restored = resume(folder.path, packer, manifest, config.steps)
     state, progress = restored or (None, Progress(0, data.start()))
-    if progress.step == config.steps and folder.summary().get("status") == "finished":
+    if progress.step == config.steps and group.decide(folder.summary).get("status") == "finished":
         say(f"{folder.path} has finished its {config.steps} steps. Raise steps to go on.")
         return None
     if state is None:
-        folder.check_restart(config)
+        group.decide(lambda: folder.check_restart(config))
         state = first_state(program, packer, manifest)
+    group.decide(lambda: preflight.check_room(folder.path, config, packer.shapes))
 
     origin = f", from {config.init_from}" if config.init_from else ""
     start = f", resumed at step {progress.step}" if restored else origin
     say_facts([*describe.run_facts(program, data), ("run", f"{folder.path}{start}")])
-    folder.write_config(config)
-    if text:
+    if group.leads:
+        folder.write_config(config)
+    if group.leads and text:
         text.write(folder.path / TEXT_FILES)
     say("compiling...")
     with ThreadPoolExecutor(1, "compile") as thread:  # The first step waits for all three.
@@ -122,7 +136,7 @@ def _start(
         if not is_calibrated(state):
             program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
     step = compiling.result()
-    folder.clear_summary()
+    group.decide(folder.clear_summary)  # All have compiled before any waits in a collective.
     return step, state, progress
 
 
@@ -132,27 +146,32 @@ def _supervise(loop: Loop, state: TrainState, folder: RunFolder, advise: bool) -
     False if the guard has rolled the run back.
     """
     with stop_when_safe() as stop_requests:
+        vote = StopVote(loop.program.layout, stop_requests)
         try:
             with contextlib.closing(loop.recorder), contextlib.closing(loop.checkpoints):
-                loop.run(state, stop_requests)
+                try:
+                    loop.run(state, vote)
+                finally:
+                    loop.watchdog.expect("the last save", loop.program.config.timeout.other)
         except Alarm as alarm:
             trouble = alarm.trouble
         except Stopped:
-            _summarize(loop, folder, "stopped")
             again = shlex.quote(f"run_dir={folder.path}")
             how = f" To resume, run the same command with {again}" * advise
             say(f"saved step {loop.progress.step}.{how}")
+            _summarize(loop, folder, "stopped")
             raise
         except Diverged as error:
             _summarize(loop, folder, "diverged")
-            saved = max(list_checkpoints(folder.path), default=None)
+            saved = max(agreed_checkpoints(folder.path), default=None)
             kept = f"The checkpoint of step {saved} is intact" if saved else "No step was saved"
             raise Diverged(f"training diverged: {error}. {kept}. {loop.guard.advice}") from None
         else:
             _summarize(loop, folder, "finished")
             return True
-    if stop_requests:  # A troubled state is not worth saving. The resumed run meets it again.
-        raise stop_requests[0]
+    if stop := vote.ask_now():  # A troubled state is not worth saving. A resume meets it again.
+        raise stop
+    loop.watchdog.expect("the guard's replay", math.inf)  # It may go back many steps.
     try:
         loop.guard.act(trouble)
     except Diverged:
@@ -162,17 +181,20 @@ def _supervise(loop: Loop, state: TrainState, folder: RunFolder, advise: bool) -
 
 
 def _summarize(loop: Loop, folder: RunFolder, status: str) -> None:
+    """No process goes on, and so ends the others, until process 0 has written it."""
+    current_group().decide(lambda: folder.write_summary(_summary(loop, status)))
+
+
+def _summary(loop: Loop, status: str) -> dict[str, Any]:
     program, progress = loop.program, loop.progress
-    folder.write_summary(
-        {
-            "format_version": FORMAT_VERSION,
-            "status": status,
-            "step": progress.step,
-            "parameters": describe.parameter_count(program),
-            "tokens": sum(progress.rows.values()) * program.config.seq_len,
-            "skipped_steps": progress.skipped,
-            **loop.recorder.totals(),
-            "step_compilations": program.step_traces,
-            **describe.environment(program),
-        }
-    )
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": status,
+        "step": progress.step,
+        "parameters": describe.parameter_count(program),
+        "tokens": sum(progress.rows.values()) * program.config.seq_len,
+        "skipped_steps": progress.skipped,
+        **loop.recorder.totals(),
+        "step_compilations": program.step_traces,
+        **describe.environment(program),
+    }

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from tensorboardX import SummaryWriter
 
+from fp8train.cluster.group import current_group
 from fp8train.config.model import ModelConfig
 from fp8train.data.text_format import TextFormat
 from fp8train.decode.engine import Engine
@@ -59,7 +60,8 @@ class SampleLog(contextlib.AbstractContextManager["SampleLog"]):
     def __init__(self, run: Path, resume_after: int, sampler: Sampler | None) -> None:
         self._sampler, self._path = sampler, run / "samples.jsonl"
         self._lines: list[str] = []
-        if sampler is None:
+        self._writes = sampler is not None and current_group().leads  # All decode together.
+        if not self._writes:
             return
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             lines = self._path.read_text().splitlines(keepends=True)
@@ -80,6 +82,8 @@ class SampleLog(contextlib.AbstractContextManager["SampleLog"]):
         except Failure as error:  # The loop has its own rules for a model that is not finite.
             log.warning(f"step {step} has no sample: {error}")
             return
+        if not self._writes:
+            return
         self._lines.append(json.dumps({"step": step, "prompt": prompt, "text": text}) + "\n")
         write_atomically(self._path, "".join(self._lines))
         # Indented, it is a block of code, and none of it is taken for Markdown.
@@ -87,5 +91,5 @@ class SampleLog(contextlib.AbstractContextManager["SampleLog"]):
         say(f"sample: {text!r}")
 
     def __exit__(self, *error: Any) -> None:
-        if self._sampler:
+        if self._writes:
             self._board.close()

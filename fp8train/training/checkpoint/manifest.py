@@ -39,25 +39,29 @@ def seal(record: Manifest | Progress) -> dict[str, Any]:
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
-    content = _unseal(checkpoint, "manifest")
-    if content["format_version"] > FORMAT_VERSION:
+    content = _read(checkpoint, "manifest")
+    version = content.get("format_version")  # Before the seal, which a newer format may change.
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(
-            f"{checkpoint} has format version {content['format_version']}, and this fp8train "
+            f"{checkpoint} has format version {version}, and this fp8train "
             f"reads up to version {FORMAT_VERSION}. Upgrade fp8train."
         )
-    return Manifest(**content)
+    return Manifest(**_unseal(content, "manifest"))
 
 
 def read_progress(checkpoint: Path) -> Progress:
-    return Progress(**_unseal(checkpoint, "position"))
+    return Progress(**_unseal(_read(checkpoint, "position"), "position"))
 
 
-def _unseal(checkpoint: Path, item: str) -> dict[str, Any]:
+def _read(checkpoint: Path, item: str) -> dict[str, Any]:
     try:
-        content = json.loads((checkpoint / item / "data.json").read_bytes())
-    except (FileNotFoundError, ValueError) as error:
+        return dict(json.loads((checkpoint / item / "data.json").read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError) as error:
         raise Damaged(f"its {item} is unreadable: {first_line(error)}") from error
-    if not isinstance(content, dict) or content.pop("sha256", None) != _digest(content):
+
+
+def _unseal(content: dict[str, Any], item: str) -> dict[str, Any]:
+    if content.pop("sha256", None) != _digest(content):
         raise Damaged(f"its {item} does not match its checksum")
     return content
 

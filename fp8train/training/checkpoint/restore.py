@@ -5,11 +5,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
+from fp8train.cluster.group import current_group
 from fp8train.config.changes import changes
 from fp8train.errors import Failure, UsageError
+from fp8train.sharding.placement import put
 from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import (
     Damaged,
@@ -18,7 +19,7 @@ from fp8train.training.checkpoint.manifest import (
     read_manifest,
     read_progress,
 )
-from fp8train.training.checkpoint.store import list_checkpoints, load_items
+from fp8train.training.checkpoint.store import agreed_checkpoints, load_items
 from fp8train.training.folder import refuse_other_run
 from fp8train.training.state import Counters, TrainState
 
@@ -30,7 +31,7 @@ def resume(
 ) -> tuple[TrainState, Progress] | None:
     """The newest whole checkpoint of `run`, or None if it has none at all."""
     damaged: dict[Path, Damaged] = {}
-    for step, path in reversed(list_checkpoints(run).items()):
+    for step, path in reversed(agreed_checkpoints(run).items()):
         try:
             refuse_other_run(run, read_manifest(path).identity, wanted.identity)
             if step > steps:
@@ -42,8 +43,10 @@ def resume(
         except Damaged as error:
             damaged[path] = error
             continue
-        for bad, cause in damaged.items():
-            log.warning(f"checkpoint {bad.name} is damaged: {cause}. Moved to {_set_aside(bad)}.")
+        if current_group().leads:
+            for bad, cause in damaged.items():
+                moved = _set_aside(bad)
+                log.warning(f"checkpoint {bad.name} is damaged: {cause}. Moved to {moved}.")
         return restored
     if damaged:
         causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())
@@ -64,7 +67,7 @@ def load(path: Path, packer: Packer, wanted: Manifest) -> tuple[TrainState, Prog
     shapes = {name: packer.shapes[name] for name in names}
     state = packer.unpack(load_items(path, manifest, shapes, packer.survey))
     counts = np.array([progress.step, progress.skipped, progress.skipped_in_a_row], np.int32)
-    counters = Counters(*jax.device_put(list(counts), state.counters.step.sharding))
+    counters = Counters(*put(list(counts), state.counters.step.sharding))
     return state._replace(counters=counters), progress
 
 
@@ -98,7 +101,7 @@ def _locate(init_from: str) -> Path:
     name, at, number = run.name.rpartition("@")
     if at and number.isdecimal() and not run.exists():
         run, step = run.with_name(name) if name else run.parent, int(number)
-    found = list_checkpoints(run)
+    found = agreed_checkpoints(run)
     if not found:
         raise UsageError(
             f"init_from={init_from}: {run} is not a run folder with a checkpoint. "

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 
 from fp8train.analysis.memory import peak_bytes
+from fp8train.cluster.group import current_group
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.training.batches import batches
 from fp8train.training.checkpoint.items import Packer
 from fp8train.training.checkpoint.manifest import Progress
 from fp8train.training.checkpoint.restore import load
-from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.training.checkpoint.store import agreed_checkpoints
 from fp8train.training.guard.watch import Trend, Watch
 from fp8train.training.origin import first_state, manifest_of
 from fp8train.training.step import Program
@@ -39,11 +40,11 @@ class Control:
         config = replace(self.program.config, precision={"recipe": "wide", "dtype": self.dtype})
         wide = Program(config, self.program.layout.mesh)
         step = wide.lower_step().compile()
-        if beside and not self._fits_beside(step):
+        if beside and not all(current_group().gather(self._fits_beside(step))):
             return None
         packer, manifest = Packer(wide), manifest_of(wide, self.data)
         if start:
-            state, progress = load(list_checkpoints(self.run)[start], packer, manifest)
+            state, progress = load(agreed_checkpoints(self.run)[start], packer, manifest)
         else:
             state = first_state(wide, packer, manifest) or wide.init()
             progress = Progress(0, self.data.start())

@@ -11,10 +11,9 @@ from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.errors import Diverged
-from fp8train.files import remove_atomically
 from fp8train.telemetry.journal import Action, Entry, Journal
 from fp8train.telemetry.tensors import Rule, as_override, listed, widening
-from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.training.checkpoint.store import agreed_checkpoints, discard_after
 from fp8train.training.guard.control import Control
 from fp8train.training.guard.watch import Trend, Trouble, Watch
 from fp8train.training.step import Metrics, Program, Window
@@ -105,9 +104,7 @@ class Guard:
 
     def _recover(self, entry: Entry) -> None:
         # The checkpoints go first: a kill in between must not leave them under the new rules.
-        for step, path in reversed(list_checkpoints(self._run).items()):
-            if step > entry.checkpoint:
-                remove_atomically(path)
+        discard_after(self._run, entry.checkpoint)
         rules = self._rules(entry)
         what = "their sites" if entry.suspects else "every layer"
         message = (
@@ -141,7 +138,7 @@ class Guard:
         return self._blame(entry, f"{symptom} FP8 is the cause: {replay} does not fail. {where}.")
 
     def _replay(self, start: int, end: int) -> bool | None:
-        if start and start not in list_checkpoints(self._run):
+        if start and start not in agreed_checkpoints(self._run):
             return None
         if not self.interrupts and end - start > LONGEST_CASUAL_REPLAY:
             return None
