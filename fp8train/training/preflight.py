@@ -1,7 +1,9 @@
 """The checks at the start of a run, which take seconds and come before the long compile."""
 
+import contextlib
 import dataclasses
 import logging
+import os
 import secrets
 import shutil
 import time
@@ -24,8 +26,6 @@ from fp8train.training.checkpoint.store import list_checkpoints, remove_leftover
 from fp8train.training.describe import versions
 
 log = logging.getLogger(__name__)
-
-_MARK = ".shared"
 
 
 def check_settings(config: Config) -> None:
@@ -75,37 +75,42 @@ def check_collectives(mesh: Mesh, seconds: float) -> None:
 
 
 def check_shared(run: Path, seconds: float) -> None:
-    """Every process must see, and be able to write beside, what process 0 writes."""
-    if (group := current_group()).count == 1:
-        return
-
-    def write_mark() -> str:
-        (run / _MARK).write_text(token := secrets.token_hex())
-        return token
-
-    token, deadline = group.decide(write_mark), time.monotonic() + seconds
-    # A network file system may take a while to show another host's file.
-    while not (seen := _shares(run, token, group.index)) and time.monotonic() < deadline:
-        time.sleep(TICK)
-    blind = [group.name(index) for index, saw in enumerate(group.gather(seen)) if not saw]
-    group.decide((run / _MARK).unlink)
-    if blind:
+    if blind := _not_sharing(run, seconds):
         raise UsageError(
             f"{run} is not shared: {', '.join(blind)} cannot read and write there what "
-            f"{group.name(0)} can. Set run_dir to a folder that every host mounts at one path."
+            "process 0 can. Set run_dir to a folder that every host mounts at one path."
         )
 
 
-def _shares(run: Path, token: str, index: int) -> bool:
-    own = run / f"{_MARK}-{index}"
-    try:
-        if (run / _MARK).read_text() != token:
-            return False
-        own.touch()
-        own.unlink()
-    except OSError:
-        return False
-    return True
+def can_keep_compiles(folder: Path) -> bool:
+    """GPU processes split the tuning of a compile, so either all find it cached or none may."""
+    if current_group().count == 1:
+        return True
+    if blind := _not_sharing(folder, seconds=2):
+        log.warning(f"compiled programs are not kept, since {blind[0]} does not share {folder}.")
+    return not blind
+
+
+def _not_sharing(folder: Path, seconds: float) -> list[str]:
+    """The processes that do not see what process 0 writes there, or cannot write beside it."""
+    if (group := current_group()).count == 1:
+        return []
+
+    def leave_mark() -> str:
+        name = f".shared-{secrets.token_hex(8)}"
+        with contextlib.suppress(OSError):  # Then it is process 0 that cannot write.
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch()
+        return name
+
+    mark, deadline = folder / group.decide(leave_mark), time.monotonic() + seconds
+    # A network file system may take a while to show another host's file.
+    while not os.access(mark, os.F_OK) and time.monotonic() < deadline:
+        time.sleep(TICK)
+    sharing = group.gather(os.access(mark, os.F_OK) and os.access(folder, os.W_OK))
+    if group.leads and sharing[0]:
+        mark.unlink()
+    return [group.name(index) for index, shares in enumerate(sharing) if not shares]
 
 
 def check_room(run: Path, config: Config, shapes: Items) -> None:
@@ -126,16 +131,16 @@ def check_room(run: Path, config: Config, shapes: Items) -> None:
 
 
 def most_checkpoints(config: Config, held: list[int]) -> int:
-    """How many the folder will hold at its fullest. The oldest goes only after a new one is whole.
+    """How many the folder will hold at its fullest, if it has those of the steps `held` now."""
+    steps, settings = config.steps or 0, config.checkpoint
+    start = max(held, default=0)
 
-    `held` are the steps of those that it has.
-    """
-    steps, settings, start = config.steps or 0, config.checkpoint, max(held, default=0)
+    def multiples(every: int | None, after: int, until: int) -> int:
+        return until // every - after // every if every else 0
 
-    def multiples(every: int | None, after: int) -> int:
-        return steps // every - after // every if every else 0
-
-    for_good = multiples(settings.keep_every, 0)
-    to_come = multiples(settings.every, start) + multiples(settings.keep_every, start)
-    to_come += all(steps % every for every in (settings.every, settings.keep_every) if every)
-    return min(len(held) + to_come, max(settings.keep, len(held)) + 1 + for_good)
+    intervals = (settings.every, settings.keep_every)
+    to_come = sum(multiples(every, start, steps - 1) for every in intervals) + 1
+    for_good = multiples(settings.keep_every, 0, steps - 1)
+    # The oldest goes only once a new one is whole.
+    fullest = max(settings.keep + for_good, len(held)) + 1
+    return min(len(held) + to_come, fullest) if start < steps else len(held)

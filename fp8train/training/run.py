@@ -48,7 +48,7 @@ def train(config: Config, *, advise: bool = True) -> Path:
     group = current_group()
     build_recipe(config.precision)
     preflight.check_settings(config)
-    if config.compile_cache:
+    if config.compile_cache and preflight.can_keep_compiles(default_cache_dir() / "xla"):
         keep_compiles_in(default_cache_dir() / "xla")
     mesh = global_mesh(config.mesh_shape, group.hosts)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)

@@ -1,0 +1,58 @@
+"""How long a save holds up training, beside a plain copy of the state and the whole save.
+
+python -m benchmarks.checkpoint_pause [KEY=VALUE ...]
+"""
+
+import collections
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from fp8train.config.compose import load_config
+from fp8train.sharding.devices import local_mesh
+from fp8train.training.checkpoint.items import Packer
+from fp8train.training.checkpoint.manifest import Manifest, Progress
+from fp8train.training.checkpoint.store import CheckpointWriter
+from fp8train.training.step import Program
+
+ROUNDS = 5
+
+
+def main() -> None:
+    config = load_config(["model.layers=8", "model.width=512", "checkpoint.keep=1", *sys.argv[1:]])
+    config = config.resolved(steps=100, tokenizer_size=256)
+    program = Program(config, local_mesh(config.mesh_shape))
+    packer, state = Packer(program), program.init()
+    # Moments of zero would compress to nothing.
+    state = state._replace(optimizer=state.optimizer._replace(mu=state.weights, nu=state.weights))
+    size = sum(x.nbytes for x in jax.tree.leaves(state))
+
+    seconds = collections.defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        writer = CheckpointWriter(Path(folder), config.checkpoint, packer, Manifest({}, {}, {}))
+        for step in range(ROUNDS + 1):  # The first round compiles.
+            fresh = jax.block_until_ready(jax.tree.map(lambda x: x.copy(), state))
+            times = [time.perf_counter()]
+            jax.tree.map(np.array, fresh)
+            times.append(time.perf_counter())
+            writer.save(state, Progress(step, {}))
+            times.append(time.perf_counter())
+            writer.wait()
+            seconds["a plain copy to the host"].append(times[1] - times[0])
+            seconds["the pause of a save"].append(times[2] - times[1])
+            seconds["the whole save"].append(time.perf_counter() - times[1])
+        writer.close()
+
+    print(f"{size / 2**20:,.0f} MiB on {program.device.device_kind}, median of {ROUNDS}:")
+    medians = {name: statistics.median(each[1:]) for name, each in seconds.items()}
+    for name, median in medians.items():
+        print(f"  {name:<26}{median:7.3f} s  {median / medians['the pause of a save']:5.2f}x")
+
+
+if __name__ == "__main__":
+    main()

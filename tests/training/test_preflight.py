@@ -1,0 +1,26 @@
+import pytest
+
+from fp8train.training.folder import job_run_dir
+from fp8train.training.preflight import most_checkpoints
+from tests.helpers import small_config
+
+
+@pytest.mark.parametrize(
+    ("settings", "held", "most"),
+    [
+        ("steps=1000 checkpoint.every=100", [], 4),  # three kept, and the one being written
+        ("steps=150 checkpoint.every=100", [], 2),
+        ("steps=200 checkpoint.every=100", [100], 2),
+        ("steps=200 checkpoint.every=100", [100, 200], 2),
+        ("steps=250 checkpoint.every=100", [100, 200, 250], 3),
+        ("steps=1000 checkpoint.every=100 checkpoint.keep=1 checkpoint.keep_every=500", [], 3),
+    ],
+)
+def test_how_many_checkpoints_need_room(settings, held, most):
+    assert most_checkpoints(small_config(*settings.split()), held) == most
+
+
+def test_a_slurm_job_has_one_folder_for_each_command():
+    first, again, other = (job_run_dir({"SLURM_JOB_ID": "7"}, [f"seed={n}"]) for n in (0, 0, 1))
+    assert first == again != other and first.startswith("runs/slurm-7-")
+    assert job_run_dir({}, ["seed=0"]) is None
