@@ -211,6 +211,7 @@ class Transformer(nnx.Module):
         def layer(x: Stream, own: tuple[nnx.State, Array | None]) -> tuple[Stream, None]:
             state, window = own
             reach = places.reach(window, x.shape[:2])
+            x = constrain(x, STREAM)  # Left free, it may be saved whole for the backward pass.
             return constrain(nnx.merge(graph, state)(x, places, reach), STREAM), None
 
         if self.remat != "none":
