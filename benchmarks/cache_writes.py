@@ -22,8 +22,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from benchmarks.in_place import cache_faults
 from fp8train.decode import ring
-from fp8train.decode.in_place import cache_faults
 from fp8train.sharding.compiler import compiler_options
 from fp8train.sharding.devices import arrange
 

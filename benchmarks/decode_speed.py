@@ -1,7 +1,8 @@
 """Greedy decoding on a CPU, beside `transformers`. It needs the `reference` extra.
 
 Both read the same prompts and make the same number of tokens, in interleaved rounds. The time
-includes the prompts', and not the compile's.
+includes the prompts', and not the compile's. On a busy machine threads spin while they wait for
+each other, and the ratio is noise: there, run it under `taskset -c 0`, with --cpu-time.
 """
 
 import argparse
@@ -53,7 +54,9 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="in place of the wall clock")
     args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
     runner = Runner(open_source(args.model), "bf16")
     encoded = runner.source.text.tokenizer.batch(speeches()[:100])
     texts = [ids[:PROMPT_TOKENS] for ids in encoded if len(ids) >= PROMPT_TOKENS]
@@ -68,8 +71,8 @@ def main() -> None:
         speeds: dict[str, list[float]] = {name: [] for name in rivals}
         for _ in range(1 + args.rounds):  # The first compiles.
             for name, run in rivals.items():
-                began = time.perf_counter()
-                speeds[name].append(run() / (time.perf_counter() - began))
+                began = clock()
+                speeds[name].append(run() / (clock() - began))
         for name, each in speeds.items():
             ratios = [a / b for a, b in zip(speeds[OURS][1:], each[1:], strict=True)]
             spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

@@ -82,6 +82,7 @@ def convert(hint: Any, value: Any, key: str) -> Any:
     scalar = _scalar(kind, value)
     if scalar is None or (bounds and not bounds.holds(scalar)):
         wanted = f"{_KINDS[kind]} {bounds.phrase}" if bounds else _KINDS[kind]
+        value = f'"{value}"' if isinstance(value, str) and value.isdigit() else value
         raise UsageError(f"{key}={'null' if value is None else value} cannot work. Use {wanted}.")
     return scalar
 

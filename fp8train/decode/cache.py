@@ -1,5 +1,6 @@
 """One layer's keys and values, wide or in FP8, and attention over them."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -52,19 +53,27 @@ class LayerCache(NamedTuple):
 
     def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
         """For one query a slot. The softmax is in float32."""
-        dtype = lowering.operand(q).dtype
+        keys, values = self.keys.numbers(), self.values.numbers()
+        # A GEMM would first store a wide copy of an FP8 cache. A sum widens it as it reads.
+        by_sums = keys.dtype == FP8 and lowering is not Lowering.CPU
+        dtype = jnp.float32 if by_sums else lowering.operand(q).dtype
+        queries, keys, values = (x.astype(dtype) for x in (q[:, 0], keys, values))
+        dot = functools.partial(
+            jnp.einsum,
+            precision="highest" if q.dtype == jnp.float32 else None,
+            preferred_element_type=jnp.float32,
+        )
 
-        def dot(spec: str, a: Array, stored: Stored) -> Array:
-            return jnp.einsum(
-                spec,
-                a.astype(dtype),
-                stored.numbers().astype(dtype),
-                precision="highest" if q.dtype == jnp.float32 else None,
-                preferred_element_type=jnp.float32,
-            )
-
-        seen = visible[:, None, None]
-        scores = self.keys.unscaled(dot("bhgd,bhkd->bhgk", q[:, 0], self.keys))
-        weights = jax.nn.softmax(jnp.where(seen, scores * q.shape[-1] ** -0.5, -jnp.inf))
-        mixed = dot("bhgk,bhkd->bhgd", self.values.unscaled(weights), self.values)
+        if by_sums:
+            scores = (queries[:, :, :, None] * keys[:, :, None]).sum(axis=-1)
+        else:
+            scores = dot("bhgd,bhkd->bhgk", queries, keys)
+        scores = self.keys.unscaled(scores) * q.shape[-1] ** -0.5
+        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+        weights = self.values.unscaled(weights).astype(dtype)
+        if by_sums:  # One for each query of a group: for a single sum, XLA transposes the cache.
+            each = jnp.unstack(weights, axis=2)
+            mixed = jnp.stack([(w[..., None] * values).sum(axis=2) for w in each], axis=2)
+        else:
+            mixed = dot("bhgk,bhkd->bhgd", weights, values)
         return mixed[:, None].astype(q.dtype)

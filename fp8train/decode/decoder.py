@@ -21,7 +21,7 @@ from fp8train.models.skeleton import Arrays, Skeleton, named
 from fp8train.models.transformer import STREAM, Block, Stream
 from fp8train.precision.linear import Scales
 from fp8train.precision.lowering import Lowering
-from fp8train.precision.operand import Operand
+from fp8train.precision.operand import Operand, Turned
 from fp8train.precision.prologue import Norm
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.scales import linears
@@ -38,7 +38,7 @@ Mix = Callable[[int, Queries, Keys, Keys], Queries]
 class Layer(NamedTuple):
     operands: dict[
         str, Operand
-    ]  # each projection's weight, quantized once, with its input axes last
+    ]  # each projection's weight, quantized once, and laid out for its dot
     small: Arrays  # gains and biases
     scales: Arrays
 
@@ -64,7 +64,7 @@ class Decoder:
             own: _Kind(config, recipe, dict(zip(sites, own, strict=True)), self._dots, layout)
             for own in set(by_layer)
         }
-        self._kinds = [kinds[own] for own in by_layer]
+        self.kinds = [kinds[own] for own in by_layer]
 
     def load(self, read: portable.Read, scales: Mapping[str, Any]) -> Weights:
         """A layer at a time. `scales` are a run's; any that it lacks come from the tensors."""
@@ -74,7 +74,7 @@ class Decoder:
         def layer(index: int) -> Layer:
             stacked = (name for name in names if name.startswith("layers."))
             stored = {name: portable.place(read, name, index, self.layout) for name in stacked}
-            kind = self._kinds[index]
+            kind = self.kinds[index]
             own = kind.block.scales({name: x[index] for name, x in kept.items()})
             return jax.block_until_ready(kind.prepare(stored, own))
 
@@ -94,7 +94,7 @@ class Decoder:
     ) -> Stream:
         """What the last block gives."""
         x = constrain(weights.embedding[tokens].astype(self.recipe.dtype), STREAM)
-        for index, (kind, layer) in enumerate(zip(self._kinds, weights.layers, strict=True)):
+        for index, (kind, layer) in enumerate(zip(self.kinds, weights.layers, strict=True)):
             mixed = mix(index, *as_array(kind.begin(layer, x, places)))
             x = kind.finish(layer, x, mixed, places)
         return as_array(x, jnp.float32)
@@ -142,8 +142,10 @@ class _Kind:
             operand = linear.prepare_weight()[0].over_rows()  # as the forward pass reads it
             if linear.recipe.tiled:  # Its dot runs wide, so the scales go in once, and exactly.
                 operand = Operand(operand.restored().astype(linear.recipe.dtype))
-            values = _roll_axes(self._dots.operand(operand.values), -len(linear.in_shape))
-            operands[name] = operand._replace(values=values)
+            operands[name] = operand.map(self._dots.operand)
+            if linear.matmul(linear.recipe).native:  # FP8 GEMMs take the contracted axes last.
+                order = np.roll(np.arange(operand.values.ndim), -len(linear.in_shape)).tolist()
+                operands[name] = Operand(operand.values.transpose(order), operand.unscale, Turned())
         return Layer(
             operands,
             {name: x for name, x in weights.items() if not name.endswith(".kernel")},
@@ -155,14 +157,8 @@ class _Kind:
         zeros = {name: jnp.zeros(x.shape) for name, x in self.block.weight_shapes.items()}
         block = self.block.assemble(zeros | layer.small, layer.scales, probing=True)
         for name, linear in linears(block).items():
-            operand = layer.operands[name]
-            values = _roll_axes(operand.values, len(linear.in_shape))  # XLA folds it into the dot.
-            linear.ready = nnx.data((operand._replace(values=values), None))
+            linear.ready = nnx.data((layer.operands[name], None))
         return block
-
-
-def _roll_axes(x: Array, shift: int) -> Array:
-    return jnp.transpose(x, np.roll(np.arange(x.ndim), shift).tolist())
 
 
 def _narrow_dots_run(config: ModelConfig, recipe: Recipe, layout: Layout, rows: int) -> bool:

@@ -7,17 +7,14 @@ import numpy as np
 import pytest
 
 from benchmarks.uncached import float32_logits
-from fp8train.analysis.target import compile_only_mesh
-from fp8train.config.compose import load_config
 from fp8train.config.model import ModelConfig
 from fp8train.decode import cache, ring
-from fp8train.decode.engine import Engine, Feed
-from fp8train.decode.in_place import cache_faults
+from fp8train.decode.engine import Engine
 from fp8train.decode.sampling import Sampling
 from fp8train.decode.scheduler import Request, decode
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source
-from fp8train.models import portable
+from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipes.wide import Wide
 from fp8train.sharding.devices import local_mesh
 from tests.pretrained import write_model
@@ -88,34 +85,13 @@ def test_the_fp8_cache_is_half_the_bytes_and_within_a_rounding_of_each_value():
     assert 2**-6 < error.max() <= 2**-4
 
 
-@pytest.mark.parametrize(("mesh", "dtype"), [((1, 8), ring.BF16), ((2, 4), ring.FP8)])
-def test_a_full_size_cache_is_written_in_place_on_8_h100s(cuda_extra, mesh, dtype):
-    model = ModelConfig(layers=1, width=256, heads=40, head_dim=128, mlp_width=256).resolved(256)
-    devices = compile_only_mesh(load_config().hardware, mesh)
-    engine = Engine(model, Wide(), devices, slots=96, capacity=2048, cache_dtype=dtype)
-    state = engine.state_shapes
-
-    # Weights as virtual devices hold them, described for the GPUs.
-    here = Engine(model, Wide(), local_mesh(mesh), slots=96, capacity=1)
-    zeros = lambda name, layer: np.zeros(portable.shapes(model)[name], np.float32)  # noqa: E731
-
-    def described(x):
-        sharding = jax.NamedSharding(devices, x.sharding.spec)
-        return jax.ShapeDtypeStruct(x.shape, "bfloat16", sharding=sharding)
-
-    weights = jax.tree.map(described, here.decoder.load(zeros, {}))
-    assert state.layers[0].keys.data.shape == (96, 40, 2048, 128)
-
-    def prompt(x):
-        shape = (40, 1024, x.shape[-1])
-        sharding = engine.layout.sharding(cache.AXES[1:], shape)
-        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
-
-    insert = engine.insert.lower(state, jax.tree.map(prompt, state.layers), 0)
-    generate = engine.generate.lower(weights, state, Feed.idle(96))
-    for lowered in (insert, generate):
-        assert cache_faults(lowered.compile(), state.layers) == []
-    undonated = engine.layout.jit(engine._insert).lower(
-        state, jax.tree.map(prompt, state.layers), 0
-    )
-    assert {"copy", "not aliased"} <= set(cache_faults(undonated.compile(), state.layers))
+@pytest.mark.parametrize("lowering", [Lowering.CPU, Lowering.NATIVE])
+def test_attention_over_an_fp8_cache_is_that_over_its_rounded_values(lowering):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=s).astype("f") for s in [(2, 1, 3, 2, 8), *[(2, 5, 3, 8)] * 2])
+    visible = np.array([[1, 1, 0, 1, 0], [0, 1, 1, 1, 1]], bool)
+    layer = jax.jit(lambda: cache.LayerCache.of(k, v, ring.FP8, lowering))()
+    found = jax.jit(lambda layer: layer.attend(jax.numpy.asarray(q), visible, lowering))(layer)
+    k, v = (np.float64(stored.numbers()) * np.float64(stored.unscale) for stored in layer)
+    weights = np.exp(np.einsum("bhgd,bhkd->bhgk", q[:, 0], k) / 8**0.5) * visible[:, None, None]
+    np.testing.assert_allclose(found[:, 0], weights / weights.sum(-1)[..., None] @ v, atol=1e-5)

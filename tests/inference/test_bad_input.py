@@ -46,6 +46,7 @@ def model(tmp_path):
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"hidden_size": "wide"}, "hidden_size=wide"),
+        ({"hidden_size": "32"}, 'hidden_size="32"'),
         ({"num_hidden_layers": 2**30}, "from 1 to 4,096"),
         ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight"),
         ({"num_hidden_layers": 1}, "model.layers.1."),

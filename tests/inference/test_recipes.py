@@ -8,6 +8,7 @@ from fp8train.config.schema import DataConfig
 from fp8train.inference import score
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source
+from fp8train.precision.lowering import Lowering
 from tests.helpers import SMALL, prose, read_summary, run_command
 from tests.pretrained import as_json, write_model
 
@@ -18,6 +19,10 @@ pytestmark = pytest.mark.slow
 def text(tmp_path):
     (tmp_path / "a.txt").write_text(prose(65))
     return tmp_path / "a.txt"
+
+
+def total(batches):
+    return sum(summed for summed, _ in batches)
 
 
 def test_the_decoder_rounds_just_what_the_rules_say(tmp_path, text):
@@ -31,9 +36,6 @@ def test_the_decoder_rounds_just_what_the_rules_say(tmp_path, text):
     ]
     section = {"recipe": "wide", "dtype": "float32", "per_layer": rules}
     runner = Runner(replace(source, trained_in=section))
-
-    def total(batches):
-        return sum(summed for summed, _ in batches)
 
     in_rows = total(score.score_rows(runner, rows, length))
     cached = total(score.score_through_cache(runner, rows, length, None))
@@ -59,6 +61,17 @@ def test_a_run_with_rules_keeps_its_recipes_and_scales(tmp_path, corpus, text):
     )
     assert scored == pytest.approx(read_summary(run)["val_loss"], rel=1e-3)
     assert cached == pytest.approx(scored, rel=5e-3)
+
+
+def test_weights_laid_out_for_fp8_gemms_give_the_same_losses(tmp_path, text, monkeypatch):
+    """A CPU can multiply real float8 arrays, slowly."""
+    section = {"recipe": "current", "dtype": "float32"}
+    source = replace(open_source(str(write_model(tmp_path / "model"))), trained_in=section)
+    rows, length = score.open_rows(source, DataConfig(str(text)), 16)
+    emulated = total(score.score_through_cache(Runner(source), rows, length, None))
+    monkeypatch.setattr(Lowering, "for_device", lambda device: Lowering.NATIVE)
+    native = total(score.score_through_cache(Runner(source), rows, length, None))
+    assert native == pytest.approx(emulated, rel=1e-5)
 
 
 def test_scalify_scores_alike_in_rows_and_through_the_cache(tmp_path, text):

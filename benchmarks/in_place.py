@@ -15,14 +15,19 @@ _IN_PLACE = (
 
 
 def cache_faults(compiled: jax.stages.Compiled, cache: Any) -> list[str]:
-    """Why a program that only writes to `cache`, a pytree of shapes, is not in place."""
+    """Why a program does not update `cache`, a pytree of shapes, in place and with no copy."""
     shards = [(math.prod(x.sharding.shard_shape(x.shape)), x.dtype) for x in jax.tree.leaves(cache)]
-    largest = max(size for size, _ in shards)
+    size, dtype = max(shards, key=lambda shard: shard[0])
     memory: Any = compiled.memory_analysis()
     faults = []
-    if memory.alias_size_in_bytes < sum(size * dtype.itemsize for size, dtype in shards):
+    if memory.alias_size_in_bytes < sum(n * kind.itemsize for n, kind in shards):
         faults.append("not aliased")
+    if memory.temp_size_in_bytes >= size * dtype.itemsize:
+        faults.append("copy")
     for op in instructions(compiled.as_text() or ""):
-        if op.opcode not in _IN_PLACE and any(math.prod(x.shape) >= largest for x in op.results):
+        whole = [x for x in op.results if math.prod(x.shape) >= size]
+        # A fusion that reads the cache widens it on the way. If it stores that, it is a copy.
+        stored = any(not op.depth or x.bytes == size * dtype.itemsize for x in whole)
+        if stored and op.opcode not in _IN_PLACE:
             faults.append(op.collective or ("copy" if op.opcode == "copy" else "rewrites it all"))
     return list(dict.fromkeys(faults))
