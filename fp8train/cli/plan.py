@@ -7,6 +7,7 @@ model.remat and accumulate, those that you set are held, and the others are sear
 import contextlib
 import gc
 import json
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -40,7 +41,7 @@ def run(arguments: list[str]) -> int:
     request = read_request(overrides, numbers.get("devices"), args.config_dir)
 
     os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
-    with _without_collection():
+    with _without_collection(), _each_notice_once():
         from fp8train.plan.report import plan
 
         for path in args.bench or ():
@@ -70,6 +71,23 @@ def _without_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+@contextlib.contextmanager
+def _each_notice_once() -> Iterator[None]:
+    """Every trace on a mesh repeats what that mesh does not divide."""
+    logger, said = logging.getLogger("fp8train.sharding.layout"), set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def _own_settings(overrides: list[str]) -> tuple[dict[str, Any], list[str]]:

@@ -1,7 +1,7 @@
 """The card's roofline, with the best candidate's parts on it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,6 +13,14 @@ from fp8train.plan.rates import Rates
 _COLOURS = {"FP8 matmul": "#d55e00", "cuDNN attention": "#009e73", "elementwise": "#8a6fb3"}
 _WIDE_MATMUL, _GREY = "#0072b2", "#666666"
 _SMALLEST = 0.005  # of the step: less is not drawn
+
+
+class _Dot(NamedTuple):
+    number: int
+    x: float
+    y: float
+    area: float  # in square points
+    colour: str
 
 
 def draw(report: dict[str, Any], card: Hardware, path: Path) -> None:
@@ -40,20 +48,34 @@ def _roofline(axes: Axes, card: Hardware, parts: list[dict[str, Any]], step: flo
         ridge = (peak / card.memory_bytes_per_second, peak / 1e12)
         style = {"textcoords": "offset points", "ha": "right", "va": "center", "color": _GREY}
         axes.annotate(f"{name} peak", ridge, xytext=(-10, 2), **style)  # type: ignore[arg-type]
-    areas = {}
-    places: dict[tuple[int, int], list[int]] = {}
-    for number, (part, (x, y)) in enumerate(zip(parts, points, strict=True), 1):
-        if x:
-            areas[number] = 30 + 900 * part["seconds"] / step
-            axes.scatter(x, y, areas[number], _colour(part), alpha=0.7, linewidths=0, zorder=3)
-            places.setdefault((round(np.log2(x) / 1.5), round(np.log2(y) * 2)), []).append(number)
-    for numbers in places.values():  # Parts that coincide share a label.
-        label = ", ".join(map(str, numbers))
-        beside = (np.sqrt(areas[numbers[0]]) / 2 + 3, -4)
-        axes.annotate(label, points[numbers[0] - 1], xytext=beside, textcoords="offset points")
+    dots = [
+        _Dot(number, x, y, 30 + 900 * part["seconds"] / step, _colour(part))
+        for number, (part, (x, y)) in enumerate(zip(parts, points, strict=True), 1)
+        if x
+    ]
+    for dot in dots:
+        axes.scatter(dot.x, dot.y, dot.area, dot.colour, alpha=0.7, linewidths=0, zorder=3)
+    _label(axes, dots)
     axes.set(xlabel="FLOPs for each byte of memory traffic", ylabel="TFLOP/s on one device")
     axes.grid(alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _label(axes: Axes, dots: list[_Dot]) -> None:
+    """Neighbours share a label, to the right of them all."""
+    groups: list[list[_Dot]] = []
+    for dot in dots:
+        for group in groups:
+            if 1 / 3 < dot.x / group[0].x < 3 and 3 / 4 < dot.y / group[0].y < 4 / 3:
+                group.append(dot)
+                break
+        else:
+            groups.append([dot])
+    for group in groups:
+        last = max(group, key=lambda dot: dot.x)
+        beside = (np.sqrt(max(dot.area for dot in group)) / 2 + 3, -4)
+        label = ", ".join(str(dot.number) for dot in sorted(group, key=lambda dot: dot.x))
+        axes.annotate(label, (last.x, last.y), xytext=beside, textcoords="offset points")
 
 
 def _times(axes: Axes, parts: list[dict[str, Any]], waiting: float) -> None:

@@ -47,9 +47,12 @@ main(sys.argv[1:])
 
 
 def test_the_page_for_a_card_with_slow_links_and_no_fp8(cli):
-    outcome = cli("plan", *LLAMA, *PINNED, "hardware=a100", "hardware.link_bytes_per_second=1e9")
+    card = ["hardware=a100", "hardware.link_bytes_per_second=1e9"]
+    uneven = ["model.layers=2", "model.width=4100", "model.head_dim=128"]
+    outcome = cli("plan", *LLAMA, *uneven, *card, *PINNED)
     assert outcome.code == 0, outcome.err
     assert outcome.out.startswith("Predicted for 8 x NVIDIA A100")
+    assert outcome.err.count('the "hidden" axis, of size 4100, does not split') == 1
     assert " interconnect\n" in outcome.out
     assert "This card has no FP8 units" in outcome.out
     assert outcome.out.endswith(" ".join(PINNED) + "\n")

@@ -46,6 +46,10 @@ def test_the_flops_of_llama_8b(llama):
     assert model_flops(config) == 6 * tokens * (32 * LAYER + TABLE + scores)
 
 
+def test_scalifys_operations_have_rules_under_any_recipe():
+    assert not trace(read_request(["model=mlp", "precision=bf16"]).space.config).uncosted
+
+
 def test_the_memory_of_llama_8b(llama):
     memory = memory_of(llama[1])
     assert memory.weights == pytest.approx(4 * (32 * LAYER + 2 * TABLE) / 8, rel=1e-3)

@@ -21,14 +21,14 @@ ARITHMETIC = _names("""
 """)
 """One FLOP for each element of the result."""
 
-CASTS = _names("convert_element_type bitcast_convert_type real imag")
+CASTS = _names("convert_element_type bitcast_convert_type real imag fp8train_round")
 RANDOM = _names(
     "random_bits random_seed random_split random_fold_in threefry2x32 rng_bit_generator"
 )
 
 RENAMES = _names("""
     name stop_gradient copy device_put pvary pbroadcast pcast layout_constraint stage
-    random_wrap random_unwrap random_clone
+    random_wrap random_unwrap random_clone fp8train_rescale fp8train_shift fp8train_data
 """)
 """The result is the operand."""
 
@@ -40,7 +40,7 @@ COPY = "fp8train_copy"
 """A copy that no jaxpr shows, and that a backend makes. With no operand, it writes zeros."""
 
 MOVES = SLICES | {COPY} | _names("broadcast_in_dim transpose rev pad concatenate stack tile")
-SOURCES = _names("iota axis_index empty empty2 create_token after_all")
+SOURCES = _names("iota axis_index empty empty2 create_token after_all fp8train_scale")
 REDUCTIONS = _names("""
     reduce reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor
     argmax argmin
