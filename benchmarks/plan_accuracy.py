@@ -23,7 +23,7 @@ from fp8train.plan.search import estimate
 from fp8train.telemetry.console import say, say_table
 from fp8train.training.verify import verify
 
-SEED = 1
+SEED = 2
 
 # Each model, with its billions of parameters.
 _MODELS = {

@@ -1,11 +1,13 @@
 """A device's memory at the step's fullest moment."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from fp8train.analysis.roofline.fusion import Schedule
+from fp8train.analysis.roofline.fusion import Kernel, Schedule
 from fp8train.analysis.roofline.graph import Value
 from fp8train.analysis.roofline.liveness import Homes, homes_of, occupancy
 from fp8train.analysis.roofline.placement import Placement
+from fp8train.analysis.roofline.primitives import SCATTERS
 from fp8train.plan.tracing import Step
 
 USABLE = 0.95
@@ -29,7 +31,9 @@ def memory_of(step: Step) -> Memory:
         sum(map(placement.bytes, values))
         for values in (step.weights, step.optimizer, lowered.resident)
     )
-    used, kept = _peak(lowered.schedule, placement, lowered.homes)
+    # Under scalify, compiles show the table cleared late, during the head's reduce-scatter.
+    schedule = lowered.schedule if step.scalified else _early_zeros(lowered.schedule, placement)
+    used, kept = _peak(schedule, placement, lowered.homes)
     others = resident - weights - optimizer + used - kept
     return Memory(*map(round, (weights, optimizer, kept, others)))
 
@@ -50,3 +54,22 @@ def _peak(schedule: Schedule, placement: Placement, homes: Homes) -> tuple[float
         if used + more > best[0]:
             best = used + more, kept + sum(x.bytes for x in live if x.value in activations)
     return best
+
+
+def _early_zeros(schedule: Schedule, placement: Placement) -> Schedule:
+    """XLA clears a scatter's table, such as the embedding's gradient, during the last gather.
+
+    With no tensor parallelism that gather is the head's, so the table waits beside the logits.
+    """
+    scatters = (kernel for kernel in schedule.kernels if kernel.root.name in SCATTERS)
+    tables = {value for kernel in scatters for value in kernel.reads}
+    kernels: list[Kernel] = []
+    gather = None
+    for kernel in schedule.kernels:
+        if any(x.kind == "all-gather" for x in placement.transfers(kernel.root)):
+            gather = len(kernels)
+        clears = all(x.literal for x in kernel.reads) and tables.intersection(kernel.writes)
+        bodies = [_early_zeros(body, placement) for body in kernel.bodies]
+        at = gather if clears and gather is not None else len(kernels)
+        kernels.insert(at, replace(kernel, bodies=bodies) if bodies else kernel)
+    return replace(schedule, kernels=kernels)

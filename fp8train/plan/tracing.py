@@ -21,6 +21,7 @@ from fp8train.analysis.roofline.reading import Reader, spec_of
 from fp8train.config.schema import Config, Rules
 from fp8train.plan.gpu import as_on_gpu
 from fp8train.plan.space import Candidate, Space
+from fp8train.precision.recipes.scalify import Scalify
 from fp8train.training.paper import PaperProgram
 
 # A sketch splits its batch in two, so that what has a row for each data shard stays distinct.
@@ -43,6 +44,7 @@ class Step:
     uncosted: frozenset[str]
     emulated: bool  # whether any dot on FP8 values runs in a wider type
     microscaled: bool  # whether any runs in an MXFP8 GEMM
+    scalified: bool
 
 
 def trace(config: Config) -> Step:
@@ -121,4 +123,5 @@ def _step(program: PaperProgram, riders: Riders | None = None) -> Step:
     uncosted = frozenset().union(*(w.uncosted for node in lowered.graph.walk() for w in node.work))
     placement = Placement.on(lowered.sizes)
     held = inputs[:weights], inputs[weights:whole]
-    return Step(lowered, placement, *held, uncosted, program.emulated, program.microscaling)
+    recipe = program.emulated, program.microscaling, isinstance(program.recipe, Scalify)
+    return Step(lowered, placement, *held, uncosted, *recipe)
