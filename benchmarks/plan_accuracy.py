@@ -81,7 +81,7 @@ def planned(config: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED)
-    parser.add_argument("--configs", metavar="N", type=int, default=27)
+    parser.add_argument("--configs", metavar="N", type=int, default=25)
     parser.add_argument("--keep", metavar="FILE", type=Path, help="save results, and resume")
     args = parser.parse_args()
     kept: dict[str, Any] = {}

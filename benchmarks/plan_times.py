@@ -13,9 +13,10 @@ from fp8train.plan.search import estimate
 from fp8train.telemetry.console import say, say_table
 
 _NODE = "model=llama_8b seq_len=8192 mesh=8x1 rules=fsdp"
-# No figure of the card says how much its cap of 500 W slows it, so the plan does not know.
-_CAPPED = "hardware.memory_bytes=96e9 hardware.memory_bytes_per_second=2.4e12"
-_TITAN = f"{_NODE} {_CAPPED} batch_size=16 accumulate=1 model.remat=dots"
+_HBM2E = "hardware.memory_bytes=96e9 hardware.memory_bytes_per_second=2.4e12"
+_TITAN = f"{_NODE} {_HBM2E} batch_size=16 accumulate=1 model.remat=dots"
+# Those cards were capped at 500 W, of 700. That their peaks fall in proportion is only a guess.
+_CAPPED = f"{_TITAN} hardware.bf16_tflops={989 * 5 / 7} hardware.fp8_tflops={1979 * 5 / 7}"
 _A100S = "hardware=a100 precision=bf16 seq_len=8192 mesh=64x1 rules=fsdp batch_size=64 accumulate=1"
 
 # Tokens a second on each GPU, by other trainers. From docs/performance-summary.md of
@@ -24,6 +25,8 @@ PUBLISHED = [
     ("Megatron-Bridge, FP8", f"{_NODE} batch_size=128 accumulate=16 model.remat=none", 14_451),
     ("torchtitan, FP8", _TITAN, 8_532),
     ("torchtitan, bf16", f"{_TITAN} precision=bf16", 6_667),
+    ("torchtitan, FP8, peaks x 5/7", _CAPPED, 8_532),
+    ("torchtitan, bf16, peaks x 5/7", f"{_CAPPED} precision=bf16", 6_667),
     # From an earlier version of torchtitan's page, which does not say what joins the nodes.
     ("torchtitan, 8B, 64 A100s", f"{_A100S} model=llama_8b model.remat=dots", 2_973),
     ("torchtitan, 70B, 64 A100s", f"{_A100S} model=llama_70b model.remat=full", 331),
@@ -53,8 +56,11 @@ def main() -> None:
     start = time.perf_counter()
     command = [sys.executable, "-m", "fp8train", "plan", *LARGE.split()]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    say(f"plan {LARGE}: {time.perf_counter() - start:.1f} s, {kilobytes / 1e6:.2f} GB\n")
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    say(
+        f"plan {LARGE}: {time.perf_counter() - start:.1f} s, "
+        f"{used.ru_utime + used.ru_stime:.1f} s of CPU, {used.ru_maxrss * 1024 / 1e9:.2f} GB\n"
+    )
 
     rows = []
     for name, overrides, real in PUBLISHED:

@@ -88,6 +88,14 @@ def test_only_what_reaches_an_fp8_gemm_runs_at_its_rate(settings, fp8_layers, em
 
 
 @pytest.mark.slow
+def test_the_embeddings_gradient_waits_beside_the_heads():
+    settings = "model=llama_8b precision=bf16 mesh=64x1 batch_size=64 seq_len=512 model.remat=full"
+    memory = memory_of(trace(read_request(settings.split()).space.config))
+    # Both gradients in float32, and the head's gathered weight in bf16.
+    assert 1 < memory.temporaries / ((4 + 4 + 2) * TABLE) < 1.2
+
+
+@pytest.mark.slow
 def test_memory_and_collectives_are_the_compilers(cuda_extra):
     sizes = "model.layers=4 model.width=512 model.vocab_size=4096 batch_size=32 seq_len=256"
     sizes += " model.mlp_width=2048 model.remat=dots"
