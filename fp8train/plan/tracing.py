@@ -99,7 +99,8 @@ class _SketchReader(Reader):
     def add(self, node: Node, nodes: list[Node]) -> list[Value]:
         # Under `vmap`, JAX garbles a spec whose axes all have size 1. The step maps only over
         # stacked weights, whose sharding is known anyway.
-        mapped = node.name == "sharding_constraint" and node.params["unconstrained_dims"]
+        pins = node.name == "sharding_constraint"
+        mapped = pins and jax.P.UNCONSTRAINED in tuple(node.params["sharding"].spec)
         return node.inputs if mapped else super().add(node, nodes)
 
 
