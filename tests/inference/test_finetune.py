@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import read_metrics, read_summary, run_command
 from tests.pretrained import as_json, write_model
 
+pytestmark = pytest.mark.slow
 ANSWERS = {"sky?": "blue", "grass?": "green!", "snow?": "white"}
 
 

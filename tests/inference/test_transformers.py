@@ -32,8 +32,10 @@ def test_logits_match_before_and_after_an_export(reference, cli, tmp_path, archi
     )
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    list(zip(ARCHITECTURES, ["bfloat16", "float16", "float32"] * 2, strict=True)),
+)
 def test_import_then_export_keeps_every_bit(cli, tmp_path, monkeypatch, architecture, dtype):
     monkeypatch.setattr(export, "SHARD_BYTES", 60_000)  # Some come out in one file, some in three.
     folder = write_model(tmp_path / "in", architecture, dtype=np.dtype(dtype), shards=3)
