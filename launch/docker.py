@@ -38,8 +38,10 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
 
     serving = bool(board) and not subprocess.run(board, stdout=subprocess.DEVNULL).returncode
-    if board:
-        print(f"TensorBoard is at http://{options.tensorboard}" if serving else "no TensorBoard")
+    if serving:
+        print(f"TensorBoard is at http://{options.tensorboard}", flush=True)
+    elif board:
+        print("note: training goes on without TensorBoard.", file=sys.stderr)
     try:
         return exit_code(start(train))
     finally:

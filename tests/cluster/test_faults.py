@@ -1,6 +1,7 @@
 """Whole runs on real processes, and what clusters do to them."""
 
 import json
+import resource
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from fp8train.data.corpus import Corpus
 from fp8train.training.checkpoint.manifest import read_manifest
 from fp8train.training.checkpoint.store import CheckpointWriter, list_checkpoints
 from tests.helpers import SMALL, curve, read_metrics, read_summary, scalars
+from tests.pretrained import write_model
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +58,9 @@ def unbroken(start, command, tmp_path_factory):
     return run
 
 
-def test_two_processes_survive_a_signal_a_kill_and_damage(start, command, unbroken, tmp_path):
+def test_two_processes_survive_signals_a_kill_a_failed_save_and_damage(
+    start, command, unbroken, tmp_path
+):
     run = tmp_path / "run"
     command = [*command, "mesh=4x2", f"run_dir={run}", f"data.cache_dir={tmp_path / 'cache'}"]
 
@@ -72,6 +76,15 @@ def test_two_processes_survive_a_signal_a_kill_and_damage(start, command, unbrok
     second.signal(signal.SIGKILL)
     assert first.wait(60) == 1 and "lost contact with a peer, process 1" in first.output
     assert f"resumed at step {stopped['step']}" in first.output
+
+    # Only process 1 has no room for its shards, and it finds that out in the background.
+    kept = list_checkpoints(run)
+    first, second = start(command, 2)
+    first.wait_until(lambda: "compiling" in first.output)
+    resource.prlimit(second.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    for process in (first, second):
+        assert process.wait() == 1 and "File too large. Earlier checkpoints" in process.output
+    assert list_checkpoints(run) == kept
 
     # With no list of files, as for a large file, only process 1 meets this, and only in reading.
     *_, (before, _), (newest, path) = list_checkpoints(run).items()
@@ -109,7 +122,7 @@ def main_noting_scales(arguments):
 def test_two_processes_hold_the_same_scales_and_recover_together(start, command, tmp_path):
     run, source = tmp_path / "run", tmp_path / "planted"
     plant(source, command[1:], layer=0)
-    settings = ["precision=fp8", "mesh=2x1", "accumulate=2", "steps=30", "checkpoint.every=2"]
+    settings = ["precision=fp8", "mesh=2x1", "steps=30", "checkpoint.every=2"]
     settings += ["guard.action=recover", "diagnostics.every=30", "eval.prompt=the"]
     arguments = [*command, *settings, "eval.sample_tokens=2", f"init_from={source}"]
     output = finish(start([*arguments, f"run_dir={run}"], 2, target=main_noting_scales))
@@ -122,6 +135,16 @@ def test_two_processes_hold_the_same_scales_and_recover_together(start, command,
     assert [row["step"] for row in read_metrics(run)] == list(range(1, 31))
     assert json.loads((run / "samples.jsonl").read_text())["step"] == 30
     assert any(tag.startswith("error/") for tag in scalars(run))
+
+
+def test_two_processes_fine_tune_a_pretrained_model_as_one_does(start, corpus, tmp_path):
+    model = write_model(tmp_path / "model", num_hidden_layers=1)
+    command = ["train", f"model.pretrained={model}", f"data.path={corpus}", "data.pack=true"]
+    command += ["precision=fp32", "batch_size=4", "seq_len=16", "steps=2", "accumulate=2"]
+    finish(start([*command, f"run_dir={tmp_path / 'one'}"]))
+    finish(start([*command, f"run_dir={tmp_path / 'two'}", "mesh=2x2"], 2))
+    one, two = (np.array(curve(tmp_path / name), float) for name in ("one", "two"))
+    np.testing.assert_allclose(two, one, rtol=1e-3)
 
 
 def main_hanging(arguments):
