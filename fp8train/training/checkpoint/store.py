@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import logging
 import os
 import re
 import shutil
@@ -86,6 +87,7 @@ class CheckpointWriter:
         self._run, self._config, self._packer, self._manifest = run, config, packer, manifest
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        logging.getLogger("absl").addFilter(_is_news)
         remove_leftovers(run)
 
     def save(self, state: TrainState, progress: Progress, spare: int | None = None) -> None:
@@ -134,6 +136,11 @@ class CheckpointWriter:
         for step, old in list(list_checkpoints(self._run).items())[: -self._config.keep]:
             if step != spare and not (every and step % every == 0):
                 remove_atomically(old)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback for the one failure that `_finish` reports."""
+    return "_SignalingThread.run() raised" not in str(record.msg)
 
 
 def _cause(error: Exception) -> str:
