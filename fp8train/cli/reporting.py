@@ -1,5 +1,6 @@
 """How a command speaks on standard error: notices, and one message for each failure."""
 
+import errno
 import logging
 import sys
 from collections.abc import Callable
@@ -44,7 +45,8 @@ def explain(error: BaseException) -> Ending | None:
     if isinstance(error, Failure):
         return Ending(error.exit_code, f"error: {error}")
     if isinstance(error, OSError):
-        return Ending(1, f"error: {error}.")
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return Ending(1, f"error: {error}.{' Make room, and run the command again.' * full}")
     exhausted = isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
     if exhausted or isinstance(error, MemoryError):
         return Ending(

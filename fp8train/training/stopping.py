@@ -51,7 +51,7 @@ def watched() -> Iterator[Watchdog]:
 
     TensorBoard's thread dies of a full disk, and the loop would then wait for it for ever.
     """
-    group, earlier = current_group(), threading.excepthook
+    group, usual = current_group(), threading.excepthook
 
     def expired(what: str, seconds: float) -> None:
         message = (
@@ -63,11 +63,14 @@ def watched() -> Iterator[Watchdog]:
     def thread_failed(failure: threading.ExceptHookArgs) -> None:
         if isinstance(failure.exc_value, OSError):
             group.abandon(Ending(1, f"error: could not write the logs: {failure.exc_value}."))
-        earlier(failure)
+        usual(failure)
 
-    threading.excepthook = thread_failed
+    threading.excepthook, afterwards = thread_failed, usual
     try:
         with Watchdog(expired) as watchdog:
             yield watchdog
+    except OSError:
+        afterwards = thread_failed  # A writer that could not close leaves its thread running.
+        raise
     finally:
-        threading.excepthook = earlier
+        threading.excepthook = afterwards
