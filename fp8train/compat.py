@@ -29,3 +29,8 @@ def load_tile(ref: Any, layout: Any) -> jax.Array:
 def coordination_store() -> Any:
     """The key-value store of `jax.distributed`. JAX has no public way to it; Orbax takes this."""
     return importlib.import_module("jax._src.distributed").global_state.client
+
+
+def cached_programs_can_use_gloo() -> bool:
+    """On jax 0.12.1, a CPU program from the compilation cache deadlocks with another process."""
+    return jax.__version_info__ < (0, 11)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from fp8train.cluster.group import current_group
+from fp8train.compat import cached_programs_can_use_gloo
 from fp8train.config.schema import Config
 from fp8train.data.cache import default_cache_dir
 from fp8train.data.corpus import Corpus
@@ -48,9 +49,8 @@ def train(config: Config, *, advise: bool = True) -> Path:
     group = current_group()
     build_recipe(config.precision)
     preflight.check_settings(config)
-    if config.compile_cache and preflight.can_keep_compiles(default_cache_dir() / "xla"):
-        keep_compiles_in(default_cache_dir() / "xla")
     mesh = global_mesh(config.mesh_shape, group.hosts)
+    _keep_compiles(config)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
     preflight.check_collectives(mesh, config.timeout.step)
     with group.leader_first():  # It fills the caches, which the others then only read.
@@ -87,6 +87,15 @@ def train(config: Config, *, advise: bool = True) -> Path:
         if advise and text and text.chat:
             say(f"To talk to it: fp8train generate {quoted} --chat --prompt Hello")
         return folder.path
+
+
+def _keep_compiles(config: Config) -> None:
+    folder = default_cache_dir() / "xla"
+    over_gloo = current_group().count > 1 and jax.default_backend() == "cpu"
+    if over_gloo and not cached_programs_can_use_gloo():
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif config.compile_cache and preflight.can_keep_compiles(folder):
+        keep_compiles_in(folder)
 
 
 def _rebuilt(program: Program, widened: Config, folder: RunFolder) -> Program:
