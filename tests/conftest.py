@@ -13,7 +13,9 @@ _scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
 os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=_scratch.name, HF_HUB_OFFLINE="1")
 os.environ["HF_HOME"] = f"{_scratch.name}/huggingface"
 # The programs are tiny, so compiling them is most of the cost.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+# Many tests compile the same ones. The workers inherit this folder, and so share it.
+_compiles = os.environ.setdefault("FP8TRAIN_TEST_COMPILES", f"{_scratch.name}/xla")
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
@@ -22,8 +24,7 @@ import pytest  # noqa: E402
 from tests.helpers import prose, run_command  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Many tests compile the same small programs.
-jax.config.update("jax_compilation_cache_dir", f"{_scratch.name}/xla")
+jax.config.update("jax_compilation_cache_dir", _compiles)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
