@@ -35,7 +35,10 @@ def make_up(run: Path, layers: int, steps: int) -> None:
             row, {k: {s: 10 ** rng.uniform(-12, 0, layers) for s in STATISTICS} for k in KINDS}
         )
         if step % config.diagnostics.every == 0:
-            found = {"error": rng.random(layers), "outrun": rng.random(layers)}
+            found: dict[str, np.ndarray] = {
+                "error": rng.random(layers),
+                "outrun": rng.random(layers),
+            }
             found["exponents"] = rng.integers(1000, size=(layers, len(EXPONENTS)))
             board.write_diagnostics(step, dict.fromkeys(KINDS, found))
     board.close()
