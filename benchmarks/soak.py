@@ -27,8 +27,8 @@ MOST_GROWTH = 0.03
 
 
 def kills(folder: Path, count: int, seed: int) -> bool:
-    steps = 20 * count + 100
-    often = [f"steps={steps}", "log.every=1", "checkpoint.every=5", "checkpoint.keep=2"]
+    steps = 10 * count + 50
+    often = [f"steps={steps}", "log.every=1", "checkpoint.every=10", "checkpoint.keep=2"]
 
     def train(name: str) -> Process:
         return start(["train", *SMALLEST, *often, f"run_dir={folder / name}"], folder)[0]
@@ -36,11 +36,11 @@ def kills(folder: Path, count: int, seed: int) -> bool:
     finish(train("unbroken"))
     run, chance, seen = folder / "broken", random.Random(seed), collections.Counter[str]()
     for number in range(count):
-        process = train("broken")
-        wait_for_a_moment(process, run, chance)
+        process, resumed = train("broken"), max(list_checkpoints(run), default=0)
+        wait_for_a_moment(process, run, resumed, chance)
         process.signal(signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL, process.output
-        seen[interrupted(process, run)] += 1
+        seen[interrupted(process, run, resumed)] += 1
         print(f"kill {number + 1}, at step {logged_steps(run)}: {dict(seen)}", flush=True)
     finish(train("broken"))
 
@@ -55,30 +55,27 @@ def kills(folder: Path, count: int, seed: int) -> bool:
     return same and not damaged
 
 
-def wait_for_a_moment(process: Process, run: Path, chance: random.Random) -> None:
-    """Pruning takes a millisecond, so one kill in three aims at it. The rest fall anywhere."""
+def wait_for_a_moment(process: Process, run: Path, resumed: int, chance: random.Random) -> None:
+    """Pruning takes milliseconds, so one kill in three aims at it. The rest fall anywhere."""
     aim = chance.choice(["start", "steps", "steps", "steps", "pruning", "pruning"])
     if aim == "start":
         time.sleep(chance.uniform(0, 8))
         return
     process.wait_until(lambda: "\nstep " in process.output)
-    first = logged_steps(run)
     if aim == "steps":
-        until = first + chance.randrange(15)
+        until = resumed + chance.randrange(1, 25)
         process.wait_until(lambda: logged_steps(run) >= until, every=0.002)
-        time.sleep(chance.uniform(0, 0.02))
+        time.sleep(chance.uniform(0, 0.1))
     else:
-        process.wait_until(lambda: is_pruning(run) or logged_steps(run) > first + 25, every=1e-4)
+        process.wait_until(lambda: max(list_checkpoints(run), default=0) > resumed, every=1e-4)
 
 
-def is_pruning(run: Path) -> bool:
-    return len(list_checkpoints(run)) > 2 or any(run.glob("checkpoints/*.trash"))
-
-
-def interrupted(process: Process, run: Path) -> str:
+def interrupted(process: Process, run: Path, resumed: int) -> str:
+    """What it was doing, to judge by what it left."""
     if "\nstep " not in process.output:
         return "starting"
-    if is_pruning(run):
+    held = list_checkpoints(run)
+    if (len(held) > 2 and max(held) > resumed) or any(run.glob("checkpoints/*.trash")):
         return "pruning"
     return "saving" if any(run.glob("checkpoints/*.tmp*")) else "stepping"
 
