@@ -24,7 +24,7 @@ ROUNDS = 5
 
 
 def main() -> None:
-    config = load_config(["model.layers=8", "model.width=512", "checkpoint.keep=1", *sys.argv[1:]])
+    config = load_config(["model.layers=4", "model.width=512", "checkpoint.keep=1", *sys.argv[1:]])
     config = config.resolved(steps=100, tokenizer_size=256)
     program = Program(config, local_mesh(config.mesh_shape))
     packer, state = Packer(program), program.init()

@@ -61,9 +61,10 @@ def watched() -> Iterator[Watchdog]:
         group.abandon(Ending(1, message, stacks=True))
 
     def thread_failed(failure: threading.ExceptHookArgs) -> None:
-        if isinstance(failure.exc_value, OSError):
+        if not isinstance(failure.exc_value, OSError):
+            usual(failure)
+        elif failure.exc_value.errno:  # With none, its queue was closed as Python exits.
             group.abandon(Ending(1, f"error: could not write the logs: {failure.exc_value}."))
-        usual(failure)
 
     threading.excepthook, afterwards = thread_failed, usual
     try:

@@ -76,7 +76,7 @@ def load_items(checkpoint: Path, manifest: Manifest, shapes: Items, survey: Surv
 
 
 class CheckpointWriter:
-    """Saves one checkpoint at a time. Only the copy off the device holds up training.
+    """Saves one checkpoint at a time. Training waits for its checksums and the copy off the device.
 
     Each process writes its own shards. Process 0 then names the checkpoint, and prunes.
     """
