@@ -2,6 +2,10 @@
 
 Each look may stop the comparison, so the 5% that the interval may miss is shared out among the
 looks beforehand. By the union bound, all the intervals then hold at once, 95% of the time or more.
+
+Great harm varies in proportion to its size: a crippled recipe costs 20% with one seed, and 60% with
+the next. So the interval is taken on the scale asinh(gap / 5%), which is linear for small gaps and
+logarithmic for large ones.
 """
 
 import math
@@ -15,6 +19,7 @@ from scipy.special import stdtrit
 FEWEST_SEEDS, MOST_SEEDS = 3, 100
 CONFIDENCE = 0.95
 _EARLY_RISK = 0.01  # for all looks but the last, together
+_KNEE = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,16 @@ def judge(gaps: Sequence[float], most: int, tolerance: float) -> Judgement:
     >>> judge([0.001, 0.002, 0.0015], most=3, tolerance=0.005).verdict
     'safe'
     """
-    gap, spread = statistics.fmean(gaps), statistics.stdev(gaps)
+    gap, scaled = statistics.fmean(gaps), [math.asinh(each / _KNEE) for each in gaps]
+    centre, spread = statistics.fmean(scaled), statistics.stdev(scaled)
     reach = _reach(spread, len(gaps), most)
-    interval = (gap - reach, gap + reach)
+    low, high = (_KNEE * math.sinh(min(max(centre + x, -30), 30)) for x in (-reach, reach))
+    interval = (min(low, gap), max(high, gap))  # One disaster among many ties is not safe.
     if interval[1] < tolerance or interval[0] > tolerance:
         return Judgement("safe" if gap < tolerance else "worse", gap, interval, None)
-    # Supposing that the mean and the spread stay as they are.
-    enough = (n for n in range(len(gaps), 10_001) if _reach(spread, n, n) < abs(gap - tolerance))
+    # Supposing that the centre and the spread stay as they are.
+    room = abs(centre - math.asinh(tolerance / _KNEE))
+    enough = (n for n in range(len(gaps) + 1, 10_001) if _reach(spread, n, n) < room)
     needed = next(enough, None) if len(gaps) == most else None
     return Judgement("inconclusive", gap, interval, needed)
 

@@ -17,11 +17,26 @@ def sequential(gaps):
 
 
 def test_three_seeds_give_the_textbook_interval():
-    found = judge([0.01, 0.02, 0.03], 3, TOLERANCE)
-    reach = 4.3027 * 0.01 / 3**0.5  # Student's t with two degrees of freedom, from a table
-    assert found.interval == pytest.approx((0.02 - reach, 0.02 + reach), abs=1e-6)
+    found = judge([0.001, 0.002, 0.003], 3, 0.0035)
+    reach = 4.3027 * 0.001 / 3**0.5  # Student's t with two degrees of freedom, from a table
+    assert found.interval == pytest.approx((0.002 - reach, 0.002 + reach), abs=1e-5)
     assert found.verdict == "inconclusive"
     assert found.seeds_needed == 5  # t = 3.0 at 4% with four degrees, and 3.0 / √5 < 1.5
+
+
+def test_great_harm_is_worse_however_it_varies_and_rare_harm_is_not_safe():
+    assert judge([0.62, 0.23, 0.45], 3, TOLERANCE).verdict == "worse"
+    assert judge([0.0] * 99 + [0.9], 100, TOLERANCE).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("most", [3, 6])
+@pytest.mark.parametrize(("truth", "spread"), [(0.01, 0.03), (0.05, 0.03), (0.4, 0.1)])
+def test_the_interval_covers_large_gaps_too(most, truth, spread):
+    trials = np.random.default_rng(0).normal(truth, spread, (1000, most)).tolist()
+    assert (
+        np.mean([low <= truth <= high for low, high in (sequential(x).interval for x in trials)])
+        > 0.93
+    )
 
 
 @pytest.mark.parametrize("most", [3, 6, 12])
