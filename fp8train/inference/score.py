@@ -1,5 +1,6 @@
 """A model's loss on all of some data: in whole rows, or a token at a time through the KV cache."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -80,11 +81,12 @@ def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | N
             Request(ids[:1], len(ids) - 1, forced=ids[1:])
             for ids in ((document & flags.ID).tolist() for document in group)
         ]
+        pending = collections.deque(zip(group, requests, strict=True))
         for _ in decode(engine, weights, requests):
-            pass
-        for document, request in zip(group, requests, strict=True):
-            scored = document[1:] & flags.UNSCORED == 0
-            yield float(np.sum(request.losses, where=scored)), int(scored.sum())
+            while pending and pending[0][1].done:
+                document, request = pending.popleft()
+                scored = document[1:] & flags.UNSCORED == 0
+                yield float(np.sum(request.losses, where=scored)), int(scored.sum())
 
 
 def _each(rows: Rows) -> Iterator[np.ndarray]:
