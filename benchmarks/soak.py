@@ -83,6 +83,7 @@ def interrupted(process: Process, run: Path, resumed: int) -> str:
 def memory(folder: Path, steps: int) -> bool:
     run = folder / "run"
     settings = [f"steps={steps}", f"log.every={steps // 1000}", "eval.max_tokens=256"]
+    settings += [f"{key}.every={min(steps // 20, 1000)}" for key in ("eval", "checkpoint")]
     (process,) = start(["train", *SMALLEST, *settings, f"run_dir={run}"], folder)
     resident = collections.defaultdict(list)  # in MiB, by tenth of the run
     while process.wait(0.5) is None:
