@@ -83,6 +83,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
     if scalar is None or (bounds and not bounds.holds(scalar)):
         wanted = f"{_KINDS[kind]} {bounds.phrase}" if bounds else _KINDS[kind]
         value = f'"{value}"' if isinstance(value, str) and value.isdigit() else value
+        if isinstance(value, str) and kind is not str and value.replace(".", "", 1).isdecimal():
+            wanted += ", with no quotes around it"
         raise UsageError(f"{key}={'null' if value is None else value} cannot work. Use {wanted}.")
     return scalar
 

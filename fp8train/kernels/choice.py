@@ -9,7 +9,7 @@ from fp8train.errors import UsageError
 from fp8train.sharding.devices import compute_capability
 
 MEASURED_FASTER: frozenset[str] = frozenset({"NVIDIA H200"})
-"""The device kinds on which `benchmarks/gpu_report.py` has shown the kernels right and faster."""
+"""The device kinds on which the kernels have been measured to be right and faster."""
 
 
 class Kernels(enum.Enum):
