@@ -52,6 +52,7 @@ def explain(error: BaseException) -> Ending | None:
         return Ending(
             1,
             f"error: out of memory: {first_line(error)}. Raise accumulate, set model.remat=full, "
-            "lower batch_size or seq_len, or use more devices. `fp8train verify` shows the peak.",
+            "lower batch_size or seq_len, or use more devices. `fp8train verify` shows the peak. "
+            "To generate or eval, lower --slots, --max-tokens or --seq-len.",
         )
     return None
