@@ -35,7 +35,7 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
     assert all(("e5m2" in m["dtype"]) == (m["pass"] != "forward") for m in in_fp8.values())
     assert Path("step.hlo").read_text().count('"__cublas$lt$matmul$f8"') == 12
     assert ("mosaic_gpu" in Path("step.hlo").read_text()) == (kernels == "pallas")
-    wide = 4 * 2 * 4096 * 128256  # a token's FLOPs in the head, whose forward pass runs twice
+    wide = 3 * 2 * 4096 * 128256  # a token's FLOPs in the head
     narrow = 3 * 2 * 32 * sum(SIZES.values())
     assert report["fp8_flops_share"] == pytest.approx(narrow / (narrow + wide), abs=0.01)
 
