@@ -101,7 +101,8 @@ def test_verify_says_how_to_install_the_cuda_extra(cli, monkeypatch):
 
 
 def test_hydras_habits(cli):
-    assert "precision: bf16, fp32, fp8, scalify" in cli("train", "--help").out
+    recipes = "bf16, fp32, fp8, fp8_block, fp8_current, mxfp8, scalify"
+    assert f"precision: {recipes}" in cli("train", "--help").out
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/short.yaml").write_text("# @package _global_\nseq_len: 7\n")
     mine = ["--config-dir", "mine", "experiment=short"]

@@ -8,7 +8,8 @@ from fp8train.precision.recipe import build_recipe
 
 @pytest.mark.parametrize("path", sorted(CONFIG_DIR.glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_config_composes(path):
-    config = load_config([f"{path.parent.name}={path.stem}", "data.path=somewhere"])
+    offline = ["model.pretrained=null"] * (path.stem == "finetune")
+    config = load_config([f"{path.parent.name}={path.stem}", "data.path=somewhere", *offline])
     assert build_recipe(config.precision).dtype
 
 
