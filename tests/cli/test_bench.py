@@ -35,6 +35,7 @@ assert not {"datasets", "tensorboard", "tensorboardX"} & sys.modules.keys()
     assert fp32["peak_bytes"] > 12 * weights
 
 
+@pytest.mark.slow
 def test_a_dense_layer_in_every_recipe_beside_flax(cli):
     outcome = cli("bench", "--dim", 32, "mesh=2x2", "--rounds", 1)
     for name in (

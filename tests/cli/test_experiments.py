@@ -24,6 +24,7 @@ def test_shakespeare_has_nanogpts_split_and_budget(cli, reference_data):
     assert parameter_count(Program(resolved, local_mesh((1, 1)))) <= 900_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ["precision=scalify mesh=1x1", "precision=fp8 mesh=2x2"])
 def test_mnist_learns_and_shows_both_accuracies(cli, reference_data, settings):
     command = ["train", "experiment=mnist", f"data.path={reference_data}/mnist", "run_dir=run"]

@@ -14,6 +14,7 @@ PINNED = ["mesh=8x1", "rules=fsdp", "model.remat=dots", "accumulate=2"]
 H100 = "NVIDIA H100 80GB HBM3"
 
 
+@pytest.mark.slow
 def test_a_search_needs_no_cuda_and_its_command_is_the_best_candidate(tmp_path):
     script = """
 import sys

@@ -20,7 +20,7 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("kernels", ["auto", "pallas"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("pallas", marks=pytest.mark.slow)])
 def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
     settings = ["model=llama_8b", "mesh=4x2", f"kernels={kernels}"]
     outcome = cli("verify", *settings, "--json", "--hlo", "step.hlo")
@@ -46,6 +46,7 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
     assert state < report["peak_bytes"] < 2 * state
 
 
+@pytest.mark.slow
 def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
     outcome = cli("verify", *SMALL, "hardware=a100", "hardware.memory_bytes=1e5")
     assert outcome.code == 1
@@ -58,6 +59,7 @@ def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
     )
 
 
+@pytest.mark.slow
 def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli):
     odd = [
         "model.width=100",
@@ -74,6 +76,7 @@ def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli):
     }
 
 
+@pytest.mark.slow
 def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
     config = small_config()
     mesh = compile_only_mesh(config.hardware, (1, 1))
@@ -84,6 +87,7 @@ def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
     assert "XLA widened" in report["failures"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_scalify_reaches_fp8_gemms_with_fewer_reductions(cli):
     outcome = cli("verify", *SMALL, "model.layers=40", "precision=scalify", "--json")
     assert outcome.code == 0

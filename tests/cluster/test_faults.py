@@ -137,6 +137,7 @@ def test_two_processes_hold_the_same_scales_and_recover_together(start, command,
     assert any(tag.startswith("error/") for tag in scalars(run))
 
 
+@pytest.mark.long
 def test_two_processes_fine_tune_a_pretrained_model_as_one_does(start, corpus, tmp_path):
     model = write_model(tmp_path / "model", num_hidden_layers=1)
     command = ["train", f"model.pretrained={model}", f"data.path={corpus}", "data.pack=true"]

@@ -65,6 +65,7 @@ def test_an_interrupted_comparison_resumes_and_another_is_refused(cli, crippled,
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bf16_is_safe_against_fp32_on_the_same_weights_and_batches(cli, command):
     outcome = cli(*command, "precision=bf16", "optimizer.lr=0.003", "--baseline=fp32", "run_dir=c")
     result = json.loads(outcome.out)

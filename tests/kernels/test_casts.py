@@ -132,6 +132,7 @@ def test_every_kernel_compiles_for_an_h100(cuda_extra, width, dtype, products):
     assert jax.jit(every).lower(x, x).compile().as_text().count('target="mosaic_gpu') == 6
 
 
+@pytest.mark.slow
 def test_an_fp8_layer_on_kernels_has_no_transpose_of_its_own(cuda_extra):
     """With XLA's casts the same search finds them, so it can fail."""
     placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())

@@ -71,6 +71,7 @@ def test_the_build_sees_all_of_the_package_and_nothing_else():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_install_steps_give_an_entry_point_that_trains(steps, corpus, tmp_path):
     """Each COPY and each pip step, for the CPU, under a temporary folder. It downloads the pins."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -53,6 +53,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents_alone():
         np.testing.assert_allclose(grad, wanted_grads[name], atol=2e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_padding_stays_out_of_the_fp8_statistics():
     program = small_program("precision=fp8", *FEATURES, "data.pack=true")
     weights = random_weights(program)

@@ -79,6 +79,7 @@ def test_presets_have_llama_3s_parameter_counts(preset, published):
     assert parameter_count(Program(config, local_mesh((1, 1)))) == published
 
 
+@pytest.mark.slow
 def test_a_width_that_nothing_divides_trains_in_fp8_on_a_mesh():
     program = small_program("mesh=2x2", "model.width=45", "model.heads=9", "model.mlp_width=33")
     _, losses = train_steps(program, 20)

@@ -38,6 +38,7 @@ def test_a_rule_that_cannot_work_is_an_error(rule, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_rules_that_cover_every_layer_give_their_recipes_run():
     rules = (
         "precision.per_layer=[{layers:0,precision:fp8_current},{layers:1,precision:fp8_current}]"
@@ -50,6 +51,7 @@ def test_rules_that_cover_every_layer_give_their_recipes_run():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8"])
 def test_tiles_lie_where_they_do_whatever_the_mesh(recipe):
     """No width here is a multiple of a tile, and so neither is any shard."""

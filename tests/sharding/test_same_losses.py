@@ -15,6 +15,7 @@ def one_device():
     return losses
 
 
+@pytest.mark.slow
 # A sample; benchmarks/mesh_agreement.py runs every combination.
 @pytest.mark.parametrize(
     ("mesh", "rules", "accumulate"),

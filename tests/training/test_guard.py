@@ -42,6 +42,7 @@ def recovered(planted, tmp_path_factory):
     return run, outcome
 
 
+@pytest.mark.slow
 def test_recovery_names_the_tensor_and_widens_its_site_alone(recovered):
     run, outcome = recovered
     (entry,) = journal(run)

@@ -29,6 +29,7 @@ def assert_close(got, want, tolerance):
         assert np.linalg.norm(got[1][name] - grad) < tolerance * np.linalg.norm(grad), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "tolerance"), [("precision=fp32 mesh=2x2", 1e-5), ("precision=scalify", 0.1)]
 )
@@ -49,6 +50,7 @@ def test_blocks_of_queries_and_chunks_of_tokens(monkeypatch, settings, tolerance
     assert not any(shape[-2:] == (16, 16) for shape in shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", ["mesh=2x1 rules=dp accumulate=2", "mesh=2x2 rules=embed_tp model.remat=full"]
 )

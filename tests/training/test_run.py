@@ -210,6 +210,7 @@ def test_a_newer_format_is_refused_by_version(cli, command, copy):
     assert "format version 2, and this fp8train reads up to version 1" in outcome.err
 
 
+@pytest.mark.slow
 def test_init_from_goes_from_fp8_to_bf16_and_back(cli, command, finished):
     assert cli(*command, "precision=bf16", f"init_from={finished[0]}@8", "run_dir=wide").code == 0
     assert (
@@ -235,6 +236,7 @@ def test_init_from_names_what_is_wrong(cli, command, finished):
     assert not list(Path("runs").iterdir())
 
 
+@pytest.mark.slow
 def test_lasting_non_finite_steps_exit_3_and_keep_the_checkpoints(cli, command, copy):
     kept = snapshot(copy / "checkpoints")
     outcome = cli(*command, f"run_dir={copy}", "steps=40", "optimizer.lr=1e30")
@@ -246,6 +248,7 @@ def test_lasting_non_finite_steps_exit_3_and_keep_the_checkpoints(cli, command, 
     assert snapshot(copy / "checkpoints") == kept
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_a_folder_and_epochs_set_the_length(cli, corpus):
     sweep = ["precision=bf16", "-m", "epochs=0.02,0.03", f"data.path={corpus}", "run_dir=sweep"]
     assert cli("train", *SMALL, "mesh=1x1", *sweep).code == 0

@@ -40,6 +40,7 @@ def test_the_gradients_jaxpr_rounds_on_both_passes_and_needs_no_fallback(model, 
     jax.eval_shape(fp8train.scalify(gradient, strict=True), *shapes)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_in_float16_follows_float32():
     program = small_program("precision=scalify", "mesh=2x2", "accumulate=2", "model.remat=full")
     state, losses = train_steps(program, 20)
@@ -69,6 +70,7 @@ def test_the_types_of_weights_and_moments_are_settings():
     assert weight.scale.dtype == jnp.float8_e8m0fnu
 
 
+@pytest.mark.slow
 def test_it_logs_its_scales_and_resumes_bit_for_bit(cli, corpus, tmp_path):
     command = ["train", *SMALL, "model.layers=1", "precision=scalify", "mesh=1x1", "steps=8"]
     command += [f"data.path={corpus}", "log.every=1", "checkpoint.every=4"]
