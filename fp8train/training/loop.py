@@ -11,7 +11,6 @@ from fp8train.cluster.watchdog import Watchdog
 from fp8train.data.corpus import Corpus, Position
 from fp8train.data.images import Images
 from fp8train.errors import Diverged
-from fp8train.sharding.placement import zeros
 from fp8train.training.batches import batches
 from fp8train.training.checkpoint.manifest import Progress
 from fp8train.training.checkpoint.store import CheckpointWriter
@@ -39,7 +38,7 @@ class Loop:
         """Train to the last step. Raises `Stopped` after saving, `Alarm` or `Diverged`."""
         program, config = self.program, self.program.config
         assert config.steps
-        window = zeros(program.window_shapes())
+        window = program.empty_window()
         calibrated = False
         in_flight: list[tuple[int, Position, Metrics]] = []
         numbers = range(self.progress.step + 1, config.steps + 1)
@@ -84,7 +83,7 @@ class Loop:
                         self.recorder.log(metrics, validation, seen, state.scales)
                         if not program.recipe.observes_each_step:
                             self.guard.see_survey(step, seen)
-                        window = zeros(program.window_shapes())
+                        window = program.empty_window()
                         if last and not math.isfinite(validation.get("val_loss", 0)):
                             raise Diverged("the final validation loss is not finite")
                     if evaluating:

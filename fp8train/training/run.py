@@ -24,7 +24,7 @@ from fp8train.sharding.layout import Layout
 from fp8train.telemetry.console import say, say_facts
 from fp8train.training import describe, preflight
 from fp8train.training.checkpoint.items import Packer
-from fp8train.training.checkpoint.manifest import FORMAT_VERSION, Progress
+from fp8train.training.checkpoint.manifest import FORMAT_VERSION, Manifest, Progress
 from fp8train.training.checkpoint.restore import resume
 from fp8train.training.checkpoint.store import CheckpointWriter, agreed_checkpoints
 from fp8train.training.folder import TEXT_FILES, RunFolder, claim
@@ -70,7 +70,7 @@ def train(config: Config, *, advise: bool = True) -> Path:
                 program = _rebuilt(program, widened, folder)
                 sampler = Sampler(program, text) if text and sampler else None
             packer, manifest = Packer(program), manifest_of(program, data)
-            if not (started := _start(program, packer, data, text, folder)):
+            if not (started := _start(program, packer, manifest, data, text, folder)):
                 return folder.path
             step, state, progress = started
             guard.follow(program, progress.step)
@@ -113,13 +113,13 @@ def _rebuilt(program: Program, widened: Config, folder: RunFolder) -> Program:
 def _start(
     program: Program,
     packer: Packer,
+    manifest: Manifest,
     data: Corpus | Images,
     text: TextFormat | None,
     folder: RunFolder,
 ) -> tuple[jax.stages.Compiled, TrainState, Progress] | None:
     """The step, and the state from which the run goes on; or None, if it has finished."""
-    config, manifest = program.config, manifest_of(program, data)
-    group = current_group()
+    config, group = program.config, current_group()
     assert config.steps
     restored = resume(folder.path, packer, manifest, config.steps)
     state, progress = restored or (None, Progress(0, data.start()))

@@ -30,6 +30,7 @@ from fp8train.precision.scales import Observations, update_scales
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
 from fp8train.sharding.layout import Layout
+from fp8train.sharding.placement import zeros
 from fp8train.training.gradients import Batch, gradients
 from fp8train.training.optimizer import apply_gradients, direction, learning_rate
 from fp8train.training.state import Counters, TrainState
@@ -124,8 +125,7 @@ class Program:
         return {name: summary(layer.probe) for name, layer in layers if layer.probe is not None}
 
     def empty_window(self) -> Window:
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.window_shapes())
-        return jax.device_put(zeros, self.layout.replicated)
+        return zeros(self.window_shapes())
 
     def statistics(self, state: TrainState, window: Window, batch: Batch) -> Window:
         """What to log: the steps' own window, or else what a pass over `batch` observes."""
