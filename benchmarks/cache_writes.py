@@ -23,9 +23,9 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from benchmarks.in_place import cache_faults
-from fp8train.decode import ring
-from fp8train.sharding.compiler import compiler_options
-from fp8train.sharding.devices import arrange
+from fp8train.inference import ring
+from fp8train.parallel.compiler import compiler_options
+from fp8train.parallel.devices import arrange
 
 FULL, SMALL, CHECKED = (96, 40, 2048, 128), (8, 8, 512, 64), (3, 8, 16, 4)
 WRITES = 16  # in a timed program: its launch would hide a single one
@@ -157,8 +157,8 @@ def microseconds(cache: Cache) -> dict[str, list[float]]:
 
 
 def eight_h100s() -> Mesh:
-    from fp8train.analysis.target import compile_only_mesh
     from fp8train.config.compose import load_config
+    from fp8train.tools.verify.target import compile_only_mesh
 
     return compile_only_mesh(load_config(["hardware=h100"]).hardware, (1, 8))
 

@@ -7,10 +7,10 @@ import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.compose import load_config
-from fp8train.sharding.placement import shard_bytes
-from fp8train.training.footprint import load_bytes, save_bytes
+from fp8train.parallel.placement import shard_bytes
+from fp8train.tools.verify.footprint import load_bytes, save_bytes
+from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.training.step import Program
 
 RUNS = [

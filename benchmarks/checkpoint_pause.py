@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.checkpoint.manifest import Manifest, Progress
-from fp8train.training.checkpoint.writer import CheckpointWriter
+from fp8train.parallel.devices import local_mesh
+from fp8train.runs.checkpoint.manifest import Manifest, Progress
+from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.training.step import Program
 
 ROUNDS = 5

@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.plain_llama import plain_step
 from fp8train.config.compose import load_config
 from fp8train.config.schema import Config, ModelConfig
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.bench.timing import interleave
-from fp8train.training.bench.whole_step import step_contenders
+from fp8train.parallel.devices import local_mesh
+from fp8train.tools.bench.timing import interleave
+from fp8train.tools.bench.whole_step import step_contenders
 
 SIZE = ["model.layers=4", "model.width=512", "model.heads=8", "batch_size=12", "seq_len=64"]
 RATIOS = [

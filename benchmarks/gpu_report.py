@@ -27,9 +27,9 @@ from fp8train.cli.reporting import show_notices
 from fp8train.config.compose import load_config
 from fp8train.config.schema import KernelChoice
 from fp8train.data import flags
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.bench.report import bench
-from fp8train.training.bench.timing import interleave
+from fp8train.parallel.devices import local_mesh
+from fp8train.tools.bench.report import bench
+from fp8train.tools.bench.timing import interleave
 from fp8train.training.step import Program
 
 KERNELS: tuple[KernelChoice, ...] = ("xla", "pallas")

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.telemetry.board import Board
-from fp8train.training.bench.timing import interleave
+from fp8train.parallel.devices import local_mesh
+from fp8train.tools.bench.timing import interleave
+from fp8train.tracking.statistics import diagnostics
+from fp8train.tracking.trackers.tensorboard import Board
 from fp8train.training.guard.policy import Guard
 from fp8train.training.inputs import open_data
 from fp8train.training.step import Program
-from fp8train.training.tensors import diagnostics
 
 
 def main() -> None:

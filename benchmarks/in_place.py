@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fp8train.analysis.hlo import instructions
+from fp8train.tools.verify.hlo import instructions
 
 # These name a buffer, or touch only part of it. A fusion is judged by what is inside.
 _IN_PLACE = (

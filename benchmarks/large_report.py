@@ -11,9 +11,9 @@ import numpy as np
 
 from fp8train.config.compose import load_config
 from fp8train.numerics.diagnosis import EXPONENTS
-from fp8train.telemetry.board import STATISTICS, Board
-from fp8train.telemetry.metrics import MetricsFile
-from fp8train.training.folder import RunFolder
+from fp8train.runs.folder import RunFolder
+from fp8train.tracking.trackers.jsonl import MetricsFile
+from fp8train.tracking.trackers.tensorboard import STATISTICS, Board
 
 SITES = ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down")
 KINDS = [f"{site}/{role}" for site in SITES for role in ("input", "weight", "gradient")]

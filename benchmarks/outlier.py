@@ -7,12 +7,12 @@ from typing import Any
 
 from benchmarks.runs import train
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.telemetry.journal import Journal
-from fp8train.training.checkpoint.manifest import Progress
-from fp8train.training.checkpoint.writer import CheckpointWriter
+from fp8train.parallel.devices import local_mesh
+from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.runs.checkpoint.writer import CheckpointWriter
+from fp8train.runs.journal import Journal
+from fp8train.runs.origin import Beginning, manifest_of
 from fp8train.training.inputs import open_data
-from fp8train.training.origin import Beginning, manifest_of
 from fp8train.training.step import Program
 
 

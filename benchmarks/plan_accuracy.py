@@ -18,10 +18,10 @@ from typing import Any
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 from fp8train.config.compose import load_config
-from fp8train.plan.request import read_request
-from fp8train.plan.search import estimate
-from fp8train.telemetry.console import say, say_table
-from fp8train.training.verify import verify
+from fp8train.tools.plan.request import read_request
+from fp8train.tools.plan.search import estimate
+from fp8train.tools.verify.report import verify
+from fp8train.tracking.console import say, say_table
 
 SEED = 2
 

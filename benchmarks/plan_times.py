@@ -8,9 +8,9 @@ import time
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from fp8train.plan.request import read_request
-from fp8train.plan.search import estimate
-from fp8train.telemetry.console import say, say_table
+from fp8train.tools.plan.request import read_request
+from fp8train.tools.plan.search import estimate
+from fp8train.tracking.console import say, say_table
 
 _NODE = "model=llama_8b seq_len=8192 mesh=8x1 rules=fsdp"
 _HBM2E = "hardware.memory_bytes=96e9 hardware.memory_bytes_per_second=2.4e12"

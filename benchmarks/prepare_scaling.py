@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fp8train.data.locate import find_files
+from fp8train.data.readers.locate import find_files
 
 
 def write_corpus(path: Path, size: int) -> None:

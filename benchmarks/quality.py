@@ -9,7 +9,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.runs import train
-from fp8train.telemetry.journal import Journal
+from fp8train.runs.journal import Journal
 
 DATA = {"shakespeare": "tinyshakespeare.txt", "mnist": "mnist"}
 

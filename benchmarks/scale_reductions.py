@@ -10,7 +10,7 @@ from fp8train.config.compose import load_config
 
 def main() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from fp8train.training.verify import verify
+    from fp8train.tools.verify.report import verify
 
     for recipe in ("fp8", "scalify"):
         settings = ["model=llama_8b", "mesh=4x2", "model.remat=none", f"precision={recipe}"]

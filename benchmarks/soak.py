@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.processes import Process, logged_steps, start
-from fp8train.training.checkpoint.manifest import read_manifest
-from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.runs.checkpoint.manifest import read_manifest
+from fp8train.runs.checkpoint.store import list_checkpoints
 
 SMALLEST = ["model.layers=1", "model.width=16", "batch_size=2", "seq_len=8", "precision=fp8"]
 MOST_GROWTH = 0.03

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.bench.whole_step import step_contenders
+from fp8train.parallel.devices import local_mesh
+from fp8train.tools.bench.whole_step import step_contenders
 
 
 def kernel_times(run: Callable[[], Any], rounds: int = 3) -> dict[str, tuple[float, float]]:

@@ -7,10 +7,10 @@ import numpy as np
 
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source
-from fp8train.models import portable
+from fp8train.kernels.lowering import Lowering
+from fp8train.models import stored as portable
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.transformer import Transformer
-from fp8train.precision.lowering import Lowering
 
 
 def float32_logits(source: Source, length: int) -> Callable[[Sequence[int]], np.ndarray]:

@@ -4,13 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fp8train.analysis.roofline.api import (
-        on_chip,
-        register_roofline_rule,
-        roofline,
-        roofline_and_grad,
-    )
-    from fp8train.analysis.roofline.cost import Cost
     from fp8train.kernels.rms_norm import rms_norm
     from fp8train.precision.linear import Linear
     from fp8train.precision.recipes.block import BlockScaling
@@ -19,6 +12,13 @@ if TYPE_CHECKING:
     from fp8train.precision.recipes.mx import MXFP8
     from fp8train.precision.recipes.wide import Wide
     from fp8train.precision.scales import update_scales, value_and_grad
+    from fp8train.roofline.api import (
+        on_chip,
+        register_roofline_rule,
+        roofline,
+        roofline_and_grad,
+    )
+    from fp8train.roofline.cost import Cost
     from fp8train.scaled.array import ScaledArray, as_array, as_scaled
     from fp8train.scaled.ops import (
         cast_tree,
@@ -62,7 +62,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help`, `prepare` and a mistyped key do not wait for JAX.
 _MODULES = [
-    "analysis.roofline.api",
+    "roofline.api",
     "kernels.rms_norm",
     "precision.linear",
     "precision.recipes.block",

@@ -13,9 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fp8train.cli.main import main
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.checkpoint.assembly import Assembly
-from fp8train.training.checkpoint.offload import Offload
+from fp8train.parallel.devices import local_mesh
+from fp8train.runs.checkpoint.assembly import Assembly
+from fp8train.runs.checkpoint.offload import Offload
 from fp8train.training.step import Program
 
 ROOT = Path(__file__).parents[1]

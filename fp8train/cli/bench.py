@@ -8,7 +8,7 @@ from fp8train.config.compose import CONFIG_DIR, load_config
 from fp8train.config.memory import reserve_memory
 from fp8train.config.parse import Count, Range, convert
 from fp8train.config.schema import Config
-from fp8train.telemetry.console import say, say_facts, say_table
+from fp8train.tracking.console import say, say_facts, say_table
 
 _Dim = Annotated[int, Range(lambda n: 1 <= n <= 2**16, "from 1 to 65,536")]
 
@@ -24,7 +24,7 @@ def run(arguments: list[str]) -> int:
     configs = recipe_configs(args.overrides, args.config_dir)
     reserve_memory()
 
-    from fp8train.training.bench.report import bench, bench_rates
+    from fp8train.tools.bench.report import bench, bench_rates
 
     if args.rates:
         report = bench_rates(configs["bf16"], args.rounds, args.dim)

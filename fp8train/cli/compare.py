@@ -4,10 +4,10 @@ import json
 import math
 
 from fp8train.cli.arguments import Parser
-from fp8train.compare.verdict import FEWEST_SEEDS, MOST_SEEDS
 from fp8train.config.compose import load_config
 from fp8train.errors import UsageError
-from fp8train.telemetry.console import say, say_table
+from fp8train.tools.compare.verdict import FEWEST_SEEDS, MOST_SEEDS
+from fp8train.tracking.console import say, say_table
 
 
 def run(arguments: list[str]) -> int:
@@ -29,7 +29,7 @@ def run(arguments: list[str]) -> int:
     config = load_config(args.overrides, args.config_dir)
     baseline = load_config([f"precision={args.baseline}"], args.config_dir).precision
 
-    from fp8train.compare.trial import compare
+    from fp8train.tools.compare.trial import compare
 
     result = compare(config, baseline, args.seeds, tolerance)
     if args.json:

@@ -4,7 +4,7 @@ import json
 
 from fp8train.cli.arguments import SourceParser
 from fp8train.files import refuse_url
-from fp8train.telemetry.console import say
+from fp8train.tracking.console import say
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 from fp8train.cli.arguments import SourceParser
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Range
-from fp8train.data.fields import clean
-from fp8train.data.prompts import read_prompts
+from fp8train.data.readers.fields import clean
+from fp8train.data.readers.prompts import read_prompts
 from fp8train.errors import UsageError
 from fp8train.hub import local_path
-from fp8train.telemetry.console import say
+from fp8train.tracking.console import say
 
 _Mass = Annotated[float, Range(lambda x: 0 < x <= 1, "above 0, and at most 1")]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,9 +28,9 @@ def run(arguments: list[str]) -> int:
     if "" in args.stop:
         raise UsageError("--stop is empty, so it would end every text at once. Give some text.")
 
-    from fp8train.decode.sampling import Sampling
     from fp8train.inference.complete import Job, Options
     from fp8train.inference.runner import Runner
+    from fp8train.inference.sampling import Sampling
     from fp8train.inference.source import open_source
 
     draws = args.top_k or args.top_p

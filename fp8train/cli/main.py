@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from fp8train.cli.reporting import guarded, show_notices
 from fp8train.errors import UsageError, suggest
-from fp8train.training.signals import stop_at_once
+from fp8train.parallel.signals import stop_at_once
 
 COMMANDS = {
     "train": "train a model, or resume the run in run_dir",

@@ -18,8 +18,8 @@ from fp8train.cli.arguments import Parser
 from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Count, Positive, convert
 from fp8train.errors import Failure, UsageError
-from fp8train.plan.request import Request, read_request
-from fp8train.telemetry.console import say, say_facts, say_table
+from fp8train.tools.plan.request import Request, read_request
+from fp8train.tracking.console import say, say_facts, say_table
 
 GIB = 2**30
 _PICTURES = (".png", ".svg", ".pdf")
@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> int:
 
     os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
     with _without_collection(), _each_notice_once():
-        from fp8train.plan.report import plan
+        from fp8train.tools.plan.report import plan
 
         for path in args.bench or ():
             request = _calibrated(request, path)
@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> int:
     if not fits:
         raise Failure(_nothing_fits(report, request))
     if args.roofline:
-        from fp8train.plan.chart import draw
+        from fp8train.tools.plan.chart import draw
 
         draw(report, request.space.config.hardware, args.roofline)
     return 0
@@ -76,7 +76,7 @@ def _without_collection() -> Iterator[None]:
 @contextlib.contextmanager
 def _each_notice_once() -> Iterator[None]:
     """Every trace on a mesh repeats what that mesh does not divide."""
-    logger, said = logging.getLogger("fp8train.sharding.layout"), set()
+    logger, said = logging.getLogger("fp8train.parallel.layout"), set()
 
     def is_new(record: logging.LogRecord) -> bool:
         new = record.getMessage() not in said
@@ -116,7 +116,7 @@ def _check_picture(path: Path | None) -> None:
 
 
 def _calibrated(request: Request, path: Path) -> Request:
-    from fp8train.plan.calibration import calibrated
+    from fp8train.tools.plan.calibration import calibrated
 
     config = request.space.config
     config = replace(config, hardware=calibrated(config.hardware, path))

@@ -4,7 +4,7 @@ import json
 
 from fp8train.cli.arguments import Parser
 from fp8train.config.compose import load_config
-from fp8train.telemetry.console import say, say_facts, source_line
+from fp8train.tracking.console import say, say_facts, source_line
 from fp8train.training.inputs import open_data
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from fp8train.cli.arguments import Command
 from fp8train.errors import UsageError
 from fp8train.files import make_folder
-from fp8train.report.runs import COMPARISON, Run, find_runs, read_object
-from fp8train.telemetry.console import say
+from fp8train.tools.report.runs import COMPARISON, Run, find_runs, read_object
+from fp8train.tracking.console import say
 
 
 def run(arguments: list[str]) -> int:
@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> int:
     first = Path(args.runs[0]).expanduser()
     out = Path(args.out or first / "report.html").expanduser().absolute()
 
-    from fp8train.report.page import write_report
+    from fp8train.tools.report.page import write_report
 
     _check(out)
     verdict = read_object(first / COMPARISON).get("result") if len(args.runs) == 1 else None

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fp8train.cluster.group import Ending
 from fp8train.errors import Failure, first_line
-from fp8train.training.signals import Stopped
+from fp8train.parallel.cluster.group import Ending
+from fp8train.parallel.signals import Stopped
 
 
 class _Notices(logging.Handler):

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fp8train.cli.reporting import explain
-from fp8train.cluster.group import Ending, Group, belong_to
-from fp8train.cluster.joining import join, take_own_gpus
-from fp8train.cluster.place import Place
 from fp8train.config.schema import Timeouts
 from fp8train.errors import first_line
+from fp8train.parallel.cluster.group import Ending, Group, belong_to
+from fp8train.parallel.cluster.joining import join, take_own_gpus
+from fp8train.parallel.cluster.place import Place
 
 _TRANSPORT = re.compile(r"Gloo|NCCL|CoordinationService|DEADLINE_EXCEEDED|UNAVAILABLE")
 

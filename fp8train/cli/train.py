@@ -14,12 +14,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from fp8train.cli.reporting import guarded
-from fp8train.cluster.place import find_place
 from fp8train.config.compose import CONFIG_DIR, explain_hydra_errors, freeze
 from fp8train.config.overrides import normalize
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
-from fp8train.training.folder import check_run_dir, job_run_dir, new_run_dir, refuse_if_claimed
+from fp8train.parallel.cluster.place import find_place
+from fp8train.runs.folder import check_run_dir, job_run_dir, new_run_dir, refuse_if_claimed
 
 
 def run(arguments: list[str]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from fp8train.cli.arguments import Parser
 from fp8train.config.compose import load_config
 from fp8train.errors import Failure, UsageError
-from fp8train.telemetry.console import say, say_table
+from fp8train.tracking.console import say, say_table
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def run(arguments: list[str]) -> int:
         raise UsageError(f"--hlo {args.hlo} cannot be written. Name a file in an existing folder.")
 
     os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
-    from fp8train.training.verify import verify
+    from fp8train.tools.verify.report import verify
 
     result = verify(config)
     report = result.report

@@ -16,7 +16,7 @@ Width = Annotated[int, _up_to(2**16)]
 Features = Annotated[int, _up_to(2**20)]  # inside an MLP, or of an image
 Vocabulary = Annotated[int, _up_to(2**24)]
 Length = Annotated[int, _up_to(2**24)]  # of a row, in tokens
-Rows = Annotated[int, _up_to(2**24)]
+BatchSize = Annotated[int, _up_to(2**24)]
 Microbatches = Annotated[int, _up_to(2**16)]
 Tokens = Annotated[int, _up_to(10**17)]  # of a whole run
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fp8train.config import limits
 from fp8train.config.changes import changes
 from fp8train.config.hardware import Hardware
-from fp8train.config.limits import Length, Microbatches, Rows, Tokens
+from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
 from fp8train.config.model import MLPConfig, ModelConfig
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
 from fp8train.errors import UsageError
@@ -33,7 +33,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     path: str | None = None
     val_path: str | None = None
     text_field: str | None = None
@@ -44,12 +44,12 @@ class Source:
 
 
 @dataclass(frozen=True)
-class WeightedSource(Source):
+class WeightedSource(DataSource):
     weight: Positive = 1.0
 
 
 @dataclass(frozen=True)
-class DataConfig(Source):
+class DataConfig(DataSource):
     sources: dict[str, WeightedSource] = field(default_factory=dict)
     tokenizer: str = "bytes"
     val_fraction: Share | None = None
@@ -71,7 +71,7 @@ class DataConfig(Source):
     def named_sources(self) -> dict[str, WeightedSource]:
         """The sources in order of name, whichever way they were given."""
         if not self.sources:
-            own = {key.name: getattr(self, key.name) for key in dataclasses.fields(Source)}
+            own = {key.name: getattr(self, key.name) for key in dataclasses.fields(DataSource)}
             return {"data": WeightedSource(**own)}
         return {
             name: replace(
@@ -178,7 +178,7 @@ class Config:
     data: DataConfig
     optimizer: OptimizerConfig
     hardware: Hardware
-    batch_size: Rows
+    batch_size: BatchSize
     seq_len: Length
     mesh: str | None = None
     kernels: KernelChoice = "auto"
@@ -247,7 +247,7 @@ class Config:
         return "tokens" if self.tokens else "epochs" if self.epochs else "steps"
 
     @property
-    def steps_on_paper(self) -> int:
+    def nominal_steps(self) -> int:
         """Of a new run, with no data read. Under `epochs` this only stands in for them."""
         if self.tokens:
             return max(self.tokens // (self.batch_size * self.seq_len), 1)

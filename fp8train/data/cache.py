@@ -14,8 +14,8 @@ import filelock
 import numpy as np
 
 from fp8train.data.encoders import Encoder
-from fp8train.data.piece import Piece
-from fp8train.data.reader import Reader
+from fp8train.data.readers.piece import Piece
+from fp8train.data.readers.reader import Reader
 from fp8train.errors import UsageError
 from fp8train.files import make_folder, write_atomically
 
@@ -26,12 +26,12 @@ SHARD_TOKENS = 2**28
 ALWAYS_HASHED_BYTES = 2**28  # A larger cache is hashed only if a shard's time has changed.
 _BATCH_CHARS = 2**21
 
-Progress = Callable[[str, int], None]
+OnProgress = Callable[[str, int], None]
 """Told a source's label, and how many tokens it has given so far."""
 
 
 @dataclass(frozen=True)
-class Manifest:
+class CacheManifest:
     tokens: int
     documents: int
     skipped: int  # rows with no text
@@ -46,7 +46,9 @@ class TokenCache:
     def __init__(self, folder: Path) -> None:
         """Open a cache, or raise if it is not whole."""
         self.folder = folder
-        self.manifest = manifest = Manifest(**json.loads((folder / "manifest.json").read_text()))
+        self.manifest = manifest = CacheManifest(
+            **json.loads((folder / "manifest.json").read_text())
+        )
         self._paths = [_shard_path(folder, index) for index in range(len(manifest.written))]
         stats = [path.stat() for path in self._paths]
         width = np.dtype(manifest.dtype).itemsize
@@ -88,7 +90,7 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fp8train")
 
 
-def open_cache(reader: Reader, encoder: Encoder, root: Path, progress: Progress) -> TokenCache:
+def open_cache(reader: Reader, encoder: Encoder, root: Path, progress: OnProgress) -> TokenCache:
     """The cache of this source under this encoder, built first if it is missing or damaged."""
     key = json.dumps([VERSION, reader.fingerprint(), encoder.fingerprint])
     folder = root / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:24]
@@ -120,7 +122,7 @@ def _try_open(folder: Path, encoder: Encoder) -> TokenCache | None:
     return cache if cache.manifest.dtype == encoder.dtype.newbyteorder("<").str else None
 
 
-def _build(reader: Reader, encoder: Encoder, folder: Path, progress: Progress) -> Manifest:
+def _build(reader: Reader, encoder: Encoder, folder: Path, progress: OnProgress) -> CacheManifest:
     dtype = encoder.dtype.newbyteorder("<")
     digest = hashlib.sha256()
     tokens = documents = skipped = conversations = 0
@@ -146,7 +148,7 @@ def _build(reader: Reader, encoder: Encoder, folder: Path, progress: Progress) -
         with path.open("ab") as shard:
             os.fsync(shard.fileno())
         written.append(path.stat().st_mtime_ns)
-    return Manifest(
+    return CacheManifest(
         tokens,
         documents,
         skipped,

@@ -11,11 +11,11 @@ import numpy as np
 
 from fp8train.config.schema import DataConfig, WeightedSource
 from fp8train.data import flags
-from fp8train.data.cache import Progress, TokenCache, default_cache_dir, open_cache
+from fp8train.data.cache import OnProgress, TokenCache, default_cache_dir, open_cache
 from fp8train.data.encoders import Documents, Encoder, NeedsPacking, Stream
 from fp8train.data.fork import Fork
-from fp8train.data.locate import is_hub_name
-from fp8train.data.reader import Reader
+from fp8train.data.readers.locate import is_hub_name
+from fp8train.data.readers.reader import Reader
 from fp8train.data.rows import Rows, Span, cut_rows, document_starts, padded_batches
 from fp8train.data.shuffle import shuffled
 from fp8train.data.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ class Corpus:
         tokenizer: Tokenizer,
         seq_len: int,
         seed: int,
-        progress: Progress = lambda label, tokens: None,
+        progress: OnProgress = lambda label, tokens: None,
     ) -> None:
         self.tokenizer, self.seq_len, self.seed = tokenizer, seq_len, seed
         sources = config.named_sources()
@@ -188,7 +188,7 @@ class Corpus:
 
 
 def open_caches(
-    readers: list[Reader], config: DataConfig, tokenizer: Tokenizer, progress: Progress
+    readers: list[Reader], config: DataConfig, tokenizer: Tokenizer, progress: OnProgress
 ) -> tuple[Encoder, list[TokenCache]]:
     """Each one's cache. Unless `data.pack` says, all are packed if one holds a conversation."""
     root = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()

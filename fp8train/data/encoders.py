@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fp8train.data import flags
-from fp8train.data.chat import ChatTemplate
-from fp8train.data.piece import Piece
+from fp8train.data.chat.template import ChatTemplate
+from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
 

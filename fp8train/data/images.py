@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fp8train.config.schema import DataConfig, MLPConfig
-from fp8train.data import datasets_rows, idx
 from fp8train.data.corpus import Position
 from fp8train.data.fork import Fork
-from fp8train.data.locate import is_hub_name
+from fp8train.data.readers import datasets_rows, idx
+from fp8train.data.readers.locate import is_hub_name
 from fp8train.data.shuffle import shuffled
 from fp8train.errors import UsageError
 

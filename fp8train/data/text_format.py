@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8train.config.schema import Config
-from fp8train.data.chat import ChatTemplate
+from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.corpus import Corpus
 from fp8train.data.tokenizer import DEFINITION, SETTINGS, TEMPLATE, Tokenizer, load_tokenizer
 from fp8train.files import write_atomically

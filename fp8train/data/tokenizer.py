@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fp8train.data.piece import Piece
+from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError, first_line
 from fp8train.hub import ModelFiles, local_path, read_json
 

@@ -1,1 +1,1 @@
-"""What is done with a finished model: generating, scoring and exporting."""
+"""Running a trained model: the decoder, its cache and engine; generate, eval and export."""

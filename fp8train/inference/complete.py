@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fp8train.decode.sampling import Sampling
-from fp8train.decode.scheduler import compile_for, decode
-from fp8train.decode.text import Completion, prompt_ids
 from fp8train.inference.runner import Runner
+from fp8train.inference.sampling import Sampling
+from fp8train.inference.scheduler import compile_for, decode
+from fp8train.inference.text import Completion, prompt_ids
 
 log = logging.getLogger(__name__)
 

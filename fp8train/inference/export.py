@@ -20,7 +20,7 @@ from fp8train.hub import local_path
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source
 from fp8train.models.huggingface import INDEX, SINGLE, tensors
-from fp8train.models.portable import Read
+from fp8train.models.stored import Read
 
 SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
 RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it

@@ -6,17 +6,17 @@ import jax
 
 from fp8train.config.schema import parse_mesh
 from fp8train.data.cache import default_cache_dir
-from fp8train.decode import ring
-from fp8train.decode.decoder import Weights
-from fp8train.decode.engine import RULES, Engine
-from fp8train.decode.text import capacity_for
+from fp8train.inference import ring
+from fp8train.inference.decoder import Weights
+from fp8train.inference.engine import RULES, Engine
 from fp8train.inference.source import Source
-from fp8train.models.portable import Read
+from fp8train.inference.text import capacity_for
 from fp8train.models.skeleton import Arrays
+from fp8train.models.stored import Read
+from fp8train.parallel.compiler import keep_compiles_in
+from fp8train.parallel.devices import local_mesh
+from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import build_recipe
-from fp8train.sharding.compiler import keep_compiles_in
-from fp8train.sharding.devices import local_mesh
-from fp8train.sharding.layout import Layout
 
 CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
 

@@ -12,19 +12,19 @@ from fp8train.config.schema import DataConfig
 from fp8train.data import flags
 from fp8train.data.corpus import open_caches
 from fp8train.data.encoders import Documents
-from fp8train.data.locate import kind_of
-from fp8train.data.reader import Reader
+from fp8train.data.readers.locate import kind_of
+from fp8train.data.readers.reader import Reader
 from fp8train.data.rows import Rows, Span, count_targets, cut_rows, padded_batches
-from fp8train.decode.scheduler import Request, decode
 from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
+from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import Source
-from fp8train.models import portable
+from fp8train.kernels.lowering import Lowering
+from fp8train.models import stored as portable
 from fp8train.models.skeleton import Arrays, Skeleton
 from fp8train.models.transformer import Transformer
-from fp8train.precision.lowering import Lowering
 from fp8train.scaled.array import as_array
-from fp8train.telemetry.console import tokenizing
+from fp8train.tracking.console import tokenizing
 
 _BATCH_TOKENS = {"cpu": 2048, "gpu": 16_384}  # on each device of "data"
 _SLOTS = 16

@@ -17,15 +17,15 @@ from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
 from fp8train.hub import ModelFiles, local_path
-from fp8train.models import portable
+from fp8train.models import stored as portable
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.skeleton import Arrays
-from fp8train.sharding.layout import Layout
-from fp8train.training.checkpoint.files import check_files, load_items
-from fp8train.training.checkpoint.items import Survey
-from fp8train.training.checkpoint.manifest import Damaged, Manifest, read_manifest
-from fp8train.training.checkpoint.store import list_checkpoints
-from fp8train.training.folder import TEXT_FILES
+from fp8train.parallel.layout import Layout
+from fp8train.runs.checkpoint.files import check_files, load_items
+from fp8train.runs.checkpoint.items import Survey
+from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
+from fp8train.runs.checkpoint.store import list_checkpoints
+from fp8train.runs.folder import TEXT_FILES
 
 SEQ_LEN = 1024  # of an imported model's evaluation
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fp8train.kernels import rounding
 from fp8train.kernels.kernel import Kernel, Sample, fewer_rows
 from fp8train.kernels.rounding import Cast, Tally, magnitude, saturate
-from fp8train.kernels.rows import Rows
+from fp8train.kernels.rows import RowGrid
 from fp8train.kernels.tiles import Elementwise, cast_tiles
 from fp8train.numerics.formats import Format
 
@@ -21,7 +21,11 @@ Produce = Callable[..., Iterable[jax.Array]]
 
 
 def cast_rows(
-    rows: Rows, produce: Produce, arrays: Iterable[jax.Array], scale: jax.Array | None, fmt: Format
+    rows: RowGrid,
+    produce: Produce,
+    arrays: Iterable[jax.Array],
+    scale: jax.Array | None,
+    fmt: Format,
 ) -> Any:
     """A `Cast` of the matrix whose rows `produce` gives; or with no scale, its amax."""
     if scale is None:
@@ -49,7 +53,7 @@ def cast_rows(
     return Cast(values[:, : rows.width], statistics[..., 0].max(), statistics[..., 1:].sum((0, 1)))
 
 
-def _amax_of_rows(rows: Rows, produce: Produce, arrays: Iterable[jax.Array]) -> jax.Array:
+def _amax_of_rows(rows: RowGrid, produce: Produce, arrays: Iterable[jax.Array]) -> jax.Array:
     sizes = sorted({tile.size for tile in rows.tiles})
 
     def fused_amax(*refs: Any) -> None:
@@ -71,7 +75,7 @@ def _amax_of_rows(rows: Rows, produce: Produce, arrays: Iterable[jax.Array]) -> 
 def cast(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
     """Cast and measure in one pass, with no prologue. Any cut into rows will do."""
     width = _row_width(x)
-    rows = Rows(x.size // width, width, _BLOCK_ROWS, interpret)
+    rows = RowGrid(x.size // width, width, _BLOCK_ROWS, interpret)
 
     def produce(row: jax.Array, ref: Any) -> Iterable[jax.Array]:
         return (rows.load(ref, row, tile).astype(jnp.float32) for tile in rows.tiles)

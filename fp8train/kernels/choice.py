@@ -9,7 +9,7 @@ from fp8train.config.parse import convert
 from fp8train.config.schema import KernelChoice
 from fp8train.errors import UsageError
 from fp8train.kernels.kernel import Kernel
-from fp8train.sharding.devices import compute_capability
+from fp8train.parallel.devices import compute_capability
 
 HOPPER = (9, 0)
 """The compute capability for which the kernels are tuned: that of the H100 and the H200."""

@@ -197,8 +197,8 @@ class _Mosaic(Frame):
         return self.gpu.layout_cast(super().indices(shape, axis), self.layout)
 
     def store_transposed(self, ref: Any, x: jax.Array) -> None:
-        turned = self.gpu.layout_cast(x, self.gpu.Layout.WGMMA_TRANSPOSED)
-        ref.transpose((1, 0))[...] = turned.astype(ref.dtype)
+        transposed = self.gpu.layout_cast(x, self.gpu.Layout.WGMMA_TRANSPOSED)
+        ref.transpose((1, 0))[...] = transposed.astype(ref.dtype)
 
     @contextlib.contextmanager
     def sending(self, staged: Sequence[Any], results: Sequence[Any]) -> Iterator[None]:

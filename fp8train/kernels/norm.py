@@ -11,7 +11,7 @@ from jax import lax
 
 from fp8train.kernels.cast import cast_rows, casting_kernel
 from fp8train.kernels.kernel import Kernel
-from fp8train.kernels.rows import Rows
+from fp8train.kernels.rows import RowGrid
 from fp8train.kernels.tiles import Elementwise, cast_tiles
 from fp8train.numerics.formats import Format
 
@@ -118,12 +118,12 @@ class NormKernels:
         dx, by_block = rows.launch(rms_norm_backward, results, *arrays)
         return dx[:, : rows.width].reshape(x.shape), by_block[:, : rows.width].sum(0)
 
-    def _rows(self, x: jax.Array, block_rows: int) -> Rows:
+    def _rows(self, x: jax.Array, block_rows: int) -> RowGrid:
         width = x.shape[-1]
-        return Rows(x.size // width, width, self.block_rows or block_rows, self.interpret)
+        return RowGrid(x.size // width, width, self.block_rows or block_rows, self.interpret)
 
     def _normalized(
-        self, rows: Rows, row: jax.Array, x_ref: Any, weight_ref: Any
+        self, rows: RowGrid, row: jax.Array, x_ref: Any, weight_ref: Any
     ) -> Iterator[jax.Array]:
         """The row's tiles of the result, in the input's type."""
         xs = [_as(rows.load(x_ref, row, tile), self.products) for tile in rows.tiles]
@@ -156,7 +156,7 @@ CAST = casting_kernel(
 )
 
 
-def _matrix(rows: Rows, x: jax.Array) -> jax.Array:
+def _matrix(rows: RowGrid, x: jax.Array) -> jax.Array:
     return rows.pad(x.reshape(rows.count, rows.width))
 
 

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8train.cluster.group import current_group
 from fp8train.errors import first_line
 from fp8train.kernels.choice import Call, Kernels, Rehearsal
 from fp8train.kernels.kernel import Kernel, Sample, normal
-from fp8train.sharding.compiler import compiler_options
+from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.compiler import compiler_options
 
 log = logging.getLogger(__name__)
 

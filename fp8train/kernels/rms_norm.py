@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from fp8train.config.parse import Count, convert
 from fp8train.kernels import norm
 from fp8train.kernels.choice import Kernels
-from fp8train.sharding.manual import vary_alike
+from fp8train.parallel.manual import vary_alike
 
 _TYPES = ("float32", "bfloat16", "float16")
 

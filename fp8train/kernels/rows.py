@@ -20,7 +20,7 @@ _TILE = 8 * THREADS  # 16 bytes of bfloat16 a thread: the widest load
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowGrid:
     count: int
     width: int
     block_rows: int

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from fp8train.kernels.cast import cast_rows, casting_kernel
 from fp8train.kernels.kernel import Kernel
-from fp8train.kernels.rows import Rows
+from fp8train.kernels.rows import RowGrid
 from fp8train.kernels.tiles import Elementwise, cast_tiles
 from fp8train.numerics.formats import Format
 
@@ -37,7 +37,7 @@ reference.defvjp(lambda gate_up: (reference(gate_up), gate_up), backward)
 def cast(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
     """SwiGLU, FP8 cast and amax in one pass. In each row, the gate comes first."""
     halves = _halves(gate_up)
-    rows = Rows(len(halves), halves.shape[-1], _BLOCK_ROWS, interpret)
+    rows = RowGrid(len(halves), halves.shape[-1], _BLOCK_ROWS, interpret)
 
     def produce(row: jax.Array, ref: Any) -> Iterator[jax.Array]:
         for tile in rows.tiles:
@@ -59,7 +59,7 @@ def cast_both_ways(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, int
 def backward_kernel(gate_up: jax.Array, g: jax.Array, interpret: Any) -> jax.Array:
     """One pass. XLA makes two of `backward`, with a float32 array between them."""
     width = g.shape[-1]
-    rows = Rows(g.size // width, width, 1, interpret)
+    rows = RowGrid(g.size // width, width, 1, interpret)
 
     def swiglu_backward(halves: Any, g_ref: Any, out: Any) -> None:
         def visit(row: jax.Array, _: None) -> None:

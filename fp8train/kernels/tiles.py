@@ -37,7 +37,7 @@ class Cut(NamedTuple):
     fetched: Sequence[Any]  # the types of the tiles that a block reads
 
 
-class Source(Protocol):
+class TileSource(Protocol):
     """What a tile kernel casts."""
 
     def arrays(self) -> Sequence[jax.Array]: ...
@@ -64,7 +64,7 @@ def own_rows(frame: Frame, band: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """A `Source` whose `produce` takes float32 tiles of the arrays, in this order."""
+    """A `TileSource` whose `produce` takes float32 tiles of the arrays, in this order."""
 
     produce: Callable[..., Sequence[jax.Array]]  # gives each part of the result
     matrix: jax.Array
@@ -101,7 +101,7 @@ class Elementwise:
             yield band, strip, self.produce(*operands)
 
 
-def cast_tiles(source: Source, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
+def cast_tiles(source: TileSource, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
     """A `Cast` of the source's matrix; or with no scale, its amax."""
     cut = source.cut()
     grid, total = (cut.height // HEIGHT, cut.width // cut.across), cut.parts * cut.width

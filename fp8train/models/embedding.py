@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from fp8train.sharding.layout import constrain
+from fp8train.parallel.layout import constrain
 
 Table = Float[Array, "vocab width"]
 Tokens = Int[Array, "batch seq"]

@@ -12,7 +12,7 @@ import safetensors
 from fp8train.config.model import ModelConfig
 from fp8train.errors import UsageError, first_line
 from fp8train.hub import ModelFiles, read_json
-from fp8train.models import portable
+from fp8train.models import stored as portable
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -36,7 +36,7 @@ _TYPES = ("F32", "BF16", "F16")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 
 
-class Tensor(NamedTuple):
+class HubTensor(NamedTuple):
     """One of their tensors: one of our arrays, or one layer of it."""
 
     name: str
@@ -70,10 +70,10 @@ class Tensor(NamedTuple):
         return np.ascontiguousarray(array.reshape(self.their_shape))
 
 
-def tensors(model: ModelConfig) -> Iterator[Tensor]:
+def tensors(model: ModelConfig) -> Iterator[HubTensor]:
     for name, shape in portable.shapes(model).items():
         layers = range(model.layers) if name.startswith("layers.") else [None]
-        yield from (Tensor(name, layer, shape) for layer in layers)
+        yield from (HubTensor(name, layer, shape) for layer in layers)
 
 
 class Safetensors:
@@ -102,7 +102,7 @@ class Safetensors:
 
     def __call__(self, name: str, layer: int | None) -> np.ndarray:
         """A `portable.Read`. The array has the type that the file has."""
-        tensor = Tensor(name, layer, self._shapes[name])
+        tensor = HubTensor(name, layer, self._shapes[name])
         return tensor.ours(self._read(tensor.their_name))
 
     def _read(self, name: str) -> np.ndarray:
@@ -110,7 +110,7 @@ class Safetensors:
         with _open(self._paths[name]) as file:
             return file.get_tensor(name)
 
-    def _check(self, tensor: Tensor, header: tuple[tuple[int, ...], str] | None) -> None:
+    def _check(self, tensor: HubTensor, header: tuple[tuple[int, ...], str] | None) -> None:
         name = tensor.their_name
         if header is None:
             raise UsageError(

@@ -10,23 +10,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.softmax import log_sum_exp
 from fp8train.numerics.quantize import quantize
+from fp8train.parallel.layout import Axes, active_layout, constrain, shard_count
+from fp8train.parallel.manual import mesh_axes_of, per_shard
 from fp8train.precision.dot import Side, dot
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, WEIGHT_GRAD
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.current import CurrentScaling
-from fp8train.sharding.layout import Axes, active_layout, constrain, shard_count
-from fp8train.sharding.manual import mesh_axes_of, per_shard
 
 # A device holds at most this many logits. Each chunk reads and writes the kernel's whole gradient,
 # so fewer would be slower. Above an eighth of it, there are two chunks or more.
 CHUNK = 2**29
 
 Stream = Float[Array, "batch seq width"]
-Kernel = Float[Array, "width vocab"]
+HeadWeight = Float[Array, "width vocab"]
 Targets = Int[Array, "batch seq"]
 PerToken = Float[Array, "batch seq"]
 Visit = Callable[[Array | None, Any], tuple[Array, Any]]
@@ -58,7 +58,7 @@ class Head:
     lowering: Lowering
     kernels: Kernels
 
-    def losses(self, x: Stream, kernel: Kernel, targets: Targets) -> PerToken:
+    def losses(self, x: Stream, kernel: HeadWeight, targets: Targets) -> PerToken:
         """Of each token, with a wide head. Differentiating this would keep every logit."""
         copies = _copies(Operand(kernel.astype(x.dtype)), len(x))
 
@@ -67,13 +67,13 @@ class Head:
 
         return _join(jax.lax.map(visit, _cut(kernel, x, targets)), targets.shape)
 
-    def total(self, x: Stream, kernel: Kernel, targets: Targets, weights: PerToken) -> Array:
+    def total(self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Array:
         """The sum of the tokens' losses times their `weights`."""
         return _total(self, x, kernel.astype(jnp.float32), targets, weights)
 
     def _total_and_gradients(
-        self, x: Stream, kernel: Kernel, targets: Targets, weights: PerToken
-    ) -> tuple[Array, tuple[Stream, Kernel]]:
+        self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken
+    ) -> tuple[Array, tuple[Stream, HeadWeight]]:
         """A chunk's gradients are taken while its logits are at hand, so none is computed twice."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
         copies = _copies(
@@ -121,17 +121,17 @@ class Head:
 
     def _dot(self, name: str, left: Side, right: Side, dtype: Any, axes: Axes) -> Array:
         """Within each group."""
-        with jax.named_scope(name if left[0].unscale is None else f"{FP8_SCOPE}/{name}"):
+        with jax.named_scope(name if left[0].scale_inv is None else f"{FP8_SCOPE}/{name}"):
             how = {"fast": name == FORWARD, "batched": True}
             return dot(self.lowering, self.kernels, left, right, dtype, axes, **how)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(head: Head, x: Stream, kernel: Kernel, targets: Targets, weights: PerToken) -> Array:
+def _total(head: Head, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Array:
     return (head.losses(x, kernel, targets) * weights).sum()
 
 
-def _backward(_: Head, gradients: tuple[Stream, Kernel], g: Array) -> Any:
+def _backward(_: Head, gradients: tuple[Stream, HeadWeight], g: Array) -> Any:
     dx, dkernel = gradients
     return (dx.astype(g.dtype) * g).astype(dx.dtype), dkernel * g, None, None
 
@@ -156,7 +156,7 @@ def _log_sum_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
 def _copies(kernel: Operand, rows: int) -> Operand:
     """Each group's."""
 
-    def copy(values: Kernel) -> Array:
+    def copy(values: HeadWeight) -> Array:
         with jax.named_scope("gather_weight"):
             gathered = constrain(constrain(values, _STORED), (None, "vocab"))
         shape = (shard_count("batch", rows), *values.shape)
@@ -165,7 +165,7 @@ def _copies(kernel: Operand, rows: int) -> Operand:
     return kernel.map(copy)
 
 
-def _cut(kernel: Kernel, *per_token: Array) -> list[Array]:
+def _cut(kernel: HeadWeight, *per_token: Array) -> list[Array]:
     """The arrays as chunks x groups x tokens, padded with zeros."""
     rows, length = per_token[0].shape[:2]
     groups, vocab = shard_count("batch", rows), kernel.shape[1]

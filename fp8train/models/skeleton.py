@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fp8train.parallel.layout import Axes
 from fp8train.precision.linear import Probe, Scales
 from fp8train.precision.scales import dotted, linears
-from fp8train.sharding.layout import Axes
 
 Arrays = dict[str, jax.Array]
 

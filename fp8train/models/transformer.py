@@ -9,23 +9,23 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.model import ModelConfig
+from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention
+from fp8train.kernels.attention_forms import within
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
+from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
-from fp8train.models.attention import Keys, Queries, Reach, blockwise_attention
 from fp8train.models.embedding import embed
-from fp8train.models.flash import within
 from fp8train.models.layers import RMSNorm, rope, rotations
 from fp8train.models.loss import Head
 from fp8train.models.packed import PLAIN, Places, unpack
+from fp8train.parallel.layout import Axes, constrain
 from fp8train.precision.fused import gated_matmuls, rotated_matmul
 from fp8train.precision.linear import Linear
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.stacks import assign, runs
-from fp8train.sharding.layout import Axes, constrain
 
 Stream = Float[Array, "batch seq width"]
 STREAM: Axes = ("batch", "sequence", "embed")

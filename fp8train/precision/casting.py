@@ -11,8 +11,8 @@ from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rounding import Cast
 from fp8train.numerics.formats import Format
-from fp8train.sharding.layout import Axes
-from fp8train.sharding.manual import mesh_axes_of, per_shard, shard_shape
+from fp8train.parallel.layout import Axes
+from fp8train.parallel.manual import mesh_axes_of, per_shard, shard_shape
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,17 @@ class Casting:
 
         def quantize(*arrays: jax.Array) -> tuple[Any, ...]:
             found = call(*arrays)
-            turned = jax.tree.map(lambda t: t.reshape(turn(local, lead)), found.transposed)
+            transposed = jax.tree.map(lambda t: t.reshape(rows_last(local, lead)), found.transposed)
             amax, counts = jax.lax.pmax(found.amax, split), jax.lax.psum(found.counts, split)
-            return (found.values.reshape(local), amax, counts, turned)[: len(results)]
+            return (found.values.reshape(local), amax, counts, transposed)[: len(results)]
 
         if self.scale is None:
             return per_shard(measure, arguments, [((), ())])[0]
         results = [(shape, axes), ((), ()), ((2,), ())]
-        results += [(turn(shape, lead), turn(axes, lead))] * both_ways
+        results += [(rows_last(shape, lead), rows_last(axes, lead))] * both_ways
         return Cast(*per_shard(quantize, [(self.scale, ()), *arguments], results))
 
 
-def turn(per_axis: tuple[Any, ...], lead: int) -> tuple[Any, ...]:
+def rows_last(per_axis: tuple[Any, ...], lead: int) -> tuple[Any, ...]:
     """A shape, or its logical axes, after a transpose: the first `lead` go last."""
     return per_axis[lead:] + per_axis[:lead]

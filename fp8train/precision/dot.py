@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 
 from fp8train.kernels import gemm
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.blocks import Tiling
-from fp8train.precision.lowering import Lowering
-from fp8train.precision.operand import Operand, Turned
-from fp8train.sharding.layout import Axes, constrain
+from fp8train.parallel.layout import Axes, constrain
+from fp8train.precision.operand import Operand, Transposed
 
 Side = tuple[Operand, range]
 """An operand, and the axes of it that a dot contracts."""
@@ -25,7 +25,9 @@ def over_columns(operand: Operand, lead: int) -> Side:
 
 def over_rows(operand: Operand, lead: int) -> Side:
     operand, rank = operand.over_rows(), operand.values.ndim
-    return operand, range(rank - lead, rank) if isinstance(operand.form, Turned) else range(lead)
+    return operand, range(rank - lead, rank) if isinstance(operand.form, Transposed) else range(
+        lead
+    )
 
 
 def dot(
@@ -55,20 +57,20 @@ def dot(
     }
     sides = ((a, a_contracted), (b, b_contracted))
     if kernels.fused and kernels.on_gpu and all(_suits_gemm(*side) for side in sides):
-        arrays = (a.values, b.values, a.unscale, b.unscale)
+        arrays = (a.values, b.values, a.scale_inv, b.scale_inv)
         return constrain(kernels.run(gemm.SCALED, *arrays, dtype=jnp.dtype(dtype), **options), axes)
     values = (lowering.operand(a.values), lowering.operand(b.values))
     y = lax.dot_general(*values, preferred_element_type=lowering.result(dtype), **options)
     y = constrain(y.astype(dtype), axes)
-    unscales = [operand.unscale for operand in (a, b) if operand.unscale is not None]
-    return (y.astype(jnp.float32) * math.prod(unscales)).astype(dtype) if unscales else y
+    inverses = [operand.scale_inv for operand in (a, b) if operand.scale_inv is not None]
+    return (y.astype(jnp.float32) * math.prod(inverses)).astype(dtype) if inverses else y
 
 
 def _suits_gemm(operand: Operand, contracted: range) -> bool:
     """Whether it is a float8 matrix with one scale, of a size that cuBLASLt takes as it is."""
     depth = math.prod(operand.values.shape[axis] for axis in contracted)
     aligned = depth % gemm.ALIGNMENT == operand.values.size // depth % gemm.ALIGNMENT == 0
-    return operand.values.dtype.itemsize == 1 and operand.unscale is not None and aligned
+    return operand.values.dtype.itemsize == 1 and operand.scale_inv is not None and aligned
 
 
 def _untiled(operand: Operand, lowering: Lowering) -> Operand:

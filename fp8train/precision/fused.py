@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.kernels import rope, swiglu
+from fp8train.parallel.layout import Axes
 from fp8train.precision.casting import Casting
 from fp8train.precision.matmul import Matmul, Prepared, backward, backward_from, forward
 from fp8train.precision.prologue import Norm, Prologue, SwiGLU
 from fp8train.precision.recipe import Role, ScaleState
-from fp8train.sharding.layout import Axes
 
-Source = tuple[jax.Array, Any]
+PrologueInput = tuple[jax.Array, Any]
 """A prologue's input, and its gain if it has one."""
 
 
@@ -32,7 +32,9 @@ class Held(NamedTuple):
     ready: Prepared | None
 
 
-def _forward(spec: Matmul, prologue: Prologue, source: Source, held: Held) -> tuple[Any, Any]:
+def _forward(
+    spec: Matmul, prologue: Prologue, source: PrologueInput, held: Held
+) -> tuple[Any, Any]:
     cast = functools.partial(prologue.cast, *source)
     x = spec.by_kernel(cast, prologue.shape(source[0]), Role.INPUT, held.state)
     if x is None:
@@ -47,7 +49,9 @@ def _backward(spec: Matmul, prologue: Prologue, kept: Any, g: Any) -> Any:
     return _to_source(spec, prologue, kept[0], backward(spec, kept[1], g[0]), g[1])
 
 
-def _to_source(spec: Matmul, prologue: Prologue, source: Source, found: Any, around: Any) -> Any:
+def _to_source(
+    spec: Matmul, prologue: Prologue, source: PrologueInput, found: Any, around: Any
+) -> Any:
     """From the matmul's gradients to those of `source` and of what its layer holds."""
     dx, *others = found
     axes = spec.axes.input or ()
@@ -67,7 +71,7 @@ def _backward_through(
 
 
 def _rotated_forward(
-    spec: Matmul, norm: Norm, source: Source, held: Held, cos: jax.Array, sin: jax.Array
+    spec: Matmul, norm: Norm, source: PrologueInput, held: Held, cos: jax.Array, sin: jax.Array
 ) -> tuple[Any, Any]:
     (qkv, x), kept = _forward(spec, norm, source, held)
     q, k, v = qkv[..., :-2, :], qkv[..., -2, :], qkv[..., -1, :]
@@ -92,7 +96,7 @@ def _rotated_backward(spec: Matmul, norm: Norm, kept: Any, g: Any) -> Any:
 
 
 def _gated_forward(
-    first: Matmul, second: Matmul, norm: Norm, source: Source, gate_up: Held, down: Held
+    first: Matmul, second: Matmul, norm: Norm, source: PrologueInput, gate_up: Held, down: Held
 ) -> tuple[Any, Any]:
     with jax.named_scope("gate_up"):
         (halves, x), kept = _forward(first, norm, source, gate_up)

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics import observation
 from fp8train.precision.fused import Held, fused_matmul
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul, MatmulAxes, Prepared
 from fp8train.precision.prologue import Prologue
 from fp8train.precision.recipe import Recipe, Role

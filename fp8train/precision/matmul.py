@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rounding import Cast
 from fp8train.numerics.diagnosis import diagnose
 from fp8train.numerics.observation import Summary, observe
+from fp8train.parallel.layout import Axes, constrain
+from fp8train.parallel.manual import mesh_axes_of, vary_alike
 from fp8train.precision.casting import Casting
 from fp8train.precision.dot import Side, dot, over_columns, over_rows
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.microscaling import microscaled_dot
-from fp8train.precision.operand import Operand, Turned
+from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.recipe import Recipe, Role, ScaleState
-from fp8train.sharding.layout import Axes, constrain
-from fp8train.sharding.manual import mesh_axes_of, vary_alike
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
 # These mark each dot that a recipe puts in FP8, so that `verify` can hold it to that.
@@ -113,8 +113,8 @@ class Matmul:
         holder = self.lowering.value or fmt.dtype
         operand = Operand(constrain(found.values.astype(holder), axes), 1 / scale)
         if found.transposed is not None:
-            turned = Operand(found.transposed.astype(holder), operand.unscale, Turned())
-            operand = operand._replace(by_rows=turned)
+            transposed = Operand(found.transposed.astype(holder), operand.scale_inv, Transposed())
+            operand = operand._replace(by_rows=transposed)
         size = jnp.float32(found.values.size)
         return operand, Summary(
             found.amax, found.counts[0], found.counts[1], size, size * jnp.log2(scale)
@@ -169,12 +169,12 @@ class Matmul:
 
     def _diagnose(self, x: jax.Array, role: Role, operand: Operand, seen: Summary) -> jax.Array:
         fmt, scatter = self.recipe.format(role), self.lowering is Lowering.CPU
-        if operand.unscale is None:  # The values carry their scale with them.
+        if operand.scale_inv is None:  # The values carry their scale with them.
             scale = jnp.exp2(jnp.round(seen.log_scales / seen.elements))
             return diagnose(x, operand.values, scale, fmt, scatter=scatter)
         ways = [operand, *[operand.over_rows()] * (operand.by_rows is not None)]
         found = [
-            diagnose(x, w.restored(), 1 / w.each_unscale(), fmt, scatter=scatter) for w in ways
+            diagnose(x, w.restored(), 1 / w.each_scale_inv(), fmt, scatter=scatter) for w in ways
         ]
         return sum(found[1:], found[0])
 

@@ -11,9 +11,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from fp8train.numerics.blocks import Tiling
+from fp8train.parallel.compiler import compiler_options
+from fp8train.parallel.devices import compute_capability
 from fp8train.precision.operand import Operand
-from fp8train.sharding.compiler import compiler_options
-from fp8train.sharding.devices import compute_capability
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,11 @@ def microscaled_dot(left: Operand, right: Operand, dtype: DTypeLike) -> jax.Arra
 
 def _matrices(operand: Operand) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:
     """The values and the E8M0 scales as 1 x kept x contracted, and the kept axes' sizes."""
-    assert isinstance(operand.form, Tiling) and operand.unscale is not None
+    assert isinstance(operand.form, Tiling) and operand.scale_inv is not None
     shape, lead = operand.values.shape, operand.form.lead
     rows = math.prod(shape[:lead])
     values = operand.values.reshape(rows, -1)
-    scales = operand.unscale.reshape(-(-rows // operand.form.height), -1)
+    scales = operand.scale_inv.reshape(-(-rows // operand.form.height), -1)
     by_rows = operand.form.height == BLOCK
     values, scales = (values.T, scales.T) if by_rows else (values, scales)
     values = jnp.pad(values, ((0, 0), (0, -values.shape[1] % BLOCK)))

@@ -12,20 +12,20 @@ from fp8train.numerics.blocks import Tiling
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Turned:
+class Transposed:
     """Marks values that are stored transposed: the axes of the tensor's rows come last."""
 
 
 class Operand(NamedTuple):
-    """`values * unscale` approximates the original.
+    """`values * scale_inv` approximates the original.
 
     Each tensor meets two dots: one over its last axes, and one over its first, its rows. The second
     takes `by_rows` if there is one: a transposed copy, or one whose tiles run the other way.
     """
 
     values: jax.Array
-    unscale: jax.Array | None = None  # a scalar, or one for each tile
-    form: Tiling | Turned | None = None
+    scale_inv: jax.Array | None = None  # a scalar, or one for each tile
+    form: Tiling | Transposed | None = None
     by_rows: "Operand | None" = None
 
     def over_columns(self) -> "Operand":
@@ -36,16 +36,16 @@ class Operand(NamedTuple):
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> "Operand":
         """Apply `function` to each copy of the values that is laid out like the original."""
-        values = self.values if isinstance(self.form, Turned) else function(self.values)
+        values = self.values if isinstance(self.form, Transposed) else function(self.values)
         return self._replace(values=values, by_rows=self.by_rows and self.by_rows.map(function))
 
-    def each_unscale(self) -> jax.Array:
+    def each_scale_inv(self) -> jax.Array:
         """What to multiply `values` by."""
         if isinstance(self.form, Tiling):
-            assert self.unscale is not None
-            return self.form.spread(self.unscale, self.values.shape)
-        return jnp.ones(()) if self.unscale is None else self.unscale
+            assert self.scale_inv is not None
+            return self.form.spread(self.scale_inv, self.values.shape)
+        return jnp.ones(()) if self.scale_inv is None else self.scale_inv
 
     def restored(self) -> jax.Array:
         """What is left of the original, in float32."""
-        return self.values.astype(jnp.float32) * self.each_unscale()
+        return self.values.astype(jnp.float32) * self.each_scale_inv()

@@ -13,9 +13,9 @@ import jax
 
 from fp8train.kernels import norm, swiglu
 from fp8train.kernels.choice import Kernels
+from fp8train.parallel.layout import Axes, constrain
+from fp8train.parallel.manual import mesh_axes_of, per_shard
 from fp8train.precision.casting import Casting
-from fp8train.sharding.layout import Axes, constrain
-from fp8train.sharding.manual import mesh_axes_of, per_shard
 
 
 class Prologue(abc.ABC):

@@ -13,10 +13,10 @@ import jax
 from fp8train.config.parse import Range, check_fields, parse
 from fp8train.config.per_layer import read_rules
 from fp8train.errors import UsageError, suggest
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2, Format
 from fp8train.numerics.observation import Summary
 from fp8train.precision import recipes
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.operand import Operand
 
 WideType = Literal["bfloat16", "float16", "float32"]

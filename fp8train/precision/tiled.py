@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal
 
 import jax
 
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.blocks import Tiling, exponent_for, power_of_two
 from fp8train.numerics.formats import E4M3, Format
 from fp8train.numerics.observation import Summary, measure
 from fp8train.numerics.quantize import quantize
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Recipe, Role, ScaleState
 

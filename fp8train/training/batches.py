@@ -7,8 +7,8 @@ import jax
 from fp8train.data.corpus import Corpus, Position
 from fp8train.data.images import Images
 from fp8train.data.prefetch import prefetch
-from fp8train.sharding.placement import own_rows, put_own_rows
-from fp8train.training.checkpoint.manifest import Progress
+from fp8train.parallel.placement import own_rows, put_own_rows
+from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.training.step import Program
 
 

@@ -6,17 +6,17 @@ import platform
 from collections.abc import Iterator
 from typing import Any
 
-from fp8train.cluster.group import current_group
 from fp8train.config.schema import MLPConfig
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.data.rows import PackedRows
+from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.matmul import PASSES
 from fp8train.precision.stacks import spans
-from fp8train.telemetry.console import source_line
-from fp8train.training.checkpoint.manifest import Progress
+from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.tracking.console import source_line
+from fp8train.tracking.statistics import place_of
 from fp8train.training.step import Program
-from fp8train.training.tensors import place_of
 
 _PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 

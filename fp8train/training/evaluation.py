@@ -8,8 +8,8 @@ import numpy as np
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.data.rows import count_targets
-from fp8train.sharding.placement import put
-from fp8train.training.state import TrainState
+from fp8train.parallel.placement import put
+from fp8train.runs.state import TrainState
 from fp8train.training.step import Program
 
 

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, Int
 
 from fp8train.models.packed import scored_share
 from fp8train.models.skeleton import Arrays, Skeleton, named
+from fp8train.parallel.layout import constrain
 from fp8train.precision.scales import Observations, linears, value_and_grad
 from fp8train.precision.stacks import prepare_weights
-from fp8train.sharding.layout import constrain
 
 Batch = Int[Array, "microbatches rows length"]
 

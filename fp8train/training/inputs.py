@@ -8,9 +8,9 @@ from fp8train.config.schema import Config, MLPConfig
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.data.tokenizer import load_tokenizer
-from fp8train.telemetry.console import tokenizing
-from fp8train.training.checkpoint.manifest import Progress
-from fp8train.training.length import last_step
+from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.runs.length import last_step
+from fp8train.tracking.console import tokenizing
 
 log = logging.getLogger(__name__)
 

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 import jax
 
-from fp8train.cluster.watchdog import Watchdog
 from fp8train.data.corpus import Corpus, Position
 from fp8train.data.images import Images
 from fp8train.errors import Diverged
+from fp8train.parallel.cluster.watchdog import Watchdog
+from fp8train.parallel.stopping import StopVote
+from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.runs.checkpoint.writer import CheckpointWriter
+from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.training.batches import batches
-from fp8train.training.checkpoint.manifest import Progress
-from fp8train.training.checkpoint.writer import CheckpointWriter
 from fp8train.training.evaluation import evaluate
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.recorder import Recorder
-from fp8train.training.state import TrainState, is_calibrated
 from fp8train.training.step import Metrics, Program
-from fp8train.training.stopping import StopVote
 
 
 @dataclass

@@ -11,18 +11,18 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from fp8train.cluster.group import current_group
 from fp8train.config.schema import Config
+from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.scales import Observations
-from fp8train.telemetry.board import Board
-from fp8train.telemetry.console import StepDisplay
-from fp8train.telemetry.metrics import MetricsFile, Row
-from fp8train.training.checkpoint.manifest import Progress
-from fp8train.training.paper import model_flops
-from fp8train.training.profiling import Profiler
-from fp8train.training.state import Arrays
+from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.runs.state import Arrays
+from fp8train.tracking.console import StepDisplay
+from fp8train.tracking.profiling import Profiler
+from fp8train.tracking.statistics import diagnostics, scale_statistics
+from fp8train.tracking.trackers.jsonl import MetricsFile, Row
+from fp8train.tracking.trackers.tensorboard import Board
+from fp8train.training.abstract import model_flops
 from fp8train.training.step import Metrics, Window
-from fp8train.training.tensors import diagnostics, scale_statistics
 
 log = logging.getLogger(__name__)
 

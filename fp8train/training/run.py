@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from fp8train.cluster.group import current_group
 from fp8train.compat import cached_programs_can_use_gloo
 from fp8train.config.memory import reserve_memory
 from fp8train.config.schema import Config
@@ -16,27 +15,29 @@ from fp8train.data.cache import default_cache_dir
 from fp8train.data.corpus import Corpus
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
+from fp8train.inference.samples import SampleLog, Sampler
+from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.compiler import keep_compiles_in
+from fp8train.parallel.devices import global_mesh
+from fp8train.parallel.layout import Layout
+from fp8train.parallel.links import check_links
+from fp8train.parallel.signals import Stopped, stop_when_safe
+from fp8train.parallel.stopping import StopVote, watched
 from fp8train.precision.recipe import build_recipe
-from fp8train.sharding.compiler import keep_compiles_in
-from fp8train.sharding.devices import global_mesh
-from fp8train.sharding.layout import Layout
-from fp8train.telemetry.console import say
-from fp8train.training import describe, preflight
-from fp8train.training.checkpoint.manifest import FORMAT_VERSION
-from fp8train.training.checkpoint.store import agreed_checkpoints
-from fp8train.training.checkpoint.writer import CheckpointWriter
-from fp8train.training.folder import RunFolder, check_run_dir, claim
+from fp8train.runs import preflight
+from fp8train.runs.checkpoint.manifest import FORMAT_VERSION
+from fp8train.runs.checkpoint.store import agreed_checkpoints
+from fp8train.runs.checkpoint.writer import CheckpointWriter
+from fp8train.runs.folder import RunFolder, check_run_dir, claim
+from fp8train.runs.origin import check_origin, manifest_of
+from fp8train.tracking.console import say
+from fp8train.training import describe
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.inputs import Inputs
-from fp8train.training.links import check_links
 from fp8train.training.loop import Loop
-from fp8train.training.origin import check_origin, manifest_of
 from fp8train.training.recorder import Recorder
-from fp8train.training.samples import SampleLog, Sampler
-from fp8train.training.signals import Stopped, stop_when_safe
 from fp8train.training.start import Start, Starter
 from fp8train.training.step import Program
-from fp8train.training.stopping import StopVote, watched
 
 
 def train(config: Config, *, advise: bool = True) -> Path:

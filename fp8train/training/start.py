@@ -6,25 +6,26 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fp8train.cluster.group import current_group
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import UsageError
-from fp8train.telemetry.console import say, say_facts
-from fp8train.training import describe, preflight
-from fp8train.training.checkpoint.items import stored_shapes
-from fp8train.training.checkpoint.manifest import Progress
-from fp8train.training.checkpoint.restore import resume
-from fp8train.training.checkpoint.store import keep_for_good
-from fp8train.training.folder import TEXT_FILES, RunFolder
+from fp8train.parallel.cluster.group import current_group
+from fp8train.runs import preflight
+from fp8train.runs.checkpoint.items import stored_shapes
+from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.runs.checkpoint.restore import resume
+from fp8train.runs.checkpoint.store import keep_for_good
+from fp8train.runs.folder import TEXT_FILES, RunFolder
+from fp8train.runs.length import check_length
+from fp8train.runs.origin import Beginning, fingerprint, manifest_of
+from fp8train.runs.record import refuse_other_origin, refuse_other_result
+from fp8train.runs.state import TrainState, is_calibrated
+from fp8train.tracking.console import say, say_facts
+from fp8train.training import describe
 from fp8train.training.guard.policy import Guard
 from fp8train.training.inputs import Inputs
-from fp8train.training.length import check_length
-from fp8train.training.origin import Beginning, fingerprint, manifest_of
-from fp8train.training.record import refuse_other_origin, refuse_other_result
-from fp8train.training.state import TrainState, is_calibrated
 from fp8train.training.step import Program
 
 

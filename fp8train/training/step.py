@@ -14,30 +14,30 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from fp8train.analysis.paper import PaperLayout
 from fp8train.config.schema import Config, MLPConfig
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.proof import proven
 from fp8train.models.mlp import MLP
 from fp8train.models.skeleton import Arrays, Skeleton, named
 from fp8train.models.transformer import Transformer
 from fp8train.numerics.observation import Summary, summarize
+from fp8train.optim.optimizer import apply_gradients, direction, learning_rate
+from fp8train.parallel.abstract import AbstractLayout
+from fp8train.parallel.layout import Layout
+from fp8train.parallel.placement import zeros
+from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Scales
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.matmul import Matmul
 from fp8train.precision.microscaling import microscaling_compiles
 from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, update_scales
+from fp8train.runs.state import Counters, TrainState
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
-from fp8train.sharding.layout import Layout
-from fp8train.sharding.placement import zeros
-from fp8train.training.backend import Backend
+from fp8train.tracking.statistics import health
 from fp8train.training.gradients import Batch, gradients
-from fp8train.training.optimizer import apply_gradients, direction, learning_rate
-from fp8train.training.state import Counters, TrainState
-from fp8train.training.tensors import health
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,14 @@ class Program:
     The mesh's devices pick the lowering. They need not exist: shapes are enough to compile.
     """
 
-    def __init__(self, config: Config, mesh: Mesh | PaperLayout, *, hasty: bool = False) -> None:
+    def __init__(self, config: Config, mesh: Mesh | AbstractLayout, *, hasty: bool = False) -> None:
         """`hasty` checks only attention's forms, for a caller that will meet any other failure."""
         self.config, self._hasty = config, hasty
-        self.layout = layout = mesh if isinstance(mesh, PaperLayout) else Layout(mesh, config.rules)
+        self.layout = layout = (
+            mesh if isinstance(mesh, AbstractLayout) else Layout(mesh, config.rules)
+        )
         layout.check_batch(config.batch_size, config.accumulate)
-        self.device = mesh.device if isinstance(mesh, PaperLayout) else mesh.devices.flat[0]
+        self.device = mesh.device if isinstance(mesh, AbstractLayout) else mesh.devices.flat[0]
         self.recipe = build_recipe(config.precision)
         self.hold = self.recipe.wrap(self.recipe.hold)
         shape = (config.accumulate, config.batch_size // config.accumulate, config.row_length)

@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from fp8train.analysis.hlo import instructions
 from fp8train.kernels import gemm, swiglu
+from fp8train.tools.verify.hlo import instructions
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda_extra")]
 

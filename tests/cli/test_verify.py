@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from fp8train.analysis.target import compile_only_mesh
-from fp8train.precision.lowering import Lowering
+from fp8train.kernels.lowering import Lowering
+from fp8train.tools.verify.report import read_program
+from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.training.step import Program
-from fp8train.training.verify import read_program
 from tests.helpers import SMALL, small_config
 
 pytestmark = pytest.mark.usefixtures("cuda_extra")

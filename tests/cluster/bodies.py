@@ -8,16 +8,16 @@ from pathlib import Path
 import jax
 
 from fp8train.cli.together import together
-from fp8train.cluster.group import current_group
-from fp8train.cluster.place import find_place
 from fp8train.config.compose import load_config
 from fp8train.config.schema import Timeouts
 from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.proof import proven
-from fp8train.training import preflight
-from fp8train.training.signals import stop_at_once
+from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.cluster.place import find_place
+from fp8train.parallel.signals import stop_at_once
+from fp8train.runs import preflight
 
 
 def main(arguments):

@@ -14,11 +14,11 @@ import pytest
 from benchmarks.outlier import plant
 from benchmarks.processes import logged_steps
 from fp8train.cli.main import main
-from fp8train.cluster.group import current_group
 from fp8train.data.corpus import Corpus
-from fp8train.training.checkpoint.manifest import read_manifest
-from fp8train.training.checkpoint.store import list_checkpoints
-from fp8train.training.checkpoint.writer import CheckpointWriter
+from fp8train.parallel.cluster.group import current_group
+from fp8train.runs.checkpoint.manifest import read_manifest
+from fp8train.runs.checkpoint.store import list_checkpoints
+from fp8train.runs.checkpoint.writer import CheckpointWriter
 from tests.helpers import SMALL, curve, read_metrics, read_summary, scalars
 from tests.pretrained import write_model
 

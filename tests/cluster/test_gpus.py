@@ -2,9 +2,9 @@
 
 import pytest
 
-from fp8train.cluster import gpus
-from fp8train.sharding.devices import local_mesh
-from fp8train.training import links
+from fp8train.parallel import links
+from fp8train.parallel.cluster import gpus
+from fp8train.parallel.devices import local_mesh
 from tests.helpers import SMALL
 
 ASKING = [("FP8TRAIN_REQUIRE_GPU", "1"), ("SLURM_GPUS_ON_NODE", "8"), ("SLURM_JOB_GPUS", "0")]

@@ -1,7 +1,7 @@
 import pytest
 
-from fp8train.cluster.place import Place, find_place
 from fp8train.errors import UsageError
+from fp8train.parallel.cluster.place import Place, find_place
 
 OURS = {
     "FP8TRAIN_COORDINATOR": "node1:29500",

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fp8train.compare.suspects import remedy
-from fp8train.compare.verdict import judge
-from fp8train.report.findings import Standing
-from fp8train.telemetry.tensors import Tensor
+from fp8train.tools.compare.suspects import remedy
+from fp8train.tools.compare.verdict import judge
+from fp8train.tools.report.findings import Standing
+from fp8train.tracking.tensors import Tensor
 
 TOLERANCE = 0.005
 

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8train.config.schema import DataConfig, Source
+from fp8train.config.schema import DataConfig, DataSource
 from fp8train.data import flags
-from fp8train.data.chat import ChatTemplate
+from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.corpus import Corpus
-from fp8train.data.piece import Message
-from fp8train.data.prompts import read_prompts
-from fp8train.data.reader import Reader
+from fp8train.data.readers.piece import Message
+from fp8train.data.readers.prompts import read_prompts
+from fp8train.data.readers.reader import Reader
 from fp8train.data.rows import best_fit
 from fp8train.data.tokenizer import ByteTokenizer
 from fp8train.errors import UsageError
@@ -75,7 +75,7 @@ FORMS = {
 
 
 def read(path, **options):
-    return [piece.messages for piece in Reader(Source(str(path), **options)).pieces()]
+    return [piece.messages for piece in Reader(DataSource(str(path), **options)).pieces()]
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8train.config.schema import DataConfig, WeightedSource
-from fp8train.data import cache, decoding, plain_text
+from fp8train.data import cache
 from fp8train.data.corpus import Corpus
-from fp8train.data.reader import Reader
+from fp8train.data.readers import decoding, plain_text
+from fp8train.data.readers.reader import Reader
 from fp8train.data.shuffle import shuffled
 from fp8train.data.tokenizer import load_tokenizer
 from tests.helpers import prose

@@ -11,9 +11,9 @@ import datasets
 import pyarrow
 import pytest
 
-from fp8train.config.schema import Source
-from fp8train.data import decoding
-from fp8train.data.reader import Reader
+from fp8train.config.schema import DataSource
+from fp8train.data.readers import decoding
+from fp8train.data.readers.reader import Reader
 from fp8train.errors import UsageError
 
 TEXTS = ['Café, "naïve"; déjà vu', "two\nlines\tand a tab", "  indented | piped", "42"]
@@ -40,7 +40,9 @@ def read(request, tmp_path, monkeypatch):
 
     def read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [piece.text for piece in Reader(Source(str(tmp_path / name), **options)).pieces()]
+        return [
+            piece.text for piece in Reader(DataSource(str(tmp_path / name), **options)).pieces()
+        ]
 
     return read
 
@@ -137,7 +139,7 @@ def test_a_broken_or_ambiguous_file_is_named_with_the_cause(read, name):
 
 
 def documents(path, **options):
-    return [piece.text for piece in Reader(Source(str(path), **options)).pieces()]
+    return [piece.text for piece in Reader(DataSource(str(path), **options)).pieces()]
 
 
 def test_folders_and_globs_read_data_in_order_and_nothing_else(tmp_path, notices):

@@ -8,7 +8,7 @@ from fp8train.config.schema import DataConfig
 from fp8train.inference import score
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source
-from fp8train.precision.lowering import Lowering
+from fp8train.kernels.lowering import Lowering
 from tests.helpers import SMALL, prose, read_summary, run_command
 from tests.pretrained import as_json, write_model
 

@@ -9,16 +9,16 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from fp8train.analysis.hlo import instructions
-from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.compose import load_config
 from fp8train.kernels import cast, norm, rope, swiglu
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2
-from fp8train.precision.lowering import Lowering
+from fp8train.parallel.compiler import compiler_options
 from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.recipes.delayed import DelayedScaling
-from fp8train.sharding.compiler import compiler_options
+from fp8train.tools.verify.hlo import instructions
+from fp8train.tools.verify.target import compile_only_mesh
 from tests import reference
 
 SCALE = np.float32(200)
@@ -51,8 +51,8 @@ def unrotated(dq, dk, dv, cos, sin):
     half = cos.shape[1]
     dq, dk, dv = (x.reshape(len(x), dk.shape[1] // half // 2, -1, 2, half) for x in (dq, dk, dv))
     both = np.concatenate([dq, dk], 2)
-    turned = (both[..., 0, :] + 1j * both[..., 1, :]) * (cos - 1j * sin)[:, None, None]
-    return np.concatenate([np.stack([turned.real, turned.imag], 3), dv], 2).reshape(len(dq), -1)
+    rotated = (both[..., 0, :] + 1j * both[..., 1, :]) * (cos - 1j * sin)[:, None, None]
+    return np.concatenate([np.stack([rotated.real, rotated.imag], 3), dv], 2).reshape(len(dq), -1)
 
 
 def ropes_arrays(x, y, half):

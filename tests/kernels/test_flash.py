@@ -7,10 +7,10 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from fp8train.analysis.hlo import instructions
-from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.compose import load_config
 from fp8train.kernels import flash
+from fp8train.tools.verify.hlo import instructions
+from fp8train.tools.verify.target import compile_only_mesh
 
 
 def in_float64(q, k, v, g, reach):

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType
 
 import fp8train
-from fp8train.sharding.devices import local_mesh
+from fp8train.parallel.devices import local_mesh
 
 pallas = functools.partial(fp8train.rms_norm, kernel="pallas")
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fp8train.kernels import attention_forms as flash
 from fp8train.kernels import gemm, norm
 from fp8train.kernels.choice import Call
 from fp8train.kernels.proof import faults
-from fp8train.models import flash
 from tests.helpers import SMALL, curve
 
 X, GAIN = jax.ShapeDtypeStruct((4096, 128), "bfloat16"), jax.ShapeDtypeStruct((128,), "float32")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fp8train.data import flags
-from fp8train.models import attention
+from fp8train.kernels import attention
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import summarize
-from fp8train.precision.lowering import Lowering
 from fp8train.training.gradients import gradients
 from tests.helpers import small_program
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from fp8train.config.compose import load_config
-from fp8train.models.portable import from_portable, to_portable
-from fp8train.sharding.devices import local_mesh
+from fp8train.models.stored import from_portable, to_portable
+from fp8train.parallel.devices import local_mesh
 from fp8train.training.describe import parameter_count
 from fp8train.training.step import Program
 from tests.helpers import small_program, train_steps

@@ -6,19 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8train.analysis.roofline.account import account
-from fp8train.analysis.roofline.fusion import Kernel, Schedule
-from fp8train.analysis.roofline.graph import Node, Value
-from fp8train.analysis.roofline.placement import Transfer
 from fp8train.config.compose import load_config
-from fp8train.plan.memory import memory_of
-from fp8train.plan.rates import LAUNCH_SECONDS, Rates
-from fp8train.plan.request import read_request
-from fp8train.plan.space import Candidate
-from fp8train.plan.timing import overlapped, timing_of
-from fp8train.plan.tracing import Sketches, trace
-from fp8train.training.paper import model_flops
-from fp8train.training.verify import verify
+from fp8train.roofline.account import account
+from fp8train.roofline.fusion import Fusion, Schedule
+from fp8train.roofline.graph import Node, Value
+from fp8train.roofline.placement import Transfer
+from fp8train.tools.plan.memory import memory_of
+from fp8train.tools.plan.rates import LAUNCH_SECONDS, Rates
+from fp8train.tools.plan.request import read_request
+from fp8train.tools.plan.space import Candidate
+from fp8train.tools.plan.timing import overlapped, timing_of
+from fp8train.tools.plan.tracing import Sketches, trace
+from fp8train.tools.verify.report import verify
+from fp8train.training.abstract import model_flops
 from tests.helpers import small_config
 
 H100 = load_config().hardware
@@ -139,7 +139,7 @@ def test_links_within_a_node_and_between_nodes(kind, axes, mesh, seconds):
 def schedule(needs):
     results = [Value((), None, []) for _ in needs]
     kernels = [
-        Kernel(Node("any", [], []), [], {results[at]: 1 for at in earlier}, {result: 1}, [])
+        Fusion(Node("any", [], []), [], {results[at]: 1 for at in earlier}, {result: 1}, [])
         for earlier, result in zip(needs, results, strict=True)
     ]
     return Schedule([], kernels, [])

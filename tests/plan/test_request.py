@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8train.plan.request import read_request
+from fp8train.tools.plan.request import read_request
 
 
 def searched(*overrides, devices=8, config_dir=None):

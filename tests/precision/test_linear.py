@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import fp8train
-from fp8train.precision.lowering import Lowering
+from fp8train.kernels.lowering import Lowering
 from tests import reference
 from tests.helpers import ROOT
 

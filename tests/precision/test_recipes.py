@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8train
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics import diagnosis
 from fp8train.numerics.formats import E4M3
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import Role, build_recipe
 from tests import reference
 from tests.precision.test_linear import three_matmuls
@@ -44,7 +44,9 @@ def operand_of(name, role, lowering):
 
     def both_ways(x):
         operand = recipe.operand(x, role, {}, x.ndim - 1, lowering=lowering, probing=False)[0]
-        return [(w.values, w.each_unscale()) for w in (operand.over_columns(), operand.over_rows())]
+        return [
+            (w.values, w.each_scale_inv()) for w in (operand.over_columns(), operand.over_rows())
+        ]
 
     return jax.jit(both_ways, compiler_options={"xla_backend_optimization_level": 3})
 
@@ -63,7 +65,7 @@ def operand_of(name, role, lowering):
 def test_values_and_scales_are_bit_equal_to_numpy(name, role, lowering, shape, seed, exponent):
     x = wild(np.random.default_rng(seed), (np.prod(shape[:-1]), shape[-1]))
     x *= np.float32(2.0**exponent)
-    for over_rows, (values, unscale) in enumerate(
+    for over_rows, (values, scale_inv) in enumerate(
         operand_of(name, role, lowering)(x.reshape(shape))
     ):
         scales, dtype = scales_for(name, role, x, over_rows=over_rows)
@@ -71,7 +73,7 @@ def test_values_and_scales_are_bit_equal_to_numpy(name, role, lowering, shape, s
         assert np.asarray(values).tobytes() == want.tobytes()
         # XLA may turn the reciprocal of a quotient around. For a power of two that is exact.
         within = 2e-7 * (name == "current")
-        np.testing.assert_allclose(np.ravel(unscale), np.ravel(1 / scales), rtol=within)
+        np.testing.assert_allclose(np.ravel(scale_inv), np.ravel(1 / scales), rtol=within)
 
 
 @pytest.mark.parametrize("name", NAMES)

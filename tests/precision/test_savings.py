@@ -5,11 +5,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fp8train.compare.suspects import remedy
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
 from fp8train.models import loss
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipes.wide import Wide
+from fp8train.tools.compare.suspects import remedy
 from tests import reference
 from tests.helpers import small_program
 from tests.training.test_lean_step import results

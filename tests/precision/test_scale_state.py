@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import fp8train
 from fp8train.numerics.observation import summarize
-from fp8train.sharding.devices import local_mesh
+from fp8train.parallel.devices import local_mesh
 from tests import reference
 
 WEIGHT = 0.5

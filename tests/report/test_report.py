@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from fp8train.report import findings
-from fp8train.report.runs import Run
-from fp8train.telemetry import events
-from fp8train.telemetry.board import Board
-from fp8train.telemetry.journal import Entry, Journal
-from fp8train.telemetry.metrics import MetricsFile
-from fp8train.telemetry.tensors import Tensor
-from fp8train.training.folder import RunFolder
+from fp8train.runs.folder import RunFolder
+from fp8train.runs.journal import Entry, Journal
+from fp8train.tools.report import events, findings
+from fp8train.tools.report.runs import Run
+from fp8train.tracking.tensors import Tensor
+from fp8train.tracking.trackers.jsonl import MetricsFile
+from fp8train.tracking.trackers.tensorboard import Board
 from tests.helpers import ROOT, small_config
 
 HOSTILE = "<img src=x onerror=alert(1)> $x^$ {{7*7}} \"é'"

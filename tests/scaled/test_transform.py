@@ -6,8 +6,8 @@ from jax import lax
 
 import fp8train
 from fp8train import ScaledArray, as_array, as_scaled, scalify
+from fp8train.parallel.devices import local_mesh
 from fp8train.scaled.interpreter import RULES
-from fp8train.sharding.devices import local_mesh
 from tests import reference
 
 TINY = 2.0**-30

@@ -11,9 +11,9 @@ import yaml
 from fp8train.config.compose import load_config
 from fp8train.config.stored import config_today, identity_today
 from fp8train.data.fork import Fork
-from fp8train.training.checkpoint.manifest import Progress, read_manifest, read_progress
-from fp8train.training.checkpoint.restore import same_recipe
-from fp8train.training.length import last_step
+from fp8train.runs.checkpoint.manifest import Progress, read_manifest, read_progress
+from fp8train.runs.checkpoint.restore import same_recipe
+from fp8train.runs.length import last_step
 from tests.helpers import read_summary, snapshot
 
 

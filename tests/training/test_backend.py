@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fp8train.analysis.paper import PaperDevice
+from fp8train.parallel.abstract import AbstractDevice
+from fp8train.precision.backend import Backend
 from fp8train.precision.recipe import build_recipe
-from fp8train.training.backend import Backend
 from tests.helpers import small_config, small_program, train_steps
 
 CUDNN, PALLAS = "attention in cuDNN", "attention in Pallas"
@@ -33,7 +33,7 @@ MASKED = "attention in cuDNN, with a length x length mask"
 def test_a_card_of_any_name_gets_what_it_can_run(
     capability, settings, kernels, form, unroll, notice
 ):
-    config, device = small_config(*settings.split()), PaperDevice("a new card", capability)
+    config, device = small_config(*settings.split()), AbstractDevice("a new card", capability)
     recipe = build_recipe(config.precision)
     backend = Backend.choose(config, recipe, device, 8)
     assert str(backend.kernels) == kernels

@@ -8,8 +8,8 @@ import pytest
 from fp8train.config.schema import DataConfig, WeightedSource
 from fp8train.data.corpus import Corpus
 from fp8train.data.tokenizer import load_tokenizer
-from fp8train.training.branch import branched
-from fp8train.training.checkpoint.manifest import Manifest, Progress, read_manifest, read_progress
+from fp8train.runs.branch import branched
+from fp8train.runs.checkpoint.manifest import Manifest, Progress, read_manifest, read_progress
 from tests.helpers import curve, prose, read_summary, snapshot
 
 

@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.checkpoint.checksum import checksum
-from fp8train.training.checkpoint.inventory import find_damage, write_inventory
+from fp8train.parallel.devices import local_mesh
+from fp8train.runs.checkpoint.checksum import checksum
+from fp8train.runs.checkpoint.inventory import find_damage, write_inventory
 from tests.helpers import ROOT, snapshot
 
 X = np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)

@@ -4,15 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from fp8train.analysis.target import compile_only_mesh
 from fp8train.config.compose import load_config
 from fp8train.config.memory import memory_share, reserve_memory
 from fp8train.errors import UsageError
-from fp8train.sharding.placement import shard_bytes
-from fp8train.training.checkpoint import files
-from fp8train.training.checkpoint.items import Survey, pack, slots
-from fp8train.training.checkpoint.offload import Offload
-from fp8train.training.footprint import load_bytes, save_bytes
+from fp8train.parallel.placement import shard_bytes
+from fp8train.runs.checkpoint import files
+from fp8train.runs.checkpoint.items import Survey, pack, slots
+from fp8train.runs.checkpoint.offload import Offload
+from fp8train.tools.verify.footprint import load_bytes, save_bytes
+from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.training.step import Program
 from tests.helpers import small_program, through_the_host
 

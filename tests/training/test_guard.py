@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from benchmarks.outlier import plant
-from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.runs.checkpoint.store import list_checkpoints
 from fp8train.training.guard import watch
 from tests.helpers import SMALL, curve, read_metrics, read_summary, run_command, scalars
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import fp8train
-from fp8train.kernels import tiles
-from fp8train.models import attention, loss
+from fp8train.kernels import attention, tiles
+from fp8train.models import loss
 from fp8train.precision.recipe import Role
 from fp8train.training.gradients import gradients
 from tests.helpers import batch_for, equations, small_program, started

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fp8train.training.checkpoint import files, paths
-from fp8train.training.checkpoint.store import list_checkpoints
+from fp8train.runs.checkpoint import files, paths
+from fp8train.runs.checkpoint.store import list_checkpoints
 from tests.helpers import curve, snapshot
 
 WORKING = """a{b,c} * ? #1 50%41 "it's" café ] [ $x:|"""

@@ -1,7 +1,7 @@
 import pytest
 
-from fp8train.training.folder import job_run_dir
-from fp8train.training.preflight import most_checkpoints
+from fp8train.runs.folder import job_run_dir
+from fp8train.runs.preflight import most_checkpoints
 from tests.helpers import small_config
 
 

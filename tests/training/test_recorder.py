@@ -3,7 +3,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from fp8train.training.checkpoint.manifest import Progress
+from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.training.recorder import Recorder
 from fp8train.training.step import Metrics
 from tests.helpers import read_metrics, scalars, small_config

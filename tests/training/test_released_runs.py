@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.checkpoint.items import Survey, stored_shapes
-from fp8train.training.checkpoint.manifest import read_manifest
-from fp8train.training.checkpoint.restore import load
+from fp8train.parallel.devices import local_mesh
+from fp8train.runs.checkpoint.items import Survey, stored_shapes
+from fp8train.runs.checkpoint.manifest import read_manifest
+from fp8train.runs.checkpoint.restore import load
 from fp8train.training.step import Program
 from tests.helpers import ROOT, curve, read_metrics, read_summary, snapshot
 

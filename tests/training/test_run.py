@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 from fp8train.config.compose import load_config
-from fp8train.sharding.devices import local_mesh
-from fp8train.training.checkpoint import manifest
-from fp8train.training.checkpoint.items import Survey, stored_shapes
-from fp8train.training.checkpoint.restore import load
-from fp8train.training.folder import claim
+from fp8train.parallel.devices import local_mesh
+from fp8train.runs.checkpoint import manifest
+from fp8train.runs.checkpoint.items import Survey, stored_shapes
+from fp8train.runs.checkpoint.restore import load
+from fp8train.runs.folder import claim
 from fp8train.training.step import Program
 from tests.helpers import (
     ROOT,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fp8train
-from fp8train.training.checkpoint.manifest import read_manifest
+from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.training.gradients import gradients
 from tests.helpers import (
     SMALL,

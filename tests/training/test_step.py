@@ -5,8 +5,8 @@ import optax
 import pytest
 
 from fp8train.config.schema import OptimizerConfig
-from fp8train.training.optimizer import apply_gradients, direction, learning_rate
-from fp8train.training.state import is_calibrated
+from fp8train.optim.optimizer import apply_gradients, direction, learning_rate
+from fp8train.runs.state import is_calibrated
 from tests import reference
 from tests.helpers import batch_for, small_program, started, train_steps
 

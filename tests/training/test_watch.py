@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fp8train.config.schema import GuardConfig
-from fp8train.telemetry.tensors import Tensor
+from fp8train.tracking.tensors import Tensor
 from fp8train.training.guard.watch import Trend, Watch
 
 TENSORS = [Tensor("mlp.down", role, layer) for layer in range(3) for role in ("input", "gradient")]

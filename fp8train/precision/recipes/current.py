@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of, measure
 from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import Margin, Operand, Recipe, Role, ScaleState
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.config.parse import Range
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import FORMATS, Margin, Operand, Recipe, Role, ScaleState
 
 

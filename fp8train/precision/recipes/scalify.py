@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
+from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import Summary, measure
-from fp8train.precision.lowering import Lowering
 from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState, WideType
 from fp8train.scaled.array import ScaledArray
 from fp8train.scaled.exponents import Rounding

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax
 
-from fp8train.precision.lowering import Lowering
+from fp8train.kernels.lowering import Lowering
 from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import jax
 
-from fp8train.analysis.memory import peak_bytes
-from fp8train.cluster.group import current_group
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
-from fp8train.sharding.placement import shard_bytes
+from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.memory import peak_bytes
+from fp8train.parallel.placement import shard_bytes
+from fp8train.runs.checkpoint.restore import load
+from fp8train.runs.checkpoint.store import agreed_checkpoints
+from fp8train.runs.origin import Beginning
 from fp8train.training.batches import batches
-from fp8train.training.checkpoint.restore import load
-from fp8train.training.checkpoint.store import agreed_checkpoints
 from fp8train.training.guard.watch import Trend, Watch
-from fp8train.training.origin import Beginning
 from fp8train.training.step import Program
 
 

@@ -11,13 +11,13 @@ from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
 from fp8train.data.images import Images
 from fp8train.errors import Diverged
-from fp8train.telemetry.journal import Action, Entry, Journal
-from fp8train.telemetry.tensors import Rule, as_override, listed, widening
-from fp8train.training.checkpoint.store import agreed_checkpoints, discard_after
+from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after
+from fp8train.runs.journal import Action, Entry, Journal
+from fp8train.tracking.statistics import health, tensors
+from fp8train.tracking.tensors import Rule, as_override, listed, widening
 from fp8train.training.guard.control import Control
 from fp8train.training.guard.watch import Trend, Trouble, Watch
 from fp8train.training.step import Metrics, Program, Window
-from fp8train.training.tensors import health, tensors
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from fp8train.config.schema import GuardConfig
-from fp8train.telemetry.tensors import CAUSES, Suspect, Tensor
+from fp8train.tracking.tensors import CAUSES, Suspect, Tensor
 
 SPIKE_STEPS = 5
 NOT_FINITE_STEPS = 3

@@ -1,1 +1,0 @@
-"""Compiling for a GPU without one, and reading the result."""

@@ -1,1 +1,0 @@
-"""Decoding: the KV cache, the slot engine, and sampling."""

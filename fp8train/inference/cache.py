@@ -1,0 +1,81 @@
+"""One layer's keys and values, wide or in FP8, and attention over them."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
+
+from fp8train.inference.ring import CPU_HOLDERS, FP8
+from fp8train.kernels.attention import Keys, Queries
+from fp8train.kernels.lowering import Lowering
+from fp8train.numerics.formats import E4M3
+from fp8train.numerics.quantize import quantize, scale_for
+from fp8train.parallel.layout import Axes
+
+AXES: Axes = ("batch", "heads", None, None)
+_FROM_BITS = {bits: dtype for dtype, bits in CPU_HOLDERS.items()}
+
+
+class Stored(NamedTuple):
+    """In FP8, each head of each token has a scale of its own, so no slot affects another."""
+
+    data: Shaped[Array, "batch heads seq dim"]
+    scale_inv: Float[Array, "batch heads seq 1"] | None
+
+    @classmethod
+    def of(cls, x: Keys, dtype: np.dtype, lowering: Lowering) -> "Stored":
+        x, scale_inv = jnp.swapaxes(x, 1, 2), None
+        if dtype == FP8:
+            amax = jnp.abs(x.astype(jnp.float32)).max(axis=-1, keepdims=True)
+            scale = scale_for(amax, E4M3.largest, margin=0)
+            x, scale_inv = quantize(x, scale, E4M3), 1 / scale
+        holder = CPU_HOLDERS.get(dtype, dtype) if lowering is Lowering.CPU else dtype
+        return cls(x.astype(dtype).view(holder), scale_inv)
+
+    def numbers(self) -> Float[Array, "batch heads seq dim"]:
+        return self.data.view(_FROM_BITS.get(self.data.dtype, self.data.dtype))
+
+    def unscaled(self, per_token: Float[Array, "batch heads group seq"]) -> Array:
+        """A token's scale factors out of both dots, so the data goes into them as it is."""
+        return (
+            per_token if self.scale_inv is None else per_token * jnp.swapaxes(self.scale_inv, 2, 3)
+        )
+
+
+class LayerCache(NamedTuple):
+    keys: Stored
+    values: Stored
+
+    @classmethod
+    def of(cls, k: Keys, v: Keys, dtype: np.dtype, lowering: Lowering) -> "LayerCache":
+        return cls(Stored.of(k, dtype, lowering), Stored.of(v, dtype, lowering))
+
+    def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
+        """For one query a slot. The softmax is in float32."""
+        keys, values = self.keys.numbers(), self.values.numbers()
+        # A GEMM would first store a wide copy of an FP8 cache. A sum widens it as it reads.
+        by_sums = keys.dtype == FP8 and lowering is not Lowering.CPU
+        dtype = jnp.float32 if by_sums else lowering.operand(q).dtype
+        queries, keys, values = (x.astype(dtype) for x in (q[:, 0], keys, values))
+        dot = functools.partial(
+            jnp.einsum,
+            precision="highest" if q.dtype == jnp.float32 else None,
+            preferred_element_type=jnp.float32,
+        )
+
+        if by_sums:
+            scores = (queries[:, :, :, None] * keys[:, :, None]).sum(axis=-1)
+        else:
+            scores = dot("bhgd,bhkd->bhgk", queries, keys)
+        scores = self.keys.unscaled(scores) * q.shape[-1] ** -0.5
+        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+        weights = self.values.unscaled(weights).astype(dtype)
+        if by_sums:  # One for each query of a group: for a single sum, XLA transposes the cache.
+            each = jnp.unstack(weights, axis=2)
+            mixed = jnp.stack([(w[..., None] * values).sum(axis=2) for w in each], axis=2)
+        else:
+            mixed = dot("bhgk,bhkd->bhgd", weights, values)
+        return mixed[:, None].astype(q.dtype)

@@ -1,0 +1,66 @@
+"""Runs requests through an engine. A finished slot takes the next while the others go on."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+from fp8train.errors import Failure
+from fp8train.inference.decoder import Weights
+from fp8train.inference.engine import FREE, IDLE, Engine, Feed, bucket
+
+
+@dataclass
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int
+    stops: Callable[[list[int]], bool] = lambda tokens: False
+    forced: Sequence[int] = ()  # the tokens to score, in place of those that the model would choose
+    tokens: list[int] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    done: bool = False
+
+
+def decode(engine: Engine, weights: Weights, requests: Sequence[Request]) -> Iterator[None]:
+    """Fills in the requests, and yields after each step. Each draws from its own random stream."""
+    waiting = collections.deque(enumerate(requests))
+    running: dict[int, Request] = {}
+    state, feed = engine.new_state(), Feed.idle(engine.slots)
+    while waiting or running:
+        for slot in range(engine.slots):
+            if waiting and slot not in running:
+                feed.streams[slot], request = waiting.popleft()
+                state = engine.admit(weights, state, request.prompt, slot)
+                feed.tokens[slot], feed.positions[slot] = (
+                    request.prompt[-1],
+                    len(request.prompt) - 1,
+                )
+                running[slot] = request
+        for slot, request in running.items():
+            feed.forced[slot] = request.forced[len(request.tokens)] if request.forced else FREE
+
+        state, results = engine.generate(weights, state, feed)
+        tokens, losses = (x.tolist() for x in jax.device_get(results))
+        for slot, request in list(running.items()):
+            # No mask hides a NaN in the cache from the slot's next request, so none may stay.
+            if not math.isfinite(losses[slot]):
+                raise Failure("the model's logits are not finite. Check its weights.")
+            request.tokens.append(tokens[slot])
+            request.losses.append(losses[slot])
+            request.done = len(request.tokens) == request.max_tokens or request.stops(
+                request.tokens
+            )
+            feed.tokens[slot] = tokens[slot]
+            feed.positions[slot] = IDLE if request.done else feed.positions[slot] + 1
+            if request.done:
+                del running[slot]
+        yield
+
+
+def compile_for(engine: Engine, weights: Weights, requests: Sequence[Request]) -> None:
+    """Run one token for each bucket that the requests need, so that `decode` compiles nothing."""
+    samples = {bucket(len(r.prompt) - 1): r.prompt for r in requests if len(r.prompt) > 1}
+    for _ in decode(engine, weights, [Request(p, 1) for p in samples.values() or [[0]]]):
+        pass

@@ -1,0 +1,71 @@
+"""A request in words: its prompt's tokens, its text so far, and where that stops."""
+
+from collections.abc import Collection, Sequence
+
+from fp8train.config.model import ModelConfig
+from fp8train.data.chat.template import ChatTemplate
+from fp8train.data.tokenizer import Tokenizer
+from fp8train.errors import UsageError
+from fp8train.inference.scheduler import Request
+
+_CAPACITY_STEP = 64  # Near lengths share a compiled program.
+_LEAD_TOKENS = 8
+
+
+def prompt_ids(
+    prompt: str, tokenizer: Tokenizer, template: ChatTemplate | None, context: int, called: str
+) -> list[int]:
+    """An empty prompt starts a new document."""
+    ids = template.prompt(prompt) if template else tokenizer.start + tokenizer.ids(prompt)
+    ids = ids or tokenizer.end
+    if not ids:
+        raise UsageError(f"{called} has no tokens. Give some text.")
+    if len(ids) > context:
+        raise UsageError(
+            f"{called} is {len(ids):,} tokens long, and the model's context is {context:,}. "
+            "Shorten it."
+        )
+    return ids
+
+
+def capacity_for(model: ModelConfig, context: int, longest: int) -> int:
+    """The smallest ring that forgets nothing which a text of `longest` tokens attends to."""
+    return max(model.reaches(min(longest + -longest % _CAPACITY_STEP, context))) + 1
+
+
+class Completion:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        max_tokens: int,
+        stop_ids: Collection[int],
+        stop_texts: Sequence[str] = (),
+    ) -> None:
+        self._tokenizer, self._stop_ids, self._stop_texts = tokenizer, stop_ids, stop_texts
+        self.request = Request(prompt, max_tokens, lambda tokens: self.stopped)
+        # A token's text may depend on what precedes it: many tokenizers drop a leading space.
+        self._lead = [] if prompt[-1] in tokenizer.special.values() else prompt[-_LEAD_TOKENS:]
+        self._skipped = len(tokenizer.decode(self._lead))
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it reached a stop token or a stop text."""
+        tokens = self.request.tokens
+        if tokens and tokens[-1] in self._stop_ids:
+            return True
+        return bool(self._stop_texts) and any(map(self._decoded().__contains__, self._stop_texts))
+
+    @property
+    def text(self) -> str:
+        """With no stop token or stop text. It only ever grows, so it can be streamed."""
+        text = self._decoded()
+        if not self.request.done:  # A character, or a stop text, may be under way.
+            held = max(map(len, self._stop_texts), default=0)
+            text = text.rstrip("\ufffd")
+            return text[: max(len(text) - held, 0)]
+        return text[: min((text.index(s) for s in self._stop_texts if s in text), default=None)]
+
+    def _decoded(self) -> str:
+        tokens = [token for token in self.request.tokens if token not in self._stop_ids]
+        return self._tokenizer.decode(self._lead + tokens)[self._skipped :]

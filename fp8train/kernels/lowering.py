@@ -1,0 +1,34 @@
+"""One arithmetic, lowered to suit the device that a program is compiled for."""
+
+import enum
+from typing import Any
+
+import jax
+
+from fp8train.parallel.devices import has_fp8_units
+
+
+class Lowering(enum.Enum):
+    """Its value is the type that holds FP8 values. The values themselves are always the same."""
+
+    NATIVE = None  # real float8 arrays, for tensor cores that take them
+    BFLOAT16 = "bfloat16"  # an accelerator with no FP8 units
+    # Every dot takes float32. On most CPUs nothing is faster, and XLA has no kernel at all for
+    # small bfloat16 dots with a float32 result.
+    CPU = "float32"
+    # A decoder's few rows wait for the weights' bytes, and its dots are large: bfloat16 pays there.
+    CPU_NARROW = jax.numpy.bfloat16
+
+    @classmethod
+    def for_device(cls, device: Any) -> "Lowering":
+        if device.platform == "cpu":
+            return cls.CPU
+        return cls.NATIVE if has_fp8_units(device) else cls.BFLOAT16
+
+    def result(self, dtype: Any) -> Any:
+        """The type to ask of a dot whose result is wanted in `dtype`."""
+        return "float32" if self in (Lowering.CPU, Lowering.CPU_NARROW) else dtype
+
+    def operand(self, x: jax.Array) -> jax.Array:
+        """`x` in the type that this device's dots take."""
+        return x.astype("float32") if self is Lowering.CPU else x

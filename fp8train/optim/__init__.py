@@ -1,0 +1,1 @@
+"""Optimizers, as Optax transformations, and the schedules of the learning rate."""

@@ -1,0 +1,1 @@
+"""Devices, the mesh, axis rules, compiler options, and the processes of a cluster."""

@@ -1,0 +1,114 @@
+"""Maps the logical axes that a model names onto the mesh."""
+
+import contextlib
+import contextvars
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fp8train.config.schema import Rules
+from fp8train.errors import UsageError
+from fp8train.parallel.compiler import Kind, compiler_options
+
+log = logging.getLogger(__name__)
+
+Axes = tuple[str | None, ...]
+"""An array's logical axes, by their names in `Rules`. None is never split."""
+
+_active: contextvars.ContextVar["Layout | None"] = contextvars.ContextVar("layout", default=None)
+
+
+class Layout:
+    """A mesh, and the rules that place arrays on it."""
+
+    sketches = False  # whether one trace stands for any number of rows, as in the planner's search
+
+    def __init__(self, mesh: Mesh, rules: Rules) -> None:
+        self.mesh = mesh
+        self.rules = rules
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self._noticed: set[tuple[str, int]] = set()
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.mesh.axis_sizes))
+
+    def sharding(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
+        """`axes` name the last dimensions of `shape`, so stacked layers need no name."""
+        self._check_distinct(axes)
+        padded = (None,) * (len(shape) - len(axes)) + axes
+        spec = [self._split(a, size) if a else None for a, size in zip(padded, shape, strict=True)]
+        return NamedSharding(self.mesh, PartitionSpec(*spec))
+
+    def check_batch(self, batch_size: int, accumulate: int) -> None:
+        """Refuse a batch whose microbatches do not split over the first of its mesh axes."""
+        for axis in self.rules.batch[:1]:
+            unit = self.mesh.shape[axis] * accumulate
+            if batch_size % unit:
+                below = batch_size // unit * unit
+                split = f" in accumulate={accumulate} microbatches" if accumulate > 1 else ""
+                raise UsageError(
+                    f"batch_size={batch_size}{split} does not split over the "
+                    f'{self.mesh.shape[axis]} devices of mesh axis "{axis}" (mesh={self}). '
+                    f"Use {f'{below} or ' if below else ''}{below + unit}."
+                )
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this the layout of every `constrain` that is traced inside."""
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    def jit(self, function: Callable[..., Any], kind: Kind | None = None, **options: Any) -> Any:
+        """`jax.jit` under this layout, with the compiler options of its devices."""
+        chosen = compiler_options(self.mesh.devices.flat[0].platform, kind)
+        return jax.jit(self.active()(function), compiler_options=chosen, **options)
+
+    def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
+        """As many of the axis's mesh axes as divide `size`."""
+        wanted = tuple(name for name in getattr(self.rules, axis) if self.mesh.shape[name] > 1)
+        used = wanted
+        while size % math.prod(self.mesh.shape[name] for name in used):
+            used = used[:-1]
+        if used != wanted and (axis, size) not in self._noticed:
+            self._noticed.add((axis, size))
+            log.warning(
+                f'the "{axis}" axis, of size {size}, does not split evenly on mesh={self}, '
+                f'so it is replicated over mesh axis "{wanted[len(used)]}".'
+            )
+        return used or None
+
+    def _check_distinct(self, axes: Axes) -> None:
+        owners: dict[str, str] = {}
+        for axis in filter(None, axes):
+            for name in getattr(self.rules, axis):
+                if name in owners:
+                    raise UsageError(
+                        f'rules.{owners[name]} and rules.{axis} both use mesh axis "{name}", '
+                        "but they are axes of one array. Move one, or set it to []."
+                    )
+                owners[name] = axis
+
+
+def active_layout() -> Layout | None:
+    return _active.get()
+
+
+def shard_count(axis: str, size: int) -> int:
+    """Into how many parts the active layout splits a logical axis of this size."""
+    layout = _active.get()
+    return size // layout.sharding((axis,), (size,)).shard_shape((size,))[0] if layout else 1
+
+
+def constrain(x: jax.Array, axes: Axes | None) -> jax.Array:
+    """Pin the sharding of `x`. With no active layout, or no axes, the compiler chooses."""
+    layout = _active.get()
+    if layout is None or axes is None:
+        return x
+    return jax.lax.with_sharding_constraint(x, layout.sharding(axes, x.shape))

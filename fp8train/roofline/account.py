@@ -1,0 +1,86 @@
+"""Adds up one device's kernels."""
+
+import collections
+import dataclasses
+
+from fp8train.roofline.cost import Cost
+from fp8train.roofline.fusion import Fusion, Schedule, traffic_of
+from fp8train.roofline.graph import Node
+from fp8train.roofline.liveness import Homes, homes_of, is_free, occupancy
+from fp8train.roofline.lowering import Lowered
+from fp8train.roofline.placement import Placement
+from fp8train.roofline.reading import scope_of
+
+
+def account(lowered: Lowered, placement: Placement) -> Cost:
+    resident = sum(map(placement.bytes, lowered.resident))
+    scopes = _by_scope(lowered.schedule, placement, lowered.homes, resident)
+    total = sum(scopes.values(), Cost(peak_hbm_bytes=resident))
+    return dataclasses.replace(total, scopes=scopes)
+
+
+def node_cost(node: Node, placement: Placement) -> Cost:
+    """What does not depend on fusion. A loop's or a branch's body is not in it."""
+    if node.bodies or node.name == "barrier":
+        unstated = node.name == "loop" and node.params["trips"] is None
+        return Cost(uncosted=frozenset(["while"] * unstated))
+    tables: dict[str, dict[str, float]] = collections.defaultdict(
+        lambda: collections.defaultdict(int)
+    )
+    share = placement.share(node.split)
+    for work in filter(lambda work: work.flops, node.work):
+        tables["flops_by_dtype"][work.dtype] += work.flops * share
+        if work.unit != "vector":
+            tables["matmul_flops"][work.dtype] += work.flops * share
+    for transfer in placement.transfers(node):
+        tables["collective_bytes"][transfer.kind] += transfer.payload
+        for axis, sent, hops in placement.sends(transfer):
+            tables["interconnect_bytes"][axis] += sent
+            tables["interconnect_hops"][axis] += hops
+    parts = zip((*node.inputs, *node.outputs), sum(traffic_of(node), []), strict=True)  # noqa: RUF017
+    moved = _stated_bytes(node, placement) or sum(placement.bytes(x) * part for x, part in parts)
+    return Cost(
+        flops=sum(work.flops for work in node.work) * share,
+        unfused_hbm_bytes=moved,
+        uncosted=frozenset().union(*(work.uncosted for work in node.work)),
+        **{name: dict(table) for name, table in tables.items()},  # type: ignore[arg-type]
+    )
+
+
+def kernel_bytes(kernel: Fusion, placement: Placement) -> float:
+    """What a kernel with no bodies reads and writes."""
+    arrays = (*kernel.reads.items(), *kernel.writes.items())
+    stated = _stated_bytes(kernel.root, placement)
+    return stated or sum(placement.bytes(value) * part for value, part in arrays)
+
+
+def _stated_bytes(node: Node, placement: Placement) -> float:
+    return sum(work.hbm_bytes or 0 for work in node.work) * placement.share(node.split)
+
+
+def _by_scope(
+    schedule: Schedule, placement: Placement, homes: Homes, base: float
+) -> dict[str, Cost]:
+    """`base` is the memory that the callers hold meanwhile."""
+    scopes: dict[str, Cost] = collections.defaultdict(Cost)
+    for kernel, used, _ in occupancy(schedule, placement, homes):
+        if is_free(kernel, placement):
+            continue
+        for node in kernel.nodes:
+            scopes[scope_of(node.stack)] += node_cost(node, placement)
+        own = Cost(hbm_bytes=0 if kernel.bodies else kernel_bytes(kernel, placement))
+        scopes[scope_of(kernel.root.stack)] += dataclasses.replace(own, peak_hbm_bytes=base + used)
+        if not kernel.bodies:
+            continue
+        branches = [
+            _by_scope(x, placement, homes_of(kernel, x), base + used) for x in kernel.bodies
+        ]
+        totals = [sum(branch.values(), Cost()) for branch in branches]
+        dearest = max(range(len(totals)), key=lambda at: (totals[at].flops, totals[at].hbm_bytes))
+        runs = placement.trips(kernel.root) if kernel.root.name == "loop" else 1
+        for scope, cost in branches[dearest].items():
+            scopes[scope] += cost * runs
+        for other in totals[:dearest] + totals[dearest + 1 :]:  # It may run, and must fit if so.
+            unseen = Cost(peak_hbm_bytes=other.peak_hbm_bytes, uncosted=other.uncosted)
+            scopes[scope_of(kernel.root.stack)] += unseen
+    return dict(scopes)

@@ -1,0 +1,77 @@
+"""From a traced function to the kernels of one device."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fp8train.roofline.fusion import Schedule, fuse
+from fp8train.roofline.graph import Graph, Spec, Value
+from fp8train.roofline.liveness import Homes
+from fp8train.roofline.pallas import kernel_work
+from fp8train.roofline.partition import partition
+from fp8train.roofline.primitives import KERNELS
+from fp8train.roofline.propagation import Propagation, Riders
+from fp8train.roofline.pruning import prune
+from fp8train.roofline.reading import JaxprReader
+from fp8train.roofline.rules import USER_RULES, work_of
+
+
+@dataclass(frozen=True)
+class Argument:
+    spec: Spec | None = None
+    donated: bool = False
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    schedule: Schedule
+    resident: list[Value]  # the arguments and the constants: in memory from start to end
+    homes: Homes
+    sizes: dict[str, int]  # of the mesh axes
+
+
+def lower(
+    jaxpr: Any,
+    arguments: Sequence[Argument],
+    reader: JaxprReader,
+    *,
+    out_shardings: Sequence[Any] = (),
+    riders: Riders | None = None,
+    gathered: Collection[str] = (),
+    adapt: Callable[[Graph], None] = lambda graph: None,
+) -> Lowered:
+    """`adapt` may add what a backend adds, once the graph is partitioned."""
+    graph = reader.graph(jaxpr, jaxpr.in_avals)
+    for value, argument in zip(graph.inputs, arguments, strict=True):
+        value.spec = list(argument.spec or value.spec)
+        reader.donated.update([value] * argument.donated)
+    for place, sharding in enumerate(out_shardings):
+        graph.outputs[place] = reader.constrain(graph.outputs[place], sharding, graph.nodes)
+    prune(graph)
+    read = set(graph.outputs)
+    for node in graph.walk():
+        read.update(node.inputs)
+        if node.name in KERNELS and node.name not in USER_RULES:
+            node.work = tuple(kernel_work(node))
+        elif not node.bodies:
+            node.work = tuple(work_of(node.name, node.inputs, node.outputs, node.params))
+    propagation = Propagation(reader.sizes, riders or {}, gathered)
+    propagation.run(graph)
+    partition(graph, propagation)
+    adapt(graph)
+    schedule = fuse(graph)
+    resident = [*graph.inputs, *(value for value in reader.constants if value in read)]
+    return Lowered(graph, schedule, resident, _homes(graph, schedule, reader.donated), reader.sizes)
+
+
+def _homes(graph: Graph, schedule: Schedule, donated: set[Value]) -> Homes:
+    """As JAX does, give each result the first donated argument of its shape and type."""
+    gifts = [value for value in graph.inputs if value in donated]
+    homes = {}
+    for result, stored in zip(graph.outputs, schedule.outputs, strict=True):
+        kind = (result.shape, result.dtype, result.split)
+        if gift := next((x for x in gifts if (x.shape, x.dtype, x.split) == kind), None):
+            gifts.remove(gift)
+            homes[stored] = gift
+    return homes

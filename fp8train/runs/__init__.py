@@ -1,0 +1,1 @@
+"""The run folder: its lock, its config, its checkpoints, and their formats."""

@@ -1,0 +1,88 @@
+"""`branch_from`: where in its own data a new run goes on from its parent's checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fp8train.config.schema import Config
+from fp8train.data.fork import Fork
+from fp8train.errors import UsageError
+from fp8train.runs.checkpoint.manifest import Manifest, Progress
+from fp8train.runs.checkpoint.restore import same_recipe
+from fp8train.runs.checkpoint.store import split_step
+
+log = logging.getLogger(__name__)
+
+Sources = dict[str, dict[str, Any]]
+
+
+def refuse_writing_in_parent(config: Config) -> None:
+    if not config.branch_from:
+        return
+    parent = split_step(config.branch_from)[0].resolve()
+    run = Path(config.run_dir or "runs").expanduser().resolve()
+    if run.is_relative_to(parent) and (parent / "checkpoints").is_dir():
+        raise UsageError(
+            f"a branch never writes to its parent, and {run} is {'in ' * (run != parent)}that of "
+            f"branch_from={config.branch_from}. Give it a run_dir of its own."
+        )
+
+
+def branched(progress: Progress, parent: Manifest, own: Manifest) -> Progress:
+    """The parent's `progress`, in the branch's own sources."""
+    theirs, ours = _sources(parent.identity), _sources(own.identity)
+    shared, fork = _shared(theirs, ours), progress.fork or Fork()
+    before, now = parent.identity.get("seq_len", 1), own.identity.get("seq_len", 1)
+    rows = dict.fromkeys(ours, 0) | {
+        n: progress.rows[was] * before // now for n, was in shared.items()
+    }
+
+    same_mixture = before == now and len(shared) == len(theirs) == len(ours)
+    same_mixture &= all(ours[name]["share"] == theirs[was]["share"] for name, was in shared.items())
+    begun = {name: fork.mixed_from.get(was, 0) for name, was in shared.items()}
+    names = {name: fork.shuffled_as.get(was, was) for name, was in shared.items()}
+    own_fork = Fork(
+        {name: n for name, n in (begun if same_mixture else rows).items() if n},
+        {name: key for name, key in names.items() if key != name},
+        progress.tokens(before) - sum(rows.values()) * now,
+    )
+    _give_notices(parent, own, shared)
+    return replace(progress, rows=rows, fork=None if own_fork == Fork() else own_fork)
+
+
+def _sources(identity: Mapping[str, Any]) -> Sources:
+    data = identity["data"]  # Images are one source.
+    return data.get("sources") or {"data": {"content": data["content"], "share": 1.0}}
+
+
+def _shared(theirs: Sources, ours: Sources) -> dict[str, str]:
+    """The parent's name for each of our sources whose content it has, under that name if it can."""
+
+    def alike(name: str, was: str) -> bool:
+        return ours[name]["content"] == theirs[was]["content"]
+
+    shared = {name: name for name in ours if name in theirs and alike(name, name)}
+    for name in ours:
+        for was in theirs:
+            if name not in shared and was not in shared.values() and alike(name, was):
+                shared[name] = was
+    return shared
+
+
+def _give_notices(parent: Manifest, own: Manifest, shared: dict[str, str]) -> None:
+    theirs, ours = _sources(parent.identity), _sources(own.identity)
+    if new := [name for name in ours if name not in shared]:
+        log.warning(f"data that the parent lacks starts at its first row: {', '.join(new)}.")
+    reordering = [k for k in ("seed", "seq_len") if parent.identity.get(k) != own.identity.get(k)]
+    size = "training_tokens"
+    if any(ours[name].get(size) != theirs[was].get(size) for name, was in shared.items()):
+        reordering.append("held-out part")
+    if shared and reordering:
+        log.warning(
+            f"with another {' and '.join(reordering)} than the parent's, the rows come in another "
+            "order, so the branch may meet text again that the parent has trained on."
+        )
+    if not same_recipe(parent.precision, own.precision):
+        log.warning("the parent's precision differs, so the branch starts with new scales.")

@@ -1,0 +1,117 @@
+"""Copies a state to the host as a checkpoint's items, with little further memory on the devices.
+
+An array that is stored as it lies is only copied. Any other is converted a slab at a time.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+
+from fp8train.parallel.placement import shard_bytes
+from fp8train.runs.checkpoint.items import Items, Slot, slots, small_items, stored_shapes
+from fp8train.runs.state import TrainState
+from fp8train.scaled.array import is_scaled
+from fp8train.training.step import Program
+
+_HOST = "pinned_host"  # where Orbax itself stages a GPU's arrays
+_LARGEST_SLAB = 0.09  # of what a device holds of the state
+
+
+class Cut(NamedTuple):
+    """Which stored array is made, and how many rows of each shard at a time."""
+
+    name: str  # of the weight as the model fuses it
+    part: str
+    sharding: NamedSharding
+    rows: int
+
+
+class Offload:
+    def __init__(self, program: Program) -> None:
+        self.shapes = stored_shapes(program.state_shapes, program.layout)
+        self.slab = program.jit(_slab, static_argnums=0)
+        self._room = _LARGEST_SLAB * shard_bytes(program.state_shapes)
+        self._cuts = {
+            slot: list(self._cut(slot, x)) for slot, x in slots(program.state_shapes).items()
+        }
+
+    def cuts(self, slot: Slot) -> list[Cut]:
+        return self._cuts[slot]
+
+    def __call__(self, state: TrainState) -> Items:
+        """Once it returns, the state may be donated."""
+        items = jax.tree.map(_copied, small_items(state))
+        for slot, x in slots(state).items():
+            for cut in self._cuts[slot]:
+                like = self.shapes[slot.item][slot.prefix + cut.part]
+                found = self._converted(cut, x, like) if converts(x, like) else _copied(x)
+                items.setdefault(slot.item, {})[slot.prefix + cut.part] = found
+        return jax.block_until_ready(items)
+
+    def _cut(self, slot: Slot, x: Any) -> Iterator[Cut]:
+        for name in jax.eval_shape(slot.stored, x):
+            like: Any = self.shapes[slot.item][name]
+            count = math.ceil(shard_bytes(like) / self._room)
+            rows = max(like.sharding.shard_shape(like.shape)[0] // count, 1)
+            yield Cut(slot.name, name.removeprefix(slot.prefix), like.sharding, rows)
+
+    def _converted(self, cut: Cut, x: Any, like: Any) -> jax.Array:
+        local = like.sharding.shard_shape(like.shape)
+        if cut.rows == local[0]:  # The next slab is made only once this one is gone.
+            return _copied(self.slab(cut, x, 0)).block_until_ready()
+        sharding = _few_replicas(like.sharding)
+        shards = {device: np.empty(local, like.dtype) for device in sharding.addressable_devices}
+        for start in (*range(0, local[0] - cut.rows, cut.rows), local[0] - cut.rows):
+            for shard in _copied(self.slab(cut, x, start)).addressable_shards:
+                shards[shard.device][start : start + cut.rows] = shard.data
+        return _on_host(shards, like, sharding)
+
+
+def converts(x: Any, like: Any) -> bool:
+    """Whether the state's `x` differs from the stored array that is `like` this."""
+    return is_scaled(x) or (x.shape, x.dtype) != (like.shape, like.dtype)
+
+
+def _slab(cut: Cut, x: Any, start: jax.Array) -> jax.Array:
+    whole = Slot("weights", cut.name).stored(x)[cut.part]
+    shards = whole.reshape(-1, cut.sharding.shard_shape(whole.shape)[0], *whole.shape[1:])
+    slab = jax.lax.collapse(jax.lax.dynamic_slice_in_dim(shards, start, cut.rows, axis=1), 0, 2)
+    return jax.lax.with_sharding_constraint(slab, cut.sharding)
+
+
+def _copied(x: jax.Array) -> jax.Array:
+    shards = {shard.device: shard.data for shard in x.addressable_shards}
+    return _on_host(shards, x, _few_replicas(x.sharding))
+
+
+def _on_host(shards: dict[Any, Any], like: Any, sharding: NamedSharding) -> jax.Array:
+    def copy(device: Any) -> jax.Array:
+        place = SingleDeviceSharding(device, memory_kind=_HOST)
+        return jax.device_put(shards[device], place, may_alias=False)
+
+    own = [copy(device) for device in sharding.mesh.local_devices]
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, own, dtype=like.dtype)
+
+
+def _few_replicas(sharding: Any) -> NamedSharding:
+    """In host memory, and on just enough devices to hold each shard once.
+
+    Orbax refuses an array that lies in only one of several processes, so that gets a second.
+    """
+    mesh, used = sharding.mesh, jax.tree.leaves(tuple(sharding.spec))
+
+    def replicas(*kept: int) -> np.ndarray:
+        own = (
+            range(n) if name in used else {k % n for k in kept} for name, n in mesh.shape.items()
+        )
+        return mesh.devices[np.ix_(*map(sorted, own))]
+
+    devices = replicas(0)
+    if mesh.is_multi_process and len({device.process_index for device in devices.flat}) == 1:
+        devices = replicas(0, -1)
+    fewer = Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
+    return NamedSharding(fewer, sharding.spec, memory_kind=_HOST)

@@ -1,0 +1,93 @@
+"""A run's `checkpoints/` folder: what it holds, and what stays."""
+
+import itertools
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from fp8train.config.schema import CheckpointConfig
+from fp8train.errors import UsageError
+from fp8train.files import flush, remove_atomically
+from fp8train.parallel.cluster.group import current_group
+
+Listing = Callable[[Path], dict[int, Path]]
+
+KEEP = "KEEP"
+"""A checkpoint that holds a file of this name is never pruned."""
+
+
+def list_checkpoints(run: Path) -> dict[int, Path]:
+    """A run's checkpoints, oldest first. A folder is named by its step only once it is whole."""
+    found = (path for path in run.glob("checkpoints/*") if re.fullmatch(r"[0-9]+", path.name))
+    return dict(sorted((int(path.name), path) for path in found))
+
+
+def agreed_checkpoints(run: Path) -> dict[int, Path]:
+    """As process 0 lists them: another host's view of the folder may be out of date."""
+    found = current_group().decide(lambda: list(map(str, list_checkpoints(run).values())))
+    return {int(path.name): path for path in map(Path, found)}
+
+
+def discard_after(run: Path, step: int) -> None:
+    if current_group().leads:
+        for later, path in reversed(list_checkpoints(run).items()):
+            if later > step:
+                remove_atomically(path)
+
+
+def remove_leftovers(run: Path) -> None:
+    """Of a save that failed, or of a kill while saving or pruning."""
+    if current_group().leads:
+        for path in run.glob("checkpoints/*"):
+            if re.fullmatch(r"[0-9]+\.(trash|tmp|(tmp\.)?orbax-checkpoint-tmp.*)", path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def set_aside(checkpoint: Path) -> Path:
+    names = (checkpoint.with_name(f"{checkpoint.name}.damaged-{n}") for n in itertools.count(1))
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def prune(run: Path, config: CheckpointConfig, spare: int | None) -> None:
+    every, marked = config.keep_every, kept_for_good(run)
+    for step, old in list(list_checkpoints(run).items())[: -config.keep]:
+        if step != spare and step not in marked and not (every and step % every == 0):
+            remove_atomically(old)
+
+
+def kept_for_good(run: Path) -> list[int]:
+    return [step for step, path in list_checkpoints(run).items() if (path / KEEP).exists()]
+
+
+def keep_for_good(run: Path, last_step: int | None, every: int | None) -> None:
+    """Mark those that a run's settings so far have kept, before other settings replace them."""
+    for step, path in list_checkpoints(run).items():
+        if (step == last_step or (every and step % every == 0)) and not (path / KEEP).exists():
+            (path / KEEP).touch()
+            flush(path)
+
+
+def split_step(text: str) -> tuple[Path, int | None]:
+    """Of RUN or RUN@STEP."""
+    run = Path(text).expanduser().absolute()
+    name, at, number = run.name.rpartition("@")
+    if at and number.isdecimal() and not run.exists():
+        return run.with_name(name) if name else run.parent, int(number)
+    return run, None
+
+
+def locate(key: str, text: str, listing: Listing = agreed_checkpoints) -> Path:
+    """The checkpoint that the setting `key` names."""
+    run, step = split_step(text)
+    found = listing(run)
+    if not found:
+        raise UsageError(
+            f"{key}={text}: {run} is not a run folder with a checkpoint. Give RUN or RUN@STEP."
+        )
+    if step is not None and step not in found:
+        raise UsageError(
+            f"{key}={text}: that run has no checkpoint of step {step}. "
+            f"Choose from: {', '.join(map(str, found))}."
+        )
+    return found[max(found) if step is None else step]

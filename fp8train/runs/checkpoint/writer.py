@@ -1,0 +1,105 @@
+"""Saves checkpoints in the background, reads each one back, and only then prunes."""
+
+import dataclasses
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from fp8train.config.schema import CheckpointConfig
+from fp8train.errors import Diverged, Failure
+from fp8train.files import flush
+from fp8train.parallel.cluster.group import current_group
+from fp8train.runs.checkpoint import files, store
+from fp8train.runs.checkpoint.inventory import write_inventory
+from fp8train.runs.checkpoint.items import Items, Survey
+from fp8train.runs.checkpoint.manifest import (
+    Damaged,
+    Manifest,
+    Progress,
+    read_manifest,
+    read_progress,
+    seal,
+)
+from fp8train.runs.checkpoint.offload import Offload
+from fp8train.runs.state import TrainState
+from fp8train.training.step import Program
+
+_CHANNEL = "checkpoint"
+
+
+class CheckpointWriter:
+    """Saves one checkpoint at a time. Training waits for its checksums and the copy off the device.
+
+    Each process writes its own shards, and reads them back. Process 0 names the checkpoint.
+    """
+
+    def __init__(self, run: Path, program: Program, manifest: Manifest) -> None:
+        self._run, self._manifest = run, manifest
+        self._config: CheckpointConfig = program.config.checkpoint
+        self._offload, self._survey = Offload(program), Survey(program.layout)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        store.remove_leftovers(run)
+
+    def save(self, state: TrainState, progress: Progress, spare: int | None = None) -> None:
+        """`spare` is a step whose checkpoint stays, however old."""
+        self.wait()
+        arrays, finite = self._survey(state, self._offload.shapes)
+        if not finite:
+            raise Diverged(f"the weights are not finite after step {progress.step}")
+        manifest = dataclasses.replace(self._manifest, arrays=arrays)
+        path = self._run / "checkpoints" / str(progress.step)
+        path.parent.mkdir(exist_ok=True)
+        items = self._offload(state)
+        records = {"manifest": seal(manifest), "position": seal(progress)}
+        response = files.start_writing(path.with_suffix(".tmp"), items, records)
+        self._pending = self._thread.submit(self._finish, response, path, items, spare)
+
+    def check(self) -> None:
+        """Raise if a save has failed. Does not wait."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _finish(self, response: Any, path: Path, items: Items, spare: int | None) -> None:
+        group = current_group()
+        try:
+            response.result()
+            if group.leads:
+                write_inventory(path.with_suffix(".tmp"))
+                path.with_suffix(".tmp").rename(path)
+                flush(path.parent)  # The new name is safe before an old one goes.
+        except Exception as error:
+            store.remove_leftovers(self._run)
+            raise _failure(path, files.cause(error)) from error
+        # Only under its last name: a network file system may remember that the others were absent.
+        group.gather(None, _CHANNEL)
+        for damage in filter(None, group.gather(_damage(path, items), _CHANNEL)):
+            if group.leads:
+                store.set_aside(path)
+            group.gather(None, _CHANNEL)
+            raise _failure(path, damage)
+        if group.leads:
+            store.prune(self._run, self._config, spare)
+
+
+def _damage(checkpoint: Path, written: Items) -> str | None:
+    try:
+        read_manifest(checkpoint)
+        read_progress(checkpoint)
+        files.read_back(checkpoint, written)
+    except Damaged as error:
+        return str(error)
+    return None
+
+
+def _failure(path: Path, cause: str) -> Failure:
+    return Failure(f"could not write {path}: {cause}. Earlier checkpoints are whole.")

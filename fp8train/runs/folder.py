@@ -1,0 +1,177 @@
+"""The run folder: claiming it, and its config and summary files."""
+
+import contextlib
+import dataclasses
+import datetime
+import hashlib
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from fp8train.config.changes import changes, flatten
+from fp8train.config.schema import Config
+from fp8train.config.stored import config_today
+from fp8train.errors import UsageError
+from fp8train.files import make_folder, write_atomically
+from fp8train.parallel.cluster.group import current_group
+from fp8train.runs.checkpoint.paths import check_writable
+
+log = logging.getLogger(__name__)
+
+TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
+_LOCK = ".lock"
+_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "guard.jsonl", "samples.jsonl")
+_INPUTS = "inputs.json"
+_OURS = (*_FILES, _INPUTS, "checkpoints", "tensorboard", TEXT_FILES)
+
+
+def check_run_dir(run_dir: str | None) -> None:
+    check_writable(Path(run_dir or "runs").expanduser())
+
+
+def new_run_dir() -> Path:
+    """Make a folder under runs/ that no other process has."""
+    check_run_dir(None)
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    make_folder(Path("runs"), "run_dir")
+    for attempt in itertools.count(1):
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def job_run_dir(environment: Mapping[str, str], arguments: Sequence[str]) -> str | None:
+    """Under Slurm, the folder of this command in this job, which a requeue finds again."""
+    job = environment.get("SLURM_JOB_ID", "")
+    command = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()[:8]
+    return f"runs/slurm-{job}-{command}" if job.isdecimal() else None
+
+
+def refuse_if_claimed(run_dir: str | None, seconds: float) -> None:
+    """Wait so long for another run to let go of the folder. Changes nothing in it."""
+    if run_dir and os.access((path := Path(run_dir).expanduser().absolute()) / _LOCK, os.W_OK):
+        _lock(path, seconds).release()
+
+
+def _lock(path: Path, seconds: float) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(path / _LOCK)
+    try:
+        lock.acquire(timeout=seconds)
+    except filelock.Timeout:
+        raise UsageError(
+            f"another run is using {path}. Stop it, or choose a new run_dir."
+        ) from None
+    return lock
+
+
+@contextlib.contextmanager
+def claim(run_dir: str | None) -> Iterator["RunFolder"]:
+    """Hold the folder against other runs. The lock dies with process 0, however that ends."""
+    group = current_group()
+    if not group.leads:
+        yield RunFolder(Path(group.decide(str)))
+        return
+    check_run_dir(run_dir)
+    path = (Path(run_dir).expanduser() if run_dir else new_run_dir()).absolute()
+    make_folder(path, "run_dir")
+    lock = _lock(path, 0)
+    try:
+        folder = RunFolder(path)
+        group.decide(lambda: str(path))
+        yield folder
+    finally:
+        lock.release()
+        with contextlib.suppress(OSError):  # A run that was refused leaves no empty folder.
+            if {entry.name for entry in path.iterdir()} <= {_LOCK} and not run_dir:
+                (path / _LOCK).unlink(missing_ok=True)
+                path.rmdir()
+
+
+def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    if differences := changes(theirs, ours):
+        raise UsageError(
+            f"{run} holds a run of another model or data set, so this one cannot resume it. "
+            "Restore these settings, or choose a new run_dir (init_from keeps the weights):\n  "
+            + "\n  ".join(differences)
+        )
+
+
+class RunFolder:
+    """Only process 0 calls what writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.earlier = self._earlier_config()  # the settings with which it last started
+        self.written = False  # whether this process has replaced them
+        clashes = [name for name in _OURS if (path / name).exists()]
+        if clashes and self.earlier is None:
+            raise UsageError(
+                f"{path} has a {clashes[0]}, but no readable config.yaml of a run, and training "
+                "there could overwrite your files. Choose a new run_dir."
+            )
+
+    def check_restart(self, config: Config) -> None:
+        """With no checkpoint, a run starts over. Refuse if that would drop another's results."""
+        metrics = self.path / "metrics.jsonl"
+        if not (self.earlier and metrics.exists() and metrics.stat().st_size):
+            return
+        if self.summary().get("status") in ("finished", "stopped"):
+            raise UsageError(
+                f"{self.path} holds a run's logs, but its checkpoints are gone, so it cannot "
+                "resume. Put them back, or choose a new run_dir."
+            )
+        ours, keys = dataclasses.asdict(config), ("model", "data", "seq_len", "seed")
+        refuse_other_run(self.path, *({k: c.get(k) for k in keys} for c in (self.earlier, ours)))
+        if not self.written:
+            log.warning(f"{self.path} has logs but no checkpoint, so the run starts from step 1.")
+
+    def write_config(self, config: Config) -> None:
+        """Record the config, and say how it differs from the one that the run had so far."""
+        values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
+        now = flatten(values)  # A recipe's key that an earlier release lacked has not changed.
+        before = flatten(self.earlier or {}) | {"run_dir": values["run_dir"]}
+        if not self.written and (differences := changes(now | before, now)):
+            log.warning("these settings differ from the run's so far: " + "; ".join(differences))
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text)
+        self.written = True
+
+    def summary(self) -> dict[str, Any]:
+        return self._read("summary.json")
+
+    def inputs(self) -> dict[str, Any]:
+        """Digests of the first weights and of the held-out data."""
+        return self._read(_INPUTS)
+
+    def write_inputs(self, inputs: dict[str, Any]) -> None:
+        write_atomically(self.path / _INPUTS, json.dumps(inputs, indent=2) + "\n")
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    def clear_summary(self) -> None:
+        """A run in progress has no outcome."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _earlier_config(self) -> dict[str, Any] | None:
+        try:
+            values = yaml.safe_load((self.path / "config.yaml").read_bytes())
+        except (OSError, yaml.YAMLError):
+            return None
+        ours = isinstance(values, dict) and {"run_dir", "rules", "precision"} <= set(values)
+        return config_today(values) if ours else None

@@ -1,0 +1,43 @@
+"""A run's last step, which under `epochs` or `tokens` depends on what it has seen. Needs no JAX."""
+
+from fp8train.config import limits
+from fp8train.config.schema import Config
+from fp8train.errors import UsageError
+from fp8train.runs.checkpoint.manifest import Progress
+
+
+def last_step(config: Config, epoch_rows: int, progress: Progress) -> int:
+    """In whole steps of today's batch, from `progress` on. It may lie before `progress`."""
+    if config.tokens:
+        left = (config.tokens - progress.tokens(config.seq_len)) // config.seq_len
+    elif config.epochs:
+        rows = config.epochs * epoch_rows
+        fix = "Lower epochs, or raise batch_size."
+        limits.refuse_above(limits.STEPS, rows / config.batch_size, "epochs makes {} steps", fix)
+        left = int(rows) - sum(progress.rows.values())
+    else:
+        assert config.steps
+        return config.steps
+    steps = progress.step + left // config.batch_size
+    # A budget of less than a batch gets one step, and has that much.
+    return max(steps, 1) if progress.step <= 1 and steps >= 0 else steps
+
+
+def check_length(
+    config: Config, epoch_rows: int, progress: Progress, whose: str, more: int
+) -> None:
+    """Refuse a length that leaves fewer than `more` steps after `progress`."""
+    if last_step(config, epoch_rows, progress) >= progress.step + more:
+        return
+    key, unit = config.length_key, f"{progress.tokens(config.seq_len):,} tokens"
+    if key == "epochs":
+        unit = f"{sum(progress.rows.values()) / epoch_rows:.4g} epochs"
+    seen = "" if key == "steps" else f", after {unit}"
+    given = f"{key}={getattr(config, key)}"
+    raise UsageError(
+        f"{whose} is already at step {progress.step}{seen}, so {given} leaves the branch no "
+        f"step. Raise {key}: it counts from the parent's start."
+        if more
+        else f"{whose} is already at step {progress.step}{seen}, past {given}. Pass "
+        f"steps={progress.step} or more, or choose a new run_dir."
+    )

@@ -1,0 +1,165 @@
+"""What a run starts from: another run's checkpoint, a pretrained model, or the seed."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from fp8train.config.changes import changes
+from fp8train.config.model import ModelConfig
+from fp8train.config.schema import Config
+from fp8train.config.stored import identity_today, model_identity
+from fp8train.data.corpus import Corpus
+from fp8train.data.images import Images
+from fp8train.errors import UsageError
+from fp8train.hub import ModelFiles
+from fp8train.models import stored as portable
+from fp8train.models.huggingface import Safetensors
+from fp8train.parallel.placement import put
+from fp8train.runs.branch import branched, refuse_writing_in_parent
+from fp8train.runs.checkpoint.assembly import Assembly
+from fp8train.runs.checkpoint.items import Items
+from fp8train.runs.checkpoint.manifest import (
+    Damaged,
+    Manifest,
+    Progress,
+    read_manifest,
+    read_progress,
+)
+from fp8train.runs.checkpoint.restore import load, load_weights
+from fp8train.runs.checkpoint.store import list_checkpoints, locate, split_step
+from fp8train.runs.state import TrainState
+from fp8train.training.step import Program
+
+
+class Origin(NamedTuple):
+    """The setting that gives a run its first weights."""
+
+    key: str
+    text: str
+
+    @property
+    def place(self) -> tuple[str, Path, int | None]:
+        """The same however the path is spelt."""
+        path, step = split_step(self.text)
+        return self.key, path.resolve(), step
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.text}"
+
+
+def origin_of(settings: dict[str, Any]) -> Origin | None:
+    """Of a config's values. None stands for the seed."""
+    given = {key: settings.get(key) for key in ("branch_from", "init_from")}
+    given["model.pretrained"] = settings.get("model", {}).get("pretrained")
+    return next((Origin(key, str(text)) for key, text in given.items() if text), None)
+
+
+def check_origin(config: Config) -> None:
+    """Refuse a missing parent, or a pretrained model's broken files, before any tokenizing."""
+    refuse_writing_in_parent(config)
+    if not (config.run_dir and list_checkpoints(Path(config.run_dir).expanduser())):
+        _pretrained(config)
+        if parent := _parent(config):
+            locate(*parent, list_checkpoints)
+
+
+class Beginning:
+    """The start of a run that has no checkpoint of its own. Only `state` reads the arrays."""
+
+    def __init__(self, config: Config, data: Corpus | Images) -> None:
+        self._config, self._parent = config, _parent(config)
+        self.progress = Progress(0, data.start())
+        self.checkpoint = self._parent and locate(*self._parent)
+        self.manifest: Manifest | None = None  # of that checkpoint, which its run may prune
+        if not (self._parent and self.checkpoint):
+            return
+        with self._blaming_the_parent():
+            self.manifest = theirs = read_manifest(self.checkpoint)
+            ours = manifest_of(config, data)
+            if differences := changes(_meaning(theirs), _meaning(ours)):
+                raise UsageError(
+                    f"{self._parent} holds another model. Pass its settings, on the left:\n  "
+                    + "\n  ".join(differences)
+                )
+            if config.branch_from:
+                self.progress = branched(read_progress(self.checkpoint), theirs, ours)
+
+    def state(self, program: Program) -> TrainState | None:
+        """None if it comes from the seed."""
+        with self._blaming_the_parent():
+            if self.checkpoint and self._config.branch_from:
+                return load(self.checkpoint, program)[0]
+            if self.checkpoint:
+                return load_weights(self.checkpoint, program)
+        files = _pretrained(self._config)
+        return _imported(files, program) if files else None
+
+    @contextlib.contextmanager
+    def _blaming_the_parent(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as error:
+            assert self._parent and self.checkpoint
+            what = f"is damaged: {error}" if self.checkpoint.exists() else "has just been pruned"
+            raise UsageError(
+                f"{self.checkpoint} {what}. Choose another step with {self._parent.key}=RUN@STEP."
+            ) from error
+
+
+def fingerprint(config: Config, manifest: Manifest | None = None) -> str:
+    """Tells first weights apart, wherever they lie. `manifest` is the parent's, if known.
+
+    Of a pretrained model it reads the last layer, which any further training changes.
+    """
+    digest = hashlib.sha256()
+    if parent := _parent(config):
+        weights = (manifest or read_manifest(locate(*parent, list_checkpoints))).arrays["weights"]
+        digest.update(json.dumps([parent.key, weights], sort_keys=True).encode())
+    elif files := _pretrained(config):
+        assert isinstance(config.model, ModelConfig)
+        for name in portable.shapes(config.model):
+            if name.startswith("layers."):
+                digest.update(files(name, config.model.layers - 1).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def manifest_of(config: Config, data: Corpus | Images) -> Manifest:
+    identity = {"model": model_identity(config.model)} | data.identity()
+    return Manifest(identity, dict(config.precision), {})
+
+
+def _meaning(manifest: Manifest) -> dict[str, Any]:
+    """What gives weights their meaning. RoPE may change, as it does for longer contexts."""
+    free, identity = ("rope_theta", "rope_scaling", "context", "family"), manifest.identity
+    model = {key: v for key, v in identity_today(identity)["model"].items() if key not in free}
+    return {"model": model, "data.tokenizer": identity["data"].get("tokenizer")}
+
+
+def _parent(config: Config) -> Origin | None:
+    return origin_of({"branch_from": config.branch_from, "init_from": config.init_from})
+
+
+def _pretrained(config: Config) -> Safetensors | None:
+    model = config.model
+    if isinstance(model, ModelConfig) and model.pretrained and not _parent(config):
+        return Safetensors(ModelFiles(model.pretrained), model)
+    return None
+
+
+def _imported(files: Safetensors, program: Program) -> TrainState:
+    model, layout = program.config.model, program.layout
+    assert isinstance(model, ModelConfig)
+
+    def tensor(name: str, layer: int | None) -> jax.Array:
+        found = files(name, layer)
+        return put(found, layout.sharding(portable.AXES.get(name, ()), found.shape))
+
+    def read(shapes: Items) -> Items:
+        return {"weights": portable.stack(tensor, model, layout, shapes["weights"])}
+
+    return Assembly(program)(read, ["weights"])

@@ -1,1 +1,0 @@
-"""Devices, the mesh, and the rules that map logical axes to it."""

@@ -1,1 +1,0 @@
-"""What a run shows: the console, the metrics file and TensorBoard."""

@@ -1,0 +1,91 @@
+"""One N x N dense layer on N rows, forward and backward, beside Flax's FP8 op."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.linen import fp8_ops
+from jax.sharding import Mesh
+
+from fp8train.config.schema import Config, Rules
+from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
+from fp8train.numerics import observation
+from fp8train.parallel.compiler import compiler_options
+from fp8train.parallel.devices import has_fp8_units
+from fp8train.parallel.layout import Layout, constrain
+from fp8train.parallel.memory import peak_bytes
+from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.microscaling import microscaling_compiles
+from fp8train.precision.recipe import Role, build_recipe
+from fp8train.tools.bench.timing import Contender
+
+FLAX = "Flax's FP8 op"
+_RULES = Rules(batch=("data",), hidden=("data",), mlp=("model",))
+_AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
+
+
+def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[str, Contender]:
+    layout, device = Layout(mesh, _RULES), mesh.devices.flat[0]
+
+    def jit(function: Callable[..., Any]) -> Any:
+        return jax.jit(
+            layout.active()(function), compiler_options=compiler_options(device.platform)
+        )
+
+    def arrays(dtype: str) -> list[jax.Array]:
+        """The input, the weight and the output's gradient."""
+        keys = jax.random.split(jax.random.key(0), len(Role))
+        types = (dtype, "float32", dtype)
+        normal = [jax.random.normal(keys[role], (dim, dim), types[role]) for role in Role]
+        return [constrain(normal[role], _AXES.of(role)) for role in Role]
+
+    def contender(passes: Callable[..., Any], state: Any, inputs: Any, emulated: bool) -> Contender:
+        # Every result is returned, the next scales too, so that XLA can drop none of the work.
+        compiled = jit(passes).lower(state, *inputs).compile()
+        return Contender(lambda: compiled(state, *inputs), peak_bytes(compiled), emulated)
+
+    contenders = {}
+    for name, config in configs.items():
+        recipe = build_recipe(config.precision)
+        inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
+        chosen = Kernels.choose(config.kernels, device) if recipe.allows_kernels else Kernels.XLA
+        matmul = Matmul(recipe, Lowering.for_device(device), False, axes=_AXES, kernels=chosen)
+        matmul = replace(matmul, microscaling=recipe.microscaled and microscaling_compiles(device))
+        passes, state = _passes(matmul), recipe.init()
+        if state:
+            state = jit(passes)(state, *inputs)[-1]
+        contenders[name] = contender(
+            recipe.wrap(passes), state, inputs, recipe.fp8 and not matmul.native
+        )
+
+    op, axes = fp8_ops.Fp8DirectDotGeneralOp(), (((1,), (0,)), ((), ()))
+
+    def flax_passes(state: Any, x: jax.Array, weight: jax.Array, g: jax.Array) -> Any:
+        def layer(state: Any, x: jax.Array, weight: jax.Array) -> Any:
+            return constrain(op.apply(state, x, weight.astype(x.dtype), axes), _AXES.output)  # type: ignore[arg-type]
+
+        y, pullback = jax.vjp(layer, state, x, weight)
+        state, dx, dweight = pullback(g)
+        return y, constrain(dx, _AXES.input), constrain(dweight, _AXES.weight), state
+
+    one = jnp.ones((1, 1), jnp.bfloat16)
+    scales = op.init(jax.random.key(0), one, one, axes)
+    contenders[FLAX] = contender(
+        flax_passes, scales, jit(lambda: arrays("bfloat16"))(), not has_fp8_units(device)
+    )
+    return contenders
+
+
+def _passes(matmul: Matmul) -> Callable[..., Any]:
+    observed = matmul.recipe.fp8 and matmul.recipe.observes_each_step
+
+    def passes(state: Any, x: jax.Array, weight: jax.Array, g: jax.Array) -> Any:
+        probe = jnp.zeros((len(Role), observation.SIZE)) if observed else None
+        y, pullback = jax.vjp(lambda x, w, probe: matmul(x, w, state, probe), x, weight, probe)
+        dx, dweight, seen = pullback(g)
+        return y, dx, dweight, matmul.recipe.update(state, seen)
+
+    return passes

@@ -1,0 +1,59 @@
+"""The real training step, on random tokens."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from fp8train.config.schema import Config, MLPConfig
+from fp8train.parallel.memory import peak_bytes
+from fp8train.runs.state import TrainState, is_calibrated
+from fp8train.tools.bench.timing import Contender
+from fp8train.training.abstract import model_flops
+from fp8train.training.step import Program
+
+log = logging.getLogger(__name__)
+
+
+def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, Contender], float]:
+    """The step of each resolved config that fits the device, and a step's FLOPs."""
+    # Recipes that hold weights and moments alike take turns on one copy of them.
+    shared: dict[str, tuple[Any, Any]] = {}
+    room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
+    contenders = {}
+    for name, config in configs.items():
+        program = Program(config, mesh)
+        step = program.lower_step().compile()
+        if peak_bytes(step) > room:
+            log.warning(f"{name} is left out: its step needs {peak_bytes(step) / 2**30:.1f} GiB.")
+        else:
+            contenders[name] = _contender(program, step, shared)
+    return contenders, model_flops(config)
+
+
+def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:
+    model = program.config.model
+    classes = model.classes if isinstance(model, MLPConfig) else model.vocab_size
+    rng, window = np.random.default_rng(0), program.empty_window()
+
+    def batch() -> jax.Array:
+        """New each time: one batch is soon learnt, and a GPU multiplies tiny gradients faster."""
+        return program.place(rng.integers(classes or 1, size=program.batch_shape.shape, dtype="i4"))
+
+    kind = str(jax.tree.map(lambda x: x.dtype, program.state_shapes[:2]))
+    if kind not in shared:
+        shared[kind] = program.init()[:2]
+    own = program.jit(lambda: program.new_state()[2:], out_shardings=program.layout.replicated)()
+    state = TrainState._make((*shared[kind], *own))
+    if not is_calibrated(state):
+        own = (program.calibrate(state, batch()), state.counters)
+
+    def run() -> Any:
+        nonlocal own, window
+        after, window, _ = step(TrainState._make((*shared[kind], *own)), window, batch())
+        shared[kind], own = after[:2], after[2:]
+        return after
+
+    return Contender(run, peak_bytes(step), emulated=program.emulated)

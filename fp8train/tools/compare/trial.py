@@ -1,0 +1,126 @@
+"""One comparison, top to bottom: pairs until there is a verdict, then the result and the report."""
+
+import logging
+import math
+import shlex
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from fp8train.config.schema import Config
+from fp8train.errors import UsageError
+from fp8train.precision.recipe import build_recipe
+from fp8train.runs.folder import claim
+from fp8train.tools.compare.pairs import Comparison, Pair
+from fp8train.tools.compare.suspects import remedy, suspects
+from fp8train.tools.compare.verdict import CONFIDENCE, FEWEST_SEEDS, Judgement, judge
+from fp8train.tools.report.page import write_report
+from fp8train.tools.report.runs import Run
+
+log = logging.getLogger(__name__)
+
+
+def compare(
+    config: Config, baseline: dict[str, Any], most: int, tolerance: float
+) -> dict[str, Any]:
+    """Judge `config` against itself with `baseline` as its `precision`, in up to `most` seeds."""
+    if build_recipe(config.precision) == build_recipe(baseline):
+        raise UsageError(
+            "precision and --baseline are the same recipe, so there is nothing to compare. "
+            "Change one, as in precision=fp8 --baseline bf16."
+        )
+    sources = config.data.named_sources().values()
+    if config.data.val_fraction == 0 and not any(source.val_path for source in sources):
+        raise UsageError("data.val_fraction=0 leaves no validation loss to compare. Raise it.")
+
+    with claim(config.run_dir) as folder:
+        comparison = Comparison(folder.path, config, baseline)
+        again = shlex.quote(f"run_dir={folder.path}")
+        log.warning(f"if this comparison is interrupted, the same command with {again} resumes it.")
+        if (earlier := comparison.earlier_result) and earlier["most_seeds"] != most:
+            log.warning(
+                f"this comparison has ended once, with --seeds {earlier['most_seeds']}. A second "
+                "limit is a second chance to err, so together they are only 90% sure."
+            )
+        pairs, judgement = _train_pairs(comparison, most, tolerance)
+
+        runs = [
+            Run.read(comparison.run_dir(arm, pair.seed))
+            for arm in ("baseline", "recipe")
+            for pair in pairs
+        ]
+        result = _result(config, pairs, judgement, runs[len(pairs) :])
+        result |= {"tolerance": tolerance, "most_seeds": most}
+        result["explanation"] = list(_explain(result))
+        result["report"] = str(folder.path / "report.html")
+        write_report(runs, folder.path / "report.html", result)
+        comparison.record(result)
+        return result
+
+
+def _train_pairs(
+    comparison: Comparison, most: int, tolerance: float
+) -> tuple[list[Pair], Judgement]:
+    pairs, gaps = [], []
+    for index in range(most):
+        pair = comparison.pair(index)
+        pairs.append(pair)
+        if pair.recipe is None:
+            return pairs, Judgement("worse", math.inf, (math.inf, math.inf), None)
+        gaps.append(pair.recipe / pair.baseline - 1)
+        log.warning(f"seed {pair.seed}: the gap is {gaps[-1]:+.2%}.")
+        if len(gaps) >= FEWEST_SEEDS:
+            judgement = judge(gaps, most, tolerance)
+            if judgement.verdict != "inconclusive":
+                break
+    return pairs, judgement
+
+
+def _result(
+    config: Config, pairs: list[Pair], judgement: Judgement, runs: list[Run]
+) -> dict[str, Any]:
+    worse, finite = judgement.verdict == "worse", math.isfinite(judgement.gap)
+    found = suspects(runs, harmful=worse)
+    losses = [pair.baseline for pair in pairs]
+    return {
+        "verdict": judgement.verdict,
+        "gap": judgement.gap if finite else None,
+        "interval": list(judgement.interval) if finite else None,
+        "confidence": CONFIDENCE,
+        "seed_noise": statistics.stdev(losses) / statistics.fmean(losses) if losses[1:] else None,
+        "seeds": len(pairs),
+        "seeds_needed": judgement.seeds_needed,
+        "pairs": list(map(asdict, pairs)),
+        "suspects": [{"tensor": str(x.tensor), "cause": x.cause, "share": x.mean} for x in found],
+        "override": remedy(config.precision, found, runs[0].history.tensors) if worse else None,
+    }
+
+
+def _explain(result: dict[str, Any]) -> Iterator[str]:
+    if result["gap"] is None:
+        yield f"With seed {result['pairs'][-1]['seed']} the recipe diverged. The baseline did not."
+    else:
+        low, high = result["interval"]
+        side = {"safe": "lies under", "worse": "lies above", "inconclusive": "spans"}
+        yield (
+            f"Over {result['seeds']} seeds the gap in validation loss is {result['gap']:+.2%}. Its "
+            f"{CONFIDENCE:.0%} interval, {low:+.2%} to {high:+.2%}, {side[result['verdict']]} the "
+            f"tolerance of {result['tolerance']:.2%}."
+        )
+        yield f"From seed to seed, the baseline's own loss varies by {result['seed_noise']:.2%}."
+    if result["verdict"] == "inconclusive":
+        needed = result["seeds_needed"]
+        yield (
+            f"About {needed} seeds in all would decide it, if the gaps go on like these."
+            if needed
+            else "The gap is so near the tolerance that no number of seeds is likely to decide it."
+        )
+    if found := result["suspects"]:
+        named = [f"{x['tensor']} ({x['share']:.0%} {x['cause']})" for x in found[:3]]
+        rest = f", and {len(found) - 3} more" * (len(found) > 3)
+        yield f"Out of range, on average: {', '.join(named)}{rest}."
+    elif result["override"]:
+        yield "No tensor overflows or underflows much."
+    if result["override"]:
+        yield f"Try {result['override']}"

@@ -1,0 +1,111 @@
+"""Replaces a card's efficiency factors with those that `fp8train bench --json` measured."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fp8train.config.hardware import Hardware
+from fp8train.config.parse import Positive, convert
+from fp8train.config.schema import Config
+from fp8train.errors import UsageError, first_line
+from fp8train.tools.plan.rates import Rates
+from fp8train.tools.plan.timing import timing_of
+from fp8train.tools.plan.tracing import trace
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 2**20
+_BISECTIONS = 20
+_LOWEST = 0.01
+
+
+def calibrated(card: Hardware, path: Path) -> Hardware:
+    report = _read(path)
+    try:
+        if not card.describes(report["device"]):
+            raise UsageError(
+                f"it was measured on {report['device']}, and says nothing of {card.name}. Run "
+                "bench on that card, or choose another with hardware=..."
+            )
+        found = dict(_factors(card, report))
+    except UsageError as error:
+        raise UsageError(f"--bench {path}: {error}") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"--bench {path} is not a whole result of `fp8train bench --json` "
+            f"({type(error).__name__}: {first_line(error)}). Run bench again."
+        ) from None
+    if not found:
+        raise UsageError(f"--bench {path} times neither bf16 nor fp8. Run bench with both.")
+    log.warning(f"from {path}: " + ", ".join(f"efficiency.{k}={x:.2f}" for k, x in found.items()))
+    return _with(card, **found)
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.is_file() and path.stat().st_size > MAX_BYTES:
+            raise ValueError("it is over 1 MiB")
+        return json.loads(path.read_bytes())  # From bytes, it reads UTF-16 and skips a BOM.
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"--bench {path} cannot be read as JSON: {first_line(error)}. Write it with "
+            "`fp8train bench --rates --json > FILE`."
+        ) from None
+
+
+def _factors(card: Hardware, report: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    rates = Rates(card)
+    peaks = {
+        "bf16": rates.bf16_peak,
+        "fp8": rates.fp8_peak,
+        "attention": rates.bf16_peak,
+        "memory": card.memory_bytes_per_second,
+        "link": card.link_bytes_per_second,
+        "network": card.network_bytes_per_second,
+    }
+    measured = report.get("rates")
+    if measured is None:
+        timed = {x["recipe"]: x for x in report["results"] if not x["emulated"]}
+        results = {name: timed[name] for name in ("bf16", "fp8") if name in timed}
+        if not report["dim"]:
+            for name, result in results.items():  # An FP8 step has bf16 matmuls too.
+                factor = _solve(card, name, report["configs"][name], result["median_seconds"])
+                card = _with(card, **{name: factor})
+                yield name, factor
+            return
+        devices = report["devices"]
+        measured = {name: x["tflops"] * 1e12 / devices for name, x in results.items()}
+    for name, rate in measured.items():
+        share = convert(Positive, rate, name) / peaks[name]  # type: ignore[operator]
+        if share > 1:
+            raise UsageError(f"its {name} rate is {share:.0%} of the card's peak. Check the peak.")
+        yield name, share
+
+
+def _solve(card: Hardware, name: str, settings: dict[str, Any], seconds: Any) -> float:
+    """The factor under which the step that was timed is predicted to take as long as it did."""
+    seconds = convert(Positive, seconds, "median_seconds")
+    step = trace(convert(Config, settings | {"hardware": dataclasses.asdict(card)}, "configs"))
+
+    def too_slow(factor: float) -> bool:
+        return timing_of(step, Rates(_with(card, **{name: factor}))).seconds > seconds
+
+    low, high = _LOWEST, 1.0
+    if too_slow(high) or not too_slow(low):
+        raise UsageError(
+            f"no rate of {name} matmuls explains its step of {seconds:.3g} s. Time a larger "
+            "model, or pass --rates to bench."
+        )
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if too_slow(middle) else (low, middle)
+    return high
+
+
+def _with(card: Hardware, **factors: float) -> Hardware:
+    assert card.efficiency
+    return replace(card, efficiency=replace(card.efficiency, **factors))

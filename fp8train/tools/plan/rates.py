@@ -1,0 +1,64 @@
+"""How long one operation takes on a card, and one collective on its links."""
+
+import math
+from collections.abc import Mapping
+
+from fp8train.config.hardware import Hardware
+from fp8train.roofline.graph import Work
+from fp8train.roofline.placement import Transfer
+
+LAUNCH_SECONDS = 2e-6
+"""What a kernel takes that does nothing."""
+
+
+class Rates:
+    """The sustained rates of a card that has passed `check_plannable`."""
+
+    def __init__(self, card: Hardware) -> None:
+        assert card.efficiency and card.bf16_tflops and card.gpus_per_node
+        assert card.link_bytes_per_second and card.network_bytes_per_second
+        self.card, self.efficiency, self._node = card, card.efficiency, card.gpus_per_node
+        self.bf16_peak = card.bf16_tflops * 1e12
+        self.fp8_peak = (card.fp8_tflops or card.bf16_tflops) * 1e12
+        self.vector_peak = card.cores * card.fpus_per_core * card.clock_ghz * 1e9
+        self.memory = card.memory_bytes_per_second * card.efficiency.memory
+        self._link = card.link_bytes_per_second * card.efficiency.link
+        self._network = card.network_bytes_per_second * card.efficiency.network
+
+    def flops(self, work: Work) -> float:
+        """A second."""
+        if work.unit == "vector":
+            return self.vector_peak
+        if work.unit == "attention":
+            return self.bf16_peak * self.efficiency.attention
+        if work.dtype.startswith("float8"):
+            return self.fp8_peak * self.efficiency.fp8
+        # The step asks for true float32 products, which no tensor core makes.
+        return self.efficiency.bf16 * (
+            2 * self.vector_peak if work.dtype == "float32" else self.bf16_peak
+        )
+
+    def seconds(self, transfer: Transfer, mesh: Mapping[str, int]) -> float:
+        """Of a ring. A node's share of it leaves through the adapters of all its members there."""
+        members = math.prod(mesh[axis] for axis in transfer.axes)
+        nodes = self._nodes_spanned(transfer.axes, mesh)
+        inside = transfer.payload * (members - 1) / members / self._link if members > nodes else 0
+        outside = transfer.payload * (nodes - 1) / nodes / self._network
+        if transfer.kind != "all-to-all":  # There, each member has its own data for every node.
+            outside /= members / nodes
+        hops = (members - nodes, nodes - 1)
+        if transfer.kind == "all-reduce":  # NCCL sums along a tree, if that is quicker.
+            hops = (members // nodes - 1, math.ceil(math.log2(nodes)))
+        latency = hops[0] * (self.card.link_hop_seconds or 0) + hops[1] * (
+            self.card.network_hop_seconds or 0
+        )
+        rounds = 2 if transfer.kind == "all-reduce" else 1
+        return LAUNCH_SECONDS + rounds * (max(inside, outside) + latency)
+
+    def _nodes_spanned(self, axes: tuple[str, ...], mesh: Mapping[str, int]) -> int:
+        """By the group that spans the most. Neighbouring devices share the mesh's last axis."""
+        devices, members = math.prod(mesh.values()), math.prod(mesh[axis] for axis in axes)
+        if "data" in axes or devices <= self._node:
+            return min(members, math.ceil(devices / self._node))
+        straddles = self._node % members != 0 and members % self._node != 0 and members < devices
+        return max(math.ceil(members / self._node), 1 + straddles)

@@ -1,0 +1,131 @@
+"""`plan`, as a function that returns its JSON document."""
+
+import dataclasses
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fp8train.config.memory import users_share
+from fp8train.precision.recipe import build_recipe
+from fp8train.tools.plan.request import Request
+from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank
+from fp8train.tools.plan.space import Candidate, Space
+from fp8train.tools.verify.target import compile_only_mesh
+from fp8train.training.abstract import model_flops
+
+log = logging.getLogger(__name__)
+
+_MARGIN = 1.1  # for the error of a planned peak
+
+
+def plan(
+    request: Request, *, price: float | None = None, compiling: bool = False
+) -> dict[str, Any]:
+    """`price` is for one GPU and one hour. `compiling` confirms the best candidate's memory."""
+    space, config = request.space, request.space.config
+    card = config.hardware
+    build_recipe(config.precision)
+    if compiling:
+        compile_only_mesh(card, (1, 1))  # A missing extra is reported before the search.
+    ranked = rank(space, space.require_candidates(request.devices))
+    ranked = confirm(space, ranked) if compiling else ranked
+    best, useful = ranked[0], model_flops(config)
+    for caveat in best.caveats:
+        log.warning(caveat)
+    report = {
+        "hardware": card.name,
+        "devices": request.devices,
+        "memory_bytes": int(card.memory_bytes),
+        "usable_bytes": int(best.room),
+        "efficiency": dataclasses.asdict(card.efficiency),  # type: ignore[arg-type]
+        "times": "predicted",
+        "model_flops": useful,
+        "candidates": [_candidate(space, found, useful) for found in ranked],
+    }
+    if not best.fits:
+        enough = fewest_devices(space)
+        return report | {
+            "fewest_devices": enough and {"devices": enough.devices, **enough.settings()}
+        }
+    peak = best.compiled_bytes or best.memory.peak * _MARGIN
+    if peak > best.room:
+        log.warning(
+            "the best candidate is within 10% of the card's memory. Check it with --compile."
+        )
+    seconds = None if config.epochs else config.steps * best.timing.seconds  # type: ignore[operator]
+    return report | {
+        "command": _command(request, best.candidate),
+        "environment": users_share(),
+        "parts": _parts(best),
+        "waiting_seconds": best.timing.waiting,
+        "fp8": _fp8_against_bf16(request, best),
+        "steps": None if config.epochs else config.steps,
+        "run_seconds": seconds,
+        "run_cost": seconds / 3600 * request.devices * price if seconds and price else None,
+    }
+
+
+def _candidate(space: Space, found: Estimate, useful: float) -> dict[str, Any]:
+    config, timing, devices = space.config, found.timing, found.candidate.devices
+    assert config.hardware.bf16_tflops
+    compiled = {"compiled_peak_bytes": found.compiled_bytes} if found.compiled_bytes else {}
+    return {
+        **found.candidate.settings(),
+        "fits": found.fits,
+        "peak_bytes": found.memory.peak,
+        **compiled,
+        "memory": found.memory._asdict(),
+        "flops": round(devices * sum(part.flops for part in timing.parts.values())),
+        "step_seconds": timing.seconds,
+        "tokens_per_second": config.batch_size * config.seq_len / timing.seconds,
+        "peak_share": useful / timing.seconds / (devices * config.hardware.bf16_tflops * 1e12),
+        "bound": timing.bound,
+        "busy_seconds": timing.busy,
+        "collective_bytes": {kind: round(size) for kind, size in timing.collective_bytes.items()},
+        "traffic_bytes": round(timing.traffic_bytes),
+        "sketched": found.sketched,
+    }
+
+
+def _parts(found: Estimate) -> list[dict[str, Any]]:
+    slowest_first = sorted(found.timing.parts.items(), key=lambda item: -item[1].seconds)
+    return [
+        {"region": region, "kind": kind, **vars(part)} for (region, kind), part in slowest_first
+    ]
+
+
+def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
+    """With the best candidate's settings. For a config with no FP8 in it, `fp8` stands in."""
+    space = request.space
+
+    def under(name: str) -> Estimate:
+        recipe = request.recipes[name]
+        if recipe == space.config.precision:
+            return best
+        config = replace(space.config, precision=recipe)
+        return estimate(replace(space, config=config), best.candidate)
+
+    recipe = build_recipe(space.config.precision)
+    fp8 = best if any(own.fp8 for own in recipe.with_rules) else under("fp8")
+    bf16 = under("bf16")
+    return {
+        "gain": bf16.timing.seconds / fp8.timing.seconds,
+        "native": not fp8.emulated,
+        "fp8_step_seconds": fp8.timing.seconds,
+        "bf16_step_seconds": bf16.timing.seconds,
+        "fp8_fits": fp8.fits,
+        "bf16_fits": bf16.fits,
+    }
+
+
+def _command(request: Request, candidate: Candidate) -> str:
+    chosen = candidate.settings()
+    settings: Sequence[str] = [
+        f"mesh={chosen['mesh']}",
+        f"rules={candidate.rules}",
+        *([] if request.space.config.classifies else [f"model.remat={candidate.remat}"]),
+        f"accumulate={candidate.accumulate}",
+    ]
+    return shlex.join(["fp8train", "train", *request.arguments, *settings])

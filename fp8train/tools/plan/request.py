@@ -1,0 +1,103 @@
+"""From a command line to what `plan` may search. Needs no JAX, so a mistake is reported at once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fp8train.config.changes import flatten
+from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.config.schema import Rules
+from fp8train.data.tokenizer import load_tokenizer
+from fp8train.errors import UsageError
+from fp8train.tools.plan.space import MAX_DEVICES, Space
+
+SEARCHED = ("mesh", "rules", "model.remat", "accumulate")
+_PREFERRED_RULES = ("fsdp_tp", "fsdp", "dp")  # Where sets coincide, the first gives the name.
+_DEEPEST_INCLUDE = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    space: Space
+    devices: int
+    arguments: list[str]  # for `train`, without the searched settings
+    recipes: dict[str, dict[str, Any]]  # the `precision` sections of bf16 and fp8
+
+
+def read_request(
+    overrides: Sequence[str], devices: int | None = None, config_dir: str | None = None
+) -> Request:
+    """A setting is held if the overrides or their experiment give it, unless it is `auto`."""
+    freed = {_key(x) for x in overrides if _key(x) in SEARCHED and x.endswith("=auto")}
+    overrides = [x for x in overrides if _key(x) not in freed]
+    config = load_config(overrides, config_dir)
+    config.hardware.check_plannable()
+    given = {_key(x): x.partition("=")[2] for x in overrides}
+    folders = [CONFIG_DIR, *([Path(config_dir)] if config_dir else [])]
+    settings = _experiment(given.get("experiment"), folders) | given
+    held = settings.keys() - freed
+
+    mesh = config.mesh_shape
+    devices = devices or math.prod(mesh or (1,))
+    if devices > MAX_DEVICES:
+        raise UsageError(
+            f"{devices:,} devices are too many to plan for. Use at most {MAX_DEVICES:,}."
+        )
+    if mesh and math.prod(mesh) != devices and "mesh" in given:
+        raise UsageError(
+            f"mesh={config.mesh} has {math.prod(mesh)} devices, but devices={devices}. Drop one."
+        )
+
+    if any(key.partition(".")[0] == "rules" for key in held):
+        rules = {settings.get("rules", _PREFERRED_RULES[0]): config.rules}
+    else:
+        rules = _rule_sets(folders, config_dir)
+
+    # The run's length only sets constants in the schedule, so the data need not be read.
+    size = load_tokenizer(config.data.tokenizer).size
+    space = Space(
+        config.resolved(steps=config.nominal_steps, tokenizer_size=size),
+        rules,
+        mesh if mesh and math.prod(mesh) == devices and "mesh" not in freed else None,
+        getattr(config.model, "remat", None) if "model.remat" in held else None,
+        config.accumulate if "accumulate" in held else None,
+    )
+    space.require_candidates(devices)
+    # Hydra takes its flags only before or after all the overrides.
+    arguments = ["--config-dir", config_dir] if config_dir else []
+    arguments += [x for x in overrides if _key(x) not in SEARCHED]
+    files = {name: CONFIG_DIR / f"precision/{name}.yaml" for name in ("bf16", "fp8")}
+    recipes = {name: yaml.safe_load(path.read_bytes()) for name, path in files.items()}
+    return Request(space, devices, arguments, recipes)
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def _experiment(name: str | None, folders: Sequence[Path], depth: int = 0) -> dict[str, Any]:
+    """The settings and the groups that an experiment's file gives, with those that it includes."""
+    paths = (
+        folder / "experiment" / f"{str(name).removesuffix('.yaml')}.yaml" for folder in folders
+    )
+    path = next(filter(Path.is_file, paths), None)
+    values = yaml.safe_load(path.read_bytes()) if path and depth < _DEEPEST_INCLUDE else None
+    if not isinstance(values, dict):
+        return {}
+    found: dict[str, Any] = {}
+    for entry in values.pop("defaults", None) or ():
+        if isinstance(entry, dict):  # such as "override /rules: dp"
+            found |= {key.rpartition("/")[2]: choice for key, choice in entry.items()}
+        else:
+            found |= _experiment(str(entry).rpartition("/")[2], folders, depth + 1)
+    return found | flatten(values)
+
+
+def _rule_sets(folders: Sequence[Path], config_dir: str | None) -> dict[str, Rules]:
+    found = sorted({path.stem for folder in folders for path in folder.glob("rules/[!.]*.yaml")})
+    names = dict.fromkeys([*_PREFERRED_RULES, *found])
+    return {name: load_config([f"rules='{name}'"], config_dir).rules for name in names}

@@ -1,0 +1,105 @@
+"""Ranks the candidates, and finds how many devices a run needs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fp8train.config.memory import usable_bytes
+from fp8train.parallel.memory import peak_bytes
+from fp8train.tools.plan.memory import Memory, memory_of
+from fp8train.tools.plan.rates import Rates
+from fp8train.tools.plan.space import Candidate, Space
+from fp8train.tools.plan.timing import Timing, timing_of
+from fp8train.tools.plan.tracing import Sketches, Step, trace
+from fp8train.tools.verify.report import compile_step
+
+_COMPILES = 3  # the most that `confirm` tries
+
+
+@dataclass(frozen=True)
+class Estimate:
+    candidate: Candidate
+    memory: Memory
+    timing: Timing
+    room: float  # the bytes that a device has for the step
+    sketched: bool
+    emulated: bool
+    caveats: tuple[str, ...]  # where the model is known to be wrong
+    compiled_bytes: int | None = None
+
+    @property
+    def fits(self) -> bool:
+        return (self.compiled_bytes or self.memory.peak) <= self.room
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The fastest that fits is best. Of those that do not, the smallest."""
+        return not self.fits, self.timing.seconds if self.fits else self.memory.peak
+
+
+def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = None) -> Estimate:
+    step: Step = sketches(candidate) if sketches else trace(space.configure(candidate))
+    card = space.config.hardware
+    memory, timing = memory_of(step), timing_of(step, Rates(card))
+    room, caveats = usable_bytes(card), tuple(_caveats(step, candidate))
+    return Estimate(candidate, memory, timing, room, bool(sketches), step.emulated, caveats)
+
+
+def _caveats(step: Step, candidate: Candidate) -> Iterator[str]:
+    if step.uncosted:
+        yield f"these have no cost rule, so times are too low: {', '.join(sorted(step.uncosted))}."
+    if step.microscaled and candidate.mesh["model"] > 1:
+        yield (
+            'XLA repeats MXFP8 matmuls along the mesh axis "model", so this run will take more '
+            "time and memory than planned. Check it with --compile, or hold the mesh at "
+            f"mesh={candidate.devices}x1."
+        )
+
+
+def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:
+    """Best first. The best is always costed from a trace of its own."""
+    kinds = {(candidate.remat, candidate.accumulate > 1) for candidate in candidates}
+    sketches = Sketches(space, candidates) if len(candidates) > len(kinds) + 1 else None
+    return _settled(space, [estimate(space, candidate, sketches) for candidate in candidates])
+
+
+def confirm(space: Space, ranked: list[Estimate]) -> list[Estimate]:
+    """Compile the best candidate for its true memory, and the next if it turns out not to fit."""
+    for _ in range(_COMPILES):
+        best, *others = ranked
+        if best.compiled_bytes:
+            break
+        _, compiled = compile_step(space.configure(best.candidate))
+        best = replace(best, compiled_bytes=peak_bytes(compiled))
+        ranked = _settled(space, [best, *others])
+        if not ranked[0].fits:
+            break
+    return ranked
+
+
+def fewest_devices(space: Space) -> Candidate | None:
+    """A candidate that fits, on as few devices as any does. The mesh is free to change."""
+    thrifty = replace(space, mesh=None, remat=space.remat or "full")
+    by_count = [thrifty.candidates(devices) for devices in thrifty.device_counts()]
+    sketches = Sketches(thrifty, [candidate for some in by_count for candidate in some])
+    room = usable_bytes(space.config.hardware)
+    for candidates in by_count:
+        # More microbatches only ever need less memory, but one needs no sum of gradients.
+        lean = [
+            x for x in candidates if space.accumulate or x.accumulate == 1 or _most(x, candidates)
+        ]
+        peaks = {candidate: memory_of(sketches(candidate)).peak for candidate in lean}
+        smallest = min(peaks, key=peaks.__getitem__)
+        if peaks[smallest] <= room and estimate(thrifty, smallest).fits:
+            return smallest
+    return None
+
+
+def _most(candidate: Candidate, others: Sequence[Candidate]) -> bool:
+    alike = (x for x in others if (x.shape, x.rules) == (candidate.shape, candidate.rules))
+    return candidate.accumulate == max(x.accumulate for x in alike)
+
+
+def _settled(space: Space, estimates: list[Estimate]) -> list[Estimate]:
+    while (estimates := sorted(estimates, key=lambda x: x.rank))[0].sketched:
+        estimates[0] = estimate(space, estimates[0].candidate)
+    return estimates

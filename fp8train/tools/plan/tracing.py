@@ -1,0 +1,130 @@
+"""The real step, traced for a GPU on paper and cut down to one device.
+
+A trace takes a second or two, and a search has a hundred candidates. So candidates are first
+costed from a *sketch*: one trace for all that share a remat policy, with its arrays labelled by
+logical axis. A sketch is exact except where the step adapts to its shard's size.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from fp8train.config.schema import Config, Rules
+from fp8train.parallel.abstract import AbstractLayout
+from fp8train.precision.recipes.scalify import Scalify
+from fp8train.roofline.graph import Node, Value
+from fp8train.roofline.lowering import Argument, Lowered, lower
+from fp8train.roofline.placement import Placement
+from fp8train.roofline.propagation import Riders
+from fp8train.roofline.reading import JaxprReader, spec_of
+from fp8train.tools.plan.gpu import as_on_gpu
+from fp8train.tools.plan.space import Candidate, Space
+from fp8train.training.abstract import AbstractProgram
+
+# A sketch splits its batch in two, so that what has a row for each data shard stays distinct.
+_GROUPS = 2
+_TOKENS = 16_384  # on a device of a sketch: enough for the step to work in chunks, as at scale
+_RIDERS = {"rows": "batch", "microbatches": None}
+# A `Linear` stores its operands split along these, and multiplies them whole. On a real mesh they
+# share an axis with the batch or the heads, which forces that. A sketch must be told.
+_GATHERED = ("hidden", "sequence", "embed")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One device's program."""
+
+    lowered: Lowered
+    placement: Placement
+    weights: list[Value]
+    optimizer: list[Value]
+    uncosted: frozenset[str]
+    emulated: bool  # whether any dot on FP8 values runs in a wider type
+    microscaled: bool  # whether any runs in an MXFP8 GEMM
+    scalified: bool
+
+
+def trace(config: Config) -> Step:
+    """The step that `train` would run on the config's mesh."""
+    mesh = dict(zip(("data", "model"), config.mesh_shape or (1, 1), strict=True))
+    return _step(AbstractProgram(config, AbstractLayout(config.hardware, mesh, config.rules)))
+
+
+class Sketches:
+    """Traces each sketch when it is first needed. `candidates` are all that will be asked for."""
+
+    def __init__(self, space: Space, candidates: Sequence[Candidate]) -> None:
+        self._space = space
+        splits = [space.splits(candidate) for candidate in candidates]
+        self._axes = {"batch"} | {axis for split in splits for axis in split if split[axis]}
+        self._rows = min(max(_TOKENS // space.config.seq_len, 1), max(map(space.rows, candidates)))
+        self._traced: dict[tuple[str, int], Step] = {}
+
+    def __call__(self, candidate: Candidate) -> Step:
+        space, microbatches = self._space, min(candidate.accumulate, 2)
+        key = (candidate.remat, microbatches)
+        if key not in self._traced:
+            batch = {"batch_size": microbatches * _GROUPS * self._rows, "accumulate": microbatches}
+            config = replace(space.configure(candidate), **batch)  # type: ignore[arg-type]
+            layout = _LogicalLayout(config, self._axes)
+            self._traced[key] = _step(AbstractProgram(config, layout), _RIDERS)
+        parts: dict[str, float] = {
+            **space.parts(candidate),
+            "batch": _GROUPS,
+            "rows": self._rows / space.rows(candidate),
+            "microbatches": microbatches / candidate.accumulate,
+        }
+        placement = Placement(candidate.mesh, space.splits(candidate), parts, {"batch": _GROUPS})
+        return replace(self._traced[key], placement=placement)
+
+
+class _LogicalLayout(AbstractLayout):
+    """A mesh with an axis for each of these logical axes."""
+
+    sketches = True
+
+    def __init__(self, config: Config, axes: Collection[str]) -> None:
+        names = [field.name for field in dataclasses.fields(Rules) if field.name in axes]
+        rules: Mapping[str, Any] = {name: (name,) for name in names}
+        super().__init__(
+            config.hardware, dict.fromkeys(names, 1) | {"batch": _GROUPS}, Rules(**rules)
+        )
+
+    def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
+        return getattr(self.rules, axis) or None
+
+
+class _SketchReader(JaxprReader):
+    def add(self, node: Node, nodes: list[Node]) -> list[Value]:
+        # Under `vmap`, JAX garbles a spec whose axes all have size 1. The step maps only over
+        # stacked weights, whose sharding is known anyway.
+        pins = node.name == "sharding_constraint"
+        mapped = pins and jax.P.UNCONSTRAINED in tuple(node.params["sharding"].spec)
+        return node.inputs if mapped else super().add(node, nodes)
+
+
+def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
+    state = program.state_shapes
+    shapes = (state, program.window_shapes(), program.batch_shape)
+    traced = program.step.trace(*shapes)
+    arguments = [
+        Argument(spec_of(shape.sharding.spec, shape.ndim), info.donated)
+        for shape, info in zip(*map(jax.tree.leaves, (shapes, traced.args_info)), strict=True)
+    ]
+    if riders:
+        arguments[-1] = replace(arguments[-1], spec=[("microbatches",), ("batch", "rows"), ()])
+    reader = (_SketchReader if riders else JaxprReader)(sizes=dict(program.layout.mesh.shape))
+    gathered = _GATHERED if riders else ()
+    lowered = lower(
+        traced.jaxpr, arguments, reader, riders=riders, gathered=gathered, adapt=as_on_gpu
+    )
+    weights, whole = (len(jax.tree.leaves(part)) for part in (state.weights, state))
+    inputs = lowered.graph.inputs
+    uncosted = frozenset().union(*(w.uncosted for node in lowered.graph.walk() for w in node.work))
+    placement = Placement.on(lowered.sizes)
+    held = inputs[:weights], inputs[weights:whole]
+    recipe = program.emulated, program.backend.microscaling, isinstance(program.recipe, Scalify)
+    return Step(lowered, placement, *held, uncosted, *recipe)

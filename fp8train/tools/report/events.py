@@ -1,0 +1,140 @@
+"""Reads the tensors' statistics back from TensorBoard's files, which may be huge or cut short."""
+
+import collections
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboardX.proto.event_pb2 import Event
+
+from fp8train.tracking.tensors import Tensor
+
+MOST_STEPS, MOST_BYTES = 2000, 300 * 2**20
+"""Beyond either, an even sample of the logged steps is read."""
+
+SHARES = ("overflow", "underflow")
+_SUMMARY, _RESTART = 0x2A, 0x3A  # the keys of an Event's fields `summary` and `session_log`
+
+
+@dataclass
+class History:
+    steps: np.ndarray
+    tensors: list[Tensor]
+    shares: dict[str, np.ndarray]  # each of `SHARES`, steps by tensors; NaN where none is logged
+    logged: int  # how many steps there were to choose from
+    diagnosed: int | None = None  # the step of the last diagnostics, which follow
+    error: dict[Tensor, float] = field(default_factory=dict)
+    outrun: dict[Tensor, float] = field(default_factory=dict)
+    exponents: dict[Tensor, dict[float, float]] = field(default_factory=dict)
+
+
+class _Record(NamedTuple):
+    path: Path
+    offset: int
+    length: int
+    step: int
+    diagnostics: bool
+
+
+def read_history(folder: Path) -> History:
+    records = _index(folder)
+    by_step = collections.defaultdict(list)
+    for record in records:
+        if not record.diagnostics:
+            by_step[record.step].append(record)
+    size = sum(record.length for own in by_step.values() for record in own)
+    count = min(len(by_step), MOST_STEPS, 2 + len(by_step) * MOST_BYTES // max(size, 1))
+    steps = np.array(sorted(by_step), int)[np.linspace(0, len(by_step) - 1, count, dtype=int)]
+
+    columns: dict[str, int] = collections.defaultdict(lambda: len(columns))
+    rows = []
+    for step in steps:
+        values = list(_values(by_step[step]))
+        places = np.array([columns[value.tag] for value in values], int)
+        rows.append((places, np.array([value.simple_value for value in values], np.float32)))
+    table = np.full((len(steps), len(columns) + 1), np.nan, np.float32)  # The last stays NaN.
+    for row, (places, numbers) in zip(table, rows, strict=True):
+        row[places] = numbers
+
+    named = {_name(tag): column for tag, column in columns.items()}
+    tensors = sorted({tensor for statistic, tensor in named if tensor and statistic in SHARES})
+    shares = {s: table[:, [named.get((s, tensor), -1) for tensor in tensors]] for s in SHARES}
+    history = History(steps, tensors, shares, len(by_step))
+    for record in [record for record in records if record.diagnostics][-1:]:
+        _read_diagnostics(record, history)
+    return history
+
+
+def _read_diagnostics(record: _Record, history: History) -> None:
+    history.diagnosed = record.step
+    for value in _values([record]):
+        statistic, tensor = _name(value.tag)
+        if tensor and statistic == "exponents":
+            bins = zip(value.histo.bucket_limit, value.histo.bucket, strict=False)
+            history.exponents[tensor] = dict(bins)
+        elif tensor and statistic in ("error", "outrun"):
+            getattr(history, statistic)[tensor] = value.simple_value
+
+
+def _name(tag: str) -> tuple[str, Tensor | None]:
+    statistic, _, tensor = tag.partition("/")
+    return statistic, Tensor.parse(tensor)
+
+
+def _values(records: list[_Record]) -> Iterator[Any]:
+    for record in records:
+        with record.path.open("rb") as file:
+            file.seek(record.offset)
+            try:
+                yield from Event.FromString(file.read(record.length)).summary.value
+            except DecodeError:
+                continue
+
+
+def _index(folder: Path) -> list[_Record]:
+    """Where each step's events are, without those that a resumed run has logged anew."""
+    records: list[_Record] = []
+    for path in sorted(folder.glob("events.out.tfevents.*"), key=_started):
+        for offset, length, head in _frames(path):
+            step, key = _peek(head)
+            if key == _RESTART:
+                records = [record for record in records if record.step < step]
+            elif key == _SUMMARY and step:
+                records.append(_Record(path, offset, length, step, b"error/" in head))
+    return records
+
+
+def _started(path: Path) -> float:
+    """The time of the file's first event. A copy may have lost the file's own."""
+    head = next(_frames(path), (0, 0, b""))[2]
+    return struct.unpack_from("<d", head.ljust(9, b"\0"), 1)[0]
+
+
+def _frames(path: Path) -> Iterator[tuple[int, int, bytes]]:
+    """Each whole TFRecord: a length and its checksum, the event, and its checksum."""
+    size, offset = path.stat().st_size, 12
+    with path.open("rb") as file:
+        while offset < size:
+            file.seek(offset - 12)
+            start = file.read(12 + 40)
+            length = int.from_bytes(start[:8], "little")
+            if not 0 < length <= size - offset - 4:
+                return
+            yield offset, length, start[12 : 12 + length]
+            offset += length + 16
+
+
+def _peek(head: bytes) -> tuple[int, int | None]:
+    """An event's step, and the key of the field after it. Its first nine bytes are the time."""
+    step, rest = 0, iter(head[9:])
+    if (key := next(rest, None)) != 0x10:
+        return 0, key
+    for place, byte in enumerate(rest):
+        step |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            break
+    return step % 2**31, next(rest, None)

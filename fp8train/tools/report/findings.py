@@ -1,0 +1,71 @@
+"""What the runs' records come to: the worst tensors, the pairs, and the settings that differ."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fp8train.config.schema import GuardConfig
+from fp8train.tools.report.events import SHARES
+from fp8train.tools.report.runs import Curve, Run
+from fp8train.tracking.tensors import Tensor
+
+
+class Standing(NamedTuple):
+    """One tensor's record of overflow, or of underflow."""
+
+    tensor: Tensor
+    cause: str
+    mean: float  # of the share, over the logged steps
+    worst: float
+    severity: float  # the mean over the guard's limit
+    since: int | None  # the first logged step beyond that limit
+
+
+def standings(run: Run) -> list[Standing]:
+    """The worst first."""
+    history, found = run.history, []
+    for cause in SHARES if history.tensors else ():
+        shares = history.shares[cause]
+        limit = run.config.get(f"guard.{cause}") or getattr(GuardConfig, cause)
+        with warnings.catch_warnings(action="ignore"):  # of a tensor with no figure
+            means, worst = np.nanmean(shares, axis=0), np.nanmax(shares, axis=0)
+        beyond = shares > limit
+        first = np.where(beyond.any(axis=0), history.steps[beyond.argmax(axis=0)], 0)
+        found += [
+            Standing(tensor, cause, mean, most, mean / limit, step or None)
+            for tensor, mean, most, step in zip(
+                history.tensors, means.tolist(), worst.tolist(), first.tolist(), strict=True
+            )
+            if most > 0
+        ]
+    return sorted(found, key=lambda standing: -standing.severity)
+
+
+def pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
+    """Each run that follows another of its seed, after that baseline."""
+    first: dict[str, Run] = {}
+    found = [(first.setdefault(str(run.config.get("seed")), run), run) for run in runs]
+    return [(baseline, run) for baseline, run in found if baseline is not run]
+
+
+def gap(baseline: Curve, other: Curve) -> Curve:
+    """Relative, at the steps that both have."""
+    steps, here, there = np.intersect1d(baseline[0], other[0], return_indices=True)
+    with np.errstate(all="ignore"):
+        return steps, other[1][there] / baseline[1][here] - 1
+
+
+def arms(runs: Sequence[Run]) -> list[int]:
+    """A number for each run. Those that differ in nothing but the seed share one."""
+    known: dict[str, int] = {}
+    settings = (str(run.config | {"seed": None, "run_dir": None}) for run in runs)
+    return [known.setdefault(own, len(known)) for own in settings]
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Each setting that is not the same in all, with each run's value."""
+    keys = dict.fromkeys(key for run in runs for key in run.config if key != "run_dir")
+    values = {key: [run.config.get(key) for run in runs] for key in keys}
+    return {key: own for key, own in values.items() if any(x != own[0] for x in own)}

@@ -1,0 +1,73 @@
+"""A device's memory in each part of a run, read from compiles."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8train.parallel.memory import peak_bytes
+from fp8train.parallel.placement import shard_bytes
+from fp8train.runs.checkpoint.assembly import Assembly
+from fp8train.runs.checkpoint.items import Survey, slots, stored_shapes
+from fp8train.runs.checkpoint.offload import Offload, converts
+from fp8train.training.step import Program
+
+
+def beside_the_step(program: Program) -> dict[str, int]:
+    """The peak of each other program that a run calls.
+
+    A save and a load are left out: the step's gradients alone take more than either adds.
+    """
+    config, state, batch = program.config, program.state_shapes, program.batch_shape
+    count = batch.shape[1]
+    sharding = program.layout.sharding(("batch",), (count,))
+    rows, lengths = (
+        jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+        for shape in (batch.shape[1:], (count,))
+    )
+    calls: dict[str, tuple[Any, ...]] = {}
+    calls["evaluation"] = program.evaluate, state.weights, state.scales, rows, lengths
+    if any(name.endswith(".scale") for name in state.scales):
+        calls["calibration"] = program.calibrate, state, batch
+    if program.window_shapes() and config.diagnostics.every:
+        calls["diagnostics"] = program.diagnose, state, batch
+    if not program.recipe.observes_each_step:
+        calls["statistics"] = program.survey, state, batch
+
+    held = shard_bytes([state, batch])
+    peaks = {"start": peak_bytes(program.init.lower().compile())}
+    for name, (function, *arguments) in calls.items():
+        peaks[name] = held + _made_by(function.lower(*arguments).compile())
+    if config.eval.prompt:  # The weights in float32, and the decoder's own copy of them.
+        stored = shard_bytes(stored_shapes(state, program.layout)["weights"])
+        peaks["sampling"] = held + stored + stored * jnp.dtype(program.recipe.dtype).itemsize // 4
+    return peaks
+
+
+def save_bytes(program: Program) -> int:
+    state, offload = program.state_shapes, Offload(program)
+    programs = {"survey": Survey(program.layout).measure.lower(state)}
+    for slot, x in slots(state).items():
+        for cut in offload.cuts(slot):
+            if converts(x, offload.shapes[slot.item][slot.prefix + cut.part]):
+                programs[f"{cut.part} {x.dtype}"] = offload.slab.lower(cut, x, 0)
+    return shard_bytes(state) + max(_made_by(lowered.compile()) for lowered in programs.values())
+
+
+def load_bytes(program: Program) -> int:
+    assembly, survey = Assembly(program), Survey(program.layout)
+    scales, sizes = assembly.shapes.get("scales", {}), slots(program.state_shapes)
+    held, peak = shard_bytes(scales), shard_bytes(program.state_shapes)
+    for some in assembly.rounds(assembly.shapes):
+        stored = assembly.stored(some)
+        both = survey.measure.lower(stored), assembly.joining(some).lower(stored, scales)
+        made = max(_made_by(lowered.compile()) for lowered in both)
+        peak = max(peak, held + shard_bytes(stored) + made)
+        held += shard_bytes([sizes[slot] for slot in some])
+    return peak
+
+
+def _made_by(compiled: jax.stages.Compiled) -> int:
+    """Its results and temporaries."""
+    memory: Any = compiled.memory_analysis()
+    return peak_bytes(compiled) - memory.argument_size_in_bytes

@@ -1,0 +1,198 @@
+"""Compiles the real step for a GPU, and says what runs in FP8."""
+
+import collections
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from fp8train.config.memory import usable_bytes
+from fp8train.config.schema import Config
+from fp8train.data.tokenizer import load_tokenizer
+from fp8train.numerics.observation import STATISTICS_SCOPE
+from fp8train.parallel.memory import peak_bytes
+from fp8train.precision import microscaling
+from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
+from fp8train.precision.recipe import Role, build_recipe
+from fp8train.tools.verify.footprint import beside_the_step
+from fp8train.tools.verify.hlo import Instruction, instructions
+from fp8train.tools.verify.target import compile_only_mesh
+from fp8train.tools.verify.traffic import moved_bytes
+from fp8train.training import describe
+from fp8train.training.step import Program
+
+T = TypeVar("T")
+
+_FP8_GEMMS = ("__cublas$lt$matmul$f8", microscaling.TARGET)
+_OTHER_SITES = (
+    *("attention.scores", "attention.values", "attention.flash", "attention", "mlp"),
+    *("head", "embedding", "accumulation", "optimizer", "weight_casts"),
+)
+_ROUNDED = "XLA rounded its scale to bfloat16, which biases every result. Use kernels=xla"
+_KEPT_WIDE = "the recipe keeps it wide"
+
+
+@dataclass(frozen=True)
+class Verification:
+    hlo: str
+    report: dict[str, Any]
+    """The JSON document. `failures` lists the matmuls that are not as the recipe promises."""
+
+
+def verify(config: Config) -> Verification:
+    build_recipe(config.precision)
+    usable = usable_bytes(config.hardware)
+    # The run's length only sets constants in the schedule, so the data need not be read.
+    size = load_tokenizer(config.data.tokenizer).size
+    config = config.resolved(steps=config.nominal_steps, tokenizer_size=size)
+    program, (compiled, others) = _compile(config, _whole_run)
+    hlo, peaks = compiled.as_text() or "", {"step": peak_bytes(compiled)} | others
+    memory = {"peak_bytes": max(peaks.values()), "step_peak_bytes": peaks["step"], "peaks": peaks}
+    memory |= {"usable_bytes": usable, "fits": max(peaks.values()) <= usable}
+    return Verification(hlo, read_program(program, hlo) | memory)
+
+
+def compile_step(config: Config) -> tuple[Program, jax.stages.Compiled]:
+    return _compile(config, lambda program: program.lower_step().compile())
+
+
+def _whole_run(program: Program) -> tuple[jax.stages.Compiled, dict[str, int]]:
+    with ThreadPoolExecutor(1, "compile") as thread:
+        step = thread.submit(program.lower_step().compile)
+        others = beside_the_step(program)
+    return step.result(), others
+
+
+def _compile(config: Config, compiling: Callable[[Program], T]) -> tuple[Program, T]:
+    """For the config's hardware. The kernels are compiled one by one only if the whole fails."""
+    mesh = compile_only_mesh(config.hardware, config.mesh_shape or (1, 1))
+    program = Program(config, mesh, hasty=True)
+    try:
+        return program, compiling(program)
+    except Exception:  # Pallas, Mosaic and XLA raise all kinds.
+        checked = Program(config, mesh)
+        if checked.backend == program.backend:
+            raise
+    return checked, compiling(checked)
+
+
+def read_program(program: Program, hlo: str) -> dict[str, Any]:
+    """The report on `hlo`, held against what `program`'s recipe promises."""
+    found = list(instructions(hlo))
+    layers = {name.removeprefix("layers."): x for name, x in program.matmuls().items()}
+    promised = [site for site, stack in layers.items() if any(x.narrow for x in stack)]
+    promised += ["head"] * program.recipe.fp8_head
+    traffic = _traffic(list(layers), [x for x in found if not x.is_matmul])
+    matmuls = _matmuls(program, list(layers), promised, [x for x in found if x.is_matmul])
+    rounded = {_place(x.scope, list(layers)) for x in found if _rounds_a_scale(x)}
+    biased = [m | {"reason": _ROUNDED} for m in matmuls if (m["site"], m["pass"]) in rounded]
+    in_fp8 = sum(matmul["flops"] for matmul in matmuls if "reason" not in matmul)
+    return {
+        "hardware": program.config.hardware.name,
+        "mesh": str(program.layout),
+        "kernels": describe.kernels(program),
+        "matmuls": matmuls,
+        "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
+        "failures": [m for m in matmuls if m.get("reason", _KEPT_WIDE) != _KEPT_WIDE] + biased,
+        "collectives": _collectives([x for x in found if x.collective]),
+        "traffic_bytes": sum(kernel["bytes"] for kernel in traffic),
+        "traffic": traffic,
+        "scale_reductions": sum(x.runs for x in found if _ends_a_statistic(x)),
+        "memory_bytes": int(program.config.hardware.memory_bytes),
+    }
+
+
+def _matmuls(
+    program: Program, sites: list[str], promised: list[str], found: list[Instruction]
+) -> list[dict[str, Any]]:
+    flops: dict[tuple[str, str, str, str], int] = collections.Counter()
+    for matmul in found:
+        site, phase = _place(matmul.scope, sites)
+        dtype = " x ".join(dict.fromkeys(operand.dtype for operand in matmul.operands[:2]))
+        reason = "" if matmul.target in _FP8_GEMMS else _why_wide(program, matmul.scope)
+        flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
+    # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
+    seen = {key[:2] for key in flops} | {("dense.0", INPUT_GRAD)}  # Pixels need no gradient.
+    for key in (
+        (site, phase) for site in promised for phase in PASSES if (site, phase) not in seen
+    ):
+        flops[*key, "none", "XLA emitted no GEMM for it: an axis has size 1"] = 0
+    phases = [FORWARD, "recompute", *PASSES[1:], "backward"]
+    order = sorted(flops, key=lambda key: (key[0] not in sites, key[0], phases.index(key[1])))
+    return [
+        {"site": site, "pass": phase, "dtype": dtype, "flops": flops[site, phase, dtype, reason]}
+        | ({"reason": reason} if reason else {})
+        for site, phase, dtype, reason in order
+    ]
+
+
+def _traffic(sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]:
+    """The kernels of each kind, site and pass, from those that move the most."""
+    totals: dict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
+    for kernel in found:
+        if moved := moved_bytes(kernel):
+            site, phase = _place(kernel.scope, sites)
+            phase = phase if "jvp" in kernel.scope else "outside"
+            total = totals[site, phase, kernel.kernel]
+            total[0] += kernel.runs
+            total[1] += moved
+    return [
+        {"site": site, "pass": phase, "kernel": name, "count": count, "bytes": size}
+        for (site, phase, name), (count, size) in sorted(totals.items(), key=lambda x: -x[1][1])
+    ]
+
+
+def _place(scope: str, sites: list[str]) -> tuple[str, str]:
+    """A kernel's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
+    path = ".".join(re.findall(r"\w+", scope))
+    known = (*sites, *_OTHER_SITES)
+    # Loops and remat may stand between the parts of a site's name.
+    patterns = {site: r"\." + site.replace(".", r"\.(\w+\.)*") + r"\." for site in known}
+    site = next((site for site in known if re.search(patterns[site], path)), "other")
+    if phase := next((phase for phase in PASSES[1:] if f".{phase}." in path), None):
+        return site, phase
+    if "rematted_computation" in path:
+        return site, "recompute"
+    return site, "backward" if ".transpose.jvp" in path else FORWARD
+
+
+def _why_wide(program: Program, scope: str) -> str:
+    hardware = program.config.hardware
+    if FP8_SCOPE not in scope:
+        return _KEPT_WIDE
+    if not program.native:
+        return (
+            f"{hardware.name} has no FP8 units (compute capability "
+            f"{hardware.compute_capability}; FP8 needs 8.9)"
+        )
+    if TILED_SCOPE in scope:
+        return f"emulated on {hardware.name}, where XLA has no FP8 GEMM with these tiles' scales"
+    return "XLA widened its operands, and chose no FP8 GEMM"
+
+
+def _rounds_a_scale(op: Instruction) -> bool:
+    return op.widens_a_scalar and FP8_SCOPE in op.scope
+
+
+def _ends_a_statistic(op: Instruction) -> bool:
+    """XLA may split a reduction into stages, of which only the last gives a scalar."""
+    return op.opcode == "reduce" and STATISTICS_SCOPE in op.scope and not op.results[0].shape
+
+
+def _collectives(found: list[Instruction]) -> list[dict[str, Any]]:
+    totals: dict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
+    for op in found:
+        roles = [r.name.lower() + "s" for r in Role if f"gather_{r.name.lower()}" in op.scope]
+        owner = "head" if re.search(r"\bhead\b", op.scope) else "block"
+        carries = f"{owner} {' and '.join(roles)}" if roles else "other"
+        for array in op.payload:
+            total = totals[str(op.collective), carries, array.dtype]
+            total[0] += op.runs
+            total[1] += op.runs * array.bytes
+    return [
+        {"op": op, "carries": carries, "dtype": dtype, "count": count, "bytes": size}
+        for (op, carries, dtype), (count, size) in sorted(totals.items())
+    ]

@@ -1,0 +1,76 @@
+"""The bytes that a compiled program's GPU kernels read and write.
+
+A kernel is charged its operands and its results, each once. An array that it only slices, or
+updates in place, counts for that part alone. Collectives are not counted.
+"""
+
+import collections
+from collections.abc import Iterable
+
+from fp8train.tools.verify.hlo import ArrayType, Instruction
+
+# These name buffers, or run other instructions, and move nothing themselves.
+_FREE = frozenset(
+    """parameter constant tuple get-tuple-element bitcast opt-barrier after-all add-dependency
+    partition-id replica-id while call conditional""".split()  # noqa: SIM905
+)
+_SLICES = ("slice", "dynamic-slice", "gather")
+_UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand holds the new values.
+
+
+def moved_bytes(kernel: Instruction) -> int:
+    """Over all its runs in a step. It is 0 for an instruction that is no kernel."""
+    waits = kernel.opcode.endswith("-done") or kernel.opcode == "async-start"
+    idle = kernel.opcode in _FREE or waits or kernel.target == "AllocateBuffer"
+    if idle or kernel.collective or not kernel.launched:
+        return 0
+    if kernel.fused:
+        return kernel.runs * _Fusion(kernel.fused).moved()
+    if kernel.opcode == "copy-start":
+        return kernel.runs * 2 * _size(kernel.operands)
+    if kernel.opcode in _SLICES or kernel.opcode in _UPDATES:
+        return kernel.runs * (_read(kernel, 0) + _size(kernel.operands[1:]) + _written(kernel))
+    return kernel.runs * _size([*kernel.operands, *kernel.results])
+
+
+class _Fusion:
+    def __init__(self, body: list[Instruction]) -> None:
+        self.body, self.by_name = body, {x.name: x for x in body}
+        self.users: dict[str, list[tuple[Instruction, int]]] = collections.defaultdict(list)
+        for user in body:
+            for place, name in enumerate(user.arguments):
+                self.users[name].append((user, place))
+
+    def moved(self) -> int:
+        parameters = (x for x in self.body if x.opcode == "parameter")
+        return sum(map(self._read, parameters)) + self._written(self.body[-1])
+
+    def _read(self, array: Instruction) -> int:
+        parts = (
+            self._read(user) if user.opcode == "bitcast" else _read(user, place)
+            for user, place in self.users[array.name]
+        )
+        whole = _size(array.results)
+        return min(sum(parts), whole) if array is not self.body[-1] else whole
+
+    def _written(self, result: Instruction) -> int:
+        if result.opcode in ("tuple", "bitcast"):
+            return sum(self._written(self.by_name[name]) for name in result.arguments)
+        return _written(result)
+
+
+def _read(user: Instruction, place: int) -> int:
+    """How much of its operand at `place` an instruction reads."""
+    if place == 0 and user.opcode in _SLICES:
+        return _size(user.results)
+    if place == 0 and user.opcode in _UPDATES:
+        return _written(user) if user.opcode == "scatter" else 0
+    return user.operands[place].bytes
+
+
+def _written(x: Instruction) -> int:
+    return x.operands[_UPDATES[x.opcode]].bytes if x.opcode in _UPDATES else _size(x.results)
+
+
+def _size(arrays: Iterable[ArrayType]) -> int:
+    return sum(array.bytes for array in arrays)

@@ -1,0 +1,1 @@
+"""Where a run's numbers go: the `Tracker` protocol, and the trackers that ship."""

@@ -1,0 +1,85 @@
+"""The quantized tensors of a model: their names, and their statistics as the host wants them."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from fp8train.numerics import diagnosis
+from fp8train.numerics.observation import Summary
+from fp8train.precision.recipe import Role
+from fp8train.tracking.tensors import Tensor, TensorStats
+
+
+def place_of(name: str) -> tuple[str, int]:
+    """The site of the `Linear` at this path, and its first layer.
+
+    >>> place_of("layers.mlp.down"), place_of("dense.2")
+    (('mlp.down', 0), ('dense', 2))
+    """
+    site, _, number = name.rpartition(".")
+    return (site, int(number)) if number.isdecimal() else (name.removeprefix("layers."), 0)
+
+
+def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
+    """A column for each of `CAUSES`: two shares, and 1 if not finite. One array: one transfer."""
+    rows = [jnp.zeros((0, 3))]
+    for _, x in sorted(seen.items()):
+        elements = jnp.maximum(x.elements, 1)
+        columns = [x.overflows / elements, x.underflows / elements, jnp.isinf(x.amax)]
+        rows.append(jnp.stack(columns, axis=-1, dtype="float32").reshape(-1, 3))
+    return jnp.concatenate(rows)
+
+
+def tensors(window: Mapping[str, Summary]) -> list[Tensor]:
+    """What each row of `health` is about."""
+    return [
+        Tensor(place_of(name)[0], role.name.lower(), place_of(name)[1] + layer)
+        for name, x in sorted(window.items())
+        for layer in range(x.amax.size // len(Role))
+        for role in Role
+    ]
+
+
+def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -> TensorStats:
+    kept = {site: scales.get(f"{site}.scales.scale") for site in window}
+    window, kept = jax.device_get((window, kept))
+    found = {}
+    for site, seen in window.items():
+        elements = np.where(seen.elements > 0, seen.elements, np.nan)
+        used = np.exp2(np.round(seen.log_scales / elements))
+        if kept[site] is not None:  # A layer that has no use for its scale keeps a 1.
+            used = np.where((kept[site] == 1) | np.isnan(used), used, kept[site])
+        found[site] = {
+            "scale": used,
+            "amax": np.where(seen.elements > 0, seen.amax, np.nan),
+            "overflow": seen.overflows / elements,
+            "underflow": seen.underflows / elements,
+        }
+    return _by_kind(found)
+
+
+def diagnostics(found: Mapping[str, Any]) -> TensorStats:
+    read = {site: diagnosis.read(x) for site, x in jax.device_get(found).items()}
+    return _by_kind(
+        {
+            site: {"error": x.error, "outrun": x.outrun, "exponents": x.histogram}
+            for site, x in read.items()
+        }
+    )
+
+
+def _by_kind(found: Mapping[str, Mapping[str, Any]]) -> TensorStats:
+    """A layer in which a tensor is not quantized has NaN. A kind that is so in all is left out."""
+    stats: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for site, by_name in found.items():
+        first = next(iter(by_name.values()))
+        for role in (role for role in Role if not np.isnan(first[..., role]).all()):
+            for name, x in by_name.items():
+                by_layer = x.reshape(-1, len(Role), *x.shape[first.ndim :])[:, role]
+                stats[f"{site.removeprefix('layers.')}/{role.name.lower()}"][name] = by_layer
+    return stats

@@ -1,0 +1,1 @@
+"""One module for each tracker, named as the config names it."""

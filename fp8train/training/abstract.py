@@ -1,0 +1,47 @@
+"""The step builder for a GPU on paper, and the FLOPs by which a run's speed is judged."""
+
+from dataclasses import replace
+
+import jax
+
+from fp8train.config.schema import Config
+from fp8train.kernels.attention_forms import CUDNN
+from fp8train.parallel.abstract import AbstractLayout
+from fp8train.parallel.devices import compute_capability
+from fp8train.precision.backend import Backend
+from fp8train.roofline.api import roofline
+from fp8train.training.step import Program
+
+
+class AbstractProgram(Program):
+    """It can be traced anywhere, and not compiled."""
+
+    def _checked(self, backend: Backend) -> Backend:
+        """Interpreted, the kernels have the same operands and results, and need no Mosaic."""
+        wanted = any(recipe.microscaled for recipe in self.recipe.with_rules)
+        microscaling = wanted and compute_capability(self.device) >= (10, 0)
+        kernels = replace(backend.kernels, interpret=True)
+        return replace(backend, kernels=kernels, microscaling=microscaling)
+
+
+class _Textbook(Program):
+    def _checked(self, backend: Backend) -> Backend:
+        return replace(backend, forms=(CUDNN,))
+
+
+def model_flops(config: Config) -> int:
+    """Of one step: three times the forward pass's matmuls, with causal attention at half.
+
+    That is what the model needs in any recipe, on any mesh, so recomputation earns nothing.
+    """
+    plain = replace(config, precision={"recipe": "wide"}, kernels="xla", accumulate=1, batch_size=1)
+    program = _Textbook(
+        plain, AbstractLayout(config.hardware, {"data": 1, "model": 1}, config.rules)
+    )
+
+    @program.layout.active()
+    def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:
+        return program.skeleton.assemble(weights, {}).scores(batch[0])["loss"]
+
+    cost = roofline(forward)(program.state_shapes.weights, program.batch_shape)[1]
+    return 3 * config.batch_size * int(sum(cost.matmul_flops.values()))
