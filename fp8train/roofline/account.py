@@ -1,4 +1,4 @@
-"""Adds up one device's kernels."""
+"""Adds up the cost of one device's kernels."""
 
 import collections
 import dataclasses
@@ -20,7 +20,7 @@ def account(lowered: Lowered, placement: Placement) -> Cost:
 
 
 def node_cost(node: Node, placement: Placement) -> Cost:
-    """What does not depend on fusion. A loop's or a branch's body is not in it."""
+    """Return the part of a node's cost that does not depend on fusion, without its bodies'."""
     if node.bodies or node.name == "barrier":
         unstated = node.name == "loop" and node.params["trips"] is None
         return Cost(uncosted=frozenset(["while"] * unstated))
@@ -48,7 +48,7 @@ def node_cost(node: Node, placement: Placement) -> Cost:
 
 
 def kernel_bytes(kernel: Fusion, placement: Placement) -> float:
-    """What a kernel with no bodies reads and writes."""
+    """Return the bytes that a kernel with no bodies reads and writes."""
     arrays = (*kernel.reads.items(), *kernel.writes.items())
     stated = _stated_bytes(kernel.root, placement)
     return stated or sum(placement.bytes(value) * part for value, part in arrays)
@@ -61,7 +61,7 @@ def _stated_bytes(node: Node, placement: Placement) -> float:
 def _by_scope(
     schedule: Schedule, placement: Placement, homes: Homes, base: float
 ) -> dict[str, Cost]:
-    """`base` is the memory that the callers hold meanwhile."""
+    """Return a schedule's cost by named scope. `base` is the memory that its callers hold."""
     scopes: dict[str, Cost] = collections.defaultdict(Cost)
     for kernel, used, _ in occupancy(schedule, placement, homes):
         if is_free(kernel, placement):

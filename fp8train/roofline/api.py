@@ -1,4 +1,4 @@
-"""`roofline` and its companions."""
+"""The public functions: `roofline`, `roofline_and_grad`, `on_chip` and rule registration."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ def roofline(
     trips: Trips = None,
     donate_argnums: int | Sequence[int] = (),
 ) -> Callable[..., tuple[Any, Cost]]:
-    """A function that takes `function`'s arguments, and gives its results' shapes and its `Cost`.
+    """Wrap `function` so that a call returns the shapes of its results, and its `Cost`.
 
     Nothing is compiled or run, so `jax.ShapeDtypeStruct`s will do for arrays. Arguments that are
     not arrays are static.
@@ -106,7 +106,7 @@ def roofline_and_grad(
     argnums: int | Sequence[int] | None = None,
     trips: Trips = None,
 ) -> Callable[..., tuple[Any, Cost, Cost]]:
-    """As `roofline`, with two costs: the forward pass's, and the backward pass's.
+    """Wrap `function` as `roofline` does, but return a forward cost and a backward cost.
 
     The forward pass writes what the backward pass needs. Each gradient is sharded like its
     argument. `argnums` picks the arguments to differentiate by; the default is all.
@@ -147,7 +147,7 @@ def roofline_and_grad(
 
 
 def on_chip(x: jax.Array) -> jax.Array:
-    """`x`, marked as resident on the chip: a matmul that takes it reads no memory for it.
+    """Mark `x` as resident on the chip, so that a matmul that takes it reads no memory for it.
 
     Outside `roofline` the mark does nothing.
 
@@ -159,7 +159,7 @@ def on_chip(x: jax.Array) -> jax.Array:
 
 
 def register_roofline_rule(primitive: str | core.Primitive, rule: Callable[..., Cost]) -> None:
-    """Give `primitive` a rule, or replace the one that it has.
+    """Give `primitive` a cost rule, or replace the one that it has.
 
     `rule(*operands, **params)` gets `jax.ShapeDtypeStruct`s. Of the `Cost` that it returns,
     `flops`, `matmul_flops` and `hbm_bytes` are read.
@@ -174,7 +174,7 @@ def register_roofline_rule(primitive: str | core.Primitive, rule: Callable[..., 
 
 
 def _trace(function: Any, mesh: Any, arrays: list[tuple[Any, jax.P | None]]) -> tuple[Any, Any]:
-    """Under explicit mesh axes if the function is written for them, and else under automatic."""
+    """Trace `function` under explicit mesh axes if it is written for them, else automatic."""
     attempt = jax.make_jaxpr(function, return_shape=True)
 
     def under(abstract: AbstractMesh) -> Any:
@@ -192,7 +192,7 @@ def _trace(function: Any, mesh: Any, arrays: list[tuple[Any, jax.P | None]]) -> 
 
 
 def _global(function: Any, mesh: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    """`function` on global arrays: itself, or under `shard_map` if it names a mesh axis."""
+    """Make `function` take global arrays, through `shard_map` if it names a mesh axis."""
 
     def whole(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -230,7 +230,7 @@ def _for_each_leaf(specs: Any, tree: Any, name: str) -> list[Any]:
 
 
 def _spec(reader: JaxprReader, spec: Any, given: Any, shape: tuple[int, ...]) -> Any:
-    """An array's spec: the one stated, or else that of its own sharding."""
+    """Return an array's spec: the one stated, or else that of its own sharding."""
     sharding = spec if spec is not None else getattr(given, "sharding", None)
     if isinstance(sharding, jax.NamedSharding):
         reader.sizes |= sharding.mesh.shape
@@ -264,7 +264,7 @@ def _as_cotangent(x: jax.Array) -> Any:
 
 
 def _part(cost: Cost, name: str) -> Cost:
-    """One top-level scope, as a cost of its own."""
+    """Return the cost of the top-level scope `name`, with the scopes inside it."""
     paths = {path: path.partition("/") for path in cost.scopes}
     scopes = {rest: cost.scopes[path] for path, (top, _, rest) in paths.items() if top == name}
     return dataclasses.replace(sum(scopes.values(), Cost()), scopes=scopes, listing=cost.listing)

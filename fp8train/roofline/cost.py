@@ -19,8 +19,9 @@ _TABLES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """`a + b` is the cost of one after the other, and `n * a` that of `n` repeats.
+    """The FLOPs, memory traffic, peak memory and communication of a computation on one device.
 
+    `a + b` is the cost of one after the other, and `n * a` that of `n` repeats.
     So the peak memory of a sum is the larger of the two peaks, and all else adds up.
 
     Attributes:
@@ -67,7 +68,7 @@ class Cost:
         return Cost(**sums, peak_hbm_bytes=peak, uncosted=self.uncosted | other.uncosted)
 
     def __radd__(self, other: int) -> "Cost":
-        """For `sum`, which starts from 0."""
+        """Accept 0 on the left, so that `sum` works on costs."""
         return self if other == 0 else NotImplemented
 
     def __mul__(self, count: float) -> "Cost":
@@ -83,7 +84,7 @@ class Cost:
     __rmul__ = __mul__
 
     def by_scope(self, depth: int | None = None) -> dict[str, "Cost"]:
-        """The parts that add up to this cost, by their first `depth` named scopes.
+        """Split this cost into parts, grouped by their first `depth` named scopes.
 
         What lies in no scope is under "". A part's peak is the most that is in use while it runs.
         """

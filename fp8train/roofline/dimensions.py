@@ -8,7 +8,7 @@ from fp8train.roofline.graph import Node, Value
 from fp8train.roofline.rules import USER_RULES
 
 Letters = Sequence[Hashable | None]
-"""One for each dimension. None marks a dimension that a device must hold whole."""
+"""An array's einsum letters, one a dimension. None marks one that a device must hold whole."""
 
 _ALIGNED = frozenset().union(
     primitives.ARITHMETIC,
@@ -19,14 +19,20 @@ _ALIGNED = frozenset().union(
 
 
 class Einsum(NamedTuple):
-    """A letter that no result has is summed over. If it is split, the results are partial sums."""
+    """The letters of a node's operands and results.
+
+    A letter that no result has is summed over. If it is split, the results are partial sums.
+    """
 
     inputs: list[Letters]
     outputs: list[Letters]
 
 
 def einsum_of(node: Node) -> Einsum:
-    """A primitive that is not known here runs on whole arrays, as a custom call does in XLA."""
+    """Return the einsum letters of a node's operands and results.
+
+    A primitive that is not known here runs on whole arrays, as a custom call does in XLA.
+    """
     name, params, inputs, outputs = node.name, node.params, node.inputs, node.outputs
     found = None
     rank = len(inputs[0].shape) if inputs else 0
@@ -119,7 +125,7 @@ def _lookup(
     collapsed: Sequence[int],
     *batch: Sequence[int],
 ) -> tuple[Letters, Letters, Letters]:
-    """The letters of a gather's or a scatter's table, its indices, and the rows that they pick."""
+    """Return the letters of a gather's or a scatter's table, indices and picked rows."""
     paired = dict(zip(*batch, strict=True))
     picks = len(rows.shape) - len(window)
     sliced = [axis for axis in range(len(table.shape)) if axis not in (*collapsed, *paired)]

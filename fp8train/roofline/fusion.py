@@ -19,6 +19,8 @@ _Reads = frozenset[tuple[Value, float, Value | None]]
 
 @dataclass(eq=False)
 class Fusion:
+    """One kernel: the nodes fused into it, and the arrays that it reads and writes."""
+
     root: Node
     nodes: list[Node]  # Each node belongs to one kernel, though several may compute it.
     reads: dict[Value, float]  # the fraction of each array
@@ -29,6 +31,8 @@ class Fusion:
 
 @dataclass(eq=False)
 class Schedule:
+    """A graph's kernels, in the order in which they run."""
+
     inputs: list[Value]
     kernels: list[Fusion]
     outputs: list[Value]
@@ -50,7 +54,7 @@ def is_rename(node: Node) -> bool:
 
 
 def traffic_of(node: Node) -> tuple[list[float], list[float]]:
-    """The fraction of each operand that the node reads, and of each result that it writes."""
+    """Return the fraction of each operand that a node reads, and of each result it writes."""
     reads, writes = [1.0] * len(node.inputs), [1.0] * len(node.outputs)
     if node.name in primitives.SLICES:
         reads[0] = min(sum(x.size for x in node.outputs) / max(node.inputs[0].size, 1), 1)
@@ -105,7 +109,10 @@ class _Fuser:
         return [self.source.get(value, value) for value in node.inputs]
 
     def _without_renames(self) -> list[Node]:
-        """A matmul reads and writes its arrays transposed at no cost, unless they are FP8."""
+        """Return the nodes that do work, and note the source of each renamed value.
+
+        A matmul reads and writes its arrays transposed at no cost, unless they are FP8.
+        """
         users, kept = self.graph.users(), []
         products: set[Value] = set()
         for node in self.graph.nodes:
@@ -127,7 +134,7 @@ class _Fuser:
         return kept
 
     def _demands(self, outputs: list[Value]) -> tuple[set[Value], dict[Value, set[Node]]]:
-        """The values that must be in memory; and the kernels that would read each of the others."""
+        """Return the values that must be in memory, and the kernels that would read the others."""
         stored = set(outputs)
         readers: dict[Value, set[Node]] = collections.defaultdict(set)
         for node in reversed(self.nodes):
@@ -155,7 +162,7 @@ class _Fuser:
         return found
 
     def _claim(self, root: Node) -> list[Node]:
-        """`root` and the nodes fused into it, but for those that an earlier kernel has."""
+        """Return `root` and the nodes fused into it, except those that an earlier kernel has."""
         found, pending = [], [root]
         while pending:
             if (node := pending.pop()) not in self.placed:

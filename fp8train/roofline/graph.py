@@ -9,11 +9,11 @@ Labels = tuple[str, ...]
 """The axes over which one dimension is split, major first."""
 
 Spec = list[Labels | None]
-"""Each dimension's labels. None stands for "not decided"."""
+"""An array's sharding, as the labels of each dimension. None stands for "not decided"."""
 
 
 class Split(NamedTuple):
-    """What makes one device's part of an array, or of an operation, smaller than the traced one."""
+    """The axes that make one device's part of an array or operation smaller than the traced one."""
 
     over: frozenset[str] = frozenset()
     within: frozenset[str] = frozenset()  # in a `shard_map`, where the traced shape is one shard's
@@ -21,6 +21,8 @@ class Split(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """An array in the graph: its shape, type and sharding."""
+
     shape: tuple[int, ...]
     dtype: Any
     spec: Spec
@@ -42,7 +44,7 @@ class Value:
 
 
 class Work(NamedTuple):
-    """What a rule says of one operation."""
+    """One operation's FLOPs and memory needs, as its cost rule gives them."""
 
     flops: float = 0
     dtype: str = ""  # of the operands
@@ -54,7 +56,7 @@ class Work(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A primitive, or one of these:
+    """One operation in the graph. Its `name` is that of a primitive, or one of these:
 
     - "loop": its inputs are `consts`, then `carry`, then arrays to scan; it runs `trips` times.
       The last `stacks` inputs, if there are any, are buffers for its stacked results.
@@ -77,19 +79,21 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
+    """A program, or the body of a loop or a branch, as nodes in the order in which they run."""
+
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
 
     def walk(self) -> Iterator[Node]:
-        """Every node, at any depth."""
+        """Yield every node, including those inside loops and branches."""
         for node in self.nodes:
             yield node
             for body in node.bodies:
                 yield from body.walk()
 
     def users(self) -> dict[Value, list[Node | None]]:
-        """The nodes that read each value. None stands for the graph's caller."""
+        """Map each value to the nodes that read it. None stands for the graph's caller."""
         found: dict[Value, list[Node | None]] = {value: [None] for value in self.outputs}
         for node in self.nodes:
             for value in dict.fromkeys(node.inputs):

@@ -14,7 +14,7 @@ _WIDEST = 72  # The notes line up, except after a longer equation.
 
 
 def listing(graph: Graph, placement: Placement) -> str:
-    """An equation a line, with what one run of it costs one device, unfused."""
+    """Format the graph an equation a line, with what one unfused run of it costs one device."""
     numbers: dict[Value, int] = defaultdict(itertools.count().__next__)
 
     def name(value: Value) -> str:

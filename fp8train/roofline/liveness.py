@@ -10,7 +10,10 @@ from fp8train.roofline.placement import Placement
 from fp8train.roofline.primitives import COLLECTIVES
 
 Homes = Mapping[Value, Value | None]
-"""Results that are written to the caller's memory: over this input, or with None, beside them."""
+"""The results that are written to the caller's memory.
+
+Each maps to the input that it overwrites, or to None if it lies beside the inputs.
+"""
 
 # Along an axis of which a device holds one entry, or that has one device, these do nothing.
 _MAYBE_RENAMES = frozenset(["reshard", "broadcast_in_dim", "reduce_sum", *COLLECTIVES])
@@ -18,6 +21,8 @@ _MAYBE_RENAMES = frozenset(["reshard", "broadcast_in_dim", "reduce_sum", *COLLEC
 
 @dataclass(eq=False)
 class Buffer:
+    """A block of device memory, which is freed when no value holds it any more."""
+
     value: Value  # the latest to be written to it
     bytes: float
     holders: int = 0
@@ -35,7 +40,7 @@ def is_free(kernel: Fusion, placement: Placement) -> bool:
 
 
 def homes_of(kernel: Fusion, body: Schedule) -> Homes:
-    """A body writes to the buffers that its loop or `cond` returns."""
+    """Return the `Homes` of a body's results: the buffers that its loop or `cond` returns."""
     homes: dict[Value, Value | None] = dict.fromkeys(body.outputs)
     if kernel.root.name == "loop":
         params = kernel.root.params
@@ -46,7 +51,7 @@ def homes_of(kernel: Fusion, body: Schedule) -> Homes:
 def occupancy(
     schedule: Schedule, placement: Placement, homes: Homes
 ) -> Iterator[tuple[Fusion, float, set[Buffer]]]:
-    """For each kernel, the bytes in use beside the schedule's inputs, and the buffers.
+    """Yield each kernel, the bytes in use beside the schedule's inputs, and the live buffers.
 
     The set changes as the iteration goes on. What a kernel's bodies use is not in it.
     """

@@ -1,4 +1,4 @@
-"""From a traced function to the kernels of one device."""
+"""Lowers a traced function to the kernels of one device."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -18,12 +18,16 @@ from fp8train.roofline.rules import USER_RULES, work_of
 
 @dataclass(frozen=True)
 class Argument:
+    """How one array is passed to the function: its sharding, and whether it is donated."""
+
     spec: Spec | None = None
     donated: bool = False
 
 
 @dataclass(frozen=True)
 class Lowered:
+    """A function's partitioned graph, its kernels, and the arrays that stay in memory."""
+
     graph: Graph
     schedule: Schedule
     resident: list[Value]  # the arguments and the constants: in memory from start to end
@@ -41,7 +45,10 @@ def lower(
     gathered: Collection[str] = (),
     adapt: Callable[[Graph], None] = lambda graph: None,
 ) -> Lowered:
-    """`adapt` may add what a backend adds, once the graph is partitioned."""
+    """Read, prune, partition and fuse a jaxpr.
+
+    `adapt` may add what a backend adds, once the graph is partitioned.
+    """
     graph = reader.graph(jaxpr, jaxpr.in_avals)
     for value, argument in zip(graph.inputs, arguments, strict=True):
         value.spec = list(argument.spec or value.spec)

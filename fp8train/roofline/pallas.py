@@ -16,7 +16,10 @@ _BOOKKEEPING = ("program_id", "num_programs", "layout_cast", "multiple_of", "bro
 
 
 def kernel_work(node: Node) -> list[Work]:
-    """The kernel's own `cost_estimate`, if it has one, is believed over its body."""
+    """Return the FLOPs and the memory traffic of a Pallas kernel.
+
+    The kernel's own `cost_estimate`, if it has one, is believed over its body.
+    """
     largest = max(node.outputs, key=lambda value: value.size, default=None)
     flops: dict[tuple[str, str], float] = collections.defaultdict(int)
     uncosted: frozenset[str] = frozenset()
@@ -70,7 +73,10 @@ def _body(jaxpr: Any, runs: float, result: tuple[int, ...]) -> _Runs:
 
 
 def _rows_loop(body: Any, runs: float, result: tuple[int, ...]) -> _Runs:
-    """A loop with computed bounds runs, over the whole grid, until the result is written."""
+    """Yield the work of a loop with computed bounds.
+
+    Over the whole grid, it is taken to run until the result is written.
+    """
     stores = (eqn.invars for eqn in body.eqns if eqn.primitive.name == "swap")
     # Under `vmap`, a reference may lack the result's first axes.
     sizes = ((ref.aval.shape, value.aval.size) for ref, value, *_ in stores)
@@ -81,7 +87,10 @@ def _rows_loop(body: Any, runs: float, result: tuple[int, ...]) -> _Runs:
 
 
 def _block_traffic(mapping: Any) -> int:
-    """A block is fetched again whenever its index changes, as the grid's last axis runs fastest."""
+    """Return the bytes that a `pallas_call`'s blocks move over its whole grid.
+
+    A block is fetched again whenever its index changes, as the grid's last axis runs fastest.
+    """
     grid, total = _static(mapping.grid), 0
     for block in mapping.block_mappings:
         index = block.index_map_jaxpr.jaxpr

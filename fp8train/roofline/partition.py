@@ -11,7 +11,10 @@ _LINEAR = ("transpose", "reshape", "squeeze", "convert_element_type", "constrain
 
 
 def partition(graph: Graph, propagation: Propagation) -> None:
-    """`graph`'s shardings must have been propagated. It comes back with every `split` set."""
+    """Add the reshards that `graph` needs, and set every `split`, in place.
+
+    Its shardings must have been propagated.
+    """
     for value in graph.inputs:
         _settle(value)
     pass_ = _Pass(propagation, graph.users())
@@ -62,7 +65,7 @@ class _Pass:
                 )
 
     def _drop_needless_gather(self, source: Value, gathered: Value) -> None:
-        """XLA gathers nothing for a reader that takes the same shards back out."""
+        """Cancel a gather whose reader takes the same shards back out, as XLA does."""
         chain, held = [gathered], _settled(source.spec)
         while len(users := self.users.get(chain[-1], [])) == 1 and (user := users[0]):
             if user.name in ARITHMETIC and _settled(user.outputs[0].spec) == held:
@@ -103,7 +106,7 @@ class _Pass:
         self.nodes.append(node)
 
     def _as(self, value: Value, spec: Spec, stack: str) -> Value:
-        """`value` under `spec`. To take a smaller shard of it needs no collective."""
+        """Return `value` resharded to `spec`. Taking a smaller shard needs no collective."""
         pairs = zip(value.spec, spec, strict=True)
         riders = self.propagation.riders
         if all(set(held or ()) <= {*(wanted or ()), *riders} for held, wanted in pairs):
@@ -116,7 +119,7 @@ class _Pass:
 
 
 def _settled(spec: Spec) -> Spec:
-    """What is still undecided is not split."""
+    """Return `spec` with every undecided dimension marked as not split."""
     return [labels or () for labels in spec]
 
 

@@ -13,6 +13,8 @@ from fp8train.roofline.primitives import COLLECTIVES
 
 
 class Transfer(NamedTuple):
+    """One collective: its kind, its mesh axes and its size."""
+
     kind: str  # the collective's name in HLO
     axes: Labels  # of the mesh, major first
     payload: float  # bytes on one device: after a gather, or before a scatter or a sum
@@ -38,7 +40,7 @@ class Placement:
         return value.nbytes * self.share(value.split)
 
     def trips(self, node: Node) -> float:
-        """Of a loop. One whose count nobody stated runs once."""
+        """Return how many times a loop runs. One whose count nobody stated runs once."""
         trips = node.params["trips"]
         return (1 if trips is None else trips) * self.share(node.split)
 
@@ -56,7 +58,7 @@ class Placement:
         return [transfer for transfer in found if transfer.axes]
 
     def sends(self, transfer: Transfer) -> Iterator[tuple[str, float, int]]:
-        """For each axis, the bytes that a device sends and the hops that they take.
+        """Yield each axis of a transfer, with the bytes that a device sends and their hops.
 
         Rings work through the axes in turn, with the most data on the minor one.
         """
@@ -100,6 +102,6 @@ class Placement:
 
 
 def collective_axes(node: Node) -> Labels:
-    """The named axes of an explicit collective."""
+    """Return the named axes of an explicit collective."""
     axes = jax.tree.leaves(node.params.get("axes", node.params.get("axis_name")))
     return tuple(axis for axis in axes if not isinstance(axis, int))

@@ -19,7 +19,7 @@ ARITHMETIC = _names("""
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
 """)
-"""One FLOP for each element of the result."""
+"""Elementwise primitives, which cost one FLOP for each element of the result."""
 
 CASTS = _names("convert_element_type bitcast_convert_type real imag fp8train_round")
 RANDOM = _names(
@@ -30,11 +30,11 @@ RENAMES = _names("""
     name stop_gradient copy device_put pvary pbroadcast pcast layout_constraint stage
     random_wrap random_unwrap random_clone fp8train_rescale fp8train_shift fp8train_data
 """)
-"""The result is the operand."""
+"""Primitives whose result is their operand, unchanged."""
 
 RESHAPES = _names("reshape squeeze expand_dims")
 SLICES = _names("slice dynamic_slice gather split unstack")
-"""They read only as much as they give."""
+"""Primitives that read only as much of their operand as they return."""
 
 COPY = "fp8train_copy"
 """A copy that no jaxpr shows, and that a backend makes. With no operand, it writes zeros."""
@@ -48,10 +48,13 @@ REDUCTIONS = _names("""
 CUMULATIVE = _names("cumsum cumprod cummax cummin cumlogsumexp")
 SCATTERS = _names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 UPDATES = SCATTERS | {"dynamic_update_slice"}
-"""They change part of their first operand, in place."""
+"""Primitives that change part of their first operand, in place."""
 
 SCALED_DOT = "scaled_matmul_wrapper"
-"""`jax.nn.scaled_matmul`: batch x kept x contracted on both sides, then each side's scales."""
+"""The primitive of `jax.nn.scaled_matmul`.
+
+It takes two arrays of batch x kept x contracted, and then the scales of each.
+"""
 
 DOTS = frozenset(["dot_general", SCALED_DOT])
 
@@ -68,7 +71,7 @@ COLLECTIVES = {
     }.items()
     for name in names.split()
 }
-"""Each one's kind, by its name in HLO."""
+"""Maps each collective primitive to its kind, as HLO names it."""
 
 KERNELS = _names("pallas_call mpmd_map core_map run_state")
 

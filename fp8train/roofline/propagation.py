@@ -24,6 +24,8 @@ No constraint removes one. Out of a `shard_map`, each rides on the mesh axis tha
 
 @dataclass
 class Propagation:
+    """The pass that infers the sharding of every array in a graph."""
+
     sizes: Mapping[str, int]
     riders: Riders = field(default_factory=dict)
     gathered: Collection[str] = ()  # labels that no matmul's operand keeps
@@ -40,7 +42,10 @@ class Propagation:
         self._forward(graph)
 
     def agree(self, node: Node) -> dict[Hashable, Labels]:
-        """The labels of each letter.
+        """Choose the labels over which each of a node's einsum letters is split.
+
+        An axis serves only one letter: that to which the result is pinned, or else a kept one, of
+        the larger array.
 
         An axis serves only one: that to which the result is pinned, or else a kept one, of the
         larger array.
@@ -63,13 +68,13 @@ class Propagation:
         return agreed
 
     def summed(self, node: Node, agreed: Mapping[Hashable, Labels]) -> Labels:
-        """The axes over which the node's results are partial sums."""
+        """Return the axes over which the node's results are partial sums."""
         kept = {letter for letters in self.einsum(node).outputs for letter in letters}
         labels = (label for letter in agreed if letter not in kept for label in agreed[letter])
         return tuple(label for label in labels if label not in self.riders)
 
     def _find_pins(self, graph: Graph) -> None:
-        """For each matmul whose result goes straight to a constraint, what that asks for."""
+        """Note the sharding asked of each matmul whose result goes straight to a constraint."""
         dots: dict[Value, Node] = {}
         for node in graph.walk():
             if node.name in DOTS:
@@ -162,7 +167,7 @@ class Propagation:
                     _fill(value, [known.get(letter) for letter in letters])
 
     def _within(self, node: Node) -> frozenset[str]:
-        """In a `shard_map`, the axes along which the node's results are shards."""
+        """Return the axes along which a node's results are shards, inside a `shard_map`."""
         if node.name == "leave":
             return frozenset()
         within = frozenset().union(*(value.split.within for value in node.inputs))
@@ -175,7 +180,10 @@ class Propagation:
         return within.union(collective_axes(node)) if kind == "reduce-scatter" else within
 
     def _reshaped(self, value: Value, shape: tuple[int, ...]) -> Spec:
-        """A label goes to the dimension in which its cut through the flat array falls."""
+        """Return the spec of `value` after a reshape to `shape`.
+
+        A label goes to the dimension in which its cut through the flat array falls.
+        """
         decided = all(x is not None or n == 1 for x, n in zip(value.spec, value.shape, strict=True))
         spec: Spec = [() if decided else None] * len(shape)
         ends = list(itertools.accumulate(shape, operator.mul))
@@ -188,7 +196,10 @@ class Propagation:
         return spec
 
     def _meant(self, labels: Labels, held: Collection[str]) -> Labels:
-        """A `shard_map` stacks its residuals over every axis. One of size 1 may split nothing."""
+        """From several labels, drop the axes of size 1 that are not `held`.
+
+        A `shard_map` stacks its residuals over every axis, and one of size 1 may split nothing.
+        """
         return tuple(x for x in labels if len(labels) == 1 or self.sizes[x] > 1 or x in held)
 
     def _riding(self, labels: Sequence[str] | None) -> Labels:
@@ -199,12 +210,12 @@ class Propagation:
 
 
 def entries(node: Node, body: Graph) -> Iterator[tuple[Value, Value]]:
-    """Each operand of a loop or a `cond`, with what stands for it in `body`."""
+    """Pair each operand of a loop or a `cond` with the input that stands for it in `body`."""
     return zip(node.inputs[len(node.inputs) - len(body.inputs) :], body.inputs, strict=True)
 
 
 def carries(node: Node) -> list[tuple[Value, Value]]:
-    """Each carry of a loop, as a trip receives it and as it hands it on."""
+    """Return each carry of a loop twice: as a trip receives it, and as it hands it on."""
     if node.name != "loop":
         return []
     body, carry = node.bodies[0], node.params["carry"]

@@ -40,7 +40,7 @@ def _live(graph: Graph, results: Sequence[Value]) -> set[Value]:
 
 
 def _needed(node: Node, live: set[Value]) -> tuple[list[bool], list[bool]]:
-    """Which inputs and outputs of a loop or a `cond` matter."""
+    """Return masks of the inputs and the outputs of a loop or a `cond` that are not dead."""
     outputs = [value in live for value in node.outputs]
 
     def read(body: Graph) -> list[bool]:

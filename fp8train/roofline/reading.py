@@ -1,4 +1,4 @@
-"""From a jaxpr to a `Graph`."""
+"""Converts a jaxpr to a `Graph`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ _TRANSFORMATION = re.compile(r"\b(?:jvp|transpose|vmap)\(([^()]*)\)")
 
 
 def scope_of(stack: str) -> str:
-    """The named scopes in a name stack.
+    """Return the named scopes in a name stack, without JAX's transformations.
 
     >>> scope_of("transpose(jvp(mlp))/vmap()/down")
     'mlp/down'
@@ -38,7 +38,7 @@ def spec_of(partition: jax.P, rank: int) -> Spec:
 
 @dataclass
 class JaxprReader:
-    """Reads one program, and notes on the way what concerns all of it."""
+    """Reads one program into a `Graph`, and collects its mesh axes, constants and donations."""
 
     trips: Trips = None
     sizes: dict[str, int] = field(default_factory=dict)  # of every mesh axis met
@@ -46,7 +46,7 @@ class JaxprReader:
     donated: set[Value] = field(default_factory=set)
 
     def graph(self, program: Any, inputs: Sequence[Any], stack: str = "") -> Graph:
-        """`inputs` need only shapes and types."""
+        """Convert a jaxpr to a `Graph`. `inputs` need only shapes and types."""
         graph = Graph([Value.like(x) for x in inputs], [], [])
         graph.outputs = self.inline(program, graph.inputs, graph.nodes, stack)
         return graph
@@ -80,7 +80,7 @@ class JaxprReader:
         return [read(atom) for atom in jaxpr.outvars]
 
     def constrain(self, value: Value, sharding: Any, nodes: list[Node], stack: str = "") -> Value:
-        """`value`, pinned to `sharding` if that is a spec or names a mesh."""
+        """Return `value`, pinned to `sharding` if that is a spec or names a mesh."""
         if isinstance(sharding, jax.NamedSharding):
             self.sizes |= sharding.mesh.shape
             sharding = sharding.spec
@@ -156,7 +156,10 @@ class JaxprReader:
         return node
 
     def _while(self, node: Node, nodes: list[Node]) -> Node:
-        """The condition is tested once before the loop, and again at the end of each trip."""
+        """Convert a `while` to a "loop" node.
+
+        The condition is tested once before the loop, and again at the end of each trip.
+        """
         params, stack = node.params, node.stack
         tested = params["cond_nconsts"]
         consts = tested + params["body_nconsts"]
@@ -181,7 +184,10 @@ class JaxprReader:
 
 
 def _explicit(sharding: Any) -> Any:
-    """A sharding that is part of a type says nothing of a mesh whose axes are automatic."""
+    """Return `sharding` if its mesh has an explicit axis, or else None.
+
+    A sharding that is part of a type says nothing of a mesh whose axes are automatic.
+    """
     explicit = (
         hasattr(sharding, "mesh") and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
     )

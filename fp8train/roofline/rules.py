@@ -11,7 +11,7 @@ from fp8train.roofline.cost import Cost
 from fp8train.roofline.graph import Work
 
 Arrays = Sequence[Any]
-"""Anything with a shape, a size and a type."""
+"""A sequence of arrays, or of anything else with a shape, a size and a type."""
 
 Rule = Callable[[Arrays, Arrays, Mapping[str, Any]], Work]
 
@@ -47,7 +47,7 @@ def _rule(names: Iterable[str]) -> Callable[[Rule], Rule]:
 
 
 def _widest(arrays: Arrays) -> str:
-    """The type in which operands meet: of equally wide ones, the first."""
+    """Return the name of the widest of the arrays' types. Of equally wide ones, the first."""
     dtypes = [x.dtype for x in arrays if getattr(x, "dtype", None) is not None]
     return max(dtypes, key=lambda dtype: dtype.itemsize).name if dtypes else "float32"
 
@@ -108,7 +108,7 @@ def _dot(inputs: Arrays, outputs: Arrays, params: Mapping[str, Any]) -> Work:
 
 @_rule(["ragged_dot_general"])
 def _ragged_dot(inputs: Arrays, outputs: Arrays, params: Mapping[str, Any]) -> Work:
-    """Each element on the left meets one group's columns."""
+    """Count a ragged dot's FLOPs: each element on the left meets one group's columns."""
     numbers = params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
     shared = (*contracted, *batch, *numbers.rhs_group_dimensions)
@@ -123,7 +123,10 @@ def _scaled_dot(inputs: Arrays, outputs: Arrays, _: Any) -> Work:
 
 @_rule(["conv_general_dilated"])
 def _convolution(inputs: Arrays, outputs: Arrays, params: Mapping[str, Any]) -> Work:
-    """Padding counts, as in the usual formula. The zeros that dilate the input do not."""
+    """Count a convolution's FLOPs.
+
+    Padding counts, as in the usual formula. The zeros that dilate the input do not.
+    """
     kernel = inputs[1]
     terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
     flops = 2 * terms * outputs[0].size // math.prod(params["lhs_dilation"])
@@ -131,7 +134,7 @@ def _convolution(inputs: Arrays, outputs: Arrays, params: Mapping[str, Any]) -> 
 
 
 def _attention(dots: int, inputs: Arrays, params: Mapping[str, Any]) -> Work:
-    """A causal kernel skips the masked half of the scores."""
+    """Count the FLOPs of attention with `dots` matmuls. A causal kernel skips the masked half."""
     queries, keys = inputs[:2]
     length = keys.shape[2 if params.get("layout") else 1]
     flops = dots * queries.size * length * (1 if "CAUSAL" in str(params["mask_type"]) else 2)
@@ -145,5 +148,5 @@ def _attention_forward(inputs: Arrays, _: Arrays, params: Mapping[str, Any]) -> 
 
 @_rule(["dot_product_attention_bwd_wrapper", "fp8train_attention_backward"])
 def _attention_backward(inputs: Arrays, _: Arrays, params: Mapping[str, Any]) -> Work:
-    """It computes the scores again, and then four gradients."""
+    """Count five matmuls: the scores again, and then four gradients."""
     return _attention(5, inputs, params)

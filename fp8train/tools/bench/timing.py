@@ -13,6 +13,8 @@ _WARM_UP_ROUNDS = 2
 
 @dataclass(frozen=True)
 class Contender:
+    """A compiled function to be timed, with its peak memory."""
+
     run: Callable[[], Any]
     peak_bytes: int  # on one device, read from the compile
     emulated: bool = False
@@ -21,7 +23,10 @@ class Contender:
 def interleave(
     runs: Mapping[str, Callable[[], Any]], rounds: int, burst: int = 1
 ) -> dict[str, np.ndarray]:
-    """Each function's seconds a call, in each round. A `burst` of calls hides the host's delay."""
+    """Time the functions in turns, and return each one's seconds a call in each round.
+
+    A `burst` of calls hides the host's delay.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(_WARM_UP_ROUNDS + rounds):
         for name, run in runs.items():
@@ -42,7 +47,10 @@ def compare(
     peak: float | None,
     burst: int = 1,
 ) -> list[dict[str, Any]]:
-    """One result for each contender. `peak` is all devices' FLOP/s, if it is known."""
+    """Time the contenders, and return a result for each.
+
+    `peak` is all devices' FLOP/s, if it is known.
+    """
     runs = {name: contender.run for name, contender in contenders.items()}
     seconds = interleave(runs, rounds, burst)
     results = []

@@ -11,7 +11,7 @@ from fp8train.tracking.tensors import Tensor, as_override, widening
 
 
 def suspects(runs: Sequence[Run], *, harmful: bool) -> list[Standing]:
-    """The tensors whose mean share, over steps and seeds, is past the guard's limit.
+    """Return the tensors whose mean share, over steps and seeds, is past the guard's limit.
 
     If the recipe is `harmful` and none is, those past a quarter of it.
     """
@@ -31,7 +31,10 @@ def suspects(runs: Sequence[Run], *, harmful: bool) -> list[Standing]:
 
 
 def remedy(precision: dict[str, Any], found: Sequence[Standing], among: Sequence[Tensor]) -> str:
-    """The cheapest change first: headroom, then a few wide sites, then finer scales."""
+    """Suggest an override that would help the suspects in `found`.
+
+    The cheapest change comes first: headroom, then a few wide sites, then finer scales.
+    """
     causes = {standing.cause for standing in found}
     if not found and (taken := [key for key in SAVINGS if precision.get(key)]):
         return " ".join(f"precision.{key}=false" for key in taken)

@@ -24,6 +24,8 @@ _KNEE = 0.05
 
 @dataclass(frozen=True)
 class Judgement:
+    """A comparison's verdict, with the mean gap and its confidence interval."""
+
     verdict: Literal["safe", "worse", "inconclusive"]
     gap: float
     interval: tuple[float, float]
@@ -31,7 +33,7 @@ class Judgement:
 
 
 def judge(gaps: Sequence[float], most: int, tolerance: float) -> Judgement:
-    """The look after `gaps`, in a comparison that may use `most` seeds.
+    """Judge the paired `gaps` so far against `tolerance`, in a comparison of up to `most` seeds.
 
     >>> judge([0.001, 0.002, 0.0015], most=3, tolerance=0.005).verdict
     'safe'

@@ -87,7 +87,7 @@ def _factors(card: Hardware, report: dict[str, Any]) -> Iterator[tuple[str, floa
 
 
 def _solve(card: Hardware, name: str, settings: dict[str, Any], seconds: Any) -> float:
-    """The factor under which the step that was timed is predicted to take as long as it did."""
+    """Find the efficiency factor at which the step's predicted time equals the measured one."""
     seconds = convert(Positive, seconds, "median_seconds")
     step = trace(convert(Config, settings | {"hardware": dataclasses.asdict(card)}, "configs"))
 

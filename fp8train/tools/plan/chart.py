@@ -1,4 +1,4 @@
-"""The card's roofline, with the best candidate's parts on it."""
+"""Draws the card's roofline, with the best candidate's parts on it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ def _roofline(axes: Axes, card: Hardware, parts: list[dict[str, Any]], step: flo
 
 
 def _label(axes: Axes, dots: list[_Dot]) -> None:
-    """Neighbours share a label, to the right of them all."""
+    """Label the dots with their numbers. Neighbours share a label, to the right of them all."""
     groups: list[list[_Dot]] = []
     for dot in dots:
         for group in groups:

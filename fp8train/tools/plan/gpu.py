@@ -1,4 +1,4 @@
-"""What XLA does to a program on a GPU that its jaxpr does not show, as seen in compiled HLO."""
+"""Rewrites a graph as XLA does on a GPU, in ways that compiled HLO shows and a jaxpr does not."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -25,7 +25,10 @@ def as_on_gpu(graph: Graph) -> None:
 
 
 def _copy_slices(loop: Node) -> None:
-    """A trip copies its slice out of each stack, and its results in. Both copies may fuse."""
+    """Add the copies of a trip's slices out of their stacks, and of its results into theirs.
+
+    Both copies may fuse.
+    """
     body, carry = loop.bodies[0], loop.params["carry"]
     for place in range(loop.params["consts"] + carry, len(body.inputs)):
         piece = body.inputs[place]
@@ -42,7 +45,7 @@ def _copy_slices(loop: Node) -> None:
 
 
 def _clear_stacks(graph: Graph, loop: Node) -> None:
-    """A loop's stacks start as zeros, which the scheduler writes during the first collective."""
+    """Add the zeroing of a loop's stacks, which XLA schedules during the first collective."""
     stacks = [dataclasses.replace(value) for value in loop.outputs[loop.params["carry"] :]]
     at = next(at for at, node in enumerate(graph.nodes) if node is loop or node.name == "reshard")
     graph.nodes[at:at] = [Node(COPY, [], [stack], stack=loop.stack) for stack in stacks]
@@ -51,7 +54,7 @@ def _clear_stacks(graph: Graph, loop: Node) -> None:
 
 
 def _scale_in_gemm(graph: Graph, dot: Node, makers: Mapping[Value, Node]) -> None:
-    """A dot on two FP8 arrays, each widened and multiplied by a scalar, is one FP8 GEMM."""
+    """Fold a dot on two FP8 arrays, each widened and multiplied by a scalar, into one FP8 GEMM."""
     chains = []
     for operand in dot.inputs:
         scaling = makers.get(operand)
@@ -67,7 +70,7 @@ def _scale_in_gemm(graph: Graph, dot: Node, makers: Mapping[Value, Node]) -> Non
 
 
 def _add_in_gemm(graph: Graph, dot: Node, users: Mapping[Value, list[Node | None]]) -> None:
-    """A GEMM can add its product to a matrix, in place."""
+    """Fold the addition of a dot's product to a matrix into the GEMM, which does it in place."""
     product, chain = dot.outputs[0], [dot]
     while len(readers := users.get(product, [])) == 1 and (reader := readers[0]):
         if reader.name in ("add", "add_any"):
@@ -83,7 +86,10 @@ def _add_in_gemm(graph: Graph, dot: Node, users: Mapping[Value, list[Node | None
 
 
 def _transpose_fp8(graph: Graph, dot: Node) -> None:
-    """cuBLASLt's FP8 GEMMs read both operands along the contracted axes."""
+    """Add a transposing copy of each FP8 operand whose contracted axes are not last.
+
+    cuBLASLt's FP8 GEMMs read both operands along the contracted axes.
+    """
     for place, contracted in enumerate(dot.params["dimension_numbers"][0]):
         operand: Value = dot.inputs[place]
         last = range(len(operand.shape) - len(contracted), len(operand.shape))

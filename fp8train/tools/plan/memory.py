@@ -1,4 +1,4 @@
-"""A device's memory at the step's fullest moment."""
+"""Predicts a device's peak memory in a training step."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from fp8train.tools.plan.tracing import Step
 
 
 class Memory(NamedTuple):
+    """One device's bytes at the step's peak, by what they hold."""
+
     weights: int
     optimizer: int  # with the scales
     activations: int  # what the forward pass keeps for the backward pass
@@ -36,7 +38,7 @@ def memory_of(step: Step) -> Memory:
 
 
 def _peak(schedule: Schedule, placement: Placement, homes: Homes) -> tuple[float, float]:
-    """The most bytes in use, and how many of them are activations."""
+    """Return the most bytes in use at one time, and how many of them are activations."""
     forward: set[Value] = set()
     backward: set[Value] = set()
     for kernel in schedule.kernels:
@@ -54,7 +56,10 @@ def _peak(schedule: Schedule, placement: Placement, homes: Homes) -> tuple[float
 
 
 def _early_zeros(schedule: Schedule, placement: Placement) -> Schedule:
-    """XLA clears a scatter's table, such as the embedding's gradient, during the last gather.
+    """Move the zeroing of each scatter's table up to the last gather before it, as XLA does.
+
+    The embedding's gradient is such a table. With no tensor parallelism that gather is the head's,
+    so the table waits beside the logits.
 
     With no tensor parallelism that gather is the head's, so the table waits beside the logits.
     """

@@ -17,6 +17,8 @@ _COMPILES = 3  # the most that `confirm` tries
 
 @dataclass(frozen=True)
 class Estimate:
+    """A candidate's predicted memory and step time."""
+
     candidate: Candidate
     memory: Memory
     timing: Timing
@@ -32,7 +34,7 @@ class Estimate:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """The fastest that fits is best. Of those that do not, the smallest."""
+        """The sort key: those that fit, fastest first, and then the others, smallest first."""
         return not self.fits, self.timing.seconds if self.fits else self.memory.peak
 
 
@@ -56,7 +58,7 @@ def _caveats(step: Step, candidate: Candidate) -> Iterator[str]:
 
 
 def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:
-    """Best first. The best is always costed from a trace of its own."""
+    """Estimate the candidates, and sort them best first. The best gets a trace of its own."""
     kinds = {(candidate.remat, candidate.accumulate > 1) for candidate in candidates}
     sketches = Sketches(space, candidates) if len(candidates) > len(kinds) + 1 else None
     return _settled(space, [estimate(space, candidate, sketches) for candidate in candidates])
@@ -77,7 +79,7 @@ def confirm(space: Space, ranked: list[Estimate]) -> list[Estimate]:
 
 
 def fewest_devices(space: Space) -> Candidate | None:
-    """A candidate that fits, on as few devices as any does. The mesh is free to change."""
+    """Return a candidate that fits on the fewest devices, or None. The mesh is free to change."""
     thrifty = replace(space, mesh=None, remat=space.remat or "full")
     by_count = [thrifty.candidates(devices) for devices in thrifty.device_counts()]
     sketches = Sketches(thrifty, [candidate for some in by_count for candidate in some])

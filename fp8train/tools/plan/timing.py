@@ -1,4 +1,4 @@
-"""The step's time: each kernel at its own roof, and the collectives on a stream beside them."""
+"""Predicts a step's time: each kernel by its roofline, with collectives on a second stream."""
 
 import collections
 import functools
@@ -22,7 +22,7 @@ _COMBINED_BYTES = 2**16  # XLA joins smaller sums into one collective.
 
 @dataclass
 class Part:
-    """Kernels of one kind in one region of the model, on one device."""
+    """One device's totals for the kernels of one kind in one region of the model."""
 
     flops: float = 0
     hbm_bytes: float = 0
@@ -31,6 +31,8 @@ class Part:
 
 @dataclass
 class Timing:
+    """A step's predicted seconds on one device, and where they go."""
+
     seconds: float = 0
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(BOUNDS, 0.0))
     parts: dict[tuple[str, str], Part] = field(
@@ -40,12 +42,12 @@ class Timing:
 
     @property
     def bound(self) -> str:
-        """Whatever is busy for longest. A kernel counts for the roof that it is under."""
+        """Which of `BOUNDS` is busy for longest. A kernel counts for the one that limits it."""
         return max(self.busy, key=self.busy.__getitem__)
 
     @property
     def traffic_bytes(self) -> float:
-        """What the kernels other than matmuls and attention read and write."""
+        """The bytes that the kernels other than matmuls and attention read and write."""
         return sum(x.hbm_bytes for (_, kind), x in self.parts.items() if kind == _ELEMENTWISE)
 
     @property
@@ -67,7 +69,7 @@ class _Clock:
     timing: Timing
 
     def run(self, schedule: Schedule, runs: float) -> float:
-        """The seconds of one run, of the `runs` that a step makes."""
+        """Return the seconds of one run of `schedule`, and add `runs` of it to the totals."""
         durations, combined = [], set()
         for kernel in schedule.kernels:
             node, seconds = kernel.root, 0.0
@@ -121,13 +123,15 @@ def _size(schedule: Schedule) -> float:
 
 @functools.cache
 def _region(stack: str) -> str:
-    """The outermost named scope. What has none is outside the layers and the head."""
+    """Return the model's region for a name stack: its outermost known scope, or "other"."""
     scopes = scope_of(stack).split("/")
     return next((name for name in scopes if name in ("attention", "mlp", "head", "dense")), "other")
 
 
 def overlapped(schedule: Schedule, durations: Sequence[tuple[bool, float]]) -> float:
-    """Two streams, each of which starts its first kernel in program order whose operands are ready.
+    """Return a schedule's seconds when compute and collectives run on two streams.
+
+    Each stream starts its first kernel in program order whose operands are ready.
 
     `durations` say whether each kernel is a collective. Nothing overlaps across a loop's trips.
     """

@@ -54,7 +54,10 @@ def gaps(curves: Sequence[tuple[Curve, Curve, str]], tolerance: float | None) ->
 
 
 def heat_maps(history: History) -> str:
-    """A cell is the worst tensor of its layer, at the worst logged step of its span."""
+    """Draw overflow and underflow by layer and step.
+
+    A cell is the worst tensor of its layer, at the worst logged step of its span.
+    """
     figure, both = _figure("Overflow", "Underflow")
     layers = np.array([tensor.layer for tensor in history.tensors])
     known, steps = np.unique(layers), history.steps
@@ -110,7 +113,7 @@ def _figure(*titles: str, height: float = 3.4) -> tuple[Figure, list[Axes]]:
 
 
 def _draw(axes: Axes, curve: Curve, colour: str, marker: str = "", points: int = _POINTS) -> None:
-    """Means over spans of steps, in a band that keeps each span's extremes."""
+    """Plot a curve. A long one becomes means over spans of steps, in a band of their extremes."""
     steps, values = curve
     if len(steps) > points:
         starts = np.linspace(0, len(steps), points, endpoint=False, dtype=int)

@@ -22,6 +22,8 @@ _SUMMARY, _RESTART = 0x2A, 0x3A  # the keys of an Event's fields `summary` and `
 
 @dataclass
 class History:
+    """A run's overflow and underflow by step and tensor, and its last diagnostics."""
+
     steps: np.ndarray
     tensors: list[Tensor]
     shares: dict[str, np.ndarray]  # each of `SHARES`, steps by tensors; NaN where none is logged
@@ -96,7 +98,7 @@ def _values(records: list[_Record]) -> Iterator[Any]:
 
 
 def _index(folder: Path) -> list[_Record]:
-    """Where each step's events are, without those that a resumed run has logged anew."""
+    """Locate each step's events, leaving out those that a resumed run has logged anew."""
     records: list[_Record] = []
     for path in sorted(folder.glob("events.out.tfevents.*"), key=_started):
         for offset, length, head in _frames(path):
@@ -109,13 +111,16 @@ def _index(folder: Path) -> list[_Record]:
 
 
 def _started(path: Path) -> float:
-    """The time of the file's first event. A copy may have lost the file's own."""
+    """Return the time of the file's first event. A copy may have lost its modification time."""
     head = next(_frames(path), (0, 0, b""))[2]
     return struct.unpack_from("<d", head.ljust(9, b"\0"), 1)[0]
 
 
 def _frames(path: Path) -> Iterator[tuple[int, int, bytes]]:
-    """Each whole TFRecord: a length and its checksum, the event, and its checksum."""
+    """Yield the offset, the length and the first bytes of each whole TFRecord's event.
+
+    A record is a length and its checksum, the event, and its checksum.
+    """
     size, offset = path.stat().st_size, 12
     with path.open("rb") as file:
         while offset < size:
@@ -129,7 +134,7 @@ def _frames(path: Path) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _peek(head: bytes) -> tuple[int, int | None]:
-    """An event's step, and the key of the field after it. Its first nine bytes are the time."""
+    """Return an event's step, and the key of the next field. The first nine bytes are the time."""
     step, rest = 0, iter(head[9:])
     if (key := next(rest, None)) != 0x10:
         return 0, key

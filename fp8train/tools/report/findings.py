@@ -1,4 +1,4 @@
-"""What the runs' records come to: the worst tensors, the pairs, and the settings that differ."""
+"""Analyses runs for the report: the worst tensors, the pairs, and the settings that differ."""
 
 import warnings
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Standing(NamedTuple):
 
 
 def standings(run: Run) -> list[Standing]:
-    """The worst first."""
+    """Return a `Standing` for each tensor that overflowed or underflowed, the worst first."""
     history, found = run.history, []
     for cause in SHARES if history.tensors else ():
         shares = history.shares[cause]
@@ -44,28 +44,28 @@ def standings(run: Run) -> list[Standing]:
 
 
 def pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
-    """Each run that follows another of its seed, after that baseline."""
+    """Return (baseline, run) pairs. A run's baseline is the first run with the same seed."""
     first: dict[str, Run] = {}
     found = [(first.setdefault(str(run.config.get("seed")), run), run) for run in runs]
     return [(baseline, run) for baseline, run in found if baseline is not run]
 
 
 def gap(baseline: Curve, other: Curve) -> Curve:
-    """Relative, at the steps that both have."""
+    """Return the relative gap of `other` over `baseline`, at the steps that both have."""
     steps, here, there = np.intersect1d(baseline[0], other[0], return_indices=True)
     with np.errstate(all="ignore"):
         return steps, other[1][there] / baseline[1][here] - 1
 
 
 def arms(runs: Sequence[Run]) -> list[int]:
-    """A number for each run. Those that differ in nothing but the seed share one."""
+    """Number the runs by their settings: those that differ only in the seed share a number."""
     known: dict[str, int] = {}
     settings = (str(run.config | {"seed": None, "run_dir": None}) for run in runs)
     return [known.setdefault(own, len(known)) for own in settings]
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
-    """Each setting that is not the same in all, with each run's value."""
+    """Map each setting that differs between the runs to each run's value."""
     keys = dict.fromkeys(key for run in runs for key in run.config if key != "run_dir")
     values = {key: [run.config.get(key) for run in runs] for key in keys}
     return {key: own for key, own in values.items() if any(x != own[0] for x in own)}

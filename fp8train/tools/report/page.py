@@ -17,7 +17,10 @@ DETAILED_RUNS = 12  # The pictures of more would pass 10 MB.
 
 
 def write_report(runs: Sequence[Run], out: Path, verdict: dict[str, Any] | None = None) -> None:
-    """`verdict` is the result of the comparison that the runs belong to."""
+    """Write the HTML report of these runs to `out`.
+
+    `verdict` is the result of the comparison that the runs belong to.
+    """
     common = os.path.commonpath([run.path.parent for run in runs])
     names = {run.path: str(run.path.relative_to(common)) for run in runs}
     arms = findings.arms(runs)

@@ -19,7 +19,10 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand holds the 
 
 
 def moved_bytes(kernel: Instruction) -> int:
-    """Over all its runs in a step. It is 0 for an instruction that is no kernel."""
+    """Return the bytes that a kernel reads and writes over all its runs in a step.
+
+    It is 0 for an instruction that is no kernel.
+    """
     waits = kernel.opcode.endswith("-done") or kernel.opcode == "async-start"
     idle = kernel.opcode in _FREE or waits or kernel.target == "AllocateBuffer"
     if idle or kernel.collective or not kernel.launched:
@@ -60,7 +63,7 @@ class _Fusion:
 
 
 def _read(user: Instruction, place: int) -> int:
-    """How much of its operand at `place` an instruction reads."""
+    """Return the bytes that an instruction reads of its operand at `place`."""
     if place == 0 and user.opcode in _SLICES:
         return _size(user.results)
     if place == 0 and user.opcode in _UPDATES:
