@@ -27,11 +27,13 @@ ALWAYS_HASHED_BYTES = 2**28  # A larger cache is hashed only if a shard's time h
 _BATCH_CHARS = 2**21
 
 OnProgress = Callable[[str, int], None]
-"""Told a source's label, and how many tokens it has given so far."""
+"""A callback that gets a source's label, and how many tokens it has given so far."""
 
 
 @dataclass(frozen=True)
 class CacheManifest:
+    """A token cache's `manifest.json`: its counts, its layout and its checksum."""
+
     tokens: int
     documents: int
     skipped: int  # rows with no text
@@ -43,6 +45,8 @@ class CacheManifest:
 
 
 class TokenCache:
+    """One source's tokens on disk, read by position from memory-mapped shards."""
+
     def __init__(self, folder: Path) -> None:
         """Open a cache, or raise if it is not whole."""
         self.folder = folder
@@ -91,7 +95,7 @@ def default_cache_dir() -> Path:
 
 
 def open_cache(reader: Reader, encoder: Encoder, root: Path, progress: OnProgress) -> TokenCache:
-    """The cache of this source under this encoder, built first if it is missing or damaged."""
+    """Open a source's cache for this encoder, building it first if it is missing or damaged."""
     key = json.dumps([VERSION, reader.fingerprint(), encoder.fingerprint])
     folder = root / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:24]
     if cache := _try_open(folder, encoder):

@@ -1,4 +1,4 @@
-"""What a token cache holds of each piece: a plain stream of ids, or marked documents."""
+"""Encodes pieces for the token cache: as a plain stream of ids, or as marked documents."""
 
 import functools
 import hashlib
@@ -14,10 +14,12 @@ from fp8train.errors import UsageError
 
 
 class NeedsPacking(UsageError):
-    """A stream met a conversation."""
+    """The error for a conversation given to `Stream`, which cannot encode one."""
 
 
 class Stream:
+    """Encodes text as one plain stream of token ids."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.fingerprint = tokenizer.fingerprint
@@ -30,7 +32,7 @@ class Stream:
 
 
 class Documents:
-    """Ids with `flags`: where each document starts, and what is not scored."""
+    """Encodes pieces as ids with `flags`, which mark document starts and what is not scored."""
 
     dtype = np.dtype(np.uint32)
 
@@ -53,7 +55,7 @@ class Documents:
         return np.concatenate(parts)
 
     def _answers(self, piece: Piece) -> np.ndarray:
-        """A conversation, up to the end of its last answer."""
+        """Encode a conversation, up to the end of its last answer."""
         if not self.template.stop:
             raise UsageError(
                 f"{self.template.label} ends an answer with no special token, so the model could "

@@ -11,7 +11,7 @@ Place = TypeVar("Place")
 def prefetch(
     fetch: Callable[[Place], tuple[Item, Place]], start: Place
 ) -> Generator[tuple[Item, Place], None, None]:
-    """Each item with the position after it, while a thread already fetches the next."""
+    """Yield each item with the position after it, while a thread already fetches the next."""
     with ThreadPoolExecutor(1, "prefetch") as thread:
         upcoming = thread.submit(fetch, start)
         while True:

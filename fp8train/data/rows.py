@@ -1,4 +1,4 @@
-"""A stretch of a token cache as rows: cut from the stream, or packed with whole documents."""
+"""Turns part of a token cache into rows: cut from the stream, or packed with whole documents."""
 
 import bisect
 import collections
@@ -20,6 +20,8 @@ _SCAN_TOKENS = 2**24
 
 @dataclass(frozen=True)
 class Span:
+    """The tokens of a cache from `start` up to `stop`."""
+
     cache: TokenCache
     start: int
     stop: int
@@ -29,7 +31,7 @@ class Span:
 
 
 class StreamRows:
-    """Neighbouring rows share a token, so each is a target once."""
+    """Rows cut from a span in order. Neighbours share a token, so each token is a target once."""
 
     def __init__(self, span: Span, seq_len: int) -> None:
         self._span, self._seq_len = span, seq_len
@@ -37,13 +39,13 @@ class StreamRows:
         self.count = self.whole + bool(rest)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        """`seq_len` + 1 tokens, or fewer at the end."""
+        """Return a row of `seq_len` + 1 tokens. The last row may be shorter."""
         start = self._span.start + index * self._seq_len
         return self._span.cache.read(start, min(start + self._seq_len + 1, self._span.stop))
 
 
 class PackedRows:
-    """Whole documents, then padding. The cache must hold `flags`.
+    """Rows packed with whole documents, and then padded. The cache must hold `flags`.
 
     A text that is longer than a row goes on in another. A conversation is cut off instead, since
     an answer means nothing without its question, and is dropped if no answer is left.
@@ -100,7 +102,10 @@ def cut_rows(span: Span, seq_len: int, label: str, *, packed: bool) -> Rows:
 
 
 def document_starts(span: Span) -> np.ndarray:
-    """A span that begins inside a document takes the rest of it for one."""
+    """Return the position at which each document of a span starts.
+
+    A span that begins inside a document takes the rest of it for one.
+    """
     found = [np.array([span.start] if len(span) else [], np.int64)]
     for start in range(span.start + 1, span.stop, _SCAN_TOKENS):
         entries = span.cache.read(start, min(start + _SCAN_TOKENS, span.stop))
@@ -109,7 +114,7 @@ def document_starts(span: Span) -> np.ndarray:
 
 
 def best_fit(parts: list[range], size: int) -> list[list[range]]:
-    """Longest first, each goes to the fullest row that has room for it.
+    """Pack parts into rows of `size`: longest first, each into the fullest row that has room.
 
     Checkpoints depend on the result, so it must never change.
 
@@ -140,7 +145,7 @@ def best_fit(parts: list[range], size: int) -> list[list[range]]:
 def padded_batches(
     rows: Iterator[np.ndarray], shape: tuple[int, int], padding: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each batch, and how many tokens follow each row's first."""
+    """Yield the rows in padded batches, each with the number of targets in each of its rows."""
     while chosen := list(itertools.islice(rows, shape[0])):
         batch, lengths = np.full(shape, padding, np.int32), np.zeros(shape[0], np.int32)
         for slot, row in enumerate(chosen):
@@ -149,6 +154,6 @@ def padded_batches(
 
 
 def count_targets(rows: np.ndarray, lengths: np.ndarray) -> int:
-    """The scored ones, among each row's first `lengths` targets."""
+    """Count the scored targets among the first `lengths` targets of each row."""
     counted = np.arange(rows.shape[1] - 1) < lengths[:, None]
     return int((counted & (rows[:, 1:] & flags.UNSCORED == 0)).sum())

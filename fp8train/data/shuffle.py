@@ -9,7 +9,7 @@ _ROUNDS = 6
 
 
 def shuffled(index: int, size: int, key: str) -> int:
-    """Element `index` of the permutation of `range(size)` that `key` selects.
+    """Return element `index` of the permutation of `range(size)` that `key` selects.
 
     >>> sorted(shuffled(index, 5, "key") for index in range(5))
     [0, 1, 2, 3, 4]

@@ -14,7 +14,10 @@ def per_shard(
     arguments: Sequence[tuple[jax.Array, Axes]],
     results: Sequence[tuple[tuple[int, ...], Axes]],
 ) -> Any:
-    """`shard_map` by logical axes, under the active layout. `function` returns a tuple."""
+    """Run `function` on each device's shards: a `shard_map` by the active layout's logical axes.
+
+    `function` returns a tuple.
+    """
     layout = active_layout()
     if layout is not None:
         function = jax.shard_map(
@@ -28,13 +31,13 @@ def per_shard(
 
 
 def mesh_axes_of(shape: tuple[int, ...], axes: Axes) -> tuple[str, ...]:
-    """The mesh axes over which such an array is split."""
+    """Return the mesh axes over which an array of this shape and these logical axes is split."""
     layout = active_layout()
     return tuple(jax.tree.leaves(tuple(layout.sharding(axes, shape).spec))) if layout else ()
 
 
 def shard_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
-    """Of one device's part of such an array."""
+    """Return the shape of one device's shard of an array with these logical axes."""
     layout = active_layout()
     return layout.sharding(axes, shape).shard_shape(shape) if layout else shape
 

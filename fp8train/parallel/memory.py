@@ -6,7 +6,7 @@ import jax
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """On one device: the arguments, the results that do not reuse them, and the temporaries."""
+    """Return one device's memory: arguments, results that do not reuse them, and temporaries."""
     memory: Any = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes

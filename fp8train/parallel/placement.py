@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 
 
 def put(tree: Any, sharding: Sharding) -> Any:
-    """Arrays that every process holds alike."""
+    """Place a tree of host arrays, which are the same on every process, under `sharding`."""
 
     def one(x: Any) -> jax.Array:
         x = np.asarray(x)
@@ -26,19 +26,22 @@ def zeros(shapes: Any) -> Any:
 
 
 def shard_bytes(tree: Any) -> int:
-    """What one device holds of these arrays, or of arrays of these shapes and shardings."""
+    """Return the bytes that one device holds of a tree of arrays, real or abstract."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def own_rows(batch: jax.ShapeDtypeStruct) -> list[int]:
-    """Which of a step's rows this process's devices hold. `batch` is microbatches of rows."""
+    """Return which of a step's rows this process's devices hold.
+
+    `batch` is microbatches of rows.
+    """
     numbers = np.arange(batch.shape[0] * batch.shape[1]).reshape(batch.shape[:2])
     shards = batch.sharding.addressable_devices_indices_map(batch.shape).values()
     return sorted({int(row) for shard in shards for row in numbers[shard[:2]].flat})
 
 
 def put_own_rows(rows: np.ndarray, batch: jax.ShapeDtypeStruct) -> jax.Array:
-    """The whole batch, of which this process gives its `own_rows`."""
+    """Build the global batch from the `own_rows` that each process gives."""
     local = rows.reshape(batch.shape[0], -1, batch.shape[2])
     return jax.make_array_from_process_local_data(batch.sharding, local, batch.shape)

@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM: at once where nothing can be lost, and after a checkpoint where it can."""
+"""Handles SIGINT and SIGTERM: at once if nothing can be lost, and else after a checkpoint."""
 
 import contextlib
 import signal
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Stopped(KeyboardInterrupt):
-    """The process was told to stop."""
+    """The exception that stands for a SIGINT or a SIGTERM, with its exit code."""
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
@@ -25,7 +25,7 @@ def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 
 def stop_at_once() -> contextlib.AbstractContextManager[None]:
-    """Inside, either signal raises `Stopped`."""
+    """Return a context in which SIGINT or SIGTERM raises `Stopped`."""
 
     def handler(number: int, frame: Any) -> None:
         raise Stopped(number)
@@ -35,7 +35,10 @@ def stop_at_once() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def stop_when_safe() -> Iterator[list[Stopped]]:
-    """Inside, signals only gather in the list. Repeats are harmless: launchers forward them."""
+    """Collect SIGINT and SIGTERM in the yielded list, instead of stopping.
+
+    Repeats are harmless: launchers forward them.
+    """
     requests: list[Stopped] = []
     with _handling(lambda number, frame: requests.append(Stopped(number))):
         yield requests

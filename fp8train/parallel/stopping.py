@@ -16,7 +16,10 @@ from fp8train.parallel.signals import Stopped
 
 
 class StopVote:
-    """One number from each device, reduced between two steps. The host need not wait for it."""
+    """Lets all processes agree on the step at which to stop, after any of them gets a signal.
+
+    One number from each device is reduced between two steps. The host need not wait for it.
+    """
 
     def __init__(self, layout: Layout, requests: list[Stopped]) -> None:
         self._requests, self._alone = requests, current_group().count == 1
@@ -28,7 +31,10 @@ class StopVote:
         self.cast()  # It compiles now, and not in a step's time.
 
     def cast(self) -> None:
-        """Call it before dispatching a step, so that the vote does not queue behind that step."""
+        """Start a vote.
+
+        Call it before dispatching a step, so that the vote does not queue behind that step.
+        """
         if not self._alone:
             self._votes = self._count(self._ballot(self._own) if self._own else self._go_on)
 
@@ -47,7 +53,7 @@ class StopVote:
 
 @contextlib.contextmanager
 def watched() -> Iterator[Watchdog]:
-    """A watchdog that ends the run. So does any thread's failure to write.
+    """Give a watchdog that ends the run on a hang, and end it too if any thread fails to write.
 
     TensorBoard's thread dies of a full disk, and the loop would then wait for it for ever.
     """

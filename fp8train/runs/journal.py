@@ -16,6 +16,8 @@ Action = Literal["warned", "stopped", "recovered"]
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of the journal: the trouble that the guard found, and what it did."""
+
     step: int
     since: int  # the step at which the trouble began
     action: Action
@@ -30,12 +32,17 @@ class Entry:
 
 
 class Journal:
+    """A run's `guard.jsonl`, as a list of entries."""
+
     def __init__(self, run: Path) -> None:
         self._path = run / FILE
         self.entries = list(self._read()) if self._path.exists() else []
 
     def add(self, entry: Entry) -> None:
-        """A resumed run may meet the same trouble again. It is written down once."""
+        """Append an entry and save the file.
+
+        A resumed run may meet the same trouble again. It is written down once.
+        """
         if entry.rules or entry not in self.entries:
             self.entries.append(entry)
             lines = (json.dumps(each.as_json()) + "\n" for each in self.entries)

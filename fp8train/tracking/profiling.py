@@ -11,6 +11,8 @@ _WARM_UP_STEPS, _TRACED_STEPS = 2, 3
 
 
 class Profiler:
+    """Records a JAX profiler trace of a few steps of a run."""
+
     def __init__(self, folder: Path, start: int, steps: int) -> None:
         """Trace early steps after `start`, once they have warmed up, but none after `steps`."""
         self._folder = folder

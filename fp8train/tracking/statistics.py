@@ -16,7 +16,7 @@ from fp8train.tracking.tensors import Tensor, TensorStats
 
 
 def place_of(name: str) -> tuple[str, int]:
-    """The site of the `Linear` at this path, and its first layer.
+    """Return the site of the `Linear` at this path, and its first layer.
 
     >>> place_of("layers.mlp.down"), place_of("dense.2")
     (('mlp.down', 0), ('dense', 2))
@@ -26,7 +26,11 @@ def place_of(name: str) -> tuple[str, int]:
 
 
 def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
-    """A column for each of `CAUSES`: two shares, and 1 if not finite. One array: one transfer."""
+    """Return a row for each tensor, with a column for each of `CAUSES`.
+
+    The columns are the shares that overflow and underflow, and 1 if the tensor is not finite. It is
+    one array, so that it takes one transfer.
+    """
     rows = [jnp.zeros((0, 3))]
     for _, x in sorted(seen.items()):
         elements = jnp.maximum(x.elements, 1)
@@ -36,7 +40,7 @@ def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
 
 
 def tensors(window: Mapping[str, Summary]) -> list[Tensor]:
-    """What each row of `health` is about."""
+    """Return the tensor that each row of `health` describes."""
     return [
         Tensor(place_of(name)[0], role.name.lower(), place_of(name)[1] + layer)
         for name, x in sorted(window.items())
@@ -74,7 +78,10 @@ def diagnostics(found: Mapping[str, Any]) -> TensorStats:
 
 
 def _by_kind(found: Mapping[str, Mapping[str, Any]]) -> TensorStats:
-    """A layer in which a tensor is not quantized has NaN. A kind that is so in all is left out."""
+    """Regroup each site's statistics by kind of tensor, such as "mlp.down/input".
+
+    A layer in which a tensor is not quantized has NaN. A kind that is so in all is left out.
+    """
     stats: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for site, by_name in found.items():
         first = next(iter(by_name.values()))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 TensorStats = Mapping[str, Mapping[str, np.ndarray]]
-"""For each kind of tensor, such as "mlp.down/input": each statistic, by layer."""
+"""Each statistic by layer, for each kind of tensor, such as "mlp.down/input"."""
 
 Rule = dict[str, Any]
 """An entry of `precision.per_layer`."""
@@ -17,12 +17,14 @@ CAUSES = ("overflow", "underflow", "not finite")
 
 
 class Tensor(NamedTuple):
+    """Identifies one quantized tensor by its matmul's site, its role there, and its layer."""
+
     site: str
     role: str
     layer: int
 
     def __str__(self) -> str:
-        """As in TensorBoard's tags, after the statistic."""
+        """Return the name that follows the statistic in TensorBoard's tags."""
         if self.site == "dense":  # A classifier's layers are not stacked.
             return f"dense.{self.layer}/{self.role}/layer_00"
         return f"{self.site}/{self.role}/layer_{self.layer:02d}"
@@ -34,6 +36,8 @@ class Tensor(NamedTuple):
 
 
 class Suspect(NamedTuple):
+    """A tensor that overflows, underflows or is not finite, and the step at which that began."""
+
     tensor: Tensor
     cause: str  # one of `CAUSES`
     share: float  # of its elements
@@ -62,7 +66,7 @@ def listed(suspects: Sequence[Suspect], most: int = 3) -> str:
 
 
 def widening(tensors: Iterable[Tensor], dtype: str) -> list[Rule]:
-    """The rules that take these tensors' sites out of FP8. With no tensor, all sites."""
+    """Return the rules that take these tensors' sites out of FP8; with no tensor, all sites."""
     layers: dict[str, set[int]] = {}
     for tensor in tensors:
         layers.setdefault(tensor.site, set()).add(tensor.layer)
@@ -78,7 +82,7 @@ def widening(tensors: Iterable[Tensor], dtype: str) -> list[Rule]:
 
 
 def as_override(rules: Iterable[Mapping[str, object]]) -> str:
-    """Rules as one quoted argument for a shell.
+    """Format rules as a `precision.per_layer` override, quoted for a shell.
 
     >>> as_override(widening([Tensor("mlp.down", "input", 2)], "bfloat16"))
     "'precision.per_layer=[{layers:[2],sites:mlp.down,precision:bf16}]'"

@@ -19,7 +19,10 @@ _ROLES = {
 
 
 def from_messages(value: Any) -> tuple[Message, ...]:
-    """Raises `ValueError` with the cause and the fix, as does `from_pair`."""
+    """Parse and check a row's list of messages.
+
+    Raises `ValueError` with the cause and the fix, as does `from_pair`.
+    """
     if isinstance(value, str):  # A table's cell holds them as JSON.
         try:
             value = json.loads(value)
@@ -34,7 +37,10 @@ def from_messages(value: Any) -> tuple[Message, ...]:
 
 
 def from_pair(prompt: Any, completion: Any) -> tuple[Message, ...]:
-    """Each is text, or else messages. An answer inside the prompt is context, and is not scored."""
+    """Build a conversation from a prompt and its completion, each of them text or messages.
+
+    An answer inside the prompt is context, and is not scored.
+    """
 
     def side(value: Any, name: str, role: str) -> list[Message]:
         if isinstance(value, list):

@@ -31,7 +31,10 @@ _DATE = datetime.datetime(2024, 7, 26)
 
 
 class ChatTemplate:
-    """`choice` is a Jinja file or "default"; None is the tokenizer's own, or else the default."""
+    """A Jinja chat template, which turns conversations into text and tokens.
+
+    `choice` is a Jinja file or "default"; None is the tokenizer's own, or else the default.
+    """
 
     def __init__(self, tokenizer: Tokenizer, choice: str | None = None) -> None:
         self.tokenizer = tokenizer
@@ -54,7 +57,10 @@ class ChatTemplate:
         self.stop = [tokenizer.special[self._end]] if self._end else []
 
     def render(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
-        """`prompt` adds what opens the assistant's turn. Raises `ValueError`."""
+        """Render the messages as text.
+
+        `prompt` adds what opens the assistant's turn. Raises `ValueError`.
+        """
         turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
             return self._template.render(
@@ -64,14 +70,14 @@ class ChatTemplate:
             raise ValueError(f"the chat template stopped: {first_line(error)}") from error
 
     def prompt(self, text: str) -> list[int]:
-        """The tokens of a user's question, up to where the answer starts."""
+        """Return the tokens of a user's question, up to where the answer starts."""
         try:
             return self.tokenizer.ids(self.render([Message("user", text)], prompt=True))
         except ValueError as error:
             raise UsageError(f"{error}. Change the prompt.") from error
 
     def encode(self, messages: Sequence[Message]) -> tuple[list[int], np.ndarray]:
-        """The tokens, and which are scored: each answer, and the token that ends it."""
+        """Return a conversation's tokens, and a mask of those scored: answers and end tokens."""
         text = self.render(messages)
         cuts = [
             cut
@@ -88,7 +94,7 @@ class ChatTemplate:
         return ids, scored
 
     def _span(self, messages: Sequence[Message], turn: int, text: str) -> tuple[int, int]:
-        """Where an answer stands in `text`, found by rendering another in its place.
+        """Find where an answer starts and ends in `text`, by rendering another in its place.
 
         Rendering only the turns so far would not do: a template may treat the last one specially.
         """
@@ -102,13 +108,13 @@ class ChatTemplate:
 
 
 def _shared(a: list[int], b: list[int]) -> int:
-    """How many tokens they start with alike."""
+    """Return the length of the common prefix of two lists of tokens."""
     size = min(len(a), len(b))
     return int(np.append(np.not_equal(a[:size], b[:size]), True).argmax())
 
 
 def _choose(tokenizer: Tokenizer, choice: str | None) -> tuple[str, str]:
-    """A template's text, and what to call it."""
+    """Return the chosen template's source, and its name for messages."""
     own = tokenizer.settings.get("chat_template")
     if isinstance(own, list):  # Several, by name.
         named = (x for x in own if isinstance(x, dict) and x.get("name") == "default")
@@ -129,7 +135,7 @@ def _choose(tokenizer: Tokenizer, choice: str | None) -> tuple[str, str]:
 
 
 class _Generation(jinja2.ext.Extension):
-    """`transformers` lets a template mark answers with a block. Here it just prints its body."""
+    """The `generation` block, which marks answers in `transformers`. Here it prints its body."""
 
     tags: ClassVar = {"generation"}  # type: ignore[misc]
 
@@ -139,7 +145,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """What templates written for `transformers` expect, with no way to Python or to files."""
+    """A Jinja environment like that of `transformers`, with no access to Python or to files."""
 
     intercepted_binops = frozenset({"*", "**"})
 

@@ -17,7 +17,7 @@ from fp8train.errors import UsageError, first_line
 
 
 def _datasets() -> Any:
-    """Imported only when needed: it takes seconds."""
+    """Import `datasets` and silence it. This waits until needed, because it takes seconds."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or it reports each load.
     import datasets
 
@@ -52,7 +52,7 @@ def hub_rows(source: DataSource) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def columnar_rows(path: Path, kind: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The rows of a "parquet" or an "arrow" file."""
+    """Yield the numbered rows of a "parquet" or an "arrow" file."""
     datasets = _datasets()
     with _seekable(path) as local:
         try:
@@ -69,7 +69,10 @@ def columnar_rows(path: Path, kind: str) -> Iterator[tuple[int, dict[str, Any]]]
 
 @contextlib.contextmanager
 def _seekable(path: Path) -> Iterator[Path]:
-    """The file unpacked, under a plain name: `datasets` reads a name as a pattern or a URL."""
+    """Give a temporary path to the file, decompressed and under a plain name.
+
+    `datasets` reads a name as a pattern or a URL.
+    """
     with tempfile.TemporaryDirectory() as folder:
         local = Path(folder, "rows")
         with open_bytes(path) as file:
@@ -82,7 +85,7 @@ def _seekable(path: Path) -> Iterator[Path]:
 
 
 def hub_images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
-    """The "image" and "label" columns of a Hub data set's split, which `datasets` caches."""
+    """Load the "image" and "label" columns of a Hub data set's split. `datasets` caches it."""
     datasets = _datasets()
     try:
         columns = datasets.load_dataset(name, split=split).with_format("numpy")[:]

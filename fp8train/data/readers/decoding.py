@@ -38,6 +38,8 @@ _NOT_WESTERN = re.compile(
 
 
 class BinaryFile(UsageError):
+    """The error for a file that should be text, but is binary."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"{path} is binary, not text. Give text, JSON, JSON Lines, CSV or Parquet; "
@@ -47,7 +49,7 @@ class BinaryFile(UsageError):
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """The file's bytes. Its first bytes, not its name, say whether they are compressed."""
+    """Open a file for its decompressed bytes. Its first bytes, not its name, give the format."""
     try:
         with path.open("rb") as raw:
             magic = raw.peek(10)[:10]
@@ -70,7 +72,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
-    """The file's text in chunks, with no byte-order mark, and every line ending a line feed."""
+    """Yield a file's text in chunks, with no byte-order mark and with line feeds as endings."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     lines = 0
     with open_bytes(path) as file:

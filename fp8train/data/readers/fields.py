@@ -10,7 +10,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def fold(name: object) -> str:
-    """A field's name as it is matched: without regard to letter case or padding."""
+    """Normalize a field's name for matching, so that letter case and padding do not count."""
     return str(name).replace("\ufeff", "").strip().casefold()
 
 
@@ -19,7 +19,7 @@ def wanted_names(text_field: str | None) -> tuple[str, ...]:
 
 
 def chat_fields(names: Iterable[object]) -> tuple[str, ...]:
-    """Among these, the field of the messages; or else `PAIR`; or else none."""
+    """Return the names that hold a conversation: the messages' field, else `PAIR`, else none."""
     folded = set(map(fold, names))
     found = [name for name in _MESSAGE_FIELDS if name in folded]
     return (found[0],) if found else PAIR if folded >= set(PAIR) else ()

@@ -17,7 +17,7 @@ _DIMENSIONS = {"images": 3, "labels": 1}
 
 
 def read_split(folder: str, split: str) -> tuple[np.ndarray, np.ndarray]:
-    """The images and the labels of "train" or "test"."""
+    """Read the images and the labels of the split "train" or "test"."""
     files = find_files(folder)
     paths = {kind: _choose(folder, files, split, kind) for kind in _DIMENSIONS}
     images, labels = (_read(path, kind) for kind, path in paths.items())
@@ -30,7 +30,10 @@ def read_split(folder: str, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _choose(folder: str, files: list[Path], split: str, kind: str) -> Path:
-    """Downloads differ in punctuation, and may hold each file both packed and unpacked."""
+    """Pick the file that holds a split's images or labels.
+
+    Downloads differ in punctuation, and may hold each file both packed and unpacked.
+    """
     pattern = re.compile(rf"({_SPLITS[split]})[-_. ]{kind}", re.IGNORECASE)
     found: dict[str, Path] = {}
     for file in files:

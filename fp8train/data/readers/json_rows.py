@@ -21,7 +21,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
 def json_rows(
     path: Path, chunks: Iterator[str], text_field: str | None
 ) -> Iterator[tuple[int, Any]]:
-    """Each row, with the line on which it starts."""
+    """Yield each row of a JSON or JSON Lines file, with the line on which it starts."""
     values = _Scanner(path, chunks).values()
     head = list(itertools.islice(values, 2))
     if len(head) == 1 and isinstance(head[0][1], dict):
@@ -32,7 +32,7 @@ def json_rows(
 
 
 def _unwrap(document: dict[str, Any], text_field: str | None) -> list[Any]:
-    """The rows of a file that is one object: a table by columns, a wrapped list, or one row."""
+    """Return the rows of a file that is one object: columns, a wrapped list, or a single row."""
     for name, value in document.items():
         if fold(name) in wanted_names(text_field):
             column = list(value.values()) if isinstance(value, dict) else value
@@ -45,7 +45,7 @@ def _unwrap(document: dict[str, Any], text_field: str | None) -> list[Any]:
 
 
 def _conversations(document: dict[str, Any], fields: tuple[str, ...]) -> list[Any]:
-    """Of an object that has these fields: its one row, its rows, or the rows of its columns."""
+    """Return the rows of an object with chat `fields`: one row, a list of rows, or columns."""
     named = {fold(name): value for name, value in document.items()}
     columns: list[Any] = [
         list(x.values()) if isinstance(x, dict) else x for x in map(named.get, fields)
@@ -109,7 +109,10 @@ class _Scanner:
         self.at = to
 
     def _read_more(self) -> bool:
-        """At least double what is pending, so that a long record is decoded only a few times."""
+        """Read more text into the buffer, and return whether there was any.
+
+        At least double what is pending, so that a long record is decoded only a few times.
+        """
         parts = [self.buffer[self.at :]]
         pending, added = len(parts[0]), 0
         if pending > MAX_RECORD_CHARS:

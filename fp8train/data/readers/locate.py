@@ -29,7 +29,7 @@ _NOT_STDLIB = re.compile(r".*-packages|(idle_)?tests?|_sysconfigdata.*|config-.*
 
 
 def kind_of(path: Path) -> str:
-    """One of "text", "json", "table", "parquet" and "arrow", by the file's name."""
+    """Tell a file's kind from its name: "text", "json", "table", "parquet" or "arrow"."""
     suffixes = [s for s in path.name.lower().split(".")[1:] if f".{s}" not in COMPRESSION_SUFFIXES]
     # Windows hides the ".txt" that Notepad adds to "rows.jsonl".
     last = suffixes[-2:] if suffixes[-1:] == ["txt"] else suffixes[-1:]
@@ -46,7 +46,10 @@ def is_hub_name(path: str) -> bool:
 
 
 def find_files(path: str | None) -> list[Path]:
-    """The files of a file, folder or glob, in a fixed order. None is the standard library."""
+    """List the files of a file, folder or glob, in a fixed order.
+
+    A `path` of None means Python's standard library.
+    """
     if path is None:
         library = _walk(Path(sysconfig.get_path("stdlib")), _NOT_STDLIB.fullmatch)
         return [file for file in library if file.suffix == ".py"]
@@ -85,6 +88,6 @@ def _walk(root: Path, unwanted: Callable[[str], object] = lambda name: False) ->
 
 
 def _without_paperwork(files: list[Path]) -> list[Path]:
-    """Beside rows of data, a README or a licence describes the data and is not part of it."""
+    """Drop files such as a README or a licence, if they lie beside files of rows."""
     data = [file for file in files if not _PAPERWORK.fullmatch(file.name)]
     return data if any(kind_of(file) != "text" for file in data) else files

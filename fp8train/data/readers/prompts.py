@@ -13,7 +13,10 @@ from fp8train.errors import UsageError
 
 
 def read_prompts(path: Path) -> list[tuple[str, str]]:
-    """Each prompt, and what to call it. They are a text's lines, or the "prompt" of each row."""
+    """Return each prompt in a file, with its name for error messages.
+
+    The prompts are a text's lines, or the "prompt" of each row.
+    """
     prompts = []
     for line, row in _rows(path):
         where = f"the prompt in {path}, line {line},"

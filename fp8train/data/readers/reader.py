@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Reader:
+    """Reads one data source, local or on the Hub, as a stream of `Piece`s."""
+
     def __init__(self, source: DataSource) -> None:
         self.source = source
         self.label = source.path or "Python's standard library"
@@ -34,7 +36,7 @@ class Reader:
             log.warning(f"text_field has no effect on {self.label}, which is plain text.")
 
     def fingerprint(self) -> dict[str, Any]:
-        """What must stay the same for a cache of this source to hold. Reads no file."""
+        """Return what must stay the same for this source's cache to be valid. Reads no file."""
         source = self.source
         stats = ((file.resolve(), file.stat()) for file in self.files)
         files = [[str(file), stat.st_size, stat.st_mtime_ns] for file, stat in stats]

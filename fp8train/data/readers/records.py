@@ -21,7 +21,7 @@ _WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u024f]{4}")
 def texts(
     rows: Iterable[tuple[int, Any]], origin: str, text_field: str | None, unit: str = "line"
 ) -> Iterator[Piece]:
-    """One piece for each numbered row, which is a mapping or bare text."""
+    """Yield one piece for each numbered row, which is a mapping or bare text."""
     rows = iter(rows)
     sample = []
     wanted = wanted_names(text_field)
@@ -45,7 +45,10 @@ def texts(
 
 
 def _holds_conversations(rows: list[Mapping[str, Any]], origin: str, field: str | None) -> bool:
-    """A field of text comes first, unless `field` names the one with the messages."""
+    """Whether the rows are to be read as conversations.
+
+    A field of text comes first, unless `field` names the one with the messages.
+    """
     if field:
         values = (value for row in rows for name, value in row.items() if fold(name) == fold(field))
         return any(_is_messages(value, field) for value in values)
@@ -66,7 +69,10 @@ def _is_messages(value: Any, field: str) -> bool:
 
 
 def _is_conversation(row: Mapping[str, Any]) -> bool:
-    """A "conversation" that is one string is a transcript, and is read as text."""
+    """Whether a row holds a conversation.
+
+    A "conversation" that is one string is a transcript, and is read as text.
+    """
     fields = chat_fields(row)
     if fields in ((), PAIR, ("messages",)):
         return bool(fields)
@@ -111,7 +117,10 @@ def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> Usage
 
 
 def _is_prose(value: Any) -> bool:
-    """Words, as against a label, an id or a number. Some scripts put no spaces between them."""
+    """Whether a value is words, rather than a label, an id or a number.
+
+    Some scripts put no spaces between words.
+    """
     return isinstance(value, str) and _WORDS.search(value) is not None
 
 

@@ -28,7 +28,10 @@ class _Header(NamedTuple):
 def table_rows(
     path: Path, read: Callable[[], Iterator[str]], text_field: str | None
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not blank, with the line on which it starts. `read` gives the text."""
+    """Yield each row that is not blank, with the line on which it starts.
+
+    `read` gives the file's text, from its start at each call.
+    """
     csv.field_size_limit(MAX_RECORD_CHARS)
     head = list(itertools.islice(_lines(read()), HEADER_WITHIN_LINES))
     if not "".join(head).strip():
@@ -84,7 +87,11 @@ def _records(
 
 
 def _find_header(path: Path, head: list[str], text_field: str | None) -> _Header:
-    """The first line that names the text, or a conversation; else the first that is all names."""
+    """Find a table's header and its separator.
+
+    The header is the first line that names the text or a conversation, or else the first that is
+    all names.
+    """
     splits = [
         _Header(number, separator, _split(line, separator))
         for number, line in enumerate(head, 1)

@@ -1,4 +1,4 @@
-"""Says so when a run that was meant for GPUs has only the CPU, and why. Needs no JAX."""
+"""Reports that a run meant for GPUs has only the CPU, and why. Needs no JAX."""
 
 import ctypes
 import importlib.metadata
@@ -19,7 +19,10 @@ _PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 
 
 def report_no_gpu(environment: Mapping[str, str]) -> None:
-    """Raises if a launcher asked for GPUs, and this installation could have used them."""
+    """Warn that JAX found no GPU, if one was expected.
+
+    It raises instead if a launcher asked for GPUs, and this installation could have used them.
+    """
     asked, installed = asked_for_gpus(environment), _has_cuda_extra()
     if asked and installed:
         raise Failure(

@@ -1,4 +1,4 @@
-"""What a run asks of its processes, and the answers when there is only one. Needs no JAX."""
+"""The interface to a run's processes, implemented for a single process. Needs no JAX."""
 
 import contextlib
 import faulthandler
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Ending(NamedTuple):
-    """Why a run ends early."""
+    """The exit code and the message with which a run ends early."""
 
     code: int
     message: str
@@ -20,7 +20,10 @@ class Ending(NamedTuple):
 
 
 class Group:
-    """All processes make the same calls in the same order. Values travel as JSON."""
+    """The processes of a run. This base class is a group of one.
+
+    All processes make the same calls in the same order. Values travel as JSON.
+    """
 
     index, count = 0, 1
 
@@ -29,14 +32,17 @@ class Group:
 
     @property
     def leads(self) -> bool:
-        """Process 0 alone writes to the run folder, but for the others' shards of a checkpoint."""
+        """Whether this is process 0.
+
+        Process 0 alone writes to the run folder, but for the others' shards of a checkpoint.
+        """
         return self.index == 0
 
     def name(self, index: int) -> str:
         return f"process {index} ({self.hosts[index]})"
 
     def gather(self, value: T, channel: str = "main") -> list[T]:
-        """Each process's value. It waits for as long as all of them live.
+        """Return every process's `value`, waiting for as long as all of them live.
 
         A thread other than the main one needs a `channel` of its own.
         """
@@ -46,12 +52,12 @@ class Group:
         self.gather(None)
 
     def decide(self, action: Callable[[], T]) -> T:
-        """Process 0 acts, and the others wait for its result."""
+        """Run `action` on process 0 alone, and return its result on every process."""
         return self.gather(action() if self.leads else None)[0]  # type: ignore[return-value]
 
     @contextlib.contextmanager
     def leader_first(self) -> Iterator[None]:
-        """The others enter once process 0 has left."""
+        """Run the block on process 0 first. The others enter once it has left."""
         if not self.leads:
             self.meet()
         yield
@@ -68,7 +74,7 @@ _current = Group()
 
 
 def current_group() -> Group:
-    """The processes of this run. Like JAX's devices, they belong to the whole program."""
+    """Return this run's processes. Like JAX's devices, they belong to the whole program."""
     return _current
 
 

@@ -75,7 +75,10 @@ def _absence(place: Place, seconds: float) -> str:
 
 
 def _check_port(place: Place) -> None:
-    """gRPC would share the port with another run's coordinator, and mix up their processes."""
+    """Raise if the coordinator's port is taken or forbidden.
+
+    gRPC would share the port with another run's coordinator, and mix up their processes.
+    """
     family = socket.AF_INET6 if ":" in place.host else socket.AF_INET
     with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -104,7 +107,9 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
 
 
 def share_of_gpus(views: Sequence[Sequence[Sequence[str]]], index: int) -> range | None:
-    """Processes that see the same GPUs of the same host split them. None means all it sees.
+    """Return which of its visible GPUs process `index` takes, or None for all of them.
+
+    Processes that see the same GPUs of the same host split them.
 
     >>> views = [["a", list("0123")], ["b", list("0123")], ["a", list("0123")]]
     >>> [share_of_gpus(views, index) for index in range(3)]

@@ -32,8 +32,13 @@ _RESUME = "Start all processes again to resume from the last checkpoint."
 
 
 class Peers(Group):
+    """A `Group` of several processes, which all end when any of them fails or falls silent."""
+
     def __init__(self, place: Place, timeout: float) -> None:
-        """Call it once `jax.distributed` is up. A lost process ends the rest within `timeout`."""
+        """Start the heartbeat. Call it once `jax.distributed` is up.
+
+        A lost process ends the rest within `timeout` seconds.
+        """
         self.index, self.count, self._place = place.index, place.count, place
         self.hosts = [place.host, *["host unknown"] * (place.count - 1)]
         self._store = coordination_store()
@@ -59,7 +64,7 @@ class Peers(Group):
         return json.loads(self._wait_for(f"{key}/all"))
 
     def close(self) -> None:
-        """Part after a run that all have finished."""
+        """Wait for all processes to finish, and then shut `jax.distributed` down."""
         self.meet()
         self._closed.set()
         self._pulse.join()
@@ -80,7 +85,7 @@ class Peers(Group):
         os._exit(agreed[-1].code)
 
     def blame(self, cause: str) -> NoReturn:
-        """After a failed collective: give process 0 the time to name who has fallen silent."""
+        """End the run after a failed collective, once process 0 has had time to say who is lost."""
         self._patience = min(self._patience, _PARTING_SECONDS)
         time.sleep(self._patience + 2)
         self.abandon(Ending(1, f"error: lost contact with a peer: {cause}. {_RESUME}"))
@@ -109,7 +114,7 @@ class Peers(Group):
         return None
 
     def _see_others_out(self) -> None:
-        """The store lives in process 0, which therefore leaves last."""
+        """Wait briefly for the others to exit. Process 0 holds the store, so it leaves last."""
         deadline = time.monotonic() + _PARTING_SECONDS
         while time.monotonic() < deadline:
             left = len(self._store.key_value_dir_get(_LEFT))
@@ -118,7 +123,10 @@ class Peers(Group):
                 return
 
     def _keep_in_touch(self) -> None:
-        """Process 0 listens for each one's pulse. The others need only its answers."""
+        """Send heartbeats, and end this process if another posts an ending or falls silent.
+
+        Process 0 listens for each one's heartbeat. The others need only its answers.
+        """
         pulses: dict[int, str] = {}
         silences = dict.fromkeys(range(1, self.count) if self.leads else (), 0.0)
         with self._coordinator:
@@ -150,7 +158,10 @@ class Peers(Group):
         self._lose({0})
 
     def _check_coordinator(self) -> None:
-        """JAX aborts the moment that process 0 dies. Any other abort is left to take its course."""
+        """On an abort, report the loss of process 0 if that is the cause.
+
+        JAX aborts the moment that process 0 dies. Any other abort is left to take its course.
+        """
         time.sleep(TICK)
         if self._ending.locked() or not is_listening(self._place):
             self._lose_coordinator()

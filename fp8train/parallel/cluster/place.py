@@ -14,6 +14,8 @@ _SLURM_PORTS = range(20_000, 30_000)  # below those that Linux gives to outgoing
 
 @dataclass(frozen=True)
 class Place:
+    """The coordinator's address, the number of processes, and this process's index."""
+
     host: str  # of the coordinator, which is process 0
     port: int
     count: int
@@ -32,7 +34,10 @@ class Place:
 
 
 def find_place(environment: Mapping[str, str]) -> Place | None:
-    """None for a process that runs alone. Each of our variables outranks Slurm's."""
+    """Read this process's `Place` from the environment, or return None if it runs alone.
+
+    Each of our variables outranks Slurm's.
+    """
     given = {
         name: environment[name] for name in (COORDINATOR, COUNT, INDEX) if environment.get(name)
     }
@@ -67,7 +72,10 @@ def _number(name: str, text: str, allowed: range) -> int:
 
 
 def _from_slurm(environment: Mapping[str, str]) -> dict[str, str]:
-    """Only a task of `srun` has a step's nodes: a batch script that calls us itself runs alone."""
+    """Derive the values of our three variables from Slurm's.
+
+    Only a task of `srun` has a step's nodes: a batch script that calls us itself runs alone.
+    """
     nodes = environment.get("SLURM_STEP_NODELIST")
     count = environment.get("SLURM_STEP_NUM_TASKS") or environment.get("SLURM_NTASKS")
     if not (nodes and count and "SLURM_PROCID" in environment):
@@ -83,7 +91,7 @@ def _from_slurm(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def first_host(nodes: str) -> str:
-    """Of one of Slurm's host lists.
+    """Return the first host in one of Slurm's host lists.
 
     >>> first_host("gpu[007-009,012],cpu3"), first_host("r[2-3]n[08,11]-ib"), first_host("a,b[1-2]")
     ('gpu007', 'r2n08-ib', 'a')

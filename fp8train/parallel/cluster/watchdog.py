@@ -11,7 +11,7 @@ TICK = 0.25  # seconds
 
 
 def ticks(until: threading.Event) -> Iterator[float]:
-    """The seconds that pass, a tick at a time. Time spent suspended or asleep does not count."""
+    """Yield the seconds that passed in each tick. Time suspended or asleep does not count."""
     last = time.monotonic()
     while not until.wait(TICK):
         now = time.monotonic()
@@ -36,7 +36,7 @@ class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def expect(self, what: str, seconds: float) -> None:
-        """The task before has ended, and this one begins."""
+        """Start timing the task `what`, which may take `seconds`, in place of the one before."""
         self._task = _Task(what, seconds)
 
     def __exit__(self, *error: Any) -> None:

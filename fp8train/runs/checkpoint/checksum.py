@@ -7,7 +7,7 @@ from jax import lax
 
 
 def checksum(x: jax.Array) -> jax.Array:
-    """The sum, modulo 2^32, of a hash of each element's bits and its place.
+    """Return the sum, modulo 2^32, of a hash of each element's bits and its position.
 
     The hash is one-to-one in the bits, so a change to any single element changes the sum.
     """

@@ -25,7 +25,10 @@ _READ_BACK_BYTES = 2**30  # for each device, at one time
 
 
 def start_writing(path: Path, items: Items, records: dict[str, Any]) -> Any:
-    """Orbax's response. The items are in host memory already, and the records are JSON."""
+    """Start an asynchronous save, and return Orbax's response.
+
+    The items are in host memory already, and the records are JSON.
+    """
     logging.getLogger("absl").addFilter(_is_news)
     lengthen_orbax_barriers(_NO_LIMIT)
     registry = ocp.handlers.local_registry()
@@ -47,7 +50,7 @@ def check_files(checkpoint: Path) -> None:
 
 
 def load_items(checkpoint: Path, manifest: Manifest, survey: Survey, shapes: Items) -> Items:
-    """The arrays of `shapes`, in their shards. Raises `Damaged` unless every bit is as saved.
+    """Load the arrays of `shapes` into their shards. Raises `Damaged` unless each is as saved.
 
     Each process reads other files, so they compare what they found before any goes on.
     """
@@ -76,13 +79,19 @@ def read_back(checkpoint: Path, written: Items) -> None:
 
 
 def cause(error: Exception) -> str:
-    """TensorStore puts the system's own words at the end of a long message."""
+    """Return the cause of a failed save, in a few words.
+
+    TensorStore puts the system's own words at the end of a long message.
+    """
     causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO))
     return next((cause for cause in causes if cause in str(error)), first_line(error))
 
 
 def _read(checkpoint: Path, shapes: Items) -> Items:
-    """Without Orbax's barriers, at which the others would wait for one that has met damage."""
+    """Load the arrays of `shapes` on this process alone.
+
+    Without Orbax's barriers, at which the others would wait for one that has met damage.
+    """
     context, process = ocp.Context(), current_group().index
     context.multiprocessing.primary_host = process
     context.multiprocessing.active_processes = {process}
@@ -123,5 +132,8 @@ def _same_bits(a: jax.Array, b: jax.Array) -> bool:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a traceback for the one failure that the writer reports."""
+    """Whether a log record should be shown.
+
+    Each of Orbax's threads logs a traceback for the one failure that the writer reports.
+    """
     return "_SignalingThread.run() raised" not in str(record.msg)

@@ -11,7 +11,10 @@ _SUMMED_BYTES = 2**22  # Larger files hold arrays, whose own checksums are taken
 
 
 def write_inventory(checkpoint: Path) -> None:
-    """It also flushes each file, so that a checkpoint that has its name outlives a power cut."""
+    """Write a checkpoint's `files.json`, with each file's size and each small file's CRC.
+
+    It also flushes each file, so that a checkpoint that has its name outlives a power cut.
+    """
     paths = sorted(checkpoint.rglob("*"))
     for path in paths:
         flush(path)
@@ -20,7 +23,10 @@ def write_inventory(checkpoint: Path) -> None:
 
 
 def find_damage(checkpoint: Path) -> str | None:
-    """The first file that is not as listed. The list is optional: early checkpoints have none."""
+    """Describe the first file that is not as listed, or return None.
+
+    The list is optional: a checkpoint that has none passes.
+    """
     try:
         files = dict(json.loads((checkpoint / NAME).read_bytes()))
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""The paths under which Orbax cannot keep a checkpoint. Needs no JAX."""
+"""Refuses the paths under which Orbax cannot keep a checkpoint. Needs no JAX."""
 
 import re
 from pathlib import Path

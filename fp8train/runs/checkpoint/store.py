@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: what it holds, and what stays."""
+"""Lists, finds and prunes the checkpoints in a run's `checkpoints/` folder."""
 
 import itertools
 import re
@@ -14,17 +14,20 @@ from fp8train.parallel.cluster.group import current_group
 Listing = Callable[[Path], dict[int, Path]]
 
 KEEP = "KEEP"
-"""A checkpoint that holds a file of this name is never pruned."""
+"""The name of the marker file that keeps a checkpoint from ever being pruned."""
 
 
 def list_checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints, oldest first. A folder is named by its step only once it is whole."""
+    """Return a run's checkpoints by step, oldest first.
+
+    A folder is named by its step only once it is whole.
+    """
     found = (path for path in run.glob("checkpoints/*") if re.fullmatch(r"[0-9]+", path.name))
     return dict(sorted((int(path.name), path) for path in found))
 
 
 def agreed_checkpoints(run: Path) -> dict[int, Path]:
-    """As process 0 lists them: another host's view of the folder may be out of date."""
+    """Return the checkpoints as process 0 lists them: another host's view may be out of date."""
     found = current_group().decide(lambda: list(map(str, list_checkpoints(run).values())))
     return {int(path.name): path for path in map(Path, found)}
 
@@ -37,7 +40,7 @@ def discard_after(run: Path, step: int) -> None:
 
 
 def remove_leftovers(run: Path) -> None:
-    """Of a save that failed, or of a kill while saving or pruning."""
+    """Delete the temporary folders left by a failed save, or by a kill while saving or pruning."""
     if current_group().leads:
         for path in run.glob("checkpoints/*"):
             if re.fullmatch(r"[0-9]+\.(trash|tmp|(tmp\.)?orbax-checkpoint-tmp.*)", path.name):
@@ -61,7 +64,7 @@ def kept_for_good(run: Path) -> list[int]:
 
 
 def keep_for_good(run: Path, last_step: int | None, every: int | None) -> None:
-    """Mark those that a run's settings so far have kept, before other settings replace them."""
+    """Mark as `KEEP` the checkpoints that a run's settings have kept, before those change."""
     for step, path in list_checkpoints(run).items():
         if (step == last_step or (every and step % every == 0)) and not (path / KEEP).exists():
             (path / KEEP).touch()
@@ -69,7 +72,7 @@ def keep_for_good(run: Path, last_step: int | None, every: int | None) -> None:
 
 
 def split_step(text: str) -> tuple[Path, int | None]:
-    """Of RUN or RUN@STEP."""
+    """Split RUN or RUN@STEP into the run's folder, and the step or None."""
     run = Path(text).expanduser().absolute()
     name, at, number = run.name.rpartition("@")
     if at and number.isdecimal() and not run.exists():
@@ -78,7 +81,7 @@ def split_step(text: str) -> tuple[Path, int | None]:
 
 
 def locate(key: str, text: str, listing: Listing = agreed_checkpoints) -> Path:
-    """The checkpoint that the setting `key` names."""
+    """Return the checkpoint that `text`, the value of the setting `key`, names."""
     run, step = split_step(text)
     found = listing(run)
     if not found:

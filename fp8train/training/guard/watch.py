@@ -16,6 +16,8 @@ _MEMORY = 20  # steps in the loss's running mean
 
 @dataclass(frozen=True)
 class Trouble:
+    """A lasting fault in the loss or in the tensors' ranges, with its onset and its suspects."""
+
     step: int  # at which it was beyond doubt
     since: int
     loss: Literal["spike", "not finite"] | None  # None if the loss shows nothing yet
@@ -24,7 +26,7 @@ class Trouble:
 
 @dataclass(frozen=True)
 class Trend:
-    """What the loss has been like. It learns from ordinary steps alone."""
+    """The running mean and noise of the loss. It learns from ordinary steps alone."""
 
     count: int = 0
     mean: float = 0.0
@@ -64,11 +66,13 @@ class _Bouts:
             self.level = np.clip(self.level + np.where(bad, weight, -weight), 0, limit)
 
     def recent(self, step: int) -> np.ndarray:
-        """Those that go on, or were still bad at `step`."""
+        """Return a mask of the bouts that still go on, or had a bad step at `step` or later."""
         return (self.level > 0) | (self.last >= step)
 
 
 class Watch:
+    """Follows each step's loss and tensor statistics, and reports trouble that lasts."""
+
     def __init__(
         self, config: GuardConfig, tensors: list[Tensor], trend: Trend, max_skipped: int
     ) -> None:
@@ -88,7 +92,10 @@ class Watch:
         self.trend = self.trend if skipped else self.trend.after(loss)
 
     def see_tensors(self, step: int, health: np.ndarray, steps: int = 1) -> None:
-        """`health` has a row for each tensor, and stands for the last `steps` steps."""
+        """Take in the tensors' statistics.
+
+        `health` has a row for each tensor, and stands for the last `steps` steps.
+        """
         bad = health > self._limits
         going = np.where(self._range.level > 0, self._shares, 0)
         self._shares = np.where(bad, np.maximum(going, health), self._shares)
@@ -99,7 +106,7 @@ class Watch:
         return bool((self._loss.level >= self._loss_patience).any())
 
     def trouble(self, step: int) -> Trouble | None:
-        """Trouble that has lasted, once."""
+        """Return the trouble that has lasted long enough, or None. Each is reported only once."""
         lasting = (self._range.level >= self._patience) & ~self._muted
         if self._amid:
             self._amid = bool(self._loss.level.any() or lasting.any())
@@ -120,7 +127,7 @@ class Watch:
         return Trouble(step, since, "not finite" if hit[1] else "spike", suspects)
 
     def calm_until(self, step: int) -> int:
-        """The last step that no trouble to come can be traced back to."""
+        """Return the last step that no future trouble can be traced back to."""
         then = step - 2 * self._patience
         onsets = (b.first[b.recent(then)].min(initial=step + 1) for b in (self._loss, self._range))
         return int(min(onsets)) - 1
@@ -131,7 +138,10 @@ class Watch:
                 self._muted[self._tensors.index(suspect.tensor), CAUSES.index(suspect.cause)] = True
 
     def _earliest(self, among: np.ndarray) -> np.ndarray:
-        """A bad value spreads within its step: up through the layers, and then back down."""
+        """Narrow the mask `among` to the tensors that went bad first.
+
+        A bad value spreads within its step: up through the layers, and then back down.
+        """
         if not among.any():
             return among
         depth = 1 + max(tensor.layer for tensor in self._tensors)
