@@ -20,7 +20,10 @@ _FROM_BITS = {bits: dtype for dtype, bits in CPU_HOLDERS.items()}
 
 
 class Stored(NamedTuple):
-    """In FP8, each head of each token has a scale of its own, so no slot affects another."""
+    """One layer's cached keys, or its cached values.
+
+    In FP8, each head of each token has a scale of its own, so no slot affects another.
+    """
 
     data: Shaped[Array, "batch heads seq dim"]
     scale_inv: Float[Array, "batch heads seq 1"] | None
@@ -39,13 +42,18 @@ class Stored(NamedTuple):
         return self.data.view(_FROM_BITS.get(self.data.dtype, self.data.dtype))
 
     def unscaled(self, per_token: Float[Array, "batch heads group seq"]) -> Array:
-        """A token's scale factors out of both dots, so the data goes into them as it is."""
+        """Multiply scores or attention weights by each token's `scale_inv`, if there is one.
+
+        A token's scale factors out of both dots, so the data goes into them as it is.
+        """
         return (
             per_token if self.scale_inv is None else per_token * jnp.swapaxes(self.scale_inv, 2, 3)
         )
 
 
 class LayerCache(NamedTuple):
+    """One layer's KV cache."""
+
     keys: Stored
     values: Stored
 
@@ -54,7 +62,7 @@ class LayerCache(NamedTuple):
         return cls(Stored.of(k, dtype, lowering), Stored.of(v, dtype, lowering))
 
     def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
-        """For one query a slot. The softmax is in float32."""
+        """Attend to the `visible` tokens with one query a slot. The softmax is in float32."""
         keys, values = self.keys.numbers(), self.values.numbers()
         # A GEMM would first store a wide copy of an FP8 cache. A sum widens it as it reads.
         by_sums = keys.dtype == FP8 and lowering is not Lowering.CPU

@@ -1,4 +1,4 @@
-"""Writes to a ring of slots x heads x capacity x features.
+"""Writes to the KV cache, a ring buffer of slots x heads x capacity x features.
 
 All slots share one cursor, so a step writes one column. `benchmarks/cache_writes.py` holds these
 two writes against their alternatives.
@@ -31,7 +31,7 @@ def write_token(ring: Ring, token: Shaped[Array, "slots heads 1 features"], curs
 def insert_prompt(
     ring: Ring, prompt: Shaped[Array, "heads length features"], slot: Index, cursor: Index
 ) -> Ring:
-    """Into one slot."""
+    """Write a prompt's keys or values into one slot, ending just before `cursor`."""
     places = columns(ring, prompt, cursor)
     return lax.scatter(
         ring,
@@ -50,12 +50,12 @@ def insert_prompt(
 def columns(
     ring: Ring, prompt: Shaped[Array, "heads length features"], cursor: Index
 ) -> Int[Array, "length"]:
-    """A prompt ends just before `cursor`. It may wrap around the ring's end."""
+    """Return the columns of a prompt that ends just before `cursor`. They may wrap around."""
     return (cursor - prompt.shape[1] + jnp.arange(prompt.shape[1])) % ring.shape[2]
 
 
 def ages(capacity: int, cursor: Index) -> Int[Array, "capacity"]:
-    """How many steps before the one at `cursor` each column was written.
+    """Return how many steps before the one at `cursor` each column was written.
 
     >>> ages(4, jnp.int32(1)).tolist()
     [1, 0, 3, 2]

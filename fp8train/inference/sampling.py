@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Chooses tokens from logits, greedily or by sampling."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ from jaxtyping import Array, Float, Int, Key
 
 @dataclass(frozen=True)
 class Sampling:
-    """The temperature applies first, then `top_k`, then `top_p`, as in `transformers`."""
+    """The settings by which a token is chosen from logits.
+
+    The temperature applies first, then `top_k`, then `top_p`, as in `transformers`.
+    """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
@@ -24,7 +27,7 @@ class Sampling:
         return jax.vmap(jax.random.categorical)(keys, self.shaped(logits))
 
     def shaped(self, logits: Float[Array, "slots vocab"]) -> Float[Array, "slots vocab"]:
-        """The logits that a token is drawn from. Ties at a cut-off all stay.
+        """Apply the temperature, `top_k` and `top_p` to logits. Ties at a cut-off all stay.
 
         >>> logits = jnp.log(jnp.array([[0.1, 0.5, 0.15, 0.25]]))
         >>> jnp.isfinite(Sampling(1.0, top_p=0.7).shaped(logits)).tolist()
@@ -40,7 +43,7 @@ class Sampling:
 
 
 def _nucleus(probabilities: Float[Array, "slots vocab"], mass: float) -> Array:
-    """The likeliest tokens that together hold `mass`.
+    """Return a mask of the likeliest tokens that together hold `mass`.
 
     Positive floats are in the order of their bits, so the cut-off is found bit by bit. That is
     exact, and much cheaper than sorting the vocabulary.

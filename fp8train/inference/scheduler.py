@@ -14,6 +14,8 @@ from fp8train.inference.engine import FREE, IDLE, Engine, Feed, bucket
 
 @dataclass
 class Request:
+    """A prompt to continue or to score, with the tokens and losses that it has so far."""
+
     prompt: Sequence[int]
     max_tokens: int
     stops: Callable[[list[int]], bool] = lambda tokens: False
@@ -24,7 +26,10 @@ class Request:
 
 
 def decode(engine: Engine, weights: Weights, requests: Sequence[Request]) -> Iterator[None]:
-    """Fills in the requests, and yields after each step. Each draws from its own random stream."""
+    """Generate the requests' tokens in place, and yield after each step.
+
+    Each request draws from its own random stream.
+    """
     waiting = collections.deque(enumerate(requests))
     running: dict[int, Request] = {}
     state, feed = engine.new_state(), Feed.idle(engine.slots)

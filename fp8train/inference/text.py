@@ -1,4 +1,4 @@
-"""A request in words: its prompt's tokens, its text so far, and where that stops."""
+"""The text side of a request: tokenizes its prompt, decodes its output, and finds its stop."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,7 +15,7 @@ _LEAD_TOKENS = 8
 def prompt_ids(
     prompt: str, tokenizer: Tokenizer, template: ChatTemplate | None, context: int, called: str
 ) -> list[int]:
-    """An empty prompt starts a new document."""
+    """Tokenize a prompt, and check that it fits the context. An empty one starts a document."""
     ids = template.prompt(prompt) if template else tokenizer.start + tokenizer.ids(prompt)
     ids = ids or tokenizer.end
     if not ids:
@@ -29,11 +29,13 @@ def prompt_ids(
 
 
 def capacity_for(model: ModelConfig, context: int, longest: int) -> int:
-    """The smallest ring that forgets nothing which a text of `longest` tokens attends to."""
+    """Return the smallest ring capacity that holds all that `longest` tokens attend to."""
     return max(model.reaches(min(longest + -longest % _CAPACITY_STEP, context))) + 1
 
 
 class Completion:
+    """A `Request` whose tokens are read as text, and which ends at a stop token or a stop text."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -58,7 +60,7 @@ class Completion:
 
     @property
     def text(self) -> str:
-        """With no stop token or stop text. It only ever grows, so it can be streamed."""
+        """The text so far, without a stop token or text. It only grows, so it can be streamed."""
         text = self._decoded()
         if not self.request.done:  # A character, or a stop text, may be under way.
             held = max(map(len, self._stop_texts), default=0)

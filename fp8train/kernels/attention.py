@@ -20,7 +20,10 @@ Reach = Int[Array, "batch seq"] | None
 def blockwise_attention(
     q: Queries, k: Keys, v: Keys, lowering: Lowering, reach: Reach = None
 ) -> Queries:
-    """Each block's scores are recomputed in the backward pass, not saved."""
+    """Compute causal attention, `BLOCK` queries at a time.
+
+    Each block's scores are recomputed in the backward pass, not saved.
+    """
     length = q.shape[1]
     if length <= BLOCK:
         return _attend(q, k, v, visible_keys(0, length, length, reach), lowering)
@@ -47,13 +50,13 @@ def blockwise_attention(
 def visible_keys(
     first: Array | int, queries: int, keys: int, reach: Reach
 ) -> Bool[Array, "#batch queries keys"]:
-    """`first` is the index of the first query."""
+    """Return a mask of the keys that each query sees. `first` is the first query's index."""
     behind = ((first + jnp.arange(queries))[:, None] - jnp.arange(keys)[None])[None]
     return behind >= 0 if reach is None else (behind >= 0) & (behind <= reach[:, :, None])
 
 
 def _attend(q: Queries, k: Keys, v: Keys, visible: Array, lowering: Lowering) -> Queries:
-    """The softmax is in float32."""
+    """Compute attention over the `visible` keys, with the softmax in float32."""
     precision = "highest" if q.dtype == jnp.float32 else None
     q, k = lowering.operand(q), lowering.operand(k)
     with jax.named_scope("scores"):

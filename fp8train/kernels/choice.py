@@ -16,6 +16,8 @@ HOPPER = (9, 0)
 
 
 class Call(NamedTuple):
+    """One call of a kernel, as noted during a trace."""
+
     kernel: Kernel
     shapes: tuple[Any, ...]  # of its arrays, with their types; None for one that is left out
     options: tuple[tuple[str, Any], ...]
@@ -30,7 +32,7 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Kernels:
-    """The one gate to every fast path."""
+    """Decides whether each kernel runs its fast path or its reference. All calls go through it."""
 
     fused: bool  # whether the step is built around the Pallas kernels
     interpret: bool = False  # the same kernels in Pallas's interpreter: right, and very slow

@@ -19,7 +19,10 @@ def normal(shape: Sequence[int], dtype: Any, seed: int) -> np.ndarray:
 
 
 def fewer_rows(*arrays: jax.ShapeDtypeStruct | None, **options: Any) -> Sample:
-    """Random arrays of the same widths. A scalar is a scale, under which some values overflow."""
+    """Make a small random `Sample` of a call: arrays of the same widths, with fewer rows.
+
+    A scalar is a scale, under which some values overflow.
+    """
 
     def like(seed: int, x: jax.ShapeDtypeStruct) -> Any:
         if not x.shape:
@@ -32,7 +35,10 @@ def fewer_rows(*arrays: jax.ShapeDtypeStruct | None, **options: Any) -> Sample:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Both functions take the same arrays and options. `fast` also takes `interpret`."""
+    """A fast implementation of an operation, paired with its reference.
+
+    Both functions take the same arrays and options. `fast` also takes `interpret`.
+    """
 
     name: str  # on the console
     fast: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""One arithmetic, lowered to suit the device that a program is compiled for."""
+"""Chooses the types that hold FP8 values and that dots take, to suit a program's device."""
 
 import enum
 from typing import Any
@@ -9,7 +9,10 @@ from fp8train.parallel.devices import has_fp8_units
 
 
 class Lowering(enum.Enum):
-    """Its value is the type that holds FP8 values. The values themselves are always the same."""
+    """How FP8 arithmetic is carried out on a device.
+
+    A member's value is the type that holds FP8 values. The values themselves are always the same.
+    """
 
     NATIVE = None  # real float8 arrays, for tensor cores that take them
     BFLOAT16 = "bfloat16"  # an accelerator with no FP8 units
@@ -26,9 +29,9 @@ class Lowering(enum.Enum):
         return cls.NATIVE if has_fp8_units(device) else cls.BFLOAT16
 
     def result(self, dtype: Any) -> Any:
-        """The type to ask of a dot whose result is wanted in `dtype`."""
+        """Return the type to ask of a dot whose result is wanted in `dtype`."""
         return "float32" if self in (Lowering.CPU, Lowering.CPU_NARROW) else dtype
 
     def operand(self, x: jax.Array) -> jax.Array:
-        """`x` in the type that this device's dots take."""
+        """Cast `x` to the type that this device's dots take."""
         return x.astype("float32") if self is Lowering.CPU else x

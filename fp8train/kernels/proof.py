@@ -1,4 +1,4 @@
-"""Holds each fast path that a program uses to its reference, on the device that will run it."""
+"""Checks each fast path that a program uses against its reference, on the device that runs it."""
 
 import functools
 import logging
@@ -31,7 +31,9 @@ def proven(
     runs: bool,
     only: Collection[Kernel] | None = None,
 ) -> Kernels:
-    """`kernels`, with a fallback for each one that `trace` calls and that fails on any process.
+    """Check the kernels that `trace` calls, and return `kernels` with fallbacks for failures.
+
+    A kernel falls back if it fails on any process.
 
     If the device `runs` nothing, a kernel need only compile for it. `only` spares all others.
     """
@@ -55,7 +57,7 @@ def proven(
 
 
 def faults(calls: Iterable[Call], device: Any, *, interpret: bool, runs: bool) -> dict[str, str]:
-    """What is wrong with each kernel that fails any of its calls, when these are made small."""
+    """Try a small version of each call, and return what is wrong with each kernel that fails."""
     trials: dict[Any, tuple[Kernel, Sample]] = {}
     for kernel, shapes, options in calls:
         arrays, small = sample = kernel.sample(*shapes, **dict(options))
@@ -97,7 +99,7 @@ def _fault(
 
 
 def _both_passes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """`function`'s result, with the gradients of its first `count` arguments."""
+    """Wrap `function` to return the gradients of its first `count` arguments too."""
 
     def passes(*arrays: Any) -> Any:
         y, pullback = jax.vjp(lambda *some: function(*some, *arrays[count:]), *arrays[:count])
@@ -107,7 +109,10 @@ def _both_passes(function: Callable[..., Any], count: int) -> Callable[..., Any]
 
 
 def _difference(got: Sequence[Any], want: Sequence[Any], tolerance: float) -> str | None:
-    """Rounding may tip an element into the next FP8 value, which is up to a quarter away."""
+    """Describe how a kernel's results differ from its reference's, or return None if they agree.
+
+    Rounding may tip an element into the next FP8 value, which is up to a quarter away.
+    """
     if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in want]:
         return "its results have other shapes or types than its reference's"
     for a, b in zip(got, want, strict=True):

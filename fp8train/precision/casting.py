@@ -17,7 +17,7 @@ from fp8train.parallel.manual import mesh_axes_of, per_shard, shard_shape
 
 @dataclass(frozen=True)
 class Casting:
-    """A cast that a matmul asks for."""
+    """A request from a matmul to cast one tensor to FP8, or only to measure its amax."""
 
     kernels: Kernels
     fmt: Format
@@ -35,11 +35,14 @@ class Casting:
         return self.transposed and tiles.fits(*sides)
 
     def plain(self, x: jax.Array) -> Any:
-        """Of a tensor that is in memory already."""
+        """Cast a tensor that is in memory already, with no producer fused in."""
         return self.run(cast.CAST, (x, self.axes))
 
     def run(self, kernel: Kernel, *arguments: tuple[jax.Array, Axes], **options: Any) -> Any:
-        """A `Cast`, or the amax. The kernel takes each array but a vector as a matrix."""
+        """Run a casting kernel on each shard. Returns a `Cast`, or the amax if `scale` is None.
+
+        The kernel takes each array but a vector as a matrix.
+        """
         shape, lead, both_ways = self.shape, self.lead, self.both_ways
         axes = (None,) * (len(shape) - len(self.axes)) + self.axes
         local, split = shard_shape(shape, axes), mesh_axes_of(shape, axes)
@@ -67,5 +70,5 @@ class Casting:
 
 
 def rows_last(per_axis: tuple[Any, ...], lead: int) -> tuple[Any, ...]:
-    """A shape, or its logical axes, after a transpose: the first `lead` go last."""
+    """Transpose a shape, or its logical axes, so that the first `lead` entries go last."""
     return per_axis[lead:] + per_axis[:lead]

@@ -41,7 +41,9 @@ def dot(
     fast: bool,
     batched: bool = False,
 ) -> jax.Array:
-    """A dot on the values as they are, scaled by the GEMM or afterwards: XLA runs both in FP8.
+    """Multiply two operands as they are stored, and apply their `scale_inv`s to the product.
+
+    The scaling is done by the GEMM or afterwards: XLA runs both in FP8.
 
     `fast` allows the tensor cores' lossy accumulation, which only the forward pass bears.
     If `batched`, the operands share their first axis.
@@ -74,7 +76,10 @@ def _suits_gemm(operand: Operand, contracted: range) -> bool:
 
 
 def _untiled(operand: Operand, lowering: Lowering) -> Operand:
-    """Scales that vary along the contracted axis cannot wait, so the dot runs wide."""
+    """Dequantize an operand that has a scale for each tile.
+
+    Scales that vary along the contracted axis cannot wait, so the dot runs wide.
+    """
     if not isinstance(operand.form, Tiling):
         return operand
     return Operand(operand.restored().astype(lowering.value or jnp.bfloat16))

@@ -24,7 +24,7 @@ PrologueInput = tuple[jax.Array, Any]
 
 
 class Held(NamedTuple):
-    """What a `Linear` brings to its matmul."""
+    """What a `Linear` passes to its matmul: weight, scale state, probe and any prepared weight."""
 
     weight: jax.Array
     state: ScaleState
@@ -52,7 +52,7 @@ def _backward(spec: Matmul, prologue: Prologue, kept: Any, g: Any) -> Any:
 def _to_source(
     spec: Matmul, prologue: Prologue, source: PrologueInput, found: Any, around: Any
 ) -> Any:
-    """From the matmul's gradients to those of `source` and of what its layer holds."""
+    """Turn the matmul's gradients into those of `source` and of the layer's `Held`."""
     dx, *others = found
     axes = spec.axes.input or ()
     return prologue.backward(*source, dx, around, axes, spec.kernels), Held(*others)
@@ -65,7 +65,10 @@ def _backward_through(
     cast: Callable[[Casting], Any],
     wide: Callable[[], jax.Array],
 ) -> Any:
-    """The matmul's gradients. That of its result comes from the kernel `cast`, if it can serve."""
+    """Return the matmul's gradients, given its result's gradient in two forms.
+
+    The kernel `cast` gives that one quantized, if it can serve. Otherwise `wide` gives it.
+    """
     g = spec.by_kernel(cast, shape, Role.GRADIENT, saved.state, only_both_ways=True)
     return backward(spec, saved, wide()) if g is None else backward_from(spec, saved, g)
 
@@ -123,7 +126,7 @@ def _gated_backward(first: Matmul, second: Matmul, norm: Norm, kept: Any, g: Any
 
 
 def _differentiable(forward: Callable[..., Any], backward: Callable[..., Any], static: int) -> Any:
-    """The first `static` arguments are no arrays."""
+    """Build a `custom_vjp` from the two passes. The first `static` arguments are not arrays."""
 
     def alone(*args: Any) -> Any:
         return forward(*(x.forward_only() if isinstance(x, Matmul) else x for x in args))[0]
@@ -134,10 +137,10 @@ def _differentiable(forward: Callable[..., Any], backward: Callable[..., Any], s
 
 
 fused_matmul = _differentiable(_forward, _backward, static=2)
-"""`prologue(*source) @ weight`, and the input. It takes the arguments of `_forward`."""
+"""Returns `prologue(*source) @ weight`, and the input. It takes the arguments of `_forward`."""
 
 rotated_matmul = _differentiable(_rotated_forward, _rotated_backward, static=2)
-"""Attention's queries, keys and values, after a norm and with RoPE; and the input."""
+"""Applies a norm, the QKV projection and RoPE. Returns queries, keys, values and the input."""
 
 gated_matmuls = _differentiable(_gated_forward, _gated_backward, static=3)
-"""A norm and both projections around a SwiGLU; and the input."""
+"""Applies a norm and both projections around a SwiGLU. Returns the result and the input."""

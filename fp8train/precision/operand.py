@@ -1,4 +1,4 @@
-"""A tensor as a matmul takes it."""
+"""`Operand`: a tensor's values and scales, in the form that a matmul takes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Transposed:
 
 
 class Operand(NamedTuple):
-    """`values * scale_inv` approximates the original.
+    """A matmul's operand, quantized or wide. `values * scale_inv` approximates the original.
 
     Each tensor meets two dots: one over its last axes, and one over its first, its rows. The second
     takes `by_rows` if there is one: a transposed copy, or one whose tiles run the other way.
@@ -40,12 +40,12 @@ class Operand(NamedTuple):
         return self._replace(values=values, by_rows=self.by_rows and self.by_rows.map(function))
 
     def each_scale_inv(self) -> jax.Array:
-        """What to multiply `values` by."""
+        """Return `scale_inv` in a shape that broadcasts against `values`, or 1 if there is none."""
         if isinstance(self.form, Tiling):
             assert self.scale_inv is not None
             return self.form.spread(self.scale_inv, self.values.shape)
         return jnp.ones(()) if self.scale_inv is None else self.scale_inv
 
     def restored(self) -> jax.Array:
-        """What is left of the original, in float32."""
+        """Return the dequantized values, in float32."""
         return self.values.astype(jnp.float32) * self.each_scale_inv()

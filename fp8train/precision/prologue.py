@@ -19,34 +19,43 @@ from fp8train.precision.casting import Casting
 
 
 class Prologue(abc.ABC):
-    """`gain` is the prologue's weight, if it has one. `axes` are those of its result."""
+    """An operation that produces a matmul's input, and can be fused with the cast of that input.
+
+    `gain` is the prologue's weight, if it has one. `axes` are those of its result.
+    """
 
     @abc.abstractmethod
     def reference(self, x: jax.Array, gain: Any) -> jax.Array:
-        """In plain, differentiable JAX."""
+        """Compute the result in plain, differentiable JAX."""
 
     def shape(self, x: jax.Array) -> tuple[int, ...]:
-        """Of the result."""
+        """Return the shape of the result."""
         return x.shape
 
     @abc.abstractmethod
     def cast(self, x: jax.Array, gain: Any, casting: Casting) -> Any:
-        """The result, quantized and measured by a kernel."""
+        """Compute the result, quantize it and measure it, all in one kernel."""
 
     def forward(self, x: jax.Array, gain: Any, axes: Axes, kernels: Kernels) -> jax.Array:
-        """The result, where no cast can be fused: under a wide recipe, or while calibrating."""
+        """Compute the result with no cast fused in: under a wide recipe, or while calibrating."""
         return self.reference(x, gain)
 
     @abc.abstractmethod
     def backward(
         self, x: jax.Array, gain: Any, g: jax.Array, around: jax.Array, axes: Axes, kernels: Kernels
     ) -> tuple[jax.Array, Any]:
-        """The gradients of `x` and `gain`. `around` reaches `x` by another way, and is added."""
+        """Return the gradients of `x` and `gain`, given the result's gradient `g`.
+
+        `around` is a gradient that reaches `x` by another way, and is added.
+        """
 
 
 @dataclass(frozen=True)
 class Norm(Prologue):
-    """Its kernels need whole rows, so a residual stream that is split by feature is gathered."""
+    """RMSNorm as a prologue.
+
+    Its kernels need whole rows, so a residual stream that is split by feature is gathered.
+    """
 
     eps: float
 
@@ -86,6 +95,8 @@ class Norm(Prologue):
 
 @dataclass(frozen=True)
 class SwiGLU(Prologue):
+    """SwiGLU as a prologue. Its input holds the gate and up halves along its last axis but one."""
+
     def reference(self, x: jax.Array, gain: None) -> jax.Array:
         return swiglu.reference(x)
 
@@ -101,7 +112,7 @@ class SwiGLU(Prologue):
         return self.gradient(x, g, axes, kernels) + around, None
 
     def gradient(self, x: jax.Array, g: jax.Array, axes: Axes, kernels: Kernels) -> jax.Array:
-        """Of `x`, in its own type."""
+        """Return the gradient of `x`, in the type of `x`."""
 
         def local(x: jax.Array, g: jax.Array) -> tuple[jax.Array]:
             g = _matrix(g)

@@ -1,4 +1,4 @@
-"""What the recipes with a scale for each tile share."""
+"""The base class of the recipes that have a scale for each tile."""
 
 import abc
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ from fp8train.precision.recipe import Recipe, Role, ScaleState
 
 @dataclass(frozen=True, kw_only=True)
 class TiledRecipe(Recipe):
-    """E4M3 throughout. A tile's scale is the largest power of two under which it does not overflow.
+    """A recipe that quantizes every tensor to E4M3, with a scale for each tile.
+
+    A tile's scale is the largest power of two under which it does not overflow.
 
     Tiles run along the axis that a dot contracts, so each tensor is quantized twice, both times
     from its wide values. There is no state.
@@ -29,7 +31,7 @@ class TiledRecipe(Recipe):
 
     @abc.abstractmethod
     def tile(self, role: Role) -> tuple[int, int]:
-        """A tile's size across the contracted axis, and along it."""
+        """Return a tile's size across the contracted axis, and along it."""
 
     def format(self, role: Role) -> Format:
         return E4M3
@@ -37,7 +39,7 @@ class TiledRecipe(Recipe):
     def quantize(
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary]:
-        """For a dot over the last axis."""
+        """Quantize `x` in tiles, for a dot over its last axis."""
         return _quantize(x, Tiling(x.ndim - 1, *self.tile(role)), lowering)
 
     def operand(
