@@ -157,7 +157,7 @@ def microseconds(cache: Cache) -> dict[str, list[float]]:
 
 
 def eight_h100s() -> Mesh:
-    from fp8train.config.compose import load_config
+    from fp8train.runs.settings import load_config
     from fp8train.tools.verify.target import compile_only_mesh
 
     return compile_only_mesh(load_config(["hardware=h100"]).hardware, (1, 8))

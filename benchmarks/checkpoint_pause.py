@@ -13,10 +13,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.checkpoint.manifest import Manifest, Progress
 from fp8train.runs.checkpoint.writer import CheckpointWriter
+from fp8train.runs.settings import load_config
 from fp8train.training.step import Program
 
 ROUNDS = 5
@@ -34,7 +34,7 @@ def main() -> None:
     pinned = jax.tree.map(lambda x: x.sharding.with_memory_kind("pinned_host"), state)
     seconds = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        writer = CheckpointWriter(Path(folder), program, Manifest({}, {}, {}))
+        writer = CheckpointWriter(Path(folder), program, Manifest({}, {}, {}), config.checkpoint)
         for step in range(ROUNDS + 1):  # The first round compiles.
             fresh = jax.block_until_ready(jax.tree.map(lambda x: x.copy(), state))
             times = [time.perf_counter()]

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from benchmarks.plain_llama import plain_step
-from fp8train.config.compose import load_config
 from fp8train.config.schema import Config, ModelConfig
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.tools.bench.timing import interleave
 from fp8train.tools.bench.whole_step import step_contenders
 

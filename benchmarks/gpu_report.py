@@ -24,10 +24,10 @@ import optax
 import fp8train
 from fp8train.cli.bench import recipe_configs
 from fp8train.cli.reporting import show_notices
-from fp8train.config.compose import load_config
 from fp8train.config.schema import KernelChoice
 from fp8train.data import flags
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.tools.bench.report import bench
 from fp8train.tools.bench.timing import interleave
 from fp8train.training.step import Program

@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.tools.bench.timing import interleave
 from fp8train.tracking.statistics import diagnostics
+from fp8train.tracking.tracker import RunInfo
 from fp8train.tracking.trackers.tensorboard import Board
 from fp8train.training.guard.policy import Guard
 from fp8train.training.inputs import open_data
@@ -47,13 +48,13 @@ def main() -> None:
         return guard.see(args.burst, jax.device_get(earlier))
 
     with tempfile.TemporaryDirectory() as folder:
-        board = Board(Path(folder), resume_after=0)
+        board = Board(RunInfo(Path(folder), {}, resume_after=0))
         runs: dict[str, Callable[[], Any]] = {}
         for name, program in (("bare", bare), ("guarded", guarded)):
             guard = Guard(Path(folder), program.config, data)
             guard.follow(program, 0)
             runs[name] = functools.partial(burst, program, guard)
-        runs["diagnostics"] = lambda: board.write_diagnostics(
+        runs["diagnostics"] = lambda: board.log_diagnostics(
             1, diagnostics(guarded.diagnose(state, batch))
         )
         seconds = interleave(runs, args.rounds)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fp8train.config.compose import load_config
 from fp8train.numerics.diagnosis import EXPONENTS
 from fp8train.runs.folder import RunFolder
-from fp8train.tracking.trackers.jsonl import MetricsFile
+from fp8train.runs.settings import load_config
+from fp8train.tracking.tracker import Record, RunInfo
+from fp8train.tracking.trackers.jsonl import JsonLines
 from fp8train.tracking.trackers.tensorboard import STATISTICS, Board
 
 SITES = ("attention.qkv", "attention.out", "mlp.gate_up", "mlp.down")
@@ -25,22 +26,20 @@ def make_up(run: Path, layers: int, steps: int) -> None:
     assert config.log.every and config.diagnostics.every
     RunFolder(run).write_config(config)
     rng = np.random.default_rng(0)
-    metrics = MetricsFile(run / "metrics.jsonl", resume_after=0)
-    board = Board(run / "tensorboard", resume_after=0)
+    metrics, board = (kind(RunInfo(run, {}, resume_after=0)) for kind in (JsonLines, Board))
     for step in range(config.log.every, steps + 1, config.log.every):
         row = {"step": step, "loss": 2 + 9 * step**-0.3 + rng.normal(0, 0.05)}
         row |= {"val_loss": 2 + 9 * step**-0.3} if step % 1000 == 0 else {}
-        metrics.append(row)
-        board.write(
-            row, {k: {s: 10 ** rng.uniform(-12, 0, layers) for s in STATISTICS} for k in KINDS}
-        )
+        stats = {k: {s: 10 ** rng.uniform(-12, 0, layers) for s in STATISTICS} for k in KINDS}
+        for tracker in (metrics, board):
+            tracker.log(Record(step, row, stats))
         if step % config.diagnostics.every == 0:
             found: dict[str, np.ndarray] = {
                 "error": rng.random(layers),
                 "outrun": rng.random(layers),
             }
             found["exponents"] = rng.integers(1000, size=(layers, len(EXPONENTS)))
-            board.write_diagnostics(step, dict.fromkeys(KINDS, found))
+            board.log_diagnostics(step, dict.fromkeys(KINDS, found))
     board.close()
 
 

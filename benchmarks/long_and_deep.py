@@ -10,7 +10,7 @@ from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from fp8train.config.compose import load_config
+from fp8train.runs.settings import load_config
 from fp8train.tools.verify.report import verify
 
 NODE = ["model=llama_8b", "mesh=8x1", "batch_size=8"]

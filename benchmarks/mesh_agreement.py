@@ -6,8 +6,8 @@ import logging
 import jax
 import numpy as np
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.training.inputs import open_data
 from fp8train.training.step import Program
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.runs import train
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.journal import Journal
 from fp8train.runs.origin import Beginning, manifest_of
+from fp8train.runs.settings import load_config
 from fp8train.training.inputs import open_data
 from fp8train.training.step import Program
 
@@ -29,7 +29,9 @@ def plant(folder: Path, overrides: list[str], layer: int) -> None:
     weights[gate_up] = weights[gate_up].at[layer, ..., 0].set(0)
     weights[down] = weights[down].at[layer, 0].set(1e7)
     folder.mkdir(parents=True)
-    writer = CheckpointWriter(folder.absolute(), program, manifest_of(config, data))
+    writer = CheckpointWriter(
+        folder.absolute(), program, manifest_of(config, data), config.checkpoint
+    )
     writer.save(state, Progress(0, data.start()))
     writer.close()
 

@@ -17,7 +17,7 @@ from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from fp8train.config.compose import load_config
+from fp8train.runs.settings import load_config
 from fp8train.tools.plan.request import read_request
 from fp8train.tools.plan.search import estimate
 from fp8train.tools.verify.report import verify

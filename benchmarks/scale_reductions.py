@@ -5,7 +5,7 @@ Two depths are compiled, and the difference gives one layer's. It needs the cuda
 
 import os
 
-from fp8train.config.compose import load_config
+from fp8train.runs.settings import load_config
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.tools.bench.whole_step import step_contenders
 
 

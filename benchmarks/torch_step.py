@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fp8train.config.compose import load_config
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.errors import first_line
+from fp8train.runs.settings import load_config
 
 _WARM_UP_ROUNDS = 3
 _ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]

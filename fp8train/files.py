@@ -1,16 +1,20 @@
-"""Writing and removing files so that a kill at any moment leaves nothing half done."""
+"""Files that a kill at any moment may cut short: writing, removing and reading them."""
 
+import contextlib
 import errno
+import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fp8train.errors import UsageError
 
 
 def refuse_url(setting: str, text: str | None) -> None:
-    """As a path, gs://bucket would be a local folder named "gs:"."""
+    """Refuse a URL. As a path, gs://bucket would be a local folder named "gs:"."""
     if text and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
         raise UsageError(
             f"{setting} is the URL {text}, and only a folder works. Mount the bucket on every "
@@ -40,6 +44,22 @@ def write_atomically(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file of ours; empty if there is none."""
+    with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def read_steps(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects with a "step" in a JSON Lines file of ours. A line that was cut is left out."""
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(row := json.loads(line), dict) and type(row.get("step")) is int:
+                yield row
 
 
 def flush(path: Path) -> None:

@@ -12,10 +12,11 @@ from jax.extend.core import jaxprs_in_params
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fp8train.cli.main import main
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.checkpoint.assembly import Assembly
+from fp8train.runs.checkpoint.items import stored_slots
 from fp8train.runs.checkpoint.offload import Offload
+from fp8train.runs.settings import load_config
 from fp8train.training.step import Program
 
 ROOT = Path(__file__).parents[1]
@@ -106,7 +107,7 @@ def started(program):
 
 def through_the_host(program, state):
     """The state as a save and a load would leave it, with no file between them."""
-    items = Offload(program)(state)
+    items = Offload(program)(stored_slots(program, state))
 
     def read(shapes):
         return {

@@ -4,10 +4,11 @@ import json
 from typing import Annotated, Any
 
 from fp8train.cli.arguments import Parser
-from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.config.compose import shipped
 from fp8train.config.memory import reserve_memory
 from fp8train.config.parse import Count, Range, convert
 from fp8train.config.schema import Config
+from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_facts, say_table
 
 _Dim = Annotated[int, Range(lambda n: 1 <= n <= 2**16, "from 1 to 65,536")]
@@ -42,10 +43,10 @@ def recipe_configs(overrides: list[str], config_dir: str | None = None) -> dict[
     named = [o.removeprefix("precision=") for o in overrides if o.startswith("precision=")]
     settings = [o for o in overrides if o.lstrip("+").startswith("precision.")]
     common = [o for o in overrides if not o.startswith("precision=") and o not in settings]
-    shipped = sorted(path.stem for path in CONFIG_DIR.glob("precision/*.yaml"))
+    every = list(shipped("precision"))
     if "kernels=pallas" in common:
-        shipped.remove("scalify")
-    names = named[-1].split(",") if named else ["fp8"] if settings else shipped
+        every.remove("scalify")
+    names = named[-1].split(",") if named else ["fp8"] if settings else every
     baseline = {"bf16": load_config([*common, "precision=bf16"], config_dir)}
     return baseline | {
         n: load_config([*common, f"precision={n}", *settings], config_dir) for n in names

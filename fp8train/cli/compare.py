@@ -4,8 +4,8 @@ import json
 import math
 
 from fp8train.cli.arguments import Parser
-from fp8train.config.compose import load_config
 from fp8train.errors import UsageError
+from fp8train.runs.settings import load_config
 from fp8train.tools.compare.verdict import FEWEST_SEEDS, MOST_SEEDS
 from fp8train.tracking.console import say, say_table
 

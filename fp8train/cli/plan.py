@@ -7,7 +7,6 @@ model.remat and accumulate, those that you set are held, and the others are sear
 import contextlib
 import gc
 import json
-import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -41,7 +40,7 @@ def run(arguments: list[str]) -> int:
     request = read_request(overrides, numbers.get("devices"), args.config_dir)
 
     os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
-    with _without_collection(), _each_notice_once():
+    with _without_collection():
         from fp8train.tools.plan.report import plan
 
         for path in args.bench or ():
@@ -65,29 +64,12 @@ def run(arguments: list[str]) -> int:
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Traces are many small objects that stay alive, and scanning them for cycles is slow."""
+    """Pause the garbage collector. Traces are many small objects, and scanning them is slow."""
     gc.disable()
     try:
         yield
     finally:
         gc.enable()
-
-
-@contextlib.contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """Every trace on a mesh repeats what that mesh does not divide."""
-    logger, said = logging.getLogger("fp8train.parallel.layout"), set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in said
-        said.add(record.getMessage())
-        return new
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
 
 
 def _own_settings(overrides: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -205,7 +187,7 @@ def _duration(seconds: float) -> str:
 
 def _nothing_fits(report: dict[str, Any], request: Request) -> str:
     def settings(x: dict[str, Any]) -> str:
-        remat = "" if request.space.config.classifies else f" model.remat={x['remat']}"
+        remat = f" model.remat={x['remat']}" * request.space.remats
         return f"mesh={x['mesh']} rules={x['rules']}{remat} accumulate={x['accumulate']}"
 
     nearest, enough = report["candidates"][0], report["fewest_devices"]

@@ -3,9 +3,10 @@
 import json
 
 from fp8train.cli.arguments import Parser
-from fp8train.config.compose import load_config
-from fp8train.tracking.console import say, say_facts, source_line
+from fp8train.runs.settings import load_config
+from fp8train.tracking.console import say, say_facts
 from fp8train.training.inputs import open_data
+from fp8train.training.tasks import task_of
 
 
 def run(arguments: list[str]) -> int:
@@ -19,5 +20,5 @@ def run(arguments: list[str]) -> int:
         return 0
     for source in sources:
         cache = [("cache", source["cache"])] if "cache" in source else []
-        say_facts([("data", source_line(source)), *cache])
+        say_facts([("data", task_of(config).source_line(source)), *cache])
     return 0

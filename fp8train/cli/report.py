@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fp8train.cli.arguments import Command
 from fp8train.errors import UsageError
-from fp8train.files import make_folder
-from fp8train.tools.report.runs import COMPARISON, Run, find_runs, read_object
+from fp8train.files import make_folder, read_object
+from fp8train.tools.report.runs import COMPARISON, Run, find_runs
 from fp8train.tracking.console import say
 
 
@@ -30,7 +30,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _check(out: Path) -> None:
-    """`report a b --out c` with one word forgotten must not cost a file."""
+    """Refuse to overwrite what is no report: a forgotten word must not cost a file."""
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
     if out.exists() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):

@@ -14,12 +14,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from fp8train.cli.reporting import guarded
-from fp8train.config.compose import CONFIG_DIR, explain_hydra_errors, freeze
+from fp8train.config.compose import CONFIG_DIR, explain_hydra_errors
 from fp8train.config.overrides import normalize
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 from fp8train.parallel.cluster.place import find_place
 from fp8train.runs.folder import check_run_dir, job_run_dir, new_run_dir, refuse_if_claimed
+from fp8train.runs.settings import freeze
 
 
 def run(arguments: list[str]) -> int:
@@ -46,7 +47,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _sweep_dir(run_dir: Any) -> str:
-    """Hydra makes this folder before any job's config is checked."""
+    """Check the sweep's folder, which Hydra makes before any job's config is checked."""
     refuse_url("run_dir", text := str(run_dir or new_run_dir()))
     check_run_dir(text)
     return str(Path(text).expanduser())
@@ -65,10 +66,11 @@ def _train(composed: DictConfig, default_dir: str | None) -> int:
     refuse_if_claimed(config.run_dir, config.timeout.peer if place and place.index else 1)
 
     from fp8train.cli.together import together  # JAX takes seconds to load; a typo need not wait.
+    from fp8train.inference.samples import Sampler
     from fp8train.training.run import train
 
     with together(place, config.timeout) if place else contextlib.nullcontext():
-        train(config)
+        train(config, Sampler)
     return 0
 
 
@@ -84,7 +86,7 @@ def _hydra_command_line(arguments: list[str]) -> Iterator[None]:
 
 
 def _overrides_first(arguments: list[str]) -> list[str]:
-    """Hydra's parser rejects overrides that stand on both sides of a flag."""
+    """Put the overrides first: Hydra rejects ones that stand on both sides of a flag."""
     takes_path = ("--config-dir", "-cd", "--config-path", "-cp")
     before = ["", *arguments]
     is_override = [

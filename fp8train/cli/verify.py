@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fp8train.cli.arguments import Parser
-from fp8train.config.compose import load_config
 from fp8train.errors import Failure, UsageError
+from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_table
 
 log = logging.getLogger(__name__)

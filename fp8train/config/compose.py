@@ -1,9 +1,8 @@
-"""From Hydra's YAML files and overrides to a `Config`."""
+"""Composes the YAML files and the overrides with Hydra, and explains what it rejects."""
 
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,60 +13,29 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fp8train.config.changes import flatten
-from fp8train.config.model import ModelConfig
 from fp8train.config.overrides import normalize
-from fp8train.config.parse import parse
-from fp8train.config.pretrained import pretrained_model
-from fp8train.config.schema import Config
 from fp8train.errors import UsageError, first_line, suggest
-from fp8train.hub import ModelFiles
 
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_DIR = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
 
 
-def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
-    """The default config under `overrides`. `config_dir` adds a folder of the user's own YAML."""
+def shipped(group: str) -> dict[str, Any]:
+    """The content of each file that ships in a config group, by its name."""
+    paths = sorted(CONFIG_DIR.glob(f"{group}/*.yaml"))
+    return {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
+
+
+def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> DictConfig:
+    """Have Hydra apply `overrides` to the defaults. `config_dir` adds a folder of YAML files."""
     overrides = normalize(overrides)
     if config_dir is not None:
         if not Path(config_dir).is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder. Check the path.")
         overrides.append(f"hydra.searchpath=[{f'file://{Path(config_dir).resolve()}'!r}]")
     with explain_hydra_errors():
-        return freeze(_compose(overrides), overrides)
-
-
-def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
-    """Validate what Hydra composed. No `DictConfig` travels further."""
-    with explain_hydra_errors():
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    data, model = values.get("data"), values.get("model")
-    pretrained = model.get("pretrained") if isinstance(model, dict) else None
-    if isinstance(data, dict) and data.get("tokenizer") is None:
-        data["tokenizer"] = pretrained or "bytes"
-    config = parse(Config, values)
-    if isinstance(config.model, ModelConfig) and config.model.pretrained:
-        typed = {override.lstrip("+").partition("=")[0] for override in overrides}
-        return replace(config, model=_as_pretrained(config.model, typed))
-    return config
-
-
-def _as_pretrained(given: ModelConfig, typed: set[str]) -> ModelConfig:
-    """The model that `given.pretrained` names. A setting that contradicts it is refused."""
-    assert given.pretrained
-    model = replace(pretrained_model(ModelFiles(given.pretrained)), remat=given.remat)
-    defaults = yaml.safe_load((CONFIG_DIR / "model/tiny.yaml").read_bytes())
-    untouched = asdict(parse(ModelConfig, defaults))
-    theirs = asdict(model)
-    for key, value in asdict(given).items():
-        chosen = value != untouched[key] or (f"model.{key}" in typed and value is not None)
-        if chosen and value != theirs[key]:
-            raise UsageError(
-                f"model.{key}={value} cannot apply to model.pretrained={given.pretrained}, which "
-                f"brings its own, {theirs[key]}. Drop model.{key}."
-            )
-    return model
+        return _compose(overrides)
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:

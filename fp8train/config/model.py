@@ -1,20 +1,18 @@
 """The config's `model` section."""
 
 import itertools
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 from fp8train.config import limits
 from fp8train.config.limits import Features, Heads, Layers, Vocabulary, Width
 from fp8train.config.parse import Count, CountOrZero, Positive
 from fp8train.errors import UsageError
 
-Family = Literal["llama", "mistral", "qwen2", "qwen3"]
-
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's: slow rotations are slowed further by `factor`, and fast ones are kept."""
+    """Llama 3's RoPE scaling: slow rotations are slowed by `factor`, and fast ones are kept."""
 
     factor: Positive
     low_freq_factor: Positive
@@ -31,6 +29,8 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A transformer's sizes and layer options."""
+
     layers: Layers
     width: Width
     heads: Heads
@@ -51,7 +51,7 @@ class ModelConfig:
     full_attention_layers: tuple[CountOrZero, ...] = ()  # those that ignore the window
     rope_scaling: RopeScaling | None = None
     context: Count | None = None  # the longest text that it reads; by default a run's seq_len
-    family: Family | None = None  # what it is exported as; by default the first that fits
+    family: str | None = None  # what it is exported as; by default the first that fits
     pretrained: str | None = None
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class ModelConfig:
 
     @property
     def matrix_parameters(self) -> int:
-        """All but the norms and biases. A vocabulary that is not yet set counts as none."""
+        """How many parameters its matrices hold, for a check of its size before JAX loads."""
         heads = 2 * (self.heads + (self.kv_heads or self.heads)) * self._head_dim
         tables = (self.vocab_size or 0) * (1 if self.tie_embeddings else 2)
         return self.width * (self.layers * (heads + 3 * self._mlp_width) + tables)
@@ -88,11 +88,25 @@ class ModelConfig:
     def _mlp_width(self) -> int:
         return self.mlp_width or -(-self.width // 12) * 32
 
+    @property
+    def slides(self) -> list[bool]:
+        """Whether each layer has the sliding window."""
+        full = self.full_attention_layers
+        return [bool(self.sliding_window) and layer not in full for layer in range(self.layers)]
+
+    @property
+    def axis_sizes(self) -> dict[str, Any]:
+        """The size of each logical axis that is not the model's width."""
+        return {"heads": self.kv_heads, "mlp": self.mlp_width, "vocab": self.vocab_size}
+
     def reaches(self, length: int) -> list[int]:
         """How many earlier tokens each layer attends to, at most, in a text of `length`."""
         window = min(self.sliding_window or length, length)
-        full = self.full_attention_layers
-        return [(length if layer in full else window) - 1 for layer in range(self.layers)]
+        return [(window if slides else length) - 1 for slides in self.slides]
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that a checkpoint must match. Remat changes no result, and folders move."""
+        return {key: v for key, v in asdict(self).items() if key not in ("remat", "pretrained")}
 
     def resolved(self, tokenizer_size: int) -> "ModelConfig":
         """This model with every size filled in."""
@@ -116,6 +130,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class MLPConfig:
+    """The sizes of a classifier."""
+
     kind: Literal["mlp"]
     layers: Layers
     width: Width
@@ -130,6 +146,13 @@ class MLPConfig:
     def matrix_parameters(self) -> int:
         sizes = [self.features, *[self.width] * self.layers, self.classes]
         return sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
+
+    @property
+    def axis_sizes(self) -> dict[str, Any]:
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        return asdict(self)
 
     def resolved(self, tokenizer_size: int) -> "MLPConfig":
         return self

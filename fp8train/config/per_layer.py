@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
-from fp8train.config.compose import CONFIG_DIR
+from fp8train.config.compose import shipped
 from fp8train.config.parse import parse
 from fp8train.errors import UsageError, suggest
 
@@ -24,14 +22,17 @@ class _Written:
 
 @dataclass(frozen=True)
 class Selection:
-    """Layers count from 0, or from the end if negative. A site is a name, its end, or a glob."""
+    """The layers and sites of one rule.
+
+    Layers count from 0, or from the end if negative. A site is a name, its end, or a glob.
+    """
 
     key: str
     spans: tuple[tuple[int, int], ...]  # each from its first layer to its last
     sites: tuple[str, ...]
 
     def match(self, sites: list[str], depth: int) -> list[tuple[str, int]]:
-        """Every part of a rule must match something: a typo would otherwise go unseen."""
+        """Each site and layer that it selects. A part that matches nothing is refused as a typo."""
         layers: list[int] = []
         for span in self.spans:
             first, last = (n + depth if n < 0 else n for n in span)
@@ -80,9 +81,9 @@ def _span(entry: Any, key: str) -> tuple[int, int]:
 def _section(precision: Any, key: str) -> dict[str, Any]:
     if isinstance(precision, dict):
         return precision
-    shipped = {path.stem: path for path in CONFIG_DIR.glob("precision/*.yaml")}
-    if str(precision) not in shipped:
+    known = shipped("precision")
+    if str(precision) not in known:
         raise UsageError(
-            f"{key}.precision={precision} is not known. {suggest(str(precision), shipped)}"
+            f"{key}.precision={precision} is not known. {suggest(str(precision), known)}"
         )
-    return yaml.safe_load(shipped[precision].read_bytes())
+    return known[precision]

@@ -1,35 +1,20 @@
 """The config's sections. `configs/` holds their defaults, and `docs/configuration.md` their use."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fp8train.config import limits
-from fp8train.config.changes import changes
 from fp8train.config.hardware import Hardware
 from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
+from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.model import MLPConfig, ModelConfig
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 
 KernelChoice = Literal["auto", "pallas", "xla"]
-MeshAxes = tuple[Literal["data", "model"], ...]
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The mesh axes over which each logical axis is split."""
-
-    batch: MeshAxes = ()
-    sequence: MeshAxes = ()  # of the residual stream
-    embed: MeshAxes = ()  # the residual stream's features
-    hidden: MeshAxes = ()  # a weight's axis that meets the residual stream
-    heads: MeshAxes = ()
-    mlp: MeshAxes = ()
-    vocab: MeshAxes = ()
 
 
 @dataclass(frozen=True)
@@ -86,7 +71,7 @@ class DataConfig(DataSource):
 @dataclass(frozen=True)
 class OptimizerConfig:
     lr: Positive
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: str = "adamw"
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     min_lr: NonNegative | None = None
     warmup_steps: CountOrZero | None = None
@@ -217,17 +202,6 @@ class Config:
                 f"microbatches. Use a batch_size that is a multiple of {self.accumulate}."
             )
         _ = self.mesh_shape  # Raises if the mesh is misspelt.
-        if self.classifies:
-            text = changes(
-                asdict(DataConfig(path=self.data.path, cache_dir=self.data.cache_dir)),
-                asdict(self.data),
-            )
-            keys = [f"data.{line.partition(':')[0]}" for line in text]
-            keys += ["seq_len"] * (self.seq_len != 1) + ["eval.prompt"] * bool(self.eval.prompt)
-            keys += ["unroll"] * bool(self.unroll) + ["tokens"] * bool(self.tokens)
-            keys += ["precision.fp8_head"] * (self.precision.get("fp8_head") is True)
-            for key in keys:
-                raise UsageError(f"{key} is for text, and model=mlp reads images. Drop it.")
 
     def _check_length(self) -> None:
         if not (self.steps or self.epochs or self.tokens):
@@ -247,25 +221,9 @@ class Config:
         return "tokens" if self.tokens else "epochs" if self.epochs else "steps"
 
     @property
-    def nominal_steps(self) -> int:
-        """Of a new run, with no data read. Under `epochs` this only stands in for them."""
-        if self.tokens:
-            return max(self.tokens // (self.batch_size * self.seq_len), 1)
-        return self.steps or 1000
-
-    @property
-    def classifies(self) -> bool:
-        return isinstance(self.model, MLPConfig)
-
-    @property
-    def row_length(self) -> int:
-        """The inputs, and one more number: the last target, or the label."""
-        return 1 + (self.model.features if isinstance(self.model, MLPConfig) else self.seq_len)
-
-    @property
-    def mesh_shape(self) -> tuple[int, int] | None:
-        """The sizes of "data" and "model", or None to take all devices."""
-        return None if self.mesh is None else parse_mesh(self.mesh)
+    def mesh_shape(self) -> MeshShape | None:
+        """The sizes of the mesh's axes, or None to take all devices."""
+        return None if self.mesh is None else MeshShape.parse(self.mesh)
 
     def resolved(self, *, steps: int, tokenizer_size: int) -> "Config":
         """This config with every default that follows the data or the run's length filled in."""
@@ -285,13 +243,3 @@ class Config:
             eval=replace(self.eval, every=interval(self.eval.every, 5, 50, 1000)),
             checkpoint=replace(self.checkpoint, every=interval(self.checkpoint.every, 5, 50, 1000)),
         )
-
-
-def parse_mesh(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", text)
-    if not match:
-        raise UsageError(
-            f"mesh={text} is not DATAxMODEL. Give two counts of 1 or more, such as "
-            "mesh=4x2, or mesh=8x1 for no tensor parallelism."
-        )
-    return int(match[1]), int(match[2])

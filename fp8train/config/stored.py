@@ -11,7 +11,7 @@ from fp8train.errors import UsageError
 
 
 def config_today(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """With today's defaults filled in. What today's rules reject is left as it is."""
+    """A stored config with today's defaults filled in, or as it is if today's rules reject it."""
     try:
         return asdict(parse(Config, stored))
     except UsageError:
@@ -19,14 +19,9 @@ def config_today(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def identity_today(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for a checkpoint's `identity`."""
+    """A checkpoint's `identity`, with today's defaults filled in."""
     try:
         model = convert(ModelConfig | MLPConfig, stored["model"], "model")
     except UsageError:
         return dict(stored)
-    return {**stored, "model": model_identity(model)}
-
-
-def model_identity(model: ModelConfig | MLPConfig) -> dict[str, Any]:
-    """Remat changes only how gradients are computed, and a model's folder may move."""
-    return {key: v for key, v in asdict(model).items() if key not in ("remat", "pretrained")}
+    return {**stored, "model": model.identity()}

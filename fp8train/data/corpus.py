@@ -12,6 +12,7 @@ import numpy as np
 from fp8train.config.schema import DataConfig, WeightedSource
 from fp8train.data import flags
 from fp8train.data.cache import OnProgress, TokenCache, default_cache_dir, open_cache
+from fp8train.data.dataset import Position
 from fp8train.data.encoders import Documents, Encoder, NeedsPacking, Stream
 from fp8train.data.fork import Fork
 from fp8train.data.readers.locate import is_hub_name
@@ -22,9 +23,6 @@ from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
 
 log = logging.getLogger(__name__)
-
-Position = dict[str, int]
-"""How many rows each source has given: all that a checkpoint needs to know of the data."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class Part:
 
 
 class Corpus:
+    """The `Dataset` of a language model: a mixture of tokenized sources."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -190,7 +190,7 @@ class Corpus:
 def open_caches(
     readers: list[Reader], config: DataConfig, tokenizer: Tokenizer, progress: OnProgress
 ) -> tuple[Encoder, list[TokenCache]]:
-    """Each one's cache. Unless `data.pack` says, all are packed if one holds a conversation."""
+    """Each reader's cache. Unless `data.pack` says, all are packed if one holds a conversation."""
     root = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
     encoder = Documents(tokenizer, config.chat_template) if config.pack else Stream(tokenizer)
     try:

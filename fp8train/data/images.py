@@ -6,22 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from fp8train.config.schema import DataConfig, MLPConfig
-from fp8train.data.corpus import Position
+from fp8train.config.schema import MLPConfig
+from fp8train.data.dataset import Position
 from fp8train.data.fork import Fork
 from fp8train.data.readers import datasets_rows, idx
 from fp8train.data.readers.locate import is_hub_name
 from fp8train.data.shuffle import shuffled
 from fp8train.errors import UsageError
 
-HUB_MNIST = "ylecun/mnist"
-
 
 class Images:
-    def __init__(self, config: DataConfig, model: MLPConfig, seed: int) -> None:
-        self.label, self.seed = config.path or HUB_MNIST, seed
-        on_hub = config.path is None or is_hub_name(config.path)
-        read = datasets_rows.hub_images if on_hub else idx.read_split
+    """The `Dataset` of a classifier. `path` is a folder of IDX files, or a Hub name."""
+
+    def __init__(self, path: str, model: MLPConfig, seed: int) -> None:
+        self.label, self.seed = path, seed
+        read = datasets_rows.hub_images if is_hub_name(path) else idx.read_split
         self.splits = {
             split: self._rows(*read(self.label, split), model) for split in ("train", "test")
         }

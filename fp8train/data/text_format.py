@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8train.config.schema import Config
 from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.corpus import Corpus
 from fp8train.data.tokenizer import DEFINITION, SETTINGS, TEMPLATE, Tokenizer, load_tokenizer
@@ -20,6 +19,8 @@ _REBUILDING = ("auto_map", "add_bos_token", "add_eos_token", "add_prefix_space",
 
 @dataclass(frozen=True)
 class TextFormat:
+    """A tokenizer, with the settings that go with it."""
+
     tokenizer: Tokenizer
     generation: dict[str, Any]  # the model's generation_config.json
     chat: ChatTemplate | None = None  # if it was trained here on conversations
@@ -29,17 +30,16 @@ class TextFormat:
         return cls(load_tokenizer(files.name), _generation(files))
 
     @classmethod
-    def of_run(cls, config: Config, data: Corpus) -> "TextFormat":
-        # The stop tokens of a pretrained model mean nothing under another tokenizer.
-        own = getattr(config.model, "pretrained", None) == config.data.tokenizer
-        generation = _generation(ModelFiles(config.data.tokenizer)) if own else {}
+    def of_corpus(cls, data: Corpus, pretrained: str | None) -> "TextFormat":
+        """The format of a run on `data`, with the stop tokens of the model `pretrained`."""
+        generation = _generation(ModelFiles(pretrained)) if pretrained else {}
         return cls(data.tokenizer, generation, data.template)
 
     def template(self) -> ChatTemplate:
         return self.chat or ChatTemplate(self.tokenizer)
 
     def stop_ids(self, template: ChatTemplate | None = None) -> list[int]:
-        """Those that the model declares, or else its end token; and the end of an answer."""
+        """The stop tokens: the model's, or else its end token; and the end of an answer."""
         declared = self.generation.get("eos_token_id")
         listed = declared if isinstance(declared, list) else [declared]
         ids = [n for n in listed if isinstance(n, int)] or self.tokenizer.end
@@ -47,14 +47,14 @@ class TextFormat:
         return list(dict.fromkeys(ids + (template.stop if template else [])))
 
     def token_ids(self) -> dict[str, Any]:
-        """As config.json and generation_config.json both give them."""
+        """The special tokens' ids, as config.json and generation_config.json give them."""
         stops, start = self.stop_ids(), self.tokenizer.start
         declared = {key: self.generation.get(key) for key in _TOKEN_KEYS}
         ids = {"bos_token_id": start[0]} if start and declared["bos_token_id"] is None else {}
         return declared | ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
 
     def write(self, folder: Path) -> None:
-        """The files that `transformers` reads, and `of_files` too."""
+        """Write the files that `transformers` reads, and `of_files` too."""
         tokenizer = self.tokenizer
         settings = {k: v for k, v in tokenizer.settings.items() if k not in _REBUILDING}
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"

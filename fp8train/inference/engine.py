@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from fp8train.config.mesh import Rules
 from fp8train.config.model import ModelConfig
-from fp8train.config.schema import Rules
 from fp8train.inference import cache, ring
 from fp8train.inference.cache import LayerCache
 from fp8train.inference.decoder import Decoder, Weights

@@ -13,13 +13,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fp8train.config.pretrained import to_config_json
 from fp8train.errors import Failure, UsageError, first_line
-from fp8train.files import make_folder, write_atomically
+from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.hub import local_path
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source
-from fp8train.models.huggingface import INDEX, SINGLE, tensors
+from fp8train.models.hub_config import family_of, to_config_json
+from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
 from fp8train.models.stored import Read
 
 SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
@@ -29,7 +29,7 @@ Shard = dict[str, np.ndarray]
 
 
 def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
-    """By default each tensor keeps its type. Returns what was written."""
+    """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs."""
     config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
     _check_replaceable(target)
@@ -39,7 +39,9 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     try:
         folder = scratch / "new"
         folder.mkdir()
-        written = _write_weights(folder, _shards(source, read, dtype))
+        written = _write_weights(
+            folder, _shards(tensors(source.model, family_of(config)[1]), read, dtype)
+        )
         config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
         write_atomically(folder / "config.json", json.dumps(config, indent=2) + "\n")
         source.text.write(folder)
@@ -54,23 +56,23 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     }
 
 
-def _shards(source: Source, read: Read, dtype: str | None) -> Iterator[Shard]:
+def _shards(wanted: Iterator[HubTensor], read: Read, dtype: str | None) -> Iterator[Shard]:
     shard: Shard = {}
-    for tensor in tensors(source.model):
-        stored = np.asarray(read(tensor.name, tensor.layer))
+    for tensor in wanted:
+        stored = np.asarray(read(tensor.part.name, tensor.layer))
         with np.errstate(over="ignore"):
             array = tensor.theirs(stored.astype(jnp.dtype(dtype or stored.dtype), copy=False))
         if dtype == "float16" and not np.isfinite(array).all():
-            raise UsageError(f"{tensor.their_name} does not fit float16. Use --dtype bfloat16.")
+            raise UsageError(f"{tensor.name} does not fit float16. Use --dtype bfloat16.")
         if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > SHARD_BYTES:
             yield shard
             shard.clear()
-        shard[tensor.their_name] = array
+        shard[tensor.name] = array
     yield shard
 
 
 def _write_weights(folder: Path, shards: Iterator[Shard]) -> dict[str, Any]:
-    """A shard's name holds their count, so they are named last."""
+    """Write the shards and their index. A shard's name holds their count, so it comes last."""
     contents: list[list[str]] = []
     dtype, parameters, size = None, 0, 0
     for shard in shards:
@@ -104,17 +106,14 @@ def _listing(folder: Path) -> dict[str, list[int]]:
 
 
 def _check_replaceable(target: Path) -> None:
-    """It may be missing, empty, or an earlier export that nobody has touched."""
+    """Refuse a target unless it is missing, empty, or an earlier export that nobody touched."""
     if not target.exists():
         return
     if not target.is_dir():
         raise UsageError(f"--out {target} is a file. Name a new folder.")
     if target == Path.cwd() or target.is_mount():
         raise UsageError(f"--out {target} cannot be replaced in one step. Name a folder inside it.")
-    try:
-        receipt = dict(json.loads((target / RECEIPT).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        receipt = {}
+    receipt = read_object(target / RECEIPT)
     if others := sorted(n for n, stat in _listing(target).items() if receipt.get(n) != stat):
         raise UsageError(
             f"--out {target} holds {others[0]}, which is not as an export left it, and it would "

@@ -4,15 +4,14 @@ from typing import Any
 
 import jax
 
-from fp8train.config.schema import parse_mesh
+from fp8train.config.mesh import MeshShape
 from fp8train.data.cache import default_cache_dir
 from fp8train.inference import ring
 from fp8train.inference.decoder import Weights
 from fp8train.inference.engine import RULES, Engine
 from fp8train.inference.source import Source
 from fp8train.inference.text import capacity_for
-from fp8train.models.skeleton import Arrays
-from fp8train.models.stored import Read
+from fp8train.models.stored import Arrays, Read
 from fp8train.parallel.compiler import keep_compiles_in
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
@@ -22,6 +21,8 @@ CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
 
 
 class Runner:
+    """Holds a source with the recipe and the mesh that it is to run in."""
+
     def __init__(
         self, source: Source, precision: str | None = None, mesh: str | None = None
     ) -> None:
@@ -31,7 +32,9 @@ class Runner:
         self._scaled = section == source.trained_in  # Scales suit only their own recipe.
         keep_compiles_in(default_cache_dir() / "xla")
         on_cpu = jax.default_backend() == "cpu"
-        shape = parse_mesh(mesh) if mesh is not None else (1, 1 if on_cpu else jax.device_count())
+        shape = (
+            MeshShape.parse(mesh) if mesh is not None else (1, 1 if on_cpu else jax.device_count())
+        )
         self.layout = Layout(local_mesh(shape), RULES)
 
     def load(self) -> tuple[Read, Arrays]:
@@ -44,7 +47,7 @@ class Runner:
     def engine(
         self, slots: int, longest: int, cache: str | None, **options: Any
     ) -> tuple[Engine, Weights]:
-        """For texts of at most `longest` tokens."""
+        """An engine and its weights, for texts of at most `longest` tokens."""
         model = self.source.model
         assert model.context
         engine = Engine(

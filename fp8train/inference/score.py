@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
-from flax import nnx
 
 from fp8train.config.schema import DataConfig
 from fp8train.data import flags
@@ -19,10 +18,10 @@ from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
 from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import Source
-from fp8train.kernels.lowering import Lowering
-from fp8train.models import stored as portable
-from fp8train.models.skeleton import Arrays, Skeleton
+from fp8train.models.skeleton import Skeleton
+from fp8train.models.stored import Arrays, stack
 from fp8train.models.transformer import Transformer
+from fp8train.precision.backend import Backend
 from fp8train.scaled.array import as_array
 from fp8train.tracking.console import tokenizing
 
@@ -49,15 +48,16 @@ def open_rows(source: Source, data: DataConfig, seq_len: int) -> tuple[Rows, int
 
 
 def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
+    """Score whole rows, as training's evaluation does."""
     model, recipe, layout = runner.source.model, runner.recipe, runner.layout
     device = layout.mesh.devices.flat[0]
     skeleton = Skeleton(
-        lambda: Transformer(model, recipe, nnx.Rngs(0)(), packed=True),
-        lowering=Lowering.for_device(device),
+        lambda backend: Transformer(model, recipe, backend, jax.random.key(0), packed=True),
+        Backend.plain(device),
     )
     read, saved = runner.load()
-    fuse = layout.jit(recipe.wrap(lambda x: recipe.hold(portable.from_portable(x), {})[0]))
-    weights = fuse(portable.stack(read, model, layout))
+    fuse = layout.jit(recipe.wrap(lambda stored: recipe.hold(skeleton.join(stored), {})[0]))
+    weights = fuse(stack(read, skeleton.parts.values(), layout))
     scales = skeleton.scales(saved)
     del read
 
@@ -73,7 +73,7 @@ def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
 
 
 def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | None) -> Totals:
-    """Every token is predicted from the cache, by the step that generates."""
+    """Score each token from the KV cache, by the step that generates."""
     engine, weights = runner.engine(min(rows.count, _SLOTS), seq_len, cache)
     documents = (document for row in _each(rows) for document in _documents(row))
     while group := list(itertools.islice(documents, 16 * _SLOTS)):
@@ -94,5 +94,5 @@ def _each(rows: Rows) -> Iterator[np.ndarray]:
 
 
 def _documents(row: np.ndarray) -> Iterator[np.ndarray]:
-    """Those that have a target. Each token of padding counts as one that has none."""
+    """A row's documents that have a target. Each token of padding is one that has none."""
     return (x for x in np.split(row, np.flatnonzero(row & flags.FIRST)) if len(x) > 1)

@@ -7,35 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import yaml
 
-from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.config.compose import shipped
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import parse
-from fp8train.config.pretrained import pretrained_model
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
 from fp8train.hub import ModelFiles, local_path
-from fp8train.models import stored as portable
+from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
-from fp8train.models.skeleton import Arrays
+from fp8train.models.stored import Arrays, Read, reader
+from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.files import check_files, load_items
 from fp8train.runs.checkpoint.items import Survey
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
-from fp8train.runs.checkpoint.store import list_checkpoints
-from fp8train.runs.folder import TEXT_FILES
+from fp8train.runs.checkpoint.store import choose
+from fp8train.runs.folder import TEXT_FILES, read_config
 
 SEQ_LEN = 1024  # of an imported model's evaluation
 
-Load = Callable[[Layout, bool], tuple[portable.Read, Arrays]]
+Load = Callable[[Layout, bool], tuple[Read, Arrays]]
 """Opens the weights; and, if asked for, a run's scales."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """Opening one is quick: only `load` touches the weights."""
+    """A model to run or to export. Opening one is quick: only `load` touches the weights."""
 
     model: ModelConfig  # resolved, with its context
     text: TextFormat
@@ -49,10 +48,10 @@ class Source:
         """The section that `--precision` names. By default a run's own, and otherwise bf16."""
         if name is None and self.trained_in:
             return self.trained_in
-        known = [path.stem for path in CONFIG_DIR.glob("precision/*.yaml")]
+        known = shipped("precision")
         if name is not None and name not in known:
             raise UsageError(f"--precision {name} is not known. {suggest(name, known)}")
-        return load_config([f"precision={name or 'bf16'}"]).precision
+        return known[name or "bf16"]
 
 
 def open_source(name: str, step: int | None = None) -> Source:
@@ -70,13 +69,7 @@ def open_source(name: str, step: int | None = None) -> Source:
 
 
 def _open_run(run: Path, step: int | None) -> Source:
-    found = list_checkpoints(run)
-    if not found:
-        raise UsageError(f"{run} has no checkpoint yet. Let the run save one, or give another.")
-    if step is not None and step not in found:
-        steps = ", ".join(map(str, found))
-        raise UsageError(f"{run} has no checkpoint of step {step}. Choose from: {steps}.")
-    checkpoint = found[max(found) if step is None else step]
+    checkpoint = choose(run, step)
     try:
         manifest = read_manifest(checkpoint)
     except Damaged as error:
@@ -88,7 +81,7 @@ def _open_run(run: Path, step: int | None) -> Source:
     return Source(
         replace(model, context=max(model.context or 0, identity["seq_len"])),
         _text_of_run(run, identity["data"]["tokenizer"]),
-        functools.partial(_load_checkpoint, checkpoint, manifest),
+        functools.partial(_load_checkpoint, checkpoint, manifest, model),
         identity["seq_len"],
         manifest.precision,
         packed=identity["data"].get("pack", False),
@@ -102,10 +95,7 @@ def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
     # A run of an earlier release kept only its tokenizer's name.
     name = "bytes"
     if fingerprint != name:
-        try:
-            name = yaml.safe_load((run / "config.yaml").read_bytes())["data"]["tokenizer"]
-        except (OSError, yaml.YAMLError, LookupError, TypeError):
-            raise UsageError(f"{run} has lost its config.yaml. Restore it from a copy.") from None
+        name = read_config(run)["data"]["tokenizer"]
     tokenizer = load_tokenizer(name)
     if tokenizer.fingerprint != fingerprint:
         raise UsageError(f"the tokenizer {name} has changed since {run} used it. Restore it.")
@@ -113,10 +103,11 @@ def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
 
 
 def _load_checkpoint(
-    checkpoint: Path, manifest: Manifest, layout: Layout, scaled: bool
-) -> tuple[portable.Read, Arrays]:
+    checkpoint: Path, manifest: Manifest, model: ModelConfig, layout: Layout, scaled: bool
+) -> tuple[Read, Arrays]:
     def shape(name: str, record: dict[str, Any]) -> Any:
-        sharding = layout.sharding(portable.AXES.get(name, ()), record["shape"])
+        part = stored_parts(model).get(name)
+        sharding = layout.sharding(part.axes if part else (), record["shape"])
         return jax.ShapeDtypeStruct(record["shape"], record["dtype"], sharding=sharding)
 
     wanted = manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
@@ -126,7 +117,7 @@ def _load_checkpoint(
         items = load_items(checkpoint, manifest, Survey(layout), shapes)
     except Damaged as error:
         raise _damaged(checkpoint, error) from error
-    return portable.reader(items["weights"]), jax.device_get(items.get("scales", {}))
+    return reader(items["weights"]), jax.device_get(items.get("scales", {}))
 
 
 def _damaged(checkpoint: Path, cause: Damaged) -> UsageError:

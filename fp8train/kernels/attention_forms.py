@@ -4,7 +4,9 @@ Each takes queries, keys, values and a `Reach`, which only packed rows have; and
 `window`, how many earlier tokens any query sees at most. `blockwise_attention` is their reference.
 """
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,52 +15,58 @@ import numpy as np
 from jaxtyping import Array
 
 from fp8train.kernels import flash
+from fp8train.kernels.abstract_attention import abstract_attention
 from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention, visible_keys
 from fp8train.kernels.choice import HOPPER, Kernels
 from fp8train.kernels.kernel import Kernel, Sample, normal
 from fp8train.kernels.lowering import Lowering
-from fp8train.parallel.abstract import AbstractLayout, abstract_attention
 from fp8train.parallel.devices import compute_capability
-from fp8train.parallel.layout import Axes, active_layout
+from fp8train.parallel.layout import Axes
 from fp8train.parallel.manual import per_shard
 
 _SAMPLE_LENGTH = 512
 
 
+def _cudnn(q: Array, k: Array, v: Array, mask: Array | None, window: int | None) -> Array:
+    sides = None if window is None or mask is not None else (window, 0)
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=mask, is_causal=True, local_window_size=sides, implementation="cudnn"
+    )
+
+
 def cudnn_attention(
-    q: Queries, k: Keys, v: Keys, reach: Reach = None, *, window: int | None = None, **_: Any
+    *arrays: Any, window: int | None = None, attend: Callable[..., Array] = _cudnn, **_: Any
 ) -> Queries:
-    """A `reach` costs a mask of length x length numbers for each row, which all heads share."""
+    """Attention by cuDNN. A reach costs a length x length mask a row, which all heads share."""
 
     def local(q: Array, k: Array, v: Array, reach: Reach = None) -> Array:
-        length = q.shape[1]
-        mask = None
-        if reach is not None:
-            mask = visible_keys(0, length, length, within(reach, window, q))[:, None]
-        if isinstance(active_layout(), AbstractLayout):
-            return abstract_attention(q, k, v, mask)
-        sides = None if window is None or mask is not None else (window, 0)
-        return jax.nn.dot_product_attention(
-            q, k, v, mask=mask, is_causal=True, local_window_size=sides, implementation="cudnn"
-        )
+        if reach is None:
+            return attend(q, k, v, None, window)
+        mask = visible_keys(0, q.shape[1], q.shape[1], within(reach, window, q))
+        return attend(q, k, v, mask[:, None], window)
 
-    return _on_each_device(local, q, k, v, reach)
+    return _on_each_device(local, *arrays)
 
 
 def _pallas_attention(
-    q: Queries, k: Keys, v: Keys, reach: Reach, *, window: int | None, interpret: Any
+    *arrays: Any, window: int | None, interpret: Any, attend: Any = flash.attention
 ) -> Queries:
-    def local(q: Array, k: Array, v: Array, reach: Array) -> Array:
-        if isinstance(active_layout(), AbstractLayout):  # No tile is known to be skipped.
-            return abstract_attention(q, k, v, None)
-        return flash.attention(q, k, v, reach, interpret)
+    q, k, v, reach = arrays
+    reach = within(reach, q.shape[1] if window is None else window, q)
+    return _on_each_device(lambda *own: attend(*own, interpret), q, k, v, reach)
 
-    furthest = q.shape[1] if window is None else window
-    return _on_each_device(local, q, k, v, within(reach, furthest, q))
+
+def abstract_form(form: Kernel) -> Kernel:
+    """`form`, with its kernel replaced by a stand-in. No tile of ours is known to be skipped."""
+
+    def attend(q: Array, k: Array, v: Array, mask: Array | None, _: Any) -> Array:
+        return abstract_attention(q, k, v, None if form is PALLAS else mask)
+
+    return replace(form, fast=functools.partial(form.fast, attend=attend))
 
 
 def within(reach: Reach, window: int | None, q: Array) -> Reach:
-    """`reach`, and no further than `window`."""
+    """Limit `reach` to `window`."""
     if window is None:
         return reach
     return jnp.full(q.shape[:2], window) if reach is None else jnp.minimum(reach, window)
@@ -66,9 +74,9 @@ def within(reach: Reach, window: int | None, q: Array) -> Reach:
 
 @jax.named_scope("flash")
 def _on_each_device(
-    function: Callable[..., Array], q: Queries, k: Keys, v: Keys, reach: Reach
+    function: Callable[..., Array], q: Queries, k: Keys, v: Keys, reach: Reach = None
 ) -> Queries:
-    """`function` takes the queries with one axis of heads."""
+    """Run `function` on each device's shards, with the queries' heads on one axis."""
 
     def local(q: Array, *others: Array) -> tuple[Array]:
         return (function(jax.lax.collapse(q, 2, 4), *others).reshape(q.shape),)
@@ -81,12 +89,12 @@ def _on_each_device(
 
 
 def _reference(q: Queries, k: Keys, v: Keys, reach: Reach, *, window: int | None) -> Queries:
-    """With float32 dots, which every device has."""
+    """Blockwise attention with float32 dots, which every device has."""
     return blockwise_attention(q, k, v, Lowering.CPU, within(reach, window, q))
 
 
 def _sample(q: Any, k: Any, v: Any, reach: Any, *, window: int | None) -> Sample:
-    """Two short rows that end as the real ones do. Their documents have all kinds of lengths."""
+    """A small call: two short rows that end as the real ones do, with documents of all lengths."""
     length = min(q.shape[1], _SAMPLE_LENGTH + q.shape[1] % 128)
     shapes = [(2, length, min(x.shape[2], 2), *x.shape[3:]) for x in (q, k, v)]
     arrays: list[Any] = [normal(shape, q.dtype, seed) for seed, shape in enumerate(shapes)]
@@ -109,7 +117,7 @@ PALLAS = _form("Pallas", _pallas_attention)
 def forms_for(
     device: Any, kernels: Kernels, dim: int, dtype: str, *, packed: bool
 ) -> tuple[Kernel, ...]:
-    """Those that the device, and heads of this size and type, allow. The best comes first."""
+    """The forms that the device, and heads of this size and type, allow. The best comes first."""
     ours = (PALLAS,) * (kernels.fused and dim <= flash.LARGEST_HEAD)
     if device.platform != "gpu":
         return ours * packed

@@ -15,7 +15,7 @@ _ROWS = ("batch", None, None)
 
 
 def embed(table: Table, tokens: Tokens, dtype: Any) -> Float[Array, "batch seq width"]:
-    """The table crosses the mesh in `dtype`. Its gradient adds up many rows, and so is float32."""
+    """Look up the tokens' rows. The table crosses the mesh in `dtype`; its gradient is float32."""
     return _embed(dtype, table.astype(jnp.float32), tokens)
 
 

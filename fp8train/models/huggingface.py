@@ -12,26 +12,12 @@ import safetensors
 from fp8train.config.model import ModelConfig
 from fp8train.errors import UsageError, first_line
 from fp8train.hub import ModelFiles, read_json
-from fp8train.models import stored as portable
+from fp8train.models.family import FAMILIES, Family
+from fp8train.models.stored import Part
+from fp8train.models.transformer import stored_parts
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_NAMES = {
-    "embedding": "model.embed_tokens",
-    "layers.attention_norm": "model.layers.{}.input_layernorm",
-    "layers.attention.q": "model.layers.{}.self_attn.q_proj",
-    "layers.attention.k": "model.layers.{}.self_attn.k_proj",
-    "layers.attention.v": "model.layers.{}.self_attn.v_proj",
-    "layers.attention.out": "model.layers.{}.self_attn.o_proj",
-    "layers.attention.q_norm": "model.layers.{}.self_attn.q_norm",
-    "layers.attention.k_norm": "model.layers.{}.self_attn.k_norm",
-    "layers.mlp_norm": "model.layers.{}.post_attention_layernorm",
-    "layers.mlp.gate": "model.layers.{}.mlp.gate_proj",
-    "layers.mlp.up": "model.layers.{}.mlp.up_proj",
-    "layers.mlp.down": "model.layers.{}.mlp.down_proj",
-    "final_norm": "model.norm",
-    "head": "lm_head",
-}
 _TYPES = ("F32", "BF16", "F16")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
 
@@ -39,48 +25,41 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.0
 class HubTensor(NamedTuple):
     """One of their tensors: one of our arrays, or one layer of it."""
 
-    name: str
+    part: Part
     layer: int | None
-    shape: tuple[int, ...]  # ours, with no layer axis
+    name: str  # theirs
 
     @property
-    def their_name(self) -> str:
-        module, _, kind = self.name.rpartition(".")
-        module, kind = (self.name, "weight") if self.name in _NAMES else (module, kind)
-        return f"{_NAMES[module].format(self.layer)}.{kind}"
-
-    @property
-    def is_projection(self) -> bool:
-        """Ours are inputs by outputs, with an axis for heads. Theirs are outputs by inputs."""
-        return self.name in _NAMES and self.name != "embedding"
-
-    @property
-    def their_shape(self) -> tuple[int, ...]:
-        if not self.is_projection:
-            return self.shape if self.name == "embedding" else (math.prod(self.shape),)
-        inputs = 2 if self.name == "layers.attention.out" else 1
-        return math.prod(self.shape[inputs:]), math.prod(self.shape[:inputs])
+    def shape(self) -> tuple[int, ...]:
+        """Its shape in their files. A projection is outputs by inputs, and heads have no axis."""
+        ours, inputs = self.part.shape, self.part.inputs
+        if inputs:
+            return math.prod(ours[inputs:]), math.prod(ours[:inputs])
+        return (math.prod(ours),) if self.name.endswith(".bias") else ours
 
     def ours(self, array: np.ndarray) -> np.ndarray:
-        return (array.T if self.is_projection else array).reshape(self.shape)
+        return (array.T if self.part.inputs else array).reshape(self.part.shape)
 
     def theirs(self, array: np.ndarray) -> np.ndarray:
-        if self.is_projection:
-            return np.ascontiguousarray(array.reshape(self.their_shape[::-1]).T)
-        return np.ascontiguousarray(array.reshape(self.their_shape))
+        matrix = array.reshape(self.shape[::-1]).T if self.part.inputs else array
+        return np.ascontiguousarray(matrix.reshape(self.shape))
 
 
-def tensors(model: ModelConfig) -> Iterator[HubTensor]:
-    for name, shape in portable.shapes(model).items():
-        layers = range(model.layers) if name.startswith("layers.") else [None]
-        yield from (HubTensor(name, layer, shape) for layer in layers)
+def tensors(model: ModelConfig, family: Family) -> Iterator[HubTensor]:
+    """Every tensor of a resolved model, as `family` names it."""
+    for name, part in stored_parts(model).items():
+        module, _, kind = (name, "", "weight") if name in family.names else name.rpartition(".")
+        for layer in range(*part.layers) if part.layers else [None]:
+            yield HubTensor(part, layer, f"{family.names[module].format(layer)}.{kind}")
 
 
 class Safetensors:
     """A model's weight files, checked against its config. Reads one tensor at a time."""
 
     def __init__(self, files: ModelFiles, model: ModelConfig) -> None:
-        self._label, self._shapes = files.name, portable.shapes(model)
+        family = FAMILIES.find(str(model.family), "model.family")
+        self._label = files.name
+        self._tensors = {(x.part.name, x.layer): x for x in tensors(model, family)}
         self._paths: dict[str, Path] = {}
         headers: dict[str, Any] = {}
         for path in _weight_files(files):
@@ -89,8 +68,8 @@ class Safetensors:
                     entry = file.get_slice(name)
                     headers[name] = (tuple(entry.get_shape()), entry.get_dtype())
                     self._paths[name] = path
-        for tensor in tensors(model):
-            self._check(tensor, headers.pop(tensor.their_name, None))
+        for tensor in sorted(self._tensors.values(), key=lambda tensor: tensor.name):
+            self._check(tensor, headers.pop(tensor.name, None))
         if model.tie_embeddings and headers.pop("lm_head.weight", None):
             self._check_tied()
         # Early versions of `transformers` saved RoPE's frequencies, which the config implies.
@@ -101,9 +80,9 @@ class Safetensors:
             )
 
     def __call__(self, name: str, layer: int | None) -> np.ndarray:
-        """A `portable.Read`. The array has the type that the file has."""
-        tensor = HubTensor(name, layer, self._shapes[name])
-        return tensor.ours(self._read(tensor.their_name))
+        """Read one of our stored arrays, or one layer of it, in the type that the file has."""
+        tensor = self._tensors[name, layer]
+        return tensor.ours(self._read(tensor.name))
 
     def _read(self, name: str) -> np.ndarray:
         # Opened anew each time: the pages of a mapped file count as ours until it is closed.
@@ -111,7 +90,7 @@ class Safetensors:
             return file.get_tensor(name)
 
     def _check(self, tensor: HubTensor, header: tuple[tuple[int, ...], str] | None) -> None:
-        name = tensor.their_name
+        name = tensor.name
         if header is None:
             raise UsageError(
                 f"{self._label} lacks the tensor {name}, which its config.json implies. "
@@ -122,10 +101,10 @@ class Safetensors:
                 f"{name} of {self._label} is stored as {header[1]}, which is not implemented. "
                 f"Use weights in {', '.join(_TYPES)}."
             )
-        if header[0] != tensor.their_shape:
+        if header[0] != tensor.shape:
             raise UsageError(
                 f"{name} of {self._label} has the shape {header[0]}, but its config.json implies "
-                f"{tensor.their_shape}. Use the config.json that came with these weights."
+                f"{tensor.shape}. Use the config.json that came with these weights."
             )
 
     def _check_tied(self) -> None:

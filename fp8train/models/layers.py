@@ -10,6 +10,8 @@ from fp8train.precision.prologue import Norm
 
 
 class RMSNorm(nnx.Module):
+    """RMSNorm over the last axis. A `Linear` can take it in, as its `prologue`."""
+
     def __init__(self, width: int, eps: float) -> None:
         self.prologue = Norm(eps)
         self.weight = nnx.Param(jnp.ones(width, jnp.float32))
@@ -48,7 +50,7 @@ def rope(
 
 
 def _frequencies(count: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:
-    """In radians a token."""
+    """The speed at which each pair of features turns, in radians a token."""
     plain = theta ** (-np.arange(count) / max(count, 1))
     if scaling is None:
         return plain

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from fp8train.kernels.choice import Kernels
-from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.softmax import log_sum_exp
 from fp8train.numerics.quantize import quantize
-from fp8train.parallel.layout import Axes, active_layout, constrain, shard_count
+from fp8train.parallel.layout import Axes, constrain, shard_count
 from fp8train.parallel.manual import mesh_axes_of, per_shard
+from fp8train.precision.backend import Backend
 from fp8train.precision.dot import Side, dot
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, WEIGHT_GRAD
 from fp8train.precision.operand import Operand
@@ -40,7 +39,7 @@ _SCALING = CurrentScaling()  # of an FP8 head, under any recipe: it needs no sta
 def cross_entropy(
     logits: Float[Array, "batch seq classes"], targets: Targets, log_sum: Any = None
 ) -> PerToken:
-    """In nats. A mask picks the target: an index would gather the logits over their shards."""
+    """Each token's loss in nats. A mask picks the target: an index would gather the shards."""
     is_target = targets[:, :, None] == jnp.arange(logits.shape[-1])[None, None]
     total = log_sum(logits) if log_sum else jax.nn.logsumexp(logits, axis=-1)
     return total - jnp.sum(logits, axis=-1, where=is_target)
@@ -55,11 +54,15 @@ class Head:
     """
 
     recipe: Recipe
-    lowering: Lowering
-    kernels: Kernels
+    backend: Backend
+
+    def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
+        """All logits of a few tokens, in float32. `kernel` has been rounded already."""
+        left, right = (Operand(x), range(1, 2)), (Operand(kernel), range(1))
+        return dot(self.backend, left, right, "float32", None, fast=True)
 
     def losses(self, x: Stream, kernel: HeadWeight, targets: Targets) -> PerToken:
-        """Of each token, with a wide head. Differentiating this would keep every logit."""
+        """Each token's loss, with a wide head. Differentiating this would keep every logit."""
         copies = _copies(Operand(kernel.astype(x.dtype)), len(x))
 
         def visit(chunk: Any) -> PerToken:
@@ -74,7 +77,7 @@ class Head:
     def _total_and_gradients(
         self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken
     ) -> tuple[Array, tuple[Stream, HeadWeight]]:
-        """A chunk's gradients are taken while its logits are at hand, so none is computed twice."""
+        """`total` and its gradients. A chunk's are taken while its logits are at hand."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
         copies = _copies(
             self._operand(constrain(kernel, _STORED), dtype, Role.WEIGHT, kernel), len(x)
@@ -97,33 +100,46 @@ class Head:
             return dcopies, (losses * shares, dx)
 
         chunks = _cut(kernel, inputs.values, targets, weights)
-        dcopies, found = _sum_over(visit, chunks, copies.values.shape)
+        dcopies, found = self._sum_over(visit, chunks, copies.values.shape)
         summed = dcopies.astype(self.recipe.reduction_dtype)
         dkernel = constrain(summed.sum(0, summed.dtype), _STORED).astype(jnp.float32)
         gradients = (_join(found[1], x.shape), dkernel)
-        if self.kernels.on_gpu:
+        if self.backend.kernels.on_gpu:
             # XLA would leave the kernel's gradient to the end, where nothing hides its sum.
             gradients = jax.lax.optimization_barrier(gradients)
         return found[0].sum(), gradients
+
+    def _sum_over(self, visit: Visit, chunks: list[Array], shape: Any) -> tuple[Array, Any]:
+        """`scan` over the chunks. If the first is peeled off, the sum needs no zeros to start."""
+        if not self.backend.peels_head:
+            return jax.lax.scan(visit, constrain(jnp.zeros(shape, jnp.float32), _BY_VOCAB), chunks)
+        total, first = visit(None, [chunk[0] for chunk in chunks])
+        found = [one[None] for one in first]
+        if len(chunks[0]) > 1:
+            total, rest = jax.lax.scan(visit, total, [chunk[1:] for chunk in chunks])
+            found = [jnp.concatenate(pair) for pair in zip(found, rest, strict=True)]
+        return total, found
 
     def _operand(self, x: Array, dtype: Any, role: Role, bound: Array) -> Operand:
         """`x` as training multiplies it. No magnitude in it is above the largest in `bound`."""
         if not self.recipe.fp8_head:
             return Operand(x.astype(dtype))
         scale = _SCALING.scale_of(bound, role)
-        return Operand(quantize(x, scale, _SCALING.format(role), self.lowering.value), 1 / scale)
+        return Operand(
+            quantize(x, scale, _SCALING.format(role), self.backend.lowering.value), 1 / scale
+        )
 
     def _cross_entropy(self, logits: Array, targets: Targets) -> PerToken:
-        return cross_entropy(logits, targets, _log_sum if self.kernels.fused else None)
+        return cross_entropy(logits, targets, _log_sum if self.backend.kernels.fused else None)
 
     def _logits(self, x: Operand, copies: Operand) -> Array:
         return self._dot(FORWARD, (x, range(2, 3)), (copies, range(1, 2)), "float32", _BY_VOCAB)
 
     def _dot(self, name: str, left: Side, right: Side, dtype: Any, axes: Axes) -> Array:
-        """Within each group."""
+        """One dot for each group."""
         with jax.named_scope(name if left[0].scale_inv is None else f"{FP8_SCOPE}/{name}"):
             how = {"fast": name == FORWARD, "batched": True}
-            return dot(self.lowering, self.kernels, left, right, dtype, axes, **how)
+            return dot(self.backend, left, right, dtype, axes, **how)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -154,7 +170,7 @@ def _log_sum_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array
 
 
 def _copies(kernel: Operand, rows: int) -> Operand:
-    """Each group's."""
+    """Gather the kernel, and give each group a copy."""
 
     def copy(values: HeadWeight) -> Array:
         with jax.named_scope("gather_weight"):
@@ -166,7 +182,7 @@ def _copies(kernel: Operand, rows: int) -> Operand:
 
 
 def _cut(kernel: HeadWeight, *per_token: Array) -> list[Array]:
-    """The arrays as chunks x groups x tokens, padded with zeros."""
+    """Cut the arrays into chunks x groups x tokens, padded with zeros."""
     rows, length = per_token[0].shape[:2]
     groups, vocab = shard_count("batch", rows), kernel.shape[1]
     tokens = rows // groups * length
@@ -182,18 +198,6 @@ def _cut(kernel: HeadWeight, *per_token: Array) -> list[Array]:
         return constrain(jnp.moveaxis(x.reshape(groups, -1, size, *x.shape[2:]), 1, 0), axes)
 
     return [cut(x) for x in per_token]
-
-
-def _sum_over(visit: Visit, chunks: list[Array], shape: tuple[int, ...]) -> tuple[Array, Any]:
-    """`scan`, whose first chunk starts the sum, which so needs no zeros."""
-    if (layout := active_layout()) and layout.sketches:  # Only a loop's trips grow with the rows.
-        return jax.lax.scan(visit, constrain(jnp.zeros(shape, jnp.float32), _BY_VOCAB), chunks)
-    total, first = visit(None, [chunk[0] for chunk in chunks])
-    found = [one[None] for one in first]
-    if len(chunks[0]) > 1:
-        total, rest = jax.lax.scan(visit, total, [chunk[1:] for chunk in chunks])
-        found = [jnp.concatenate(pair) for pair in zip(found, rest, strict=True)]
-    return total, found
 
 
 def _join(chunks: Array, shape: tuple[int, ...]) -> Array:

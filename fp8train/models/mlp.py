@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import MLPConfig
 from fp8train.models.loss import cross_entropy
+from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.recipe import Recipe
@@ -20,9 +21,9 @@ _LAST_AXES = MatmulAxes(("batch", "mlp"), ("mlp", None), ("batch", None))
 
 
 class MLP(nnx.Module):
-    """The last layer's weight stays wide; its input and its output's gradient follow `recipe`."""
+    """A stack of dense layers in `recipe`. The last one's weight stays wide."""
 
-    def __init__(self, config: MLPConfig, recipe: Recipe, key: jax.Array) -> None:
+    def __init__(self, config: MLPConfig, recipe: Recipe, backend: Backend, key: jax.Array) -> None:
         rngs, normal = nnx.Rngs(key), nnx.initializers.normal(config.init_std)
         sizes = [config.features, *[config.width] * config.layers, config.classes]
         recipes = recipe_map(recipe, ["dense"], len(sizes) - 1)["dense"]
@@ -38,6 +39,7 @@ class MLP(nnx.Module):
                 bias_init=normal,
                 wide_weight=last,
                 axes=_LAST_AXES if last else _AXES,
+                backend=backend,
                 rngs=rngs,
             )
             layer.assign([recipes[index]])
@@ -53,6 +55,10 @@ class MLP(nnx.Module):
     def loss(self, rows: Int[Array, "batch pixels_then_label"], share: float) -> Float[Array, ""]:
         """`share` times the mean loss."""
         return self.scores(rows)["loss"].mean() * share
+
+    def scored_share(self, rows: Array) -> int:
+        """Every row counts toward the loss."""
+        return 1
 
     def scores(self, rows: Int[Array, "batch pixels_then_label"]) -> dict[str, Array]:
         """Each row's loss, and 1 where it is classified correctly."""

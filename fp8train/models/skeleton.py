@@ -1,42 +1,48 @@
-"""A model as plain arrays under dotted names, and their way back into it."""
+"""A model's description, read from its modules, and the way from plain arrays back into them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fp8train.parallel.layout import Axes
+from fp8train.models.stored import Arrays, Parameter
+from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Probe, Scales
 from fp8train.precision.scales import dotted, linears
 
-Arrays = dict[str, jax.Array]
-
 
 def named(tree: Any, kind: type[nnx.Variable]) -> Arrays:
-    """The arrays of one kind in a module or an `nnx.State`."""
+    """The arrays of one kind in a module or an `nnx.State`, under their dotted paths."""
     found = nnx.to_flat_state(nnx.state(tree, kind))
     return {dotted(path): variable.get_value() for path, variable in found}
 
 
 class Skeleton:
-    """A model without its arrays, split once."""
+    """A model without its arrays. Training, decoding, checkpoints, export and `plan` read it."""
 
-    def __init__(self, create: Callable[[], nnx.Module], **settings: Any) -> None:
-        """`settings` go to every module that has such an attribute."""
-        model = nnx.eval_shape(create)
-        self.linears = linears(model)
-        self.packed = getattr(model, "packed", False)
-        self._graphs = {}
-        for probing in (False, True):
-            model.set_attributes(**settings, probing=probing, raise_if_not_found=False)
-            self._graphs[probing], self._variables = nnx.split(model)
-        self.weight_shapes = named(model, nnx.Param)
-        self.weight_axes: dict[str, Axes] = {
-            dotted(path): param.get_metadata().get("axes") or ()
-            for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
-        }
+    def __init__(self, create: Callable[[Backend], nnx.Module], backend: Backend) -> None:
+        self._create, self._backend = create, backend
+        self._models: dict[Backend, Any] = {}
+        self.model = self._abstract(probing=backend.probing)
+        self.linears = linears(self.model)
+        self.weight_shapes = named(self.model, nnx.Param)
+        self.parameters: dict[str, Parameter] = {}
+        for path, param in nnx.to_flat_state(nnx.state(self.model, nnx.Param)):
+            name, declared = dotted(path), param.get_metadata()
+            axes, stored = declared.get("axes") or (), declared.get("stored")
+            self.parameters[name] = Parameter.of(name, param.shape, axes, stored)
+        self.parts = {part.name: part for x in self.parameters.values() for part in x.parts}
+
+    def split(self, weights: Arrays) -> Arrays:
+        """The weights as they are stored."""
+        parts = (self.parameters[name].split(x) for name, x in weights.items())
+        return {name: x for some in parts for name, x in some.items()}
+
+    def join(self, stored: Arrays) -> Arrays:
+        """The inverse of `split`."""
+        return {name: parameter.join(stored) for name, parameter in self.parameters.items()}
 
     def scales(self, saved: Mapping[str, Any]) -> Arrays:
         """The recipe's state from `saved`. What that lacks is as before the first step."""
@@ -47,13 +53,20 @@ class Skeleton:
             }
             for key, variable in layer.scales.items():
                 name = f"{site}.scales.{key}"
-                found[name] = saved.get(
-                    name, jnp.broadcast_to(blanks.get(key, 1.0), variable.shape)
-                )
+                blank = jnp.broadcast_to(blanks.get(key, 1.0), variable.shape)
+                found[name] = saved.get(name, blank)
         return found
 
-    def assemble(self, weights: Arrays, scales: Arrays, *, probing: bool = False) -> Any:
-        """The model around these arrays."""
+    def assemble(
+        self,
+        weights: Arrays,
+        scales: Arrays,
+        ready: Mapping[str, Any] | None = None,
+        *,
+        probing: bool = False,
+        diagnosing: bool = False,
+    ) -> Any:
+        """The model around these arrays. `ready` has the kernels that are quantized already."""
 
         def fill(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
             if isinstance(variable, Probe):
@@ -61,4 +74,15 @@ class Skeleton:
             arrays = scales if isinstance(variable, Scales) else weights
             return variable.replace(arrays[dotted(path)])
 
-        return nnx.merge(self._graphs[probing], nnx.map_state(fill, self._variables), copy=True)
+        graph, variables = nnx.split(self._abstract(probing=probing, diagnosing=diagnosing))
+        model = nnx.merge(graph, nnx.map_state(fill, variables), copy=True)
+        for site, layer in linears(model).items() if ready else ():
+            layer.ready = nnx.data(ready[site])  # type: ignore[index]
+        return model
+
+    def _abstract(self, **how: Any) -> Any:
+        """The model for one kind of pass, with shapes in place of its arrays."""
+        backend = replace(self._backend, **how)
+        if backend not in self._models:
+            self._models[backend] = nnx.eval_shape(lambda: self._create(backend))
+        return self._models[backend]

@@ -1,133 +1,122 @@
-"""The names and shapes under which weights are stored. No fusion shows in them."""
+"""How parameters are stored. A fused one is stored as its parts, so that no fusion shows."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from fp8train.config.model import ModelConfig
-from fp8train.models.skeleton import Arrays
 from fp8train.parallel.layout import Axes, Layout
+from fp8train.parallel.placement import put
 
-Read = Callable[[str, int | None], np.ndarray | jax.Array]
-"""Gives a stored weight by its name; or, for one under "layers.", that of one layer."""
+Arrays = dict[str, jax.Array]
+Read = Callable[[str, int | None], Any]
+"""Reads a stored weight by its name; or, for a stacked one, one layer of it."""
 
-AXES: dict[str, Axes] = {
-    "embedding": ("vocab", "hidden"),
-    "layers.attention.q": ("hidden", "heads", None),
-    "layers.attention.k": ("hidden", "heads", None),
-    "layers.attention.v": ("hidden", "heads", None),
-    "layers.attention.out": ("heads", None, "hidden"),
-    "layers.mlp.gate": ("hidden", "mlp"),
-    "layers.mlp.up": ("hidden", "mlp"),
-    "layers.mlp.down": ("mlp", "hidden"),
-    "head": ("hidden", "vocab"),
-}
-
-# A fused projection's kernel and bias split alike. These are their endings, fused and stored.
-_ENDINGS = {".kernel": "", ".bias": ".bias"}
+STACK = "layers."
+"""The start of the name of each parameter that has a leading axis of layers."""
 
 
-def to_portable(weights: Arrays) -> Arrays:
-    """Any of a model's weights, or arrays shaped like them, as they are stored."""
-    rest = dict(weights)
-    for fused, ending in _ENDINGS.items():
-        if (qkv := rest.pop(f"layers.attention.qkv{fused}", None)) is not None:
-            queries = jax.lax.collapse(qkv[..., :-2, :], qkv.ndim - 3, qkv.ndim - 1)
-            rest[f"layers.attention.q{ending}"] = queries
-            rest[f"layers.attention.k{ending}"] = qkv[..., -2, :]
-            rest[f"layers.attention.v{ending}"] = qkv[..., -1, :]
-        if (gate_up := rest.pop(f"layers.mlp.gate_up{fused}", None)) is not None:
-            gate, up = jnp.unstack(gate_up, axis=-2)
-            rest |= {f"layers.mlp.gate{ending}": gate, f"layers.mlp.up{ending}": up}
-    if (out := rest.pop("layers.attention.out.kernel", None)) is not None:
-        rest["layers.attention.out"] = jax.lax.collapse(out, 1, 3)
-    if (down := rest.pop("layers.mlp.down.kernel", None)) is not None:
-        rest["layers.mlp.down"] = down
-    return rest
+class Stored(NamedTuple):
+    """A parameter's `stored` metadata. Without it, a parameter is stored as it is, by its path."""
+
+    parts: tuple[tuple[str, int], ...] = ()  # each one's name beside its `Linear`, and its size
+    axis: int | None = None  # along which they lie, from the end. It joins the axis before it.
+    inputs: int = 0  # of a projection: how many of a part's axes meet the input
 
 
-def from_portable(stored: Arrays, kv_heads: int | None = None) -> Arrays:
-    """The inverse of `to_portable`. It also takes one layer's arrays, with no layer axis.
+class Part(NamedTuple):
+    """One stored array."""
 
-    `kv_heads` is needed only if the keys' projection is not among them.
-    """
-    rest = dict(stored)
-    if "layers.attention.k" in rest:
-        kv_heads = rest["layers.attention.k"].shape[-2]
-    for fused, ending in _ENDINGS.items():
-        if f"layers.attention.q{ending}" in rest:
-            q, k, v = (rest.pop(f"layers.attention.{name}{ending}") for name in "qkv")
-            grouped = q.reshape(*k.shape[:-1], -1, k.shape[-1])
-            parts = [grouped, k[..., None, :], v[..., None, :]]
-            rest[f"layers.attention.qkv{fused}"] = jnp.concatenate(parts, axis=-2)
-        if f"layers.mlp.gate{ending}" in rest:
-            halves = [rest.pop(f"layers.mlp.{name}{ending}") for name in ("gate", "up")]
-            rest[f"layers.mlp.gate_up{fused}"] = jnp.stack(halves, axis=-2)
-    if (out := rest.pop("layers.attention.out", None)) is not None:
-        shape = (*out.shape[:-3], kv_heads, -1, *out.shape[-2:])
-        rest["layers.attention.out.kernel"] = out.reshape(shape)
-    if (down := rest.pop("layers.mlp.down", None)) is not None:
-        rest["layers.mlp.down.kernel"] = down
-    return rest
+    name: str
+    shape: tuple[int, ...]  # of one layer
+    axes: Axes
+    layers: tuple[int, ...]  # their count, if it is stacked
+    inputs: int = 0
+
+    def abstract(self, dtype: Any, layout: Layout) -> jax.ShapeDtypeStruct:
+        """The whole array's shape, type and sharding."""
+        shape = self.layers + self.shape
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(self.axes, shape))
+
+    def place(self, read: Read, layer: int | None, layout: Layout) -> jax.Array:
+        """Read the array, or one layer of it, into its shards."""
+        tensor, sharding = read(self.name, layer), layout.sharding(self.axes, self.shape)
+        return (jax.device_put if isinstance(tensor, jax.Array) else put)(tensor, sharding)
 
 
-def shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Of a resolved model's stored weights. Those under "layers." are a layer's."""
-    assert model.vocab_size and model.kv_heads and model.head_dim and model.mlp_width
-    width, mlp = (model.width,), (model.mlp_width,)
-    queries, keys = (model.heads, model.head_dim), (model.kv_heads, model.head_dim)
-    projections = {
-        "attention.q": (width, queries, model.qkv_bias),
-        "attention.k": (width, keys, model.qkv_bias),
-        "attention.v": (width, keys, model.qkv_bias),
-        "attention.out": (queries, width, model.out_bias),
-        "mlp.gate": (width, mlp, model.mlp_bias),
-        "mlp.up": (width, mlp, model.mlp_bias),
-        "mlp.down": (mlp, width, model.mlp_bias),
-    }
-    layer: dict[str, tuple[int, ...]] = {"attention_norm.weight": width, "mlp_norm.weight": width}
-    for name, (inputs, outputs, biased) in projections.items():
-        layer |= {name: inputs + outputs} | ({f"{name}.bias": outputs} if biased else {})
-    if model.qk_norm:
-        layer |= {f"attention.{name}_norm.weight": (model.head_dim,) for name in "qk"}
-    return (
-        {"embedding": (model.vocab_size, model.width)}
-        | {f"layers.{name}": shape for name, shape in layer.items()}
-        | {"final_norm.weight": width}
-        | ({} if model.tie_embeddings else {"head": (model.width, model.vocab_size)})
-    )
+@dataclass(frozen=True)
+class Parameter:
+    """One of a model's arrays, and the parts as which it is stored."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    parts: tuple[Part, ...]
+    axis: int  # along which several parts lie
+    sizes: tuple[int, ...]  # each one's, along it
+
+    @classmethod
+    def of(
+        cls, name: str, shape: tuple[int, ...], axes: Axes = (), stored: Stored | None = None
+    ) -> "Parameter":
+        """Describe the array at the path `name`, from what it has declared."""
+        stacked, stored = int(name.startswith(STACK)), stored or Stored()
+        axis, owner = stored.axis, name.rsplit(".", 2)[0]
+
+        def part(own: str, size: int) -> Part:
+            sizes, kept = list(shape[stacked:]), list(axes)
+            if axis is not None:
+                sizes[max(len(sizes) + axis - 1, 0)] *= size
+                del sizes[axis], kept[axis : axis + 1]
+            return Part(own, tuple(sizes), tuple(kept), shape[:stacked], stored.inputs)
+
+        parts = tuple(part(f"{owner}.{own}", size) for own, size in stored.parts)
+        sizes = tuple(size for _, size in stored.parts)
+        return cls(shape, axes, parts or (part(name, 1),), len(shape) + (axis or 0), sizes)
+
+    def renamed(self, before: str, after: str) -> "Parameter":
+        """The description of an array that is shaped like this one, such as an Adam moment."""
+        parts = tuple(part._replace(name=before + part.name + after) for part in self.parts)
+        return replace(self, parts=parts)
+
+    def split(self, x: jax.Array) -> Arrays:
+        """The parts of `x`, by name."""
+        pieces = jax.lax.split(x, self.sizes, self.axis) if len(self.parts) > 1 else [x]
+        return {
+            part.name: piece.reshape(part.layers + part.shape)
+            for part, piece in zip(self.parts, pieces, strict=True)
+        }
+
+    def join(self, stored: Mapping[str, jax.Array]) -> jax.Array:
+        """The inverse of `split`."""
+        pieces = [stored[part.name] for part in self.parts]
+        if len(pieces) == 1:
+            return pieces[0].reshape(self.shape)
+        shape = (*self.shape[: self.axis], -1, *self.shape[self.axis + 1 :])
+        return jnp.concatenate([piece.reshape(shape) for piece in pieces], self.axis)
 
 
 def reader(stored: Arrays) -> Read:
+    """A `Read` of arrays that are at hand."""
     return lambda name, layer: stored[name] if layer is None else stored[name][layer]
 
 
-def place(read: Read, name: str, layer: int | None, layout: Layout) -> jax.Array:
-    """One tensor, sent to its shards."""
-    tensor = read(name, layer)
-    return jax.device_put(tensor, layout.sharding(AXES.get(name, ()), tensor.shape))
+def stack(read: Read, parts: Iterable[Part], layout: Layout) -> Arrays:
+    """Read these parts into their shards, as float32. The host holds one tensor at a time."""
 
-
-def stack(read: Read, model: ModelConfig, layout: Layout, names: Iterable[str] = ()) -> Arrays:
-    """These weights, or all, as float32 in their shards. The host holds one tensor at a time."""
-
-    def put(whole: jax.Array, tensor: jax.Array, index: Any) -> jax.Array:
+    def fill(whole: jax.Array, tensor: jax.Array, index: Any) -> jax.Array:
         return whole.at[index].set(tensor.astype(whole.dtype))
 
-    stored, every = {}, shapes(model)
-    for name in names or every:
-        shape = every[name]
-        if not name.startswith("layers."):
-            stored[name] = place(read, name, None, layout).astype(jnp.float32)
-            continue
-        sharding = layout.sharding(AXES.get(name, ()), (model.layers, *shape))
-        whole = jnp.zeros((model.layers, *shape), jnp.float32, device=sharding)
-        fill = layout.jit(put, out_shardings=sharding, donate_argnums=0)
-        for layer in range(model.layers):
+    def one(part: Part) -> jax.Array:
+        if not part.layers:
+            return part.place(read, None, layout).astype(jnp.float32)
+        like = part.abstract(jnp.float32, layout)
+        whole = jnp.zeros(like.shape, like.dtype, device=like.sharding)
+        filling = layout.jit(fill, out_shardings=like.sharding, donate_argnums=0)
+        for layer in range(len(whole)):
             # Unless the host waits, it reads ahead, and holds every tensor that is in flight.
-            whole = fill(whole, place(read, name, layer, layout), layer).block_until_ready()
-        stored[name] = whole
-    return stored
+            whole = filling(whole, part.place(read, layer, layout), layer).block_until_ready()
+        return whole
+
+    return {part.name: one(part) for part in parts}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +10,23 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.model import ModelConfig
-from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention
-from fp8train.kernels.attention_forms import within
-from fp8train.kernels.choice import Kernels
-from fp8train.kernels.kernel import Kernel
+from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
 from fp8train.models.embedding import embed
 from fp8train.models.layers import RMSNorm, rope, rotations
 from fp8train.models.loss import Head
-from fp8train.models.packed import PLAIN, Places, unpack
+from fp8train.models.packed import PLAIN, Places, scored_share, unpack
+from fp8train.models.skeleton import Skeleton
+from fp8train.models.stored import Part, Stored
 from fp8train.parallel.layout import Axes, constrain
+from fp8train.precision.backend import Backend
 from fp8train.precision.fused import gated_matmuls, rotated_matmul
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
+from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.stacks import assign, runs
 
 Stream = Float[Array, "batch seq width"]
@@ -48,13 +50,21 @@ def _init(gain: float = 1.0) -> nnx.Initializer:
     return nnx.initializers.variance_scaling(gain, "fan_in", "normal")
 
 
+def _stored(axis: int | None = None, inputs: int = 1, **sizes: int) -> dict[str, Any]:
+    """The arguments by which a `Linear` declares the parts that its kernel and bias store."""
+    biases = tuple((f"{name}.bias", size) for name, size in sizes.items())
+    return {
+        "kernel_metadata": {"stored": Stored(tuple(sizes.items()), axis, inputs)},
+        "bias_metadata": {"stored": Stored(biases, axis if len(sizes) > 1 else None)},
+    }
+
+
 class Attention(nnx.Module):
+    """The projections around grouped-query attention, with RoPE."""
+
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         assert config.kv_heads and config.head_dim
         self.rope = (config.rope_theta, config.rope_scaling)
-        self.lowering = Lowering.CPU  # The step builder sets these, as it does each Linear's.
-        self.kernels = Kernels.XLA
-        self.form: Kernel | None = None  # None is plain JAX.
         group = config.heads // config.kv_heads
         # Each key head lies beside its value and its queries, so a shard holds whole groups.
         self.qkv = linear(
@@ -63,6 +73,7 @@ class Attention(nnx.Module):
             kernel_init=_init(),
             use_bias=config.qkv_bias,
             axes=_from_stream("heads", None, None),
+            **_stored(axis=-2, q=group, k=1, v=1),
         )
         self.out = linear(
             (config.kv_heads, group, config.head_dim),
@@ -70,6 +81,7 @@ class Attention(nnx.Module):
             kernel_init=_init(1 / (2 * config.layers)),
             use_bias=config.out_bias,
             axes=_to_stream("heads", None, None),
+            **_stored(axis=-3, inputs=2, out=group),
         )
         self.q_norm, self.k_norm = (
             nnx.data(RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None)
@@ -93,27 +105,29 @@ class Attention(nnx.Module):
         q, k = (rope(part, *self.rope, places.positions) for part in (q, k.squeeze(3)))
         return q, k, v.squeeze(3), x
 
-    def mix(self, q: Queries, k: Keys, v: Keys, reach: Reach, window: int | None) -> Queries:
-        if self.form:
-            return self.kernels.run(self.form, q, k, v, reach, window=window)
-        return blockwise_attention(q, k, v, self.lowering, within(reach, window, q))
-
 
 class FeedForward(nnx.Module):
+    """The gated MLP."""
+
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         linear = functools.partial(linear, use_bias=config.mlp_bias)
         self.gate_up = linear(
-            config.width, (2, config.mlp_width), kernel_init=_init(), axes=_from_stream(None, "mlp")
+            config.width,
+            (2, config.mlp_width),
+            kernel_init=_init(),
+            axes=_from_stream(None, "mlp"),
+            **_stored(axis=-2, gate=1, up=1),
         )
         self.down = linear(
             config.mlp_width,
             config.width,
             kernel_init=_init(1 / (2 * config.layers)),
             axes=_to_stream("mlp"),
+            **_stored(down=1),
         )
 
     def __call__(self, x: Stream, norm: RMSNorm, places: Places) -> tuple[Stream, Stream]:
-        """The result; and `x`, for the residual connection."""
+        """The MLP's result; and `x`, for the residual connection."""
         layers, gain = (self.gate_up, self.down), norm.weight[...]
         if all(layer.fusible for layer in layers):
             matmuls = (layer.matmul() for layer in layers)
@@ -126,26 +140,32 @@ class FeedForward(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, recipe: Recipe, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, recipe=recipe, rngs=rngs)
+    """One layer: attention and an MLP, each behind a norm and around a residual connection."""
+
+    def __init__(
+        self, config: ModelConfig, recipe: Recipe, backend: Backend, rngs: nnx.Rngs
+    ) -> None:
+        linear = functools.partial(Linear, recipe=recipe, backend=backend, rngs=rngs)
+        self.backend = backend
         self.attention_norm = RMSNorm(config.width, config.norm_eps)
         self.attention = Attention(config, linear)
         self.mlp_norm = RMSNorm(config.width, config.norm_eps)
         self.mlp = FeedForward(config, linear)
 
     def __call__(self, x: Stream, places: Places = PLAIN, window: int | None = None) -> Stream:
-        """`x` is zero for padding. A token attends to at most `window` earlier ones."""
+        """Run the layer on `x`, whose padding is zeros. A token sees `window` earlier ones."""
         # Scopes repeat the attribute names: `verify` finds a layer's matmuls by its path.
         with jax.named_scope("attention"):
             q, k, v, x = self.begin(x, places)
-            mixed = self.attention.mix(q, k, v, places.positions, window)
+            mixed = self.backend.attend(q, k, v, places.positions, window)
         return self.finish(x, mixed, places)
 
     def begin(self, x: Stream, places: Places) -> tuple[Queries, Keys, Keys, Stream]:
-        """All that comes before tokens meet. A decoder puts its cache between the two halves."""
+        """The layer up to attention. A decoder puts its cache between this and `finish`."""
         return self.attention.project(x, self.attention_norm, places)
 
     def finish(self, x: Stream, mixed: Queries, places: Places) -> Stream:
+        """The rest of the layer, given attention's result."""
         with jax.named_scope("attention/out"):
             x = self._add(x, self.attention.out.project(mixed, None, None, places.real)[0])
         with jax.named_scope("mlp"):
@@ -153,89 +173,107 @@ class Block(nnx.Module):
             return self._add(x, y)
 
     def _add(self, x: Stream, branch: Stream) -> Stream:
-        """XLA then adds in the pass that sums the next norm's squares.
+        """Add a branch to the residual stream, in the pass that sums the next norm's squares.
 
-        It would otherwise have the GEMM add in place, to a copy that it makes of `x`.
+        Without the barrier, XLA has the GEMM add in place, to a copy that it makes of `x`.
         """
-        fenced = self.attention.kernels.on_gpu
+        fenced = self.backend.kernels.on_gpu
         return x + (jax.lax.optimization_barrier(branch) if fenced else branch)
 
 
-class Transformer(nnx.Module):
+class Ends(nnx.Module):
+    """What lies around the layers: the embedding, the final norm and the output head."""
+
+    def __init__(self, config: ModelConfig, recipe: Recipe, backend: Backend, key: Array) -> None:
+        assert config.vocab_size
+        self.config, self.recipe, self.backend = config, recipe, backend
+        embedding_key, head_key, _ = jax.random.split(key, 3)
+        normal = nnx.initializers.normal(0.02)
+        self.embedding = nnx.Param(
+            normal(embedding_key, (config.vocab_size, config.width)), axes=("vocab", "hidden")
+        )
+        self.final_norm = RMSNorm(config.width, config.norm_eps)
+        kernel = normal(head_key, (config.width, config.vocab_size))
+        head = nnx.Param(kernel, axes=("hidden", "vocab"), stored=Stored(inputs=1))
+        self.head = nnx.data(None if config.tie_embeddings else head)
+
+    @jax.named_scope("embedding")
+    def embed(
+        self, tokens: Int[Array, "batch seq"], places: Places, *, frozen: bool = False
+    ) -> Stream:
+        """The first layer's input. A `frozen` table is rounded already, and gets no gradient."""
+        table, dtype = self.embedding[...], self.recipe.dtype
+        x = table[tokens].astype(dtype) if frozen else embed(table, tokens, dtype)
+        return places.blank(constrain(x, STREAM))
+
+    def logits(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
+        """The logits of what the last layer gives."""
+        head, kernel = self._head()
+        return head.logits(self.final_norm(x).astype(self.recipe.dtype), kernel)
+
+    def _head(self) -> tuple[Head, Float[Array, "width vocab"]]:
+        kernel = self.embedding[...].T if self.head is None else self.head[...]
+        return Head(self.recipe, self.backend), kernel
+
+
+class Transformer(Ends):
     """Predicts each next token. The blocks follow `recipe`; all else stays wide.
 
     If `packed`, its rows hold several documents and padding, marked as `data.flags` says.
-    `unroll` applies to the training step alone: other passes are rare, and a loop compiles faster.
     """
 
     def __init__(
         self,
         config: ModelConfig,
         recipe: Recipe,
-        key: jax.Array,
-        *,
-        unroll: bool = False,
+        backend: Backend,
+        key: Array,
         packed: bool = False,
     ) -> None:
-        assert config.vocab_size
-        self.config, self.packed = config, packed
-        self.remat = config.remat
-        self.unroll, self.recipe = unroll, recipe
-        self.lowering, self.kernels, self.probing = Lowering.CPU, Kernels.XLA, False
-        embedding_key, head_key, layers_key = jax.random.split(key, 3)
-        normal = nnx.initializers.normal(0.02)
-        self.embedding = nnx.Param(
-            normal(embedding_key, (config.vocab_size, config.width)), axes=("vocab", "hidden")
-        )
+        super().__init__(config, recipe, backend, key)
+        self.packed = packed
         # One Block whose arrays are stacked along a leading layer axis.
-        self.layers = nnx.vmap(lambda key: Block(config, recipe, nnx.Rngs(key)))(
-            jax.random.split(layers_key, config.layers)
+        self.layers = nnx.vmap(lambda key: Block(config, recipe, backend, nnx.Rngs(key)))(
+            jax.random.split(jax.random.split(key, 3)[2], config.layers)
         )
         assign(self.layers, recipe, config.layers)
-        self.final_norm = RMSNorm(config.width, config.norm_eps)
-        head = normal(head_key, (config.width, config.vocab_size))
-        self.head = nnx.data(
-            None if config.tie_embeddings else nnx.Param(head, axes=("hidden", "vocab"))
-        )
 
     def __call__(
         self, tokens: Int[Array, "batch seq"], places: Places = PLAIN, *, unroll: bool = False
     ) -> Stream:
-        """What the output head reads."""
-        with jax.named_scope("embedding"):
-            x = embed(self.embedding[...], tokens, self.recipe.dtype)
-            x = places.blank(constrain(x, STREAM))
-        length = x.shape[1]
+        """What the last layer gives."""
+        x, length = self.embed(tokens, places), tokens.shape[1]
         windows = [n if n < length - 1 else None for n in self.config.reaches(length)]
         for span, stack in runs(self.layers, windows):
             x = self._scan(stack, x, places, windows[span.start], unroll)
-        return self.final_norm(x)
+        return x
 
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
         """The loss of each token but a row's first. It is 0 for one that is not scored."""
         x, targets, scored = self._read(rows, unroll=False)
         with jax.named_scope("head"):
-            losses = self._head().losses(x, self._head_kernel(), targets)
-        return {"loss": jnp.where(scored, losses, 0)}
+            head, kernel = self._head()
+            return {"loss": jnp.where(scored, head.losses(x, kernel, targets), 0)}
 
     def loss(self, rows: Int[Array, "batch seq_plus_one"], share: float) -> Float[Array, ""]:
         """`share` times the mean of `scores`: what training differentiates."""
-        x, targets, scored = self._read(rows, unroll=self.unroll and not self.probing)
+        x, targets, scored = self._read(
+            rows, unroll=self.backend.unroll and not self.backend.probing
+        )
         weights = jnp.full(targets.shape, share / targets.size)
         weights = jnp.where(scored, weights, 0) if self.packed else weights
         with jax.named_scope("head"):
-            return self._head().total(x, self._head_kernel(), targets, weights)
+            head, kernel = self._head()
+            return head.total(x, kernel, targets, weights)
+
+    def scored_share(self, rows: Array) -> Array | int:
+        """The share of these rows' targets that the loss counts."""
+        return scored_share(rows) if self.packed else 1
 
     def _read(self, rows: Array, *, unroll: bool) -> tuple[Stream, Array, Array | bool]:
         """What the head reads, its targets, and which of them are scored."""
         ids, places, scored = unpack(rows) if self.packed else (rows, PLAIN, True)
-        return self(ids[:, :-1], places, unroll=unroll), ids[:, 1:], scored
-
-    def _head(self) -> Head:
-        return Head(self.recipe, self.lowering, self.kernels)
-
-    def _head_kernel(self) -> Float[Array, "width vocab"]:
-        return self.embedding[...].T if self.head is None else self.head[...]
+        return self.final_norm(self(ids[:, :-1], places, unroll=unroll)), ids[:, 1:], scored
 
     def _scan(
         self, stack: Block, x: Stream, places: Places, window: int | None, unroll: bool
@@ -246,8 +284,20 @@ class Transformer(nnx.Module):
             x = constrain(x, STREAM)  # Left free, it may be saved whole for the backward pass.
             return constrain(nnx.merge(graph, state)(x, places, window), STREAM), None
 
-        if self.remat != "none":
+        if self.config.remat != "none":
             # With no loop between the passes, XLA would merge the repeated work and undo the remat.
             alone = unroll or len(jax.tree.leaves(stacked)[0]) == 1
-            layer = jax.checkpoint(layer, policy=_REMAT_POLICIES[self.remat], prevent_cse=alone)
+            layer = jax.checkpoint(
+                layer, policy=_REMAT_POLICIES[self.config.remat], prevent_cse=alone
+            )
         return jax.lax.scan(layer, x, stacked, unroll=unroll)[0]
+
+
+@functools.cache
+def stored_parts(config: ModelConfig) -> dict[str, Part]:
+    """The arrays as which a resolved model is stored. No recipe or backend changes them."""
+
+    def create(backend: Backend) -> Transformer:
+        return Transformer(config, Wide(), backend, jax.random.key(0))
+
+    return Skeleton(create, Backend(Lowering.CPU)).parts

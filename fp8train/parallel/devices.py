@@ -10,6 +10,7 @@ import jax.extend.backend
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from fp8train.config.mesh import MeshShape
 from fp8train.errors import Failure, UsageError, first_line
 from fp8train.parallel.cluster.gpus import likely_cause, report_no_gpu
 
@@ -17,25 +18,29 @@ log = logging.getLogger(__name__)
 
 MAX_VIRTUAL_DEVICES = 128
 
+Shape = tuple[int, ...]
+"""A `MeshShape`, or its sizes."""
 
-def local_mesh(shape: tuple[int, int] | None) -> Mesh:
+
+def local_mesh(shape: Shape | None) -> Mesh:
     """A mesh of this machine's accelerators, or of as many virtual CPU devices as it needs."""
     devices: Sequence[Any] = jax.devices()
-    data, model = shape or (len(devices), 1)
-    count = data * model
-    if devices[0].platform == "cpu":
-        if count > MAX_VIRTUAL_DEVICES:
-            raise UsageError(
-                f"mesh={data}x{model} needs {count} devices, and a CPU stands in for at most "
-                f"{MAX_VIRTUAL_DEVICES}. Use a smaller mesh, or compile it with `fp8train verify`."
-            )
-        devices = _virtual_devices(count)
-    elif count != len(devices):
-        raise _misfit((data, model), devices, "this machine has")
-    return arrange(devices, (data, model))
+    shape = MeshShape(*shape or [len(devices)])
+    if devices[0].platform != "cpu":
+        return arrange(_all_of(devices, shape, "this machine has"), shape)
+    if shape.size > MAX_VIRTUAL_DEVICES:
+        raise UsageError(
+            f"mesh={shape} needs {shape.size} devices, and a CPU stands in for at most "
+            f"{MAX_VIRTUAL_DEVICES}. Use a smaller mesh, or compile it with `fp8train verify`."
+        )
+    if len(devices) < shape.size:
+        # The count is read when the backend starts, so the backend starts again.
+        jax.extend.backend.clear_backends()
+        jax.config.update("jax_num_cpu_devices", shape.size)
+    return arrange(jax.devices()[: shape.size], shape)
 
 
-def global_mesh(shape: tuple[int, int] | None, hosts: Sequence[str]) -> Mesh:
+def global_mesh(shape: Shape | None, hosts: Sequence[str]) -> Mesh:
     """A mesh of all processes' devices. `hosts` says where each process runs.
 
     On CPUs, each makes its share of the virtual devices, so none may have been used yet.
@@ -43,10 +48,11 @@ def global_mesh(shape: tuple[int, int] | None, hosts: Sequence[str]) -> Mesh:
     if len(hosts) == 1:
         _devices_for_a_run()
         return local_mesh(shape)
-    share, rest = divmod(shape[0] * shape[1], len(hosts)) if shape else (1, 0)
-    if shape and rest:
+    wanted = MeshShape(*shape or [len(hosts)])
+    share, rest = divmod(wanted.size, len(hosts))
+    if rest:
         raise UsageError(
-            f"the {shape[0] * shape[1]} devices of mesh={shape[0]}x{shape[1]} do not split over "
+            f"the {wanted.size} devices of mesh={wanted} do not split over "
             f"{len(hosts)} processes. Use a multiple of {len(hosts)}, or drop mesh."
         )
     jax.config.update("jax_num_cpu_devices", min(share, MAX_VIRTUAL_DEVICES))
@@ -64,54 +70,43 @@ def _devices_for_a_run() -> Sequence[Any]:
     return devices
 
 
-def across_hosts(
-    devices: Sequence[Any], shape: tuple[int, int] | None, hosts: Sequence[str]
-) -> Mesh:
-    data, model = shape or (len(devices), 1)
-    if data * model != len(devices):
-        raise _misfit((data, model), devices, f"the {len(hosts)} processes have")
-    ordered = by_host(devices, hosts)
-    rows = np.reshape([hosts[device.process_index] for device in ordered], (data, model))
+def across_hosts(devices: Sequence[Any], shape: Shape | None, hosts: Sequence[str]) -> Mesh:
+    """Arrange all processes' devices, with those of a host side by side."""
+    shape = MeshShape(*shape or [len(devices)])
+    ordered = sorted(
+        _all_of(devices, shape, f"the {len(hosts)} processes have"),
+        key=lambda d: (hosts.index(hosts[d.process_index]), d.process_index, d.id),
+    )
+    rows = np.reshape([hosts[device.process_index] for device in ordered], (-1, shape.model))
     if (rows != rows[:, :1]).any():
         log.warning(
-            f'mesh={data}x{model} stretches the "model" axis across hosts, whose links are slow. '
+            f'mesh={shape} stretches the "model" axis across hosts, whose links are slow. '
             "It stays within a host if its size divides a host's count of devices."
         )
-    return arrange(ordered, (data, model))
+    return arrange(ordered, shape)
 
 
-def by_host(devices: Sequence[Any], hosts: Sequence[str]) -> list[Any]:
-    """A host's devices side by side, however its processes are numbered."""
-    return sorted(
-        devices, key=lambda d: (hosts.index(hosts[d.process_index]), d.process_index, d.id)
-    )
-
-
-def _misfit(shape: tuple[int, int], devices: Sequence[Any], who_has: str) -> UsageError:
-    found = len(devices)
+def _all_of(devices: Sequence[Any], shape: MeshShape, who_has: str) -> Sequence[Any]:
+    """`devices`, unless the mesh needs more or fewer."""
+    if (found := len(devices)) == shape.size:
+        return devices
     shapes = [f"{found // m}x{m}" for m in range(1, found + 1) if found % m == 0]
-    return UsageError(
-        f"mesh={shape[0]}x{shape[1]} needs {shape[0] * shape[1]} devices, but {who_has} {found} "
+    raise UsageError(
+        f"mesh={shape} needs {shape.size} devices, but {who_has} {found} "
         f"({devices[0].device_kind}). Use mesh={' or '.join(shapes)}, or choose the GPUs "
         "with CUDA_VISIBLE_DEVICES."
     )
 
 
-def _virtual_devices(count: int) -> Sequence[Any]:
-    if jax.device_count() < count:
-        # The count is read when the backend starts, so the backend starts again.
-        jax.extend.backend.clear_backends()
-        jax.config.update("jax_num_cpu_devices", count)
-    return jax.devices()[:count]
-
-
-def arrange(devices: Sequence[Any], shape: tuple[int, int]) -> Mesh:
-    """Neighbouring devices, which have the fastest links, share the "model" axis."""
-    return Mesh(np.reshape(devices, shape), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+def arrange(devices: Sequence[Any], shape: Shape) -> Mesh:
+    """The mesh of these devices, in their order."""
+    axes = MeshShape(*shape).axes
+    grid = np.reshape(devices, list(axes.values()))
+    return Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
 
 
 def compute_capability(device: Any) -> tuple[int, int]:
-    """Of an NVIDIA GPU, and (0, 0) for any other device."""
+    """An NVIDIA GPU's compute capability, or (0, 0) for any other device."""
     major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
     return (int(major), int(minor[:1] or 0)) if major.isdigit() else (0, 0)
 

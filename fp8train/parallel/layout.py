@@ -3,14 +3,13 @@
 import contextlib
 import contextvars
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fp8train.config.schema import Rules
+from fp8train.config.mesh import MeshShape, Rules
 from fp8train.errors import UsageError
 from fp8train.parallel.compiler import Kind, compiler_options
 
@@ -25,8 +24,6 @@ _active: contextvars.ContextVar["Layout | None"] = contextvars.ContextVar("layou
 class Layout:
     """A mesh, and the rules that place arrays on it."""
 
-    sketches = False  # whether one trace stands for any number of rows, as in the planner's search
-
     def __init__(self, mesh: Mesh, rules: Rules) -> None:
         self.mesh = mesh
         self.rules = rules
@@ -34,10 +31,10 @@ class Layout:
         self._noticed: set[tuple[str, int]] = set()
 
     def __str__(self) -> str:
-        return "x".join(map(str, self.mesh.axis_sizes))
+        return str(MeshShape(**self.mesh.shape))
 
     def sharding(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
-        """`axes` name the last dimensions of `shape`, so stacked layers need no name."""
+        """The sharding of an array. `axes` name its last dimensions, so layers need no name."""
         self._check_distinct(axes)
         padded = (None,) * (len(shape) - len(axes)) + axes
         spec = [self._split(a, size) if a else None for a, size in zip(padded, shape, strict=True)]
@@ -45,16 +42,8 @@ class Layout:
 
     def check_batch(self, batch_size: int, accumulate: int) -> None:
         """Refuse a batch whose microbatches do not split over the first of its mesh axes."""
-        for axis in self.rules.batch[:1]:
-            unit = self.mesh.shape[axis] * accumulate
-            if batch_size % unit:
-                below = batch_size // unit * unit
-                split = f" in accumulate={accumulate} microbatches" if accumulate > 1 else ""
-                raise UsageError(
-                    f"batch_size={batch_size}{split} does not split over the "
-                    f'{self.mesh.shape[axis]} devices of mesh axis "{axis}" (mesh={self}). '
-                    f"Use {f'{below} or ' if below else ''}{below + unit}."
-                )
+        if fault := self.rules.batch_fault(batch_size, accumulate, self.mesh.shape):
+            raise UsageError(fault)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -71,16 +60,14 @@ class Layout:
         return jax.jit(self.active()(function), compiler_options=chosen, **options)
 
     def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
-        """As many of the axis's mesh axes as divide `size`."""
-        wanted = tuple(name for name in getattr(self.rules, axis) if self.mesh.shape[name] > 1)
-        used = wanted
-        while size % math.prod(self.mesh.shape[name] for name in used):
-            used = used[:-1]
+        """The mesh axes that split `axis`. One that does not divide `size` gets a notice."""
+        wanted, used = (self.rules.split(axis, n, self.mesh.shape) for n in (0, size))
         if used != wanted and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
             log.warning(
                 f'the "{axis}" axis, of size {size}, does not split evenly on mesh={self}, '
-                f'so it is replicated over mesh axis "{wanted[len(used)]}".'
+                f'so it is replicated over mesh axis "{wanted[len(used)]}".',
+                extra={"once": True},
             )
         return used or None
 

@@ -1,11 +1,12 @@
-"""How a target runs a config: its kernels, its form of attention, and whether layers unroll."""
+"""`Backend`: how one kind of device runs a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fp8train.config.schema import Config, MLPConfig
+from fp8train.config.model import ModelConfig
 from fp8train.errors import UsageError
-from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for
+from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention
+from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for, within
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.lowering import Lowering
@@ -17,67 +18,85 @@ _UNROLLED_ON_GPUS, _UNROLLED_ON_A_CPU = 48, 6
 
 @dataclass(frozen=True)
 class Backend:
+    """How a target runs things. It is chosen once, and each module takes it at construction."""
+
     lowering: Lowering
-    kernels: Kernels
-    forms: tuple[Kernel, ...]  # of attention, the best first
-    unroll: bool
+    kernels: Kernels = Kernels.XLA
+    forms: tuple[Kernel, ...] = ()  # of attention, the best first
+    unroll: bool = False  # the layers of the training step. Other passes are rare, and loop.
     microscaling: bool = False  # whether the device has MXFP8 GEMMs
+    peels_head: bool = True  # whether the head's first chunk of tokens runs before its loop
+    notice: str | None = None  # why a GPU misses the tuned path, if the user did not choose that
+    # These two differ between the passes of one run.
+    probing: bool = True  # see `Recipe.quantize`; False once every scale is known to be set
+    diagnosing: bool = False  # whether probes get diagnoses, in place of observations
 
     @classmethod
-    def choose(cls, config: Config, recipe: Recipe, device: Any, devices: int) -> "Backend":
-        """What the settings and the kind of device allow. Nothing is compiled or checked yet."""
-        lowering, model = Lowering.for_device(device), config.model
-        if isinstance(model, MLPConfig) or not recipe.allows_kernels:
-            if config.kernels == "pallas":
-                raise UsageError(
-                    "kernels=pallas serves neither scalify nor model=mlp. Use kernels=xla."
-                )
-            kernels, forms = Kernels.XLA, tuple[Kernel, ...]()
-        else:
-            assert model.head_dim
-            kernels, packed = Kernels.choose(config.kernels, device), bool(config.data.pack)
-            forms = forms_for(device, kernels, model.head_dim, recipe.dtype, packed=packed)
-        return cls(lowering, kernels, forms, _unrolls(config, kernels, device, devices))
+    def plain(cls, device: Any) -> "Backend":
+        """The backend that runs everything on `device` in plain JAX."""
+        return cls(Lowering.for_device(device))
+
+    @classmethod
+    def choose(cls, kernels: str, recipe: Recipe, device: Any) -> "Backend":
+        """The backend for matmuls alone, as the setting `kernels` and the device allow."""
+        if recipe.allows_kernels:
+            return cls(Lowering.for_device(device), Kernels.choose(kernels, device))
+        if kernels == "pallas":
+            raise UsageError("kernels=pallas does not serve scalify. Use kernels=xla.")
+        return cls.plain(device)
+
+    @classmethod
+    def for_transformer(
+        cls,
+        model: ModelConfig,
+        recipe: Recipe,
+        device: Any,
+        *,
+        devices: int,
+        kernels: str,
+        unroll: bool | None,
+        packed: bool,
+    ) -> "Backend":
+        """`choose`, with attention's forms and the unrolling. Nothing is compiled or checked."""
+        backend, dim = cls.choose(kernels, recipe, device), model.head_dim
+        if unroll is None:
+            unroll = _unrolls(model, backend.kernels, device, devices)
+        if not recipe.allows_kernels:
+            return replace(backend, unroll=unroll)
+        assert dim
+        forms, notice = forms_for(device, backend.kernels, dim, recipe.dtype, packed=packed), None
+        if not backend.kernels.fused:
+            notice = (
+                f"the Pallas kernels are tuned for compute capability 9.0, so the "
+                f"{device.device_kind} runs plain JAX in their place. kernels=xla hides this note."
+            )
+        elif recipe.dtype != "float32" and forms in ((), (MASKED_CUDNN,)):
+            notice = (
+                f"no kernel of ours serves heads of size {dim} on the {device.device_kind}, so "
+                "attention takes a slower form."
+            )
+        told = device.platform == "gpu" and kernels != "xla"
+        return replace(backend, forms=forms, unroll=unroll, notice=notice if told else None)
 
     @property
     def form(self) -> Kernel | None:
         """The form of attention that runs. None is plain JAX."""
         return next((x for x in self.forms if x.name not in self.kernels.fallbacks), None)
 
-    def notice(self, config: Config, recipe: Recipe, device: Any) -> str | None:
-        """Why a GPU does not get the tuned path, if that is not the user's own choice."""
-        model = config.model
-        if device.platform != "gpu" or config.kernels == "xla" or not recipe.allows_kernels:
-            return None
-        if isinstance(model, MLPConfig):
-            return None
-        if not self.kernels.fused:
-            return (
-                f"the Pallas kernels are tuned for compute capability 9.0, so the "
-                f"{device.device_kind} runs plain JAX in their place. kernels=xla hides this note."
-            )
-        if recipe.dtype != "float32" and self.forms in ((), (MASKED_CUDNN,)):
-            return (
-                f"no kernel of ours serves heads of size {model.head_dim} on the "
-                f"{device.device_kind}, so attention takes a slower form."
-            )
-        return None
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The attributes that it gives a model's modules."""
-        return {key: getattr(self, key) for key in ("lowering", "kernels", "form", "microscaling")}
+    def attend(self, q: Queries, k: Keys, v: Keys, reach: Reach, window: int | None) -> Queries:
+        """Causal attention in that form. A query sees at most `window` earlier tokens."""
+        if self.form:
+            return self.kernels.run(self.form, q, k, v, reach, window=window)
+        return blockwise_attention(q, k, v, self.lowering, within(reach, window, q))
 
 
-def _unrolls(config: Config, kernels: Kernels, device: Any, devices: int) -> bool:
-    """A loop copies what the backward pass needs into stacks, and out again.
+def _unrolls(model: ModelConfig, kernels: Kernels, device: Any, devices: int) -> bool:
+    """Whether unrolling the layers pays.
 
-    Under full remat that is little. XLA fuses some of those copies into its own kernels, but none
-    into ours. On one CPU device they cost a sixth of the step.
+    A loop copies what the backward pass needs into stacks, and out again. Under full remat that is
+    little. XLA fuses some of those copies into its own kernels, but none into ours. On one CPU
+    device they cost a sixth of the step.
     """
-    model = config.model
-    if isinstance(model, MLPConfig) or config.unroll is not None:
-        return bool(config.unroll)
     if device.platform == "cpu":
         return devices == 1 and model.layers <= _UNROLLED_ON_A_CPU and model.remat == "none"
     return kernels.fused and model.layers <= _UNROLLED_ON_GPUS and model.remat != "full"

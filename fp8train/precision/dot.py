@@ -9,10 +9,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from fp8train.kernels import gemm
-from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.blocks import Tiling
 from fp8train.parallel.layout import Axes, constrain
+from fp8train.precision.backend import Backend
 from fp8train.precision.operand import Operand, Transposed
 
 Side = tuple[Operand, range]
@@ -31,8 +31,7 @@ def over_rows(operand: Operand, lead: int) -> Side:
 
 
 def dot(
-    lowering: Lowering,
-    kernels: Kernels,
+    backend: Backend,
     left: Side,
     right: Side,
     dtype: DTypeLike,
@@ -49,6 +48,7 @@ def dot(
     If `batched`, the operands share their first axis.
     """
     (a, a_contracted), (b, b_contracted) = left, right
+    lowering, kernels = backend.lowering, backend.kernels
     a, b = _untiled(a, lowering), _untiled(b, lowering)
     # On float32 operands DEFAULT would be TF32.
     careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and not fast)

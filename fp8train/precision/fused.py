@@ -38,7 +38,7 @@ def _forward(
     cast = functools.partial(prologue.cast, *source)
     x = spec.by_kernel(cast, prologue.shape(source[0]), Role.INPUT, held.state)
     if x is None:
-        produced = prologue.forward(*source, spec.axes.input or (), spec.kernels)
+        produced = prologue.forward(*source, spec.axes.input or (), spec.backend.kernels)
         x = spec.operand(produced, Role.INPUT, held.state)
     weight = held.ready or spec.operand(held.weight, Role.WEIGHT, held.state)
     y, saved = forward(spec, x, weight, held.state)
@@ -55,7 +55,7 @@ def _to_source(
     """Turn the matmul's gradients into those of `source` and of the layer's `Held`."""
     dx, *others = found
     axes = spec.axes.input or ()
-    return prologue.backward(*source, dx, around, axes, spec.kernels), Held(*others)
+    return prologue.backward(*source, dx, around, axes, spec.backend.kernels), Held(*others)
 
 
 def _backward_through(
@@ -118,7 +118,7 @@ def _gated_backward(first: Matmul, second: Matmul, norm: Norm, kept: Any, g: Any
         return casting.run(swiglu.BACKWARD_CAST, (halves, casting.axes), (dgated, axes))
 
     def wide() -> jax.Array:
-        return SwiGLU().gradient(halves, dgated, axes, first.kernels)
+        return SwiGLU().gradient(halves, dgated, axes, first.backend.kernels)
 
     with jax.named_scope("gate_up"):
         found = _backward_through(first, saved_first, halves.shape, cast, wide)

@@ -1,7 +1,7 @@
 """The one linear layer, in any recipe."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fp8train.kernels.choice import Kernels
-from fp8train.kernels.lowering import Lowering
 from fp8train.numerics import observation
+from fp8train.precision.backend import Backend
 from fp8train.precision.fused import Held, fused_matmul
 from fp8train.precision.matmul import Matmul, MatmulAxes, Prepared
 from fp8train.precision.prologue import Prologue
@@ -42,7 +41,8 @@ class Linear(nnx.Module):
         kernel_init: called on the kernel as a matrix, inputs by outputs.
         bias_init: by default zeros.
         wide_weight: round only the input and the gradient to FP8. The matmuls then run wide.
-        axes: logical axes, for the trainer's own models.
+        kernel_metadata, bias_metadata: go to each `nnx.Param`.
+        axes, backend: logical axes and the `Backend`, for the trainer's own models.
 
     >>> layer = Linear(100, 30, rngs=nnx.Rngs(0))
     >>> y = layer(jnp.ones((8, 100)))
@@ -61,25 +61,26 @@ class Linear(nnx.Module):
         kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         wide_weight: bool = False,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
         axes: MatmulAxes = MatmulAxes(),  # noqa: B008
+        backend: Backend | None = None,
     ) -> None:
         self.in_shape, out_shape = _shape(in_features), _shape(out_features)
         self.recipe = recipe or DelayedScaling()
         self.recipes: tuple[Recipe, ...] = ()  # of a stack whose layers differ: each one's
         self.dtype = self.recipe.dtype
-        self.diagnosing = self.microscaling = False
-        self.lowering = Lowering.for_device(jax.devices()[0])
-        self.probing = True
-        self.kernels = Kernels.XLA
+        self.backend = backend or Backend.plain(jax.devices()[0])
         self.ready: Prepared | None = nnx.data(None)
         self._rank = len(self.in_shape + out_shape)
         self.wide_weight = wide_weight
         self.axes = axes
         matrix = (math.prod(self.in_shape), math.prod(out_shape))
         kernel = kernel_init(rngs.params(), matrix, jnp.float32)
-        self.kernel = nnx.Param(kernel.reshape(self.in_shape + out_shape), axes=axes.weight)
-        bias = nnx.Param(bias_init(rngs.params(), out_shape, jnp.float32)) if use_bias else None
-        self.bias = nnx.data(bias)
+        kernel = kernel.reshape(self.in_shape + out_shape)
+        self.kernel = nnx.Param(kernel, axes=axes.weight, **kernel_metadata or {})
+        bias = bias_init(rngs.params(), out_shape, jnp.float32) if use_bias else None
+        self.bias = nnx.data(nnx.Param(bias, **bias_metadata or {}) if use_bias else None)
         self.scales: nnx.Dict = nnx.Dict()
         self.probe: Probe | None = nnx.data(None)
         self._equip(self.recipe)
@@ -92,10 +93,11 @@ class Linear(nnx.Module):
         *,
         mask: jax.Array | None = None,
     ) -> jax.Array:
-        """The trainer's models pass the input's producer as `prologue`, with its weight.
+        """Multiply `x` by the kernel, and add the bias.
 
         `mask` spans the input's first axes, and is False for padding. Those rows come out as zeros,
-        and reach no scale, statistic or gradient.
+        and reach no scale, statistic or gradient. The trainer's models pass the input's producer as
+        `prologue`, and its weight as `gain`.
         """
         # Each prologue turns a row of zeros into zeros.
         return blank(self.project(blank(x, mask), prologue, gain, mask)[0], mask)
@@ -103,12 +105,12 @@ class Linear(nnx.Module):
     def project(
         self, x: jax.Array, prologue: Prologue | None, gain: Any, mask: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        """As a call, where the padding's rows and their gradients are zeros already.
+        """The layer's result, and `x`. The padding's rows and their gradients must be zeros.
 
-        It also hands `x` on. A residual connection that takes that one saves a pass backward.
+        A residual connection that takes the returned `x` saves a pass backward.
         """
         matmul, held = self.matmul(), self.held(mask)
-        if prologue and self.kernels.fused:
+        if prologue and self.backend.kernels.fused:
             y, x = fused_matmul(matmul, prologue, (x, gain), held)
         else:
             produced = prologue.reference(x, gain) if prologue else x
@@ -122,10 +124,10 @@ class Linear(nnx.Module):
     @property
     def fusible(self) -> bool:
         """Whether a kernel may take the matmul's result, or make its gradient, as they are."""
-        return self.kernels.fused and self.bias is None and self.recipe.dtype == self.dtype
+        return self.backend.kernels.fused and self.bias is None and self.recipe.dtype == self.dtype
 
     def held(self, mask: jax.Array | None) -> Held:
-        """Its arrays, with a probe that leaves the padding out of the counts."""
+        """The layer's arrays, with a probe that leaves the padding out of the counts."""
         probe = None if self.probe is None else self.probe[...]
         if probe is not None and mask is not None:
             shares = jnp.where(jnp.arange(len(Role)) == Role.WEIGHT, 1, mask.mean(dtype="float32"))
@@ -146,7 +148,7 @@ class Linear(nnx.Module):
         return self.recipes or (self.recipe,) * (depth or math.prod(self._stack))
 
     def update(self, observations: jax.Array) -> None:
-        """Once a step. Where a layer's recipe has no use for the state, it is all ones."""
+        """Update the scales, once a step. A layer whose recipe keeps no state has all ones."""
         state, recipes = self.scale_state(), self.by_layer()
         new = {name: jnp.ones_like(x) for name, x in state.items()}
         for recipe in (r for r in dict.fromkeys(recipes) if jax.eval_shape(r.init)):
@@ -168,7 +170,9 @@ class Linear(nnx.Module):
             return self.matmul().operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
 
         def mapped(function: Callable[..., Prepared]) -> Callable[..., Prepared]:
-            if self.kernels.fused:  # Under `vmap`, a kernel is not the one that has been checked.
+            if (
+                self.backend.kernels.fused
+            ):  # Under `vmap`, a kernel is not the one that has been checked.
                 return lambda *stacks: jax.lax.map(lambda own: function(*own), stacks)
             return jax.vmap(function)
 
@@ -192,21 +196,11 @@ class Linear(nnx.Module):
     def matmul(self, recipe: Recipe | None = None) -> Matmul:
         """How this layer multiplies under `recipe`, by default its own."""
         contracted = len(self.in_shape)
-        return Matmul(
-            recipe or self.recipe,
-            self.lowering,
-            self.probing,
-            contracted,
-            self.axes,
-            wide_weight=self.wide_weight,
-            kernels=self.kernels,
-            microscaling=self.microscaling,
-            diagnosing=self.diagnosing,
-        )
+        return Matmul(recipe or self.recipe, self.backend, contracted, self.axes, self.wide_weight)
 
 
 def blank(x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """Zeros where `mask`, which spans the first axes, is False."""
+    """`x` with zeros where `mask`, which spans the first axes, is False."""
     return x if mask is None else jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0)
 
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rounding import Cast
 from fp8train.numerics.diagnosis import diagnose
 from fp8train.numerics.observation import Summary, observe
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.parallel.manual import mesh_axes_of, vary_alike
+from fp8train.precision.backend import Backend
 from fp8train.precision.casting import Casting
 from fp8train.precision.dot import Side, dot, over_columns, over_rows
 from fp8train.precision.microscaling import microscaled_dot
@@ -50,15 +50,11 @@ class Matmul:
     """Everything static about one layer's matmuls."""
 
     recipe: Recipe
-    lowering: Lowering
-    probing: bool = True  # see `Recipe.quantize`; False once every scale is known to be set
+    backend: Backend
     contracted: int = 1  # how many of the input's last axes meet the weight's first
     axes: MatmulAxes = MatmulAxes()
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
-    kernels: Kernels = Kernels.XLA
     training: bool = True  # whether a backward pass will follow
-    microscaling: bool = False  # whether the device has MXFP8 GEMMs
-    diagnosing: bool = False  # the probe then gets diagnoses, in place of observations
 
     def __call__(
         self,
@@ -86,9 +82,9 @@ class Matmul:
     @property
     def native(self) -> bool:
         """Whether its dots are meant for FP8 tensor cores."""
-        if not self.narrow or self.lowering is not Lowering.NATIVE:
+        if not self.narrow or self.backend.lowering is not Lowering.NATIVE:
             return False
-        return not self.recipe.tiled or (self.recipe.microscaled and self.microscaling)
+        return not self.recipe.tiled or (self.recipe.microscaled and self.backend.microscaling)
 
     def by_kernel(
         self,
@@ -100,17 +96,19 @@ class Matmul:
         only_both_ways: bool = False,
     ) -> Prepared | None:
         """The operand that the kernel `cast` makes, or None if no kernel serves this tensor."""
-        if self.probing or not self.kernels.fused:
+        if self.backend.probing or not self.backend.kernels.fused:
             return None
         axes, fmt, lead = self.axes.of(role), self.recipe.format(role), self._lead(len(shape), role)
-        casting = Casting(self.kernels, fmt, shape, axes or (), lead, self._transposes(shape, role))
+        casting = Casting(
+            self.backend.kernels, fmt, shape, axes or (), lead, self._transposes(shape, role)
+        )
         if only_both_ways and not casting.both_ways:
             return None
         scale = self.recipe.tensor_scale(role, state, lambda: cast(casting))
         if scale is None:
             return None
         found: Cast = cast(replace(casting, scale=scale))
-        holder = self.lowering.value or fmt.dtype
+        holder = self.backend.lowering.value or fmt.dtype
         operand = Operand(constrain(found.values.astype(holder), axes), 1 / scale)
         if found.transposed is not None:
             transposed = Operand(found.transposed.astype(holder), operand.scale_inv, Transposed())
@@ -128,15 +126,15 @@ class Matmul:
         if prepared := self.by_kernel(lambda casting: casting.plain(x), x.shape, role, state):
             return prepared
         recipe, axes = self.recipe, self.axes.of(role)
-        if self.lowering is Lowering.NATIVE and recipe.fp8 and recipe.observes_each_step:
+        if self.backend.lowering is Lowering.NATIVE and recipe.fp8 and recipe.observes_each_step:
             # Both the cast and the statistics read `x`. Left alone, XLA stores it in float32.
             x = lax.optimization_barrier(x)
         x, lead = constrain(x, axes), lead if role is Role.GRADIENT else self._lead(x.ndim, role)
         seen: Any
         operand, seen = recipe.operand(
-            x, role, state, lead, lowering=self.lowering, probing=self.probing
+            x, role, state, lead, lowering=self.backend.lowering, probing=self.backend.probing
         )
-        if self.diagnosing and seen is not None:
+        if self.backend.diagnosing and seen is not None:
             seen = self._diagnose(x, role, operand, seen)
         if self.wide_weight and role is Role.WEIGHT:
             operand, seen = Operand(x.astype(recipe.dtype)), _unlogged(seen)
@@ -145,14 +143,14 @@ class Matmul:
         return operand.map(lambda values: constrain(values, axes)), seen
 
     def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
-        """The pass `name`, whose result is shaped like the tensor of `role`."""
+        """The dot of the pass `name`, whose result is shaped like the tensor of `role`."""
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
         axes = self.axes.of(role)
         promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
         with jax.named_scope(f"{promise}/{name}"):
             if self.native and self.recipe.tiled:
                 return constrain(microscaled_dot(left[0], right[0], dtype), axes)
-            return dot(self.lowering, self.kernels, left, right, dtype, axes, fast=name == FORWARD)
+            return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD)
 
     def _lead(self, rank: int, role: Role) -> int:
         """How many axes make up the tensor's rows. For a gradient, this needs the logical axes."""
@@ -161,14 +159,17 @@ class Matmul:
         return (rank if role is Role.INPUT else len(self.axes.input or ())) - self.contracted
 
     def _transposes(self, shape: tuple[int, ...], role: Role) -> bool:
-        """A tensor that must be gathered crosses the mesh one way, and XLA transposes it after."""
+        """Whether the cast should also write a transposed copy.
+
+        A tensor that must be gathered crosses the mesh one way, and XLA transposes it after.
+        """
         axes = self.axes.of(role)
         if axes is None or (role is Role.INPUT and not self.training):
             return False
         return mesh_axes_of(shape, axes) == mesh_axes_of(shape, _whole(axes))
 
     def _diagnose(self, x: jax.Array, role: Role, operand: Operand, seen: Summary) -> jax.Array:
-        fmt, scatter = self.recipe.format(role), self.lowering is Lowering.CPU
+        fmt, scatter = self.recipe.format(role), self.backend.lowering is Lowering.CPU
         if operand.scale_inv is None:  # The values carry their scale with them.
             scale = jnp.exp2(jnp.round(seen.log_scales / seen.elements))
             return diagnose(x, operand.values, scale, fmt, scatter=scatter)
@@ -180,7 +181,7 @@ class Matmul:
 
 
 def _unlogged(seen: Any) -> Any:
-    """Of a weight that stays wide. It keeps a scale, and so its amax."""
+    """Blank the logged statistics of a weight that stays wide, but keep its amax."""
     if isinstance(seen, Summary):
         return seen._replace(elements=jnp.zeros(()), log_scales=jnp.zeros(()))
     return jax.tree.map(jnp.zeros_like, seen)
@@ -207,7 +208,7 @@ def forward(
 
 
 _Gradients = tuple[jax.Array, jax.Array, None, jax.Array | None, None]
-"""Those of the input, the weight, the state, the probe and the ready weight."""
+"""The gradients of the input, the weight, the state, the probe and the ready weight."""
 
 
 def backward(spec: Matmul, residuals: _Residuals, g: jax.Array) -> _Gradients:
@@ -216,14 +217,14 @@ def backward(spec: Matmul, residuals: _Residuals, g: jax.Array) -> _Gradients:
 
 
 def backward_from(spec: Matmul, residuals: _Residuals, g: Prepared) -> _Gradients:
-    """Given the result's gradient as an operand."""
+    """The backward pass, given the result's gradient as an operand."""
     (xq, wq, _, seen), (gq, g_seen) = residuals, g
     rows = xq.values.ndim - spec.contracted
     xq, wq, gq = (_gather(q, role, spec.axes) for q, role in zip((xq, wq, gq), Role, strict=True))
     dx = spec.dot(INPUT_GRAD, over_columns(gq, rows), over_columns(wq, spec.contracted), Role.INPUT)
     dw = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
     # All three observations leave here, because remat may run the forward pass twice.
-    join: Any = jnp.stack if spec.diagnosing else observe
+    join: Any = jnp.stack if spec.backend.diagnosing else observe
     observations = None if g_seen is None else join([*seen, g_seen])
     return dx, dw.astype(jnp.float32), None, observations, None
 

@@ -2,8 +2,6 @@
 
 import abc
 import enum
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,7 +10,8 @@ import jax
 
 from fp8train.config.parse import Range, check_fields, parse
 from fp8train.config.per_layer import read_rules
-from fp8train.errors import UsageError, suggest
+from fp8train.config.registry import Registry
+from fp8train.errors import UsageError
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2, Format
 from fp8train.numerics.observation import Summary
@@ -125,16 +124,20 @@ class Recipe(abc.ABC):
         return weights, moments
 
 
+RECIPES = Registry[type[Recipe]]("recipe", recipes)
+
+
+def register_recipe(name: str, cls: type[Recipe]) -> None:
+    """Let `precision.recipe=NAME` select `cls`, whose fields are the section's other keys."""
+    RECIPES.add(name, cls)
+
+
 def build_recipe(section: Mapping[str, Any], key: str = "precision") -> Recipe:
     """The recipe of a section like the config's `precision`, which stands there at `key`."""
     settings = dict(section)
-    name = str(settings.pop("recipe", None))
-    known = [module.name for module in pkgutil.iter_modules(recipes.__path__)]
-    if name not in known:
-        raise UsageError(f"{key}.recipe={name} is not known. {suggest(name, known)}")
-    module = importlib.import_module(f"{recipes.__name__}.{name}")
+    cls = RECIPES.find(str(settings.pop("recipe", None)), f"{key}.recipe")
     rules = read_rules(settings.pop("per_layer", None) or [])
-    recipe = parse(module.RECIPE, settings, key)
+    recipe = parse(cls, settings, key)
     if rules and key != "precision":
         raise UsageError(f"{key} has rules of its own. List them in precision.per_layer.")
     built = [(where, build_recipe(own, f"{where.key}.precision")) for where, own in rules]

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fp8train.config.schema import Config
 from fp8train.data.fork import Fork
 from fp8train.errors import UsageError
+from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.manifest import Manifest, Progress
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.checkpoint.store import split_step
@@ -18,15 +18,14 @@ log = logging.getLogger(__name__)
 Sources = dict[str, dict[str, Any]]
 
 
-def refuse_writing_in_parent(config: Config) -> None:
-    if not config.branch_from:
-        return
-    parent = split_step(config.branch_from)[0].resolve()
-    run = Path(config.run_dir or "runs").expanduser().resolve()
+def refuse_writing_in_parent(branch_from: str, run_dir: str | None) -> None:
+    """Refuse a branch whose folder is its parent's, or lies in it."""
+    parent = split_step(branch_from)[0].resolve()
+    run = Path(run_dir or "runs").expanduser().resolve()
     if run.is_relative_to(parent) and (parent / "checkpoints").is_dir():
         raise UsageError(
             f"a branch never writes to its parent, and {run} is {'in ' * (run != parent)}that of "
-            f"branch_from={config.branch_from}. Give it a run_dir of its own."
+            f"branch_from={branch_from}. Give it a run_dir of its own."
         )
 
 
@@ -84,5 +83,5 @@ def _give_notices(parent: Manifest, own: Manifest, shared: dict[str, str]) -> No
             f"with another {' and '.join(reordering)} than the parent's, the rows come in another "
             "order, so the branch may meet text again that the parent has trained on."
         )
-    if not same_recipe(parent.precision, own.precision):
+    if not same_recipe(parent.precision, build_recipe(own.precision)):
         log.warning("the parent's precision differs, so the branch starts with new scales.")

@@ -18,8 +18,8 @@ import yaml
 from fp8train.config.changes import changes, flatten
 from fp8train.config.schema import Config
 from fp8train.config.stored import config_today
-from fp8train.errors import UsageError
-from fp8train.files import make_folder, write_atomically
+from fp8train.errors import UsageError, first_line
+from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.paths import check_writable
 
@@ -96,6 +96,20 @@ def claim(run_dir: str | None) -> Iterator["RunFolder"]:
                 path.rmdir()
 
 
+def read_config(run: Path) -> dict[str, Any]:
+    """The settings in a run's config.yaml, as they were written."""
+    try:
+        values = yaml.safe_load((run / "config.yaml").read_bytes())
+        if isinstance(values, dict) and {"run_dir", "rules", "precision"} <= values.keys():
+            return values
+        cause = "its config.yaml is not a run's"
+    except FileNotFoundError:
+        cause = "it has no config.yaml"
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        cause = f"its config.yaml is unreadable: {first_line(error)}"
+    raise UsageError(f"{run} is not a run folder: {cause}. Give a folder that train has written.")
+
+
 def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
     if differences := changes(theirs, ours):
         raise UsageError(
@@ -106,11 +120,13 @@ def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) ->
 
 
 class RunFolder:
-    """Only process 0 calls what writes."""
+    """Reads and writes the small files of a run folder. Only process 0 calls what writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.earlier = self._earlier_config()  # the settings with which it last started
+        self.earlier: dict[str, Any] | None = None  # the settings with which it last started
+        with contextlib.suppress(UsageError):
+            self.earlier = config_today(read_config(path))
         self.written = False  # whether this process has replaced them
         clashes = [name for name in _OURS if (path / name).exists()]
         if clashes and self.earlier is None:
@@ -120,7 +136,7 @@ class RunFolder:
             )
 
     def check_restart(self, config: Config) -> None:
-        """With no checkpoint, a run starts over. Refuse if that would drop another's results."""
+        """Refuse to start over, with no checkpoint, if that would drop another run's results."""
         metrics = self.path / "metrics.jsonl"
         if not (self.earlier and metrics.exists() and metrics.stat().st_size):
             return
@@ -146,11 +162,11 @@ class RunFolder:
         self.written = True
 
     def summary(self) -> dict[str, Any]:
-        return self._read("summary.json")
+        return read_object(self.path / "summary.json")
 
     def inputs(self) -> dict[str, Any]:
         """Digests of the first weights and of the held-out data."""
-        return self._read(_INPUTS)
+        return read_object(self.path / _INPUTS)
 
     def write_inputs(self, inputs: dict[str, Any]) -> None:
         write_atomically(self.path / _INPUTS, json.dumps(inputs, indent=2) + "\n")
@@ -159,19 +175,5 @@ class RunFolder:
         write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
 
     def clear_summary(self) -> None:
-        """A run in progress has no outcome."""
+        """Remove the summary: a run in progress has no outcome."""
         (self.path / "summary.json").unlink(missing_ok=True)
-
-    def _read(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads((self.path / name).read_bytes())
-        except (FileNotFoundError, ValueError):
-            return {}
-
-    def _earlier_config(self) -> dict[str, Any] | None:
-        try:
-            values = yaml.safe_load((self.path / "config.yaml").read_bytes())
-        except (OSError, yaml.YAMLError):
-            return None
-        ours = isinstance(values, dict) and {"run_dir", "rules", "precision"} <= set(values)
-        return config_today(values) if ours else None

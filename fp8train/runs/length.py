@@ -7,7 +7,7 @@ from fp8train.runs.checkpoint.manifest import Progress
 
 
 def last_step(config: Config, epoch_rows: int, progress: Progress) -> int:
-    """In whole steps of today's batch, from `progress` on. It may lie before `progress`."""
+    """The run's last step, if it goes on from `progress` with today's batch. It may be past."""
     if config.tokens:
         left = (config.tokens - progress.tokens(config.seq_len)) // config.seq_len
     elif config.epochs:

@@ -7,19 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 from fp8train.config.changes import changes
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
-from fp8train.config.stored import identity_today, model_identity
-from fp8train.data.corpus import Corpus
-from fp8train.data.images import Images
+from fp8train.config.stored import identity_today
+from fp8train.data.dataset import Dataset
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles
-from fp8train.models import stored as portable
 from fp8train.models.huggingface import Safetensors
-from fp8train.parallel.placement import put
+from fp8train.models.stored import stack
+from fp8train.models.transformer import stored_parts
 from fp8train.runs.branch import branched, refuse_writing_in_parent
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import Items
@@ -27,13 +24,13 @@ from fp8train.runs.checkpoint.manifest import (
     Damaged,
     Manifest,
     Progress,
+    optimizer_tag,
     read_manifest,
     read_progress,
 )
 from fp8train.runs.checkpoint.restore import load, load_weights
 from fp8train.runs.checkpoint.store import list_checkpoints, locate, split_step
-from fp8train.runs.state import TrainState
-from fp8train.training.step import Program
+from fp8train.runs.state import StateSpec, TrainState
 
 
 class Origin(NamedTuple):
@@ -44,7 +41,7 @@ class Origin(NamedTuple):
 
     @property
     def place(self) -> tuple[str, Path, int | None]:
-        """The same however the path is spelt."""
+        """What it points to, however the path is spelt."""
         path, step = split_step(self.text)
         return self.key, path.resolve(), step
 
@@ -53,7 +50,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(settings: dict[str, Any]) -> Origin | None:
-    """Of a config's values. None stands for the seed."""
+    """The origin that a config's values give. None stands for the seed."""
     given = {key: settings.get(key) for key in ("branch_from", "init_from")}
     given["model.pretrained"] = settings.get("model", {}).get("pretrained")
     return next((Origin(key, str(text)) for key, text in given.items() if text), None)
@@ -61,7 +58,8 @@ def origin_of(settings: dict[str, Any]) -> Origin | None:
 
 def check_origin(config: Config) -> None:
     """Refuse a missing parent, or a pretrained model's broken files, before any tokenizing."""
-    refuse_writing_in_parent(config)
+    if config.branch_from:
+        refuse_writing_in_parent(config.branch_from, config.run_dir)
     if not (config.run_dir and list_checkpoints(Path(config.run_dir).expanduser())):
         _pretrained(config)
         if parent := _parent(config):
@@ -71,7 +69,7 @@ def check_origin(config: Config) -> None:
 class Beginning:
     """The start of a run that has no checkpoint of its own. Only `state` reads the arrays."""
 
-    def __init__(self, config: Config, data: Corpus | Images) -> None:
+    def __init__(self, config: Config, data: Dataset) -> None:
         self._config, self._parent = config, _parent(config)
         self.progress = Progress(0, data.start())
         self.checkpoint = self._parent and locate(*self._parent)
@@ -89,15 +87,15 @@ class Beginning:
             if config.branch_from:
                 self.progress = branched(read_progress(self.checkpoint), theirs, ours)
 
-    def state(self, program: Program) -> TrainState | None:
-        """None if it comes from the seed."""
+    def state(self, spec: StateSpec) -> TrainState | None:
+        """Load the first state. None if it comes from the seed."""
         with self._blaming_the_parent():
             if self.checkpoint and self._config.branch_from:
-                return load(self.checkpoint, program)[0]
+                return load(self.checkpoint, spec)[0]
             if self.checkpoint:
-                return load_weights(self.checkpoint, program)
+                return load_weights(self.checkpoint, spec)
         files = _pretrained(self._config)
-        return _imported(files, program) if files else None
+        return _imported(files, spec) if files else None
 
     @contextlib.contextmanager
     def _blaming_the_parent(self) -> Iterator[None]:
@@ -112,7 +110,7 @@ class Beginning:
 
 
 def fingerprint(config: Config, manifest: Manifest | None = None) -> str:
-    """Tells first weights apart, wherever they lie. `manifest` is the parent's, if known.
+    """A digest of the first weights, wherever they lie. `manifest` is the parent's, if known.
 
     Of a pretrained model it reads the last layer, which any further training changes.
     """
@@ -122,15 +120,18 @@ def fingerprint(config: Config, manifest: Manifest | None = None) -> str:
         digest.update(json.dumps([parent.key, weights], sort_keys=True).encode())
     elif files := _pretrained(config):
         assert isinstance(config.model, ModelConfig)
-        for name in portable.shapes(config.model):
-            if name.startswith("layers."):
-                digest.update(files(name, config.model.layers - 1).tobytes())
+        for part in stored_parts(config.model).values():
+            if part.layers:
+                digest.update(files(part.name, config.model.layers - 1).tobytes())
     return digest.hexdigest()[:16]
 
 
-def manifest_of(config: Config, data: Corpus | Images) -> Manifest:
-    identity = {"model": model_identity(config.model)} | data.identity()
-    return Manifest(identity, dict(config.precision), {})
+def manifest_of(config: Config, data: Dataset) -> Manifest:
+    """The manifest of this run's checkpoints, but for their arrays."""
+    identity = {"model": config.model.identity()} | data.identity()
+    return Manifest(
+        identity, dict(config.precision), {}, optimizer=optimizer_tag(config.optimizer.name)
+    )
 
 
 def _meaning(manifest: Manifest) -> dict[str, Any]:
@@ -151,15 +152,9 @@ def _pretrained(config: Config) -> Safetensors | None:
     return None
 
 
-def _imported(files: Safetensors, program: Program) -> TrainState:
-    model, layout = program.config.model, program.layout
-    assert isinstance(model, ModelConfig)
-
-    def tensor(name: str, layer: int | None) -> jax.Array:
-        found = files(name, layer)
-        return put(found, layout.sharding(portable.AXES.get(name, ()), found.shape))
-
+def _imported(files: Safetensors, spec: StateSpec) -> TrainState:
     def read(shapes: Items) -> Items:
-        return {"weights": portable.stack(tensor, model, layout, shapes["weights"])}
+        parts = (spec.skeleton.parts[name] for name in shapes["weights"])
+        return {"weights": stack(files, parts, spec.layout)}
 
-    return Assembly(program)(read, ["weights"])
+    return Assembly(spec)(read, ["weights"])

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import logging
 import os
+import platform
 import secrets
 import shutil
 import time
@@ -16,20 +18,35 @@ from jax.sharding import Mesh
 
 from fp8train.config.changes import changes
 from fp8train.config.memory import host_memory_bytes
-from fp8train.config.schema import Config
+from fp8train.config.schema import CheckpointConfig, Config
 from fp8train.errors import Failure, UsageError
+from fp8train.optim.optimizer import state_copies
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.cluster.watchdog import TICK
 from fp8train.precision.recipe import Recipe
 from fp8train.runs.checkpoint.items import Items
 from fp8train.runs.checkpoint.store import kept_for_good, list_checkpoints, remove_leftovers
-from fp8train.training.describe import versions
 
 log = logging.getLogger(__name__)
 
 
+_PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
+
+
+def versions() -> dict[str, str | None]:
+    """The versions of Python and of the packages that decide a result."""
+
+    def version(package: str) -> str | None:
+        try:
+            return importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:  # a checkout that is not installed
+            return None
+
+    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+
+
 def check_settings(config: Config) -> None:
-    """Hosts may keep their data and caches in different places: `check_data` compares content."""
+    """Refuse processes that differ in versions or settings. Paths may: see `check_data`."""
     settings = dataclasses.asdict(config)
     for source in (settings["data"], *settings["data"]["sources"].values()):
         for key in ("path", "val_path", "cache_dir", "tokenizer", "chat_template"):
@@ -57,7 +74,7 @@ def _require_same(what: str, values: Mapping[str, Any], fix: str) -> None:
 def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     """Refuse a run for which even the least that it must hold is more than there is."""
     model, device = config.model, mesh.local_devices[0]
-    copies = 3 if config.optimizer.name == "adamw" else 1
+    copies = 1 + state_copies(config.optimizer)
     state = copies * model.matrix_parameters * recipe.held_bytes
     inputs = (
         2 * model.layers * model.width * config.seq_len * config.batch_size // config.accumulate
@@ -83,7 +100,7 @@ def check_shared(run: Path, seconds: float) -> None:
 
 
 def can_keep_compiles(folder: Path) -> bool:
-    """GPU processes split the tuning of a compile, so either all find it cached or none may."""
+    """Whether all processes share this cache. They split a compile's tuning, so all must."""
     if current_group().count == 1:
         return True
     if blind := _not_sharing(folder, seconds=2):
@@ -113,13 +130,18 @@ def _not_sharing(folder: Path, seconds: float) -> list[str]:
     return [group.name(index) for index, shares in enumerate(sharing) if not shares]
 
 
-def check_room(run: Path, config: Config, shapes: Items, step: int = 0) -> None:
-    """One process is only warned: its user is at hand, and can make room in time."""
+def check_room(run: Path, settings: CheckpointConfig, shapes: Items, step: int, steps: int) -> None:
+    """Refuse a disk too small for the checkpoints from `step` to `steps`.
+
+    One process is only warned: its user is at hand, and can make room in time.
+    """
     remove_leftovers(run)
     held = list(list_checkpoints(run))
     each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
     first = [step] if step and not held else []  # A branch saves the step that it starts from.
-    needed = each * (most_checkpoints(config, held + first, kept_for_good(run)) - len(held))
+    needed = each * (
+        most_checkpoints(settings, steps, held + first, kept_for_good(run)) - len(held)
+    )
     if (free := shutil.disk_usage(run).free) >= needed:
         return
     message = (
@@ -131,12 +153,13 @@ def check_room(run: Path, config: Config, shapes: Items, step: int = 0) -> None:
     log.warning(message)
 
 
-def most_checkpoints(config: Config, held: list[int], marked: Sequence[int] = ()) -> int:
-    """How many the folder will hold at its fullest, if it has those of the steps `held` now.
+def most_checkpoints(
+    settings: CheckpointConfig, steps: int, held: list[int], marked: Sequence[int] = ()
+) -> int:
+    """The most checkpoints that the folder will hold, if it has those of the steps `held` now.
 
     Those that are `marked` are kept for good, whatever the settings say.
     """
-    steps, settings = config.steps or 0, config.checkpoint
     start = max(held, default=0)
 
     def multiples(every: int | None, after: int, until: int) -> int:

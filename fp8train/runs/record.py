@@ -7,9 +7,9 @@ from typing import Any
 
 from fp8train.config.changes import changes
 from fp8train.config.schema import Config
-from fp8train.data.corpus import Corpus
-from fp8train.data.images import Images
+from fp8train.data.dataset import Dataset
 from fp8train.errors import Failure, UsageError
+from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.folder import RunFolder
 from fp8train.runs.origin import fingerprint, origin_of
@@ -21,12 +21,12 @@ _AROUND = ("run_dir", "profile", "log", "checkpoint", "diagnostics", "timeout", 
 _BY_CONTENT = ("model", "data", "init_from", "branch_from", "steps", "epochs", "tokens")
 
 
-def refuse_other_result(folder: RunFolder, config: Config, data: Corpus | Images) -> None:
-    """For a run with no step left to take. `config` is resolved for the run's own length."""
+def refuse_other_result(folder: RunFolder, config: Config, data: Dataset) -> None:
+    """Refuse a finished run whose settings differ. `config` is resolved for the run's length."""
     if not (earlier := folder.earlier):
         return
     theirs, ours = _deciding(earlier), _deciding(asdict(config))
-    if same_recipe(theirs["precision"], ours["precision"]):
+    if same_recipe(theirs["precision"], build_recipe(config.precision)):
         theirs["precision"] = ours["precision"]
     if held_out := folder.inputs().get("held_out"):
         theirs["held-out data"], ours["held-out data"] = held_out, data.held_out_identity()
@@ -42,7 +42,7 @@ def refuse_other_result(folder: RunFolder, config: Config, data: Corpus | Images
 
 
 def refuse_other_origin(folder: RunFolder, config: Config) -> None:
-    """For a run that goes on. The setting may be dropped, and its weights may move or go."""
+    """Refuse to resume a run that began from other weights. They may move, or be left out."""
     differences = origin_of(asdict(config)) and _other_origin(folder, config)
     if differences and _same_weights(folder, config) is False:
         raise UsageError(
@@ -52,7 +52,7 @@ def refuse_other_origin(folder: RunFolder, config: Config) -> None:
 
 
 def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
-    """Any key that is not known to be harmless."""
+    """The settings that may decide a result: all that are not known to be harmless."""
     kept = {key: v for key, v in settings.items() if key not in (*_HOW, *_AROUND, *_BY_CONTENT)}
     kept["eval"] = {"max_tokens": settings.get("eval", {}).get("max_tokens")}
     guard = settings.get("guard", {})  # Only one that recovers changes the training.
@@ -69,7 +69,7 @@ def _other_origin(folder: RunFolder, config: Config) -> list[str]:
 
 
 def _same_weights(folder: RunFolder, config: Config) -> bool | None:
-    """None if that cannot be told."""
+    """Whether the run began from the weights that `config` names. None if it cannot be told."""
     if recorded := folder.inputs().get("origin"):
         with contextlib.suppress(Failure):
             return fingerprint(config) == recorded

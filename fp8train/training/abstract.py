@@ -1,43 +1,43 @@
-"""The step builder for a GPU on paper, and the FLOPs by which a run's speed is judged."""
+"""The step builder for an abstract GPU, and the FLOPs by which a run's speed is judged."""
 
 from dataclasses import replace
 
 import jax
 
+from fp8train.config.mesh import MeshShape
 from fp8train.config.schema import Config
-from fp8train.kernels.attention_forms import CUDNN
+from fp8train.costs.api import roofline
+from fp8train.kernels.attention_forms import CUDNN, abstract_form
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.devices import compute_capability
 from fp8train.precision.backend import Backend
-from fp8train.roofline.api import roofline
 from fp8train.training.step import Program
 
 
 class AbstractProgram(Program):
-    """It can be traced anywhere, and not compiled."""
+    """A program that can be traced anywhere, and not compiled."""
 
     def _checked(self, backend: Backend) -> Backend:
-        """Interpreted, the kernels have the same operands and results, and need no Mosaic."""
+        """Use stand-ins. Interpreted, kernels have the same operands, and need no Mosaic."""
         wanted = any(recipe.microscaled for recipe in self.recipe.with_rules)
         microscaling = wanted and compute_capability(self.device) >= (10, 0)
         kernels = replace(backend.kernels, interpret=True)
-        return replace(backend, kernels=kernels, microscaling=microscaling)
+        forms = tuple(map(abstract_form, backend.forms))
+        return replace(backend, kernels=kernels, forms=forms, microscaling=microscaling)
 
 
 class _Textbook(Program):
     def _checked(self, backend: Backend) -> Backend:
-        return replace(backend, forms=(CUDNN,))
+        return replace(backend, forms=(abstract_form(CUDNN),))
 
 
 def model_flops(config: Config) -> int:
-    """Of one step: three times the forward pass's matmuls, with causal attention at half.
+    """A step's useful FLOPs: three times the forward matmuls, with causal attention at half.
 
     That is what the model needs in any recipe, on any mesh, so recomputation earns nothing.
     """
     plain = replace(config, precision={"recipe": "wide"}, kernels="xla", accumulate=1, batch_size=1)
-    program = _Textbook(
-        plain, AbstractLayout(config.hardware, {"data": 1, "model": 1}, config.rules)
-    )
+    program = _Textbook(plain, AbstractLayout(config.hardware, MeshShape().axes, config.rules))
 
     @program.layout.active()
     def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:

@@ -1,44 +1,32 @@
 """What a run is, in words for its first lines and in figures for its summary."""
 
 import collections
-import importlib.metadata
-import platform
 from collections.abc import Iterator
 from typing import Any
 
-from fp8train.config.schema import MLPConfig
-from fp8train.data.corpus import Corpus
-from fp8train.data.images import Images
-from fp8train.data.rows import PackedRows
+from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.matmul import PASSES
 from fp8train.precision.stacks import spans
 from fp8train.runs.checkpoint.manifest import Progress
-from fp8train.tracking.console import source_line
+from fp8train.runs.preflight import versions
 from fp8train.tracking.statistics import place_of
 from fp8train.training.step import Program
-
-_PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
 
 def parameter_count(program: Program) -> int:
     return sum(x.size for x in program.skeleton.weight_shapes.values())
 
 
-def run_facts(program: Program, data: Corpus | Images, start: Progress) -> list[tuple[str, str]]:
+def run_facts(program: Program, data: Dataset, start: Progress) -> list[tuple[str, str]]:
+    """The run's first lines, each as a name and a text."""
     config, mesh, model = program.config, program.layout.mesh, program.config.model
+    task = program.task
     assert config.steps
     virtual = program.device.platform == "cpu" and mesh.size > 1
     rows = (config.steps - start.step) * config.batch_size
     size = f"{parameter_count(program):,} parameters: {model.layers} layers of width {model.width}"
-    if isinstance(model, MLPConfig):
-        batch = f"{config.batch_size} images"
-    else:
-        size += f", vocabulary {model.vocab_size:,}"
-        imported = model.pretrained and not (config.init_from or config.branch_from)
-        size += f", from {model.pretrained}" * bool(imported)
-        tokens = start.tokens(config.seq_len) + rows * config.seq_len
-        batch = f"{config.batch_size} x {config.seq_len:,} tokens, {tokens:,} in all"
+    more, lines, batch = task.facts(data, start.tokens(config.seq_len) + rows * config.seq_len)
     devices = f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"
     if (group := current_group()).count > 1:
         hosts = len(set(group.hosts))
@@ -46,27 +34,20 @@ def run_facts(program: Program, data: Corpus | Images, start: Progress) -> list[
     return [
         ("devices", devices),
         ("mesh", f"{program.layout} (data x model)"),
-        ("model", size),
+        ("model", size + more),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
-        *(("data", source_line(source)) for source in data.describe(rows, start.rows)),
-        *(_packing(data) if isinstance(data, Corpus) and data.packed else []),
+        *(("data", task.source_line(source)) for source in data.describe(rows, start.rows)),
+        *lines,
         ("training", f"{config.steps:,} steps of {batch}"),
     ]
 
 
-def _packing(data: Corpus) -> Iterator[tuple[str, str]]:
-    packed = [p.train_rows for p in data.parts.values() if isinstance(p.train_rows, PackedRows)]
-    fill = sum(rows.fill * rows.count for rows in packed) / data.size
-    yield "packing", f"{data.size:,} rows, {fill:.1%} full; a document attends only to itself"
-    if data.template:
-        yield "chat", f"{data.template.label}; the loss is on the answers"
-
-
 def kernels(program: Program) -> str:
+    """The backend, in words."""
     backend = program.backend
     parts = [str(backend.kernels)]
-    if not program.config.classifies:
+    if program.task.attends:
         parts.append(backend.form.name if backend.form else "attention in plain JAX")
         parts += ["layers unrolled"] * backend.unroll
     if failed := backend.kernels.fallbacks:
@@ -75,7 +56,7 @@ def kernels(program: Program) -> str:
 
 
 def _precision(program: Program) -> list[str]:
-    """One line for all, and under rules one for each run of layers that agree."""
+    """The recipe in words: one line, and under rules one for each run of layers that agree."""
     every = [matmul for site in program.matmuls().values() for matmul in site]
     narrow = [matmul for matmul in every if matmul.narrow]
     line = f"{len(PASSES) * len(narrow)} of {len(PASSES) * len(every)} projection matmuls in FP8"
@@ -105,16 +86,6 @@ def _recipe_map(program: Program) -> Iterator[str]:
         parts = [f"{name} for {', '.join(some)}" for name, some in sites.items()]
         which = f"layers {span.start}-{span[-1]}" if len(span) > 1 else f"layer {span.start}"
         yield f"{which}: {'; '.join(parts if len(sites) > 1 else sites)}"
-
-
-def versions() -> dict[str, str | None]:
-    def version(package: str) -> str | None:
-        try:
-            return importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:  # a checkout that is not installed
-            return None
-
-    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
 
 
 def environment(program: Program) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from fp8train.models.packed import scored_share
-from fp8train.models.skeleton import Arrays, Skeleton, named
+from fp8train.models.skeleton import Skeleton, named
+from fp8train.models.stored import Arrays
 from fp8train.parallel.layout import constrain
 from fp8train.precision.scales import Observations, linears, value_and_grad
 from fp8train.precision.stacks import prepare_weights
@@ -15,26 +15,31 @@ Batch = Int[Array, "microbatches rows length"]
 
 
 def gradients(
-    skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, *, probing: bool
+    skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, **how: bool
 ) -> tuple[Float[Array, ""], Arrays, Observations]:
-    """The mean loss, its gradients in the weights' shards, and the summed observations."""
+    """The mean loss, its gradients in the weights' shards, and the summed observations.
+
+    `how` is the kind of pass, as `Skeleton.assemble` takes it.
+    """
     # Each target weighs the same, whichever microbatch it is in.
-    parts = len(batch) * (scored_share(batch) if skeleton.packed else 1)
+    parts = len(batch) * skeleton.model.scored_share(batch)
     ready = {}
     if len(batch) > 1:  # Each weight is quantized once a step, not once a microbatch.
-        layers = linears(skeleton.assemble(weights, scales, probing=probing))
+        layers = linears(skeleton.assemble(weights, scales, None, **how))
         with jax.named_scope("weight_casts"):
             ready = {name: prepare_weights(layer) for name, layer in layers.items()}
 
     def microbatch(rows: jax.Array) -> tuple[jax.Array, Arrays, Observations]:
-        model = skeleton.assemble(weights, scales, probing=probing)
-        for name, layer in linears(model).items():
-            layer.ready = nnx.data(ready.get(name))
+        model = skeleton.assemble(weights, scales, ready, **how)
         # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
         share = value_and_grad(lambda model: model.loss(rows, 1 / parts))
         loss, found, observations = share(model)
         grads = named(found, nnx.Param)
-        return loss, {n: constrain(grads[n], skeleton.weight_axes[n]) for n in grads}, observations
+        return (
+            loss,
+            {n: constrain(grads[n], skeleton.parameters[n].axes) for n in grads},
+            observations,
+        )
 
     if len(batch) == 1:
         return microbatch(batch[0])

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,8 @@ from fp8train.compat import cached_programs_can_use_gloo
 from fp8train.config.memory import reserve_memory
 from fp8train.config.schema import Config
 from fp8train.data.cache import default_cache_dir
-from fp8train.data.corpus import Corpus
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
-from fp8train.inference.samples import SampleLog, Sampler
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compiler import keep_compiles_in
 from fp8train.parallel.devices import global_mesh
@@ -35,23 +34,25 @@ from fp8train.training import describe
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.inputs import Inputs
 from fp8train.training.loop import Loop
-from fp8train.training.recorder import Recorder
+from fp8train.training.recorder import Recorder, totals
 from fp8train.training.start import Start, Starter
 from fp8train.training.step import Program
 
 
-def train(config: Config, *, advise: bool = True) -> Path:
+def train(
+    config: Config, sampler: Callable[[Program, TextFormat], Any], *, advise: bool = True
+) -> Path:
     """Train, or resume the run in `config.run_dir`, and return its folder.
 
     Every check comes before the first write to the folder, and the quick ones before the data.
-    `advise` says what to type next.
+    `sampler` makes the function that continues `eval.prompt`. `advise` says what to type next.
     """
     group, recipe = current_group(), build_recipe(config.precision)
     check_run_dir(config.run_dir)
     preflight.check_settings(config)
     reserve_memory()
     mesh = global_mesh(config.mesh_shape, group.hosts)
-    _keep_compiles(config)
+    _keep_compiles(config.compile_cache)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
     preflight.check_memory(config, recipe, mesh)
     links = check_links(mesh, config.timeout.step)
@@ -61,9 +62,10 @@ def train(config: Config, *, advise: bool = True) -> Path:
     config, data = inputs.resolved(inputs.last_step()), inputs.data
     preflight.check_data(data.identity())
     program = Program(config, mesh)
-    text = TextFormat.of_run(config, data) if isinstance(data, Corpus) else None
-    sampler = Sampler(program, text) if text and config.eval.prompt else None
-    program.lower_step()  # JAX keeps the trace.
+    text = program.task.text_format(data)
+    sample = sampler(program, text) if config.eval.prompt else None
+    if not (config.run_dir and Path(config.run_dir).expanduser().exists()):
+        program.lower_step()  # A step that cannot be traced leaves no folder. JAX keeps the trace.
 
     with claim(config.run_dir) as folder:
         preflight.check_shared(folder.path, config.timeout.peer)
@@ -74,14 +76,17 @@ def train(config: Config, *, advise: bool = True) -> Path:
                 return folder.path
             if starter.program is not program:
                 program = starter.program
-                sampler = Sampler(program, text) if text and sampler else None
-            progress = start.progress
+                sample = sample and sampler(program, text)
+            config, progress = program.config, start.progress
             guard.follow(program, progress.step)
-            recorder = Recorder(folder.path, program.config, progress)
-            writer = CheckpointWriter(folder.path, program, manifest_of(program.config, data))
-            with watched() as watchdog, SampleLog(folder.path, progress.step, sampler) as samples:
-                parts = (recorder, writer, guard, watchdog)
-                loop = Loop(program, start.step, data, *parts, progress, samples.add)
+            recorder = Recorder(folder.path, program, progress.step)
+            writer = CheckpointWriter(
+                folder.path, program, manifest_of(config, data), config.checkpoint
+            )
+            with watched() as watchdog:
+                loop = Loop(
+                    program, start.step, data, recorder, writer, guard, watchdog, sample, progress
+                )
                 if _supervise(loop, start, folder, advise):
                     break
         quoted = shlex.quote(str(folder.path))
@@ -92,12 +97,12 @@ def train(config: Config, *, advise: bool = True) -> Path:
         return folder.path
 
 
-def _keep_compiles(config: Config) -> None:
+def _keep_compiles(wanted: bool) -> None:
     folder = default_cache_dir() / "xla"
     over_gloo = current_group().count > 1 and jax.default_backend() == "cpu"
     if over_gloo and not cached_programs_can_use_gloo():
         jax.config.update("jax_enable_compilation_cache", False)
-    elif config.compile_cache and preflight.can_keep_compiles(folder):
+    elif wanted and preflight.can_keep_compiles(folder):
         keep_compiles_in(folder)
 
 
@@ -142,11 +147,11 @@ def _supervise(loop: Loop, start: Start, folder: RunFolder, advise: bool) -> boo
 
 
 def _summarize(loop: Loop, folder: RunFolder, status: str) -> None:
-    """No process goes on, and so ends the others, until process 0 has written it."""
-    current_group().decide(lambda: folder.write_summary(_summary(loop, status)))
+    """Write the summary. No process goes on, and so ends the others, until process 0 has."""
+    current_group().decide(lambda: folder.write_summary(_summary(loop, folder, status)))
 
 
-def _summary(loop: Loop, status: str) -> dict[str, Any]:
+def _summary(loop: Loop, folder: RunFolder, status: str) -> dict[str, Any]:
     program, progress = loop.program, loop.progress
     return {
         "format_version": FORMAT_VERSION,
@@ -155,7 +160,7 @@ def _summary(loop: Loop, status: str) -> dict[str, Any]:
         "parameters": describe.parameter_count(program),
         "tokens": progress.tokens(program.config.seq_len),
         "skipped_steps": progress.skipped,
-        **loop.recorder.totals(),
+        **totals(folder.path),
         "step_compilations": program.step_traces,
         **describe.environment(program),
     }

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from fp8train.config.schema import Config
-from fp8train.data.corpus import Corpus
-from fp8train.data.images import Images
+from fp8train.data.dataset import Dataset
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import UsageError
 from fp8train.parallel.cluster.group import current_group
@@ -30,6 +29,8 @@ from fp8train.training.step import Program
 
 
 class Start(NamedTuple):
+    """What the loop starts with."""
+
     step: jax.stages.Compiled
     state: TrainState
     progress: Progress
@@ -38,6 +39,8 @@ class Start(NamedTuple):
 
 @dataclass
 class Starter:
+    """Resumes or begins the run in `folder`, at its start and after each recovery."""
+
     folder: RunFolder
     inputs: Inputs
     text: TextFormat | None
@@ -46,7 +49,7 @@ class Starter:
     links: list[tuple[str, str]]
 
     def __call__(self) -> Start | None:
-        """None if the run has finished."""
+        """Load or make the state, and compile the step. None if the run has finished."""
         folder, data, group = self.folder, self.inputs.data, current_group()
         self._fit(self.program.config.steps)
         wanted = manifest_of(self.program.config, data)
@@ -84,7 +87,7 @@ class Starter:
         self.program = rebuilt
 
     def _last_step(self, progress: Progress) -> int:
-        """A smaller batch that fits into what a finished run left over is no longer run."""
+        """The run's last step. A finished run is not extended by a batch that fits its rest."""
         asked, earlier = self.inputs.asked, self.folder.earlier or {}
         budget = (asked.tokens, asked.epochs)
         same_budget = any(budget) and budget == (earlier.get("tokens"), earlier.get("epochs"))
@@ -109,9 +112,13 @@ class Starter:
         config, data = program.config, self.inputs.data
         if not folder.written:
             self.inputs.give_notices(config)
-        shapes = stored_shapes(program.state_shapes, program.layout)
+        lowered, shapes = program.lower_step(), stored_shapes(program)
         group.decide(lambda: self._keep_what_was_kept(progress))
-        group.decide(lambda: preflight.check_room(folder.path, config, shapes, progress.step))
+        group.decide(
+            lambda: preflight.check_room(
+                folder.path, config.checkpoint, shapes, progress.step, config.steps or 0
+            )
+        )
 
         facts = describe.run_facts(program, data, progress)
         say_facts([*facts[:2], *self.links, *facts[2:], ("run", self._whence(progress, beginning))])
@@ -119,7 +126,7 @@ class Starter:
             self._write(data, beginning)
         say("compiling...")
         with ThreadPoolExecutor(1, "compile") as thread:  # The first step waits for all three.
-            compiling = thread.submit(program.lower_step().compile)
+            compiling = thread.submit(lowered.compile)
             state = state or program.init()
             if not is_calibrated(state):
                 program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
@@ -135,7 +142,7 @@ class Starter:
                 self.folder.path, progress.step if finished else earlier.get("steps"), every
             )
 
-    def _write(self, data: Corpus | Images, beginning: Beginning | None) -> None:
+    def _write(self, data: Dataset, beginning: Beginning | None) -> None:
         config = self.program.config
         known: dict[str, Any] = {"held_out": data.held_out_identity()}
         self.folder.write_config(config)

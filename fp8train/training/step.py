@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,15 +13,15 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from fp8train.config.schema import Config, MLPConfig
+from fp8train.config.schema import Config
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.proof import proven
-from fp8train.models.mlp import MLP
-from fp8train.models.skeleton import Arrays, Skeleton, named
-from fp8train.models.transformer import Transformer
+from fp8train.models.skeleton import Skeleton, named
+from fp8train.models.stored import Arrays
 from fp8train.numerics.observation import Summary, summarize
-from fp8train.optim.optimizer import apply_gradients, direction, learning_rate
+from fp8train.optim.optimizer import apply_gradients, transformation
+from fp8train.optim.schedule import schedule_for
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import zeros
@@ -33,11 +32,12 @@ from fp8train.precision.microscaling import microscaling_compiles
 from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, update_scales
-from fp8train.runs.state import Counters, TrainState
+from fp8train.runs.state import Counters, TrainState, from_slots, slots
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
 from fp8train.tracking.statistics import health
 from fp8train.training.gradients import Batch, gradients
+from fp8train.training.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,14 @@ Window = dict[str, Summary]
 
 
 class Metrics(NamedTuple):
+    """What one step reports."""
+
     loss: jax.Array
     grad_norm: jax.Array
     lr: jax.Array
     skipped: jax.Array
     skipped_in_a_row: jax.Array
-    health: jax.Array  # this step's `training.tensors.health`, for the guard
+    health: jax.Array  # this step's `tracking.statistics.health`, for the guard
 
 
 class Program:
@@ -61,22 +63,20 @@ class Program:
     """
 
     def __init__(self, config: Config, mesh: Mesh | AbstractLayout, *, hasty: bool = False) -> None:
-        """`hasty` checks only attention's forms, for a caller that will meet any other failure."""
+        """Choose and check the backend. `hasty` checks only attention's forms."""
         self.config, self._hasty = config, hasty
         self.layout = layout = (
             mesh if isinstance(mesh, AbstractLayout) else Layout(mesh, config.rules)
         )
         layout.check_batch(config.batch_size, config.accumulate)
         self.device = mesh.device if isinstance(mesh, AbstractLayout) else mesh.devices.flat[0]
-        self.recipe = build_recipe(config.precision)
-        self.hold = self.recipe.wrap(self.recipe.hold)
-        shape = (config.accumulate, config.batch_size // config.accumulate, config.row_length)
+        self.task, self.recipe = task_of(config), build_recipe(config.precision)
+        self.optimizer = config.optimizer
+        shape = (config.accumulate, config.batch_size // config.accumulate, self.task.row_length)
         self.batch_shape = jax.ShapeDtypeStruct(
             shape, jnp.int32, sharding=layout.sharding(("batch", None), shape)
         )
-        self.backend = self._checked(
-            Backend.choose(config, self.recipe, self.device, layout.mesh.size)
-        )
+        self.backend = self._checked(self.task.backend(self.recipe, self.device, layout.mesh.size))
         self.native = self.backend.lowering is Lowering.NATIVE
         self.skeleton = self._skeleton(self.recipe, self.backend)
         self.step_traces = 0
@@ -84,7 +84,7 @@ class Program:
         self.state_shapes = self._state_shapes()
         self.shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
 
-        whole = layout.replicated
+        whole, self.jit = layout.replicated, layout.jit
         self.init = self.jit(self.new_state, out_shardings=self.shardings)
         self.calibrate = self.jit(self._calibrate, out_shardings=whole)
         self.step = self.jit(
@@ -96,10 +96,6 @@ class Program:
         self.survey = self.jit(self._observe, out_shardings=whole)
         self.diagnose = self.jit(self._diagnose, out_shardings=whole)
         self.evaluate = self.jit(self._evaluate, out_shardings=whole)
-
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit` under this program's layout and compiler options."""
-        return self.layout.jit(function, **options)
 
     def matmuls(self) -> dict[str, list[Matmul]]:
         """For each `Linear`, how each of its stacked layers multiplies."""
@@ -142,12 +138,13 @@ class Program:
         """What to log: the steps' own window, or else what a pass over `batch` observes."""
         return window if self.recipe.observes_each_step else self.survey(state, batch)
 
-    def new_state(self) -> TrainState:
-        """The state before step 1. Call it under `jit`, as `init` does, to build it in shards."""
-        model = self._new_model(self.recipe)
-        weights = named(model, nnx.Param)
+    def new_state(self, weights: Any = None) -> TrainState:
+        """The state before step 1, around `weights` or the seed's. Under `jit` it is in shards."""
+        model = self._new_model(self.recipe, self.backend)
+        weights = named(model, nnx.Param) if weights is None else as_array(weights, jnp.float32)
         counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
-        weights, moments = self.hold(weights, direction(self.config.optimizer).init(weights))
+        moments = transformation(self.optimizer).init(weights)
+        weights, moments = self.recipe.wrap(self.recipe.hold)(weights, moments)
         return TrainState(weights, moments, named(model, Scales), counters)
 
     def _checked(self, backend: Backend) -> Backend:
@@ -156,8 +153,8 @@ class Program:
         device = present[0] if present else self.device
         if any(recipe.microscaled for recipe in self.recipe.with_rules):
             backend = replace(backend, microscaling=microscaling_compiles(device))
-        if notice := backend.notice(self.config, self.recipe, device):
-            log.warning(notice, extra={"once": True})
+        if backend.notice:
+            log.warning(backend.notice, extra={"once": True})
         if not (backend.kernels.fused or backend.forms):
             return backend
 
@@ -178,59 +175,53 @@ class Program:
         kernels = proven(backend.kernels, trace, device, runs=bool(present), only=only)
         return replace(backend, kernels=kernels)
 
-    def _skeleton(self, recipe: Recipe, backend: Backend, **settings: Any) -> Skeleton:
-        create = functools.partial(self._new_model, recipe, unroll=backend.unroll)
-        return Skeleton(create, **backend.settings, **settings)
+    def _skeleton(self, recipe: Recipe, backend: Backend) -> Skeleton:
+        return Skeleton(functools.partial(self._new_model, recipe), backend)
 
-    def _new_model(self, recipe: Recipe, *, unroll: bool = False) -> nnx.Module:
-        model, key = self.config.model, jax.random.key(self.config.seed)
-        if isinstance(model, MLPConfig):
-            return MLP(model, recipe, key)
-        return Transformer(model, recipe, key, unroll=unroll, packed=bool(self.config.data.pack))
+    def _new_model(self, recipe: Recipe, backend: Backend) -> nnx.Module:
+        return self.task.model(recipe, backend, jax.random.key(self.config.seed))
 
     def _state_shapes(self) -> TrainState:
-        """A weight's moments sit under its name, and are sharded like it. The rest is small."""
+        """The state's shapes and shardings. What is shaped like a weight is sharded like it."""
 
-        def place(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            names = [entry.key for entry in path if hasattr(entry, "key")]
-            axes = self.skeleton.weight_axes.get(names[0], ()) if names and x.ndim else ()
-            return jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=self.layout.sharding(axes, x.shape)
-            )
+        def place(axes: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = self.layout.sharding(axes if x.ndim else (), x.shape)
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self.new_state))
+        state = jax.eval_shape(self.new_state)
+        held = slots(state, self.skeleton.parameters).items()
+        return from_slots(
+            state, [jax.tree.map(functools.partial(place, s.parameter.axes), x) for s, x in held]
+        )
 
     def _updated_scales(self, state: TrainState, observations: Observations) -> Arrays:
-        model = self.skeleton.assemble(
-            self.skeleton.weight_shapes, state.scales
-        )  # Needs no weight.
+        model = self.skeleton.assemble(self.skeleton.weight_shapes, state.scales)  # reads no weight
         update_scales(model, observations)
         return named(model, Scales)
 
-    def _probe(
-        self, skeleton: Skeleton, state: TrainState, batch: Batch
-    ) -> tuple[jax.Array, Observations]:
+    def _probe(self, state: TrainState, batch: Batch, **how: bool) -> tuple[Array, Observations]:
         """The batch's loss and observations, in a pass of their own: the step pays nothing."""
 
         def observe(weights: Arrays, scales: Arrays, batch: Batch) -> Any:
-            loss, _, observations = gradients(skeleton, weights, scales, batch, probing=True)
+            loss, _, observations = gradients(
+                self.skeleton, weights, scales, batch, probing=True, **how
+            )
             return loss, observations
 
         return as_array(self.recipe.wrap(observe)(state.weights, state.scales, batch))
 
     def _calibrate(self, state: TrainState, batch: Batch) -> Arrays:
         """Scales from this batch's own tensors."""
-        loss, observations = self._probe(self.skeleton, state, batch)
+        loss, observations = self._probe(state, batch)
         scales = self._updated_scales(state, observations)
         return optax.tree.where(jnp.isfinite(loss), scales, state.scales)
 
     def _observe(self, state: TrainState, batch: Batch) -> Window:
-        observations = self._probe(self.skeleton, state, batch)[1]
+        observations = self._probe(state, batch)[1]
         return {name: summarize(x) for name, x in observations.items()}
 
     def _diagnose(self, state: TrainState, batch: Batch) -> Observations:
-        skeleton = self._skeleton(self.recipe, self.backend, diagnosing=True)
-        return self._probe(skeleton, state, batch)[1]
+        return self._probe(state, batch, diagnosing=True)[1]
 
     def _update(
         self, weights: Arrays, moments: Any, scales: Arrays, batch: Batch, rate: jax.Array
@@ -239,7 +230,7 @@ class Program:
         loss, grads, observations = gradients(self.skeleton, weights, scales, batch, probing=False)
         grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))
         updated = apply_gradients(
-            self.config.optimizer, weights, moments, grads, grad_norm=grad_norm, rate=rate
+            self.optimizer, weights, moments, grads, grad_norm=grad_norm, rate=rate
         )
         seen = observations if self.recipe.observes_each_step else {}
         return self.recipe.hold(*updated), (loss, grad_norm, seen)
@@ -250,7 +241,7 @@ class Program:
         self.step_traces += 1
         config, (step, skipped, in_a_row) = self.config, state.counters
         assert config.steps
-        rate = learning_rate(config.optimizer, config.steps, step + 1)
+        rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
         held, results = self.recipe.wrap(self._update)(*state[:3], batch, rate)
         loss, grad_norm, observations = as_array(results)
         updated = (*held, self._updated_scales(state, observations))
@@ -275,7 +266,7 @@ class Program:
     ) -> dict[str, Float[Array, ""]]:
         """Each of the model's scores, summed over each row's first `lengths` targets."""
         recipe, skeleton = self.recipe, self.skeleton
-        if self.config.classifies:  # A classifier is judged in float32, whatever trained it.
+        if self.task.scored_in_float32:
             recipe, weights = Wide(dtype="float32"), as_array(weights, jnp.float32)
             skeleton = self._skeleton(recipe, self.backend)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.training.describe import parameter_count
 from fp8train.training.step import Program
 from tests.helpers import read_summary, scalars

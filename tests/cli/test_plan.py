@@ -7,7 +7,8 @@ import sys
 import pytest
 import yaml
 
-from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.config.compose import CONFIG_DIR
+from fp8train.runs.settings import load_config
 from tests.helpers import SMALL
 
 LLAMA = ["model=llama_8b", "precision=bf16", "kernels=xla", "seq_len=8192"]

@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 
 from fp8train.cli.together import together
-from fp8train.config.compose import load_config
 from fp8train.config.schema import Timeouts
 from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
@@ -18,6 +17,7 @@ from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.cluster.place import find_place
 from fp8train.parallel.signals import stop_at_once
 from fp8train.runs import preflight
+from fp8train.runs.settings import load_config
 
 
 def main(arguments):
@@ -79,4 +79,4 @@ def share(group, *folders):
 def fill(group, folder):
     shapes = {"weights": {"huge": jax.ShapeDtypeStruct((2**30, 2**30), "float32")}}
     config = load_config([]).resolved(steps=10, tokenizer_size=256)
-    group.decide(lambda: preflight.check_room(Path(folder), config, shapes))
+    group.decide(lambda: preflight.check_room(Path(folder), config.checkpoint, shapes, 0, 10))

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8train.config.compose import CONFIG_DIR, load_config
+from fp8train.config.compose import CONFIG_DIR
 from fp8train.precision.recipe import build_recipe
+from fp8train.runs.settings import load_config
 
 
 @pytest.mark.parametrize("path", sorted(CONFIG_DIR.glob("*/*.yaml")), ids=lambda path: path.stem)

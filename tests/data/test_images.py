@@ -1,12 +1,15 @@
 import gzip
+from dataclasses import replace
 
 import datasets
 import numpy as np
 import pytest
 
-from fp8train.config.schema import DataConfig, MLPConfig
+from fp8train.config.schema import MLPConfig
 from fp8train.data.images import Images
 from fp8train.errors import UsageError
+from fp8train.runs.settings import load_config
+from fp8train.training.tasks import task_of
 
 PIXELS = np.arange(6 * 4, dtype=np.uint8).reshape(6, 2, 2)
 LABELS = np.uint8([0, 1, 2, 0, 1, 2])
@@ -30,7 +33,7 @@ def folder(tmp_path):
 
 
 def test_an_epoch_takes_each_image_once_with_its_label(folder):
-    images = Images(DataConfig(str(folder)), MODEL, seed=0)
+    images = Images(str(folder), MODEL, seed=0)
     rows, position = images.batch(images.start(), 6)
     assert sorted(rows.tolist()) == ROWS
     assert not np.array_equal(rows, images.batch(position, 6)[0])
@@ -58,7 +61,7 @@ def test_a_bad_file_is_named_with_the_cause(folder, name, content, cause):
     path = folder / f"train-{name}-ubyte"
     path.unlink() if content is None else path.write_bytes(content)
     with pytest.raises(UsageError, match=cause):
-        Images(DataConfig(str(folder)), MODEL, seed=0)
+        Images(str(folder), MODEL, seed=0)
 
 
 def test_by_default_mnist_comes_from_the_hub(monkeypatch):
@@ -70,5 +73,6 @@ def test_by_default_mnist_comes_from_the_hub(monkeypatch):
         return datasets.Dataset.from_dict({"image": list(PIXELS), "label": LABELS}, features)
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert Images(DataConfig(), MODEL, seed=0).splits["train"].tolist() == ROWS
+    config = replace(load_config(["model=mlp"]), model=MODEL)
+    assert task_of(config).open(None)[0].splits["train"].tolist() == ROWS
     assert asked == [("ylecun/mnist", "train"), ("ylecun/mnist", "test")]

@@ -50,7 +50,7 @@ def model(tmp_path):
         ({"num_hidden_layers": 2**30}, "from 1 to 4,096"),
         ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight"),
         ({"num_hidden_layers": 1}, "model.layers.1."),
-        ({"intermediate_size": 64}, "(48, 32)"),
+        ({"intermediate_size": 64}, "(32, 48)"),
         ({"tie_word_embeddings": False}, "lm_head.weight"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,15 +6,14 @@ import jax
 import pytest
 
 from benchmarks.in_place import cache_faults
-from fp8train.config.compose import load_config
 from fp8train.config.model import ModelConfig
 from fp8train.inference import cache, ring
 from fp8train.inference.decoder import Weights
 from fp8train.inference.engine import Engine, Feed
-from fp8train.models import stored as portable
 from fp8train.parallel.devices import local_mesh
 from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.precision.recipes.wide import Wide
+from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.target import compile_only_mesh
 
@@ -25,16 +24,17 @@ def described(engine, axes, shape, dtype="float32"):
 
 def compiled_step(engine):
     """Of a model of one layer, from shapes alone."""
-    shapes = portable.shapes(engine.decoder.config)
-    stored = {n: described(engine, portable.AXES.get(n, ()), x) for n, x in shapes.items()}
-    own = {name: x for name, x in stored.items() if name.startswith("layers.")}
+    ends, own = (
+        {name: part.abstract("float32", engine.layout) for name, part in skeleton.parts.items()}
+        for skeleton in (engine.decoder.ends, engine.decoder.kinds[0].block)
+    )
     prepare = engine.decoder.kinds[0].prepare.lower(own, {}).compile()
     layer = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         prepare.out_info,
         prepare.output_shardings,
     )
-    weights = Weights(stored["embedding"], [layer], stored["final_norm.weight"], None)
+    weights = Weights(ends, [layer])
     return engine.generate.lower(weights, engine.state_shapes, Feed.idle(engine.slots)).compile()
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks.uncached import float32_logits
-from fp8train.config.pretrained import from_config_json
 from fp8train.inference import export
 from fp8train.inference.source import open_source
+from fp8train.models.hub_config import from_config_json
 from tests.helpers import ROOT, prose
 from tests.pretrained import ARCHITECTURES, read_tensors, write_model
 

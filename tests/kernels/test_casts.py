@@ -9,14 +9,15 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from fp8train.config.compose import load_config
 from fp8train.kernels import cast, norm, rope, swiglu
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2
 from fp8train.parallel.compiler import compiler_options
+from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.target import compile_only_mesh
 from tests import reference
@@ -201,7 +202,7 @@ def test_an_fp8_layer_on_kernels_has_no_transpose_of_its_own(cuda_extra):
     recipe = DelayedScaling()
 
     def transposes(choice):
-        matmul = Matmul(recipe, Lowering.NATIVE, probing=False, axes=axes, kernels=choice)
+        matmul = Matmul(recipe, Backend(Lowering.NATIVE, choice, probing=False), axes=axes)
 
         def passes(x, weight, state):
             y, pullback = jax.vjp(lambda x, w: matmul(x, w, state), x, weight)

@@ -7,8 +7,8 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from fp8train.config.compose import load_config
 from fp8train.kernels import flash
+from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.target import compile_only_mesh
 

@@ -2,9 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from fp8train.config.compose import load_config
-from fp8train.models.stored import from_portable, to_portable
 from fp8train.parallel.devices import local_mesh
+from fp8train.runs.settings import load_config
 from fp8train.training.describe import parameter_count
 from fp8train.training.step import Program
 from tests.helpers import small_program, train_steps
@@ -50,12 +49,13 @@ def numpy_llama(w, tokens, config):
 def test_loss_and_gradients_match_a_numpy_llama(shape):
     program = small_program("precision=fp32", *shape)
     rng = np.random.default_rng(0)
-    shapes = jax.eval_shape(to_portable, program.state_shapes.weights)
+    shapes = jax.eval_shape(program.skeleton.split, program.state_shapes.weights)
     stored = {name: 0.25 * rng.normal(size=x.shape) for name, x in shapes.items()}
     row = rng.integers(256, size=13).astype(np.int32)
 
     def loss(stored):
-        return program.skeleton.assemble(from_portable(stored), {}).scores(row[None])["loss"].sum()
+        model = program.skeleton.assemble(program.skeleton.join(stored), {})
+        return model.scores(row[None])["loss"].sum()
 
     def reference(stored):
         logits = numpy_llama(stored, row[:-1], program.config.model)

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from fp8train.config.compose import load_config
 from fp8train.errors import UsageError
 from fp8train.parallel import devices
 from fp8train.parallel.layout import Layout
+from fp8train.runs.settings import load_config
 
 
 def layout(*overrides):

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8train.config.compose import load_config
-from fp8train.roofline.account import account
-from fp8train.roofline.fusion import Fusion, Schedule
-from fp8train.roofline.graph import Node, Value
-from fp8train.roofline.placement import Transfer
+from fp8train.config.mesh import MeshShape
+from fp8train.costs.account import account
+from fp8train.costs.fusion import Fusion, Schedule
+from fp8train.costs.graph import Node, Value
+from fp8train.costs.placement import Transfer
+from fp8train.runs.settings import load_config
 from fp8train.tools.plan.memory import memory_of
 from fp8train.tools.plan.rates import LAUNCH_SECONDS, Rates
 from fp8train.tools.plan.request import read_request
@@ -63,7 +64,7 @@ def test_a_sketch_stands_in_for_a_trace_of_another_size(llama):
     space = read_request(["model=llama_8b", "batch_size=16", "seq_len=8192"], 8).space
     sketches = Sketches(space, space.candidates(8))
     for accumulate, step in ((2, exact), (4, trace(replace(config, accumulate=4)))):
-        candidate = Candidate((4, 2), "fsdp_tp", "full", accumulate)
+        candidate = Candidate(MeshShape(4, 2), "fsdp_tp", "full", accumulate)
         want, got = (timing_of(x, Rates(H100)) for x in (step, sketches(candidate)))
         assert got.seconds == pytest.approx(want.seconds, rel=0.02)
         assert got.collective_bytes == pytest.approx(want.collective_bytes, rel=0.01)

@@ -9,6 +9,7 @@ from flax import nnx
 
 import fp8train
 from fp8train.kernels.lowering import Lowering
+from fp8train.precision.backend import Backend
 from tests import reference
 from tests.helpers import ROOT
 
@@ -26,8 +27,9 @@ def three_matmuls(layer, x, g):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(32, 64, 48), (5, 37, 3)])
 def test_all_three_matmuls_take_fp8_operands(strict, lowering, rows, inputs, outputs):
     recipe = fp8train.DelayedScaling(dtype="float32")
-    layer = fp8train.Linear(inputs, outputs, recipe=recipe, rngs=nnx.Rngs(0))
-    layer.lowering = lowering
+    layer = fp8train.Linear(
+        inputs, outputs, recipe=recipe, backend=Backend(lowering), rngs=nnx.Rngs(0)
+    )
     scales = np.float32([150.0, 700.0, 3e7])  # The first clips the largest inputs.
     layer.scales["scale"][...] = jnp.asarray(scales)
     rng = np.random.default_rng(0)
@@ -47,8 +49,7 @@ def test_scales_that_bfloat16_cannot_hold_leave_no_bias(lowering):
     def bias(got, want):
         return (got * want).sum() / (want * want).sum() - 1
 
-    layer = fp8train.Linear(256, 256, rngs=nnx.Rngs(0))
-    layer.lowering = lowering
+    layer = fp8train.Linear(256, 256, backend=Backend(lowering), rngs=nnx.Rngs(0))
     scales = np.float32([64, 512, 2**24]) / np.float32(1 + 2**-8)
     layer.scales["scale"][...] = jnp.asarray(scales)
     x, g = np.random.default_rng(0).normal(size=(2, 256, 256)) * [[[1]], [[1e-4]]]

@@ -8,6 +8,7 @@ import pytest
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.models import loss
+from fp8train.precision.backend import Backend
 from fp8train.precision.recipes.wide import Wide
 from fp8train.tools.compare.suspects import remedy
 from tests import reference
@@ -22,7 +23,7 @@ def test_the_heads_loss_and_gradients(monkeypatch, kernels, fp8):
     rng = np.random.default_rng(0)
     x, kernel = np.float32(rng.normal(size=(1, 40, 24))), np.float32(rng.normal(size=(24, 70)))
     targets, weights = rng.integers(70, size=(1, 40)), np.float32(rng.random((1, 40)) / 40)
-    head = loss.Head(Wide(dtype="float32", fp8_head=fp8), Lowering.CPU, kernels)
+    head = loss.Head(Wide(dtype="float32", fp8_head=fp8), Backend(Lowering.CPU, kernels))
     total, (dx, dkernel) = jax.jit(jax.value_and_grad(head.total, (0, 1)))(
         x, kernel, targets, weights
     )

@@ -11,7 +11,8 @@ from fp8train.runs.journal import Entry, Journal
 from fp8train.tools.report import events, findings
 from fp8train.tools.report.runs import Run
 from fp8train.tracking.tensors import Tensor
-from fp8train.tracking.trackers.jsonl import MetricsFile
+from fp8train.tracking.tracker import Record, RunInfo
+from fp8train.tracking.trackers.jsonl import JsonLines
 from fp8train.tracking.trackers.tensorboard import Board
 from tests.helpers import ROOT, small_config
 
@@ -20,16 +21,15 @@ PLANTED = Tensor("mlp.down", "input", 1)
 
 
 def log(run, steps, underflow, loss=2.0):
-    metrics = MetricsFile(run / "metrics.jsonl", resume_after=steps[0] - 1)
-    board = Board(run / "tensorboard", resume_after=steps[0] - 1)
+    metrics, board = (kind(RunInfo(run, {}, steps[0] - 1)) for kind in (JsonLines, Board))
     for step in steps:
         row = {"step": step, "loss": loss + 1 / step, "val_loss": loss}
         shares = {"overflow": np.array([0, 1e-4, np.nan])}
         shares["underflow"] = np.array([0.01, underflow * (step > 5), np.nan])
-        metrics.append(row)
-        board.write(row, {"mlp.down/input": shares})
+        metrics.log(Record(step, row))
+        board.log(Record(step, row, {"mlp.down/input": shares}))
     found = {"error": np.array([0.03, 0.4]), "outrun": np.array([1, 2.0])}
-    board.write_diagnostics(steps[-1], {"mlp.down/input": found | {"exponents": np.eye(2, 48, 20)}})
+    board.log_diagnostics(steps[-1], {"mlp.down/input": found | {"exponents": np.eye(2, 48, 20)}})
     board.close()
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fp8train.config.compose import load_config
 from fp8train.config.stored import config_today, identity_today
 from fp8train.data.fork import Fork
+from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.manifest import Progress, read_manifest, read_progress
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.length import last_step
+from fp8train.runs.settings import load_config
 from tests.helpers import read_summary, snapshot
 
 
@@ -113,4 +114,5 @@ def test_a_key_that_an_earlier_release_lacked_is_no_change(cli, tiny, done):
     older = identity | {"model": {k: v for k, v in identity["model"].items() if k != "norm_eps"}}
     assert json.loads(json.dumps(identity_today(older))) == identity
     fp8 = asdict(load_config([]))["precision"]
-    assert same_recipe({"recipe": "delayed"}, fp8) and not same_recipe(fp8 | {"margin": 1}, fp8)
+    assert same_recipe({"recipe": "delayed"}, build_recipe(fp8))
+    assert not same_recipe(fp8 | {"margin": 1}, build_recipe(fp8))

@@ -4,13 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from fp8train.config.compose import load_config
 from fp8train.config.memory import memory_share, reserve_memory
 from fp8train.errors import UsageError
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint import files
-from fp8train.runs.checkpoint.items import Survey, pack, slots
+from fp8train.runs.checkpoint.items import Survey, pack, stored_slots
 from fp8train.runs.checkpoint.offload import Offload
+from fp8train.runs.settings import load_config
 from fp8train.tools.verify.footprint import load_bytes, save_bytes
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.training.step import Program
@@ -31,7 +31,7 @@ def test_each_adds_at_most_a_tenth_in_the_compile_for_h100s(cuda_extra, model, m
 
 def test_checksums_on_a_cpu_write_no_array_out():
     program = small_program("model.width=256")
-    compiled = Survey(program.layout).measure.lower(program.state_shapes).compile()
+    compiled = Survey(program.layout).measure.lower(stored_slots(program)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes(program.state_shapes) / 100
 
 
@@ -39,9 +39,10 @@ def test_arrays_that_leave_in_slabs_arrive_whole():
     """With no moments, one projection is far more than a tenth of the state."""
     program = small_program("mesh=2x2", "optimizer=sgd", "model.layers=5", "model.mlp_width=512")
     state, offload = program.init(), Offload(program)
-    cuts = [cut for slot in slots(state) for cut in offload.cuts(slot)]
+    held = stored_slots(program, state)
+    cuts = [cut for some in offload.cuts.values() for cut in some]
     assert min(cut.rows for cut in cuts if cut.part == "layers.mlp.gate") < 5
-    items, plain = offload(state), program.jit(pack)(state)
+    items, plain = offload(held), program.jit(pack)(held)
     assert {x.sharding.memory_kind for x in jax.tree.leaves(items)} == {"pinned_host"}
     jax.tree.map(np.testing.assert_array_equal, through_the_host(program, state), state)
     jax.tree.map(lambda x: x.delete(), state)  # as the next step does

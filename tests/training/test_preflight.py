@@ -17,7 +17,8 @@ from tests.helpers import small_config
     ],
 )
 def test_how_many_checkpoints_need_room(settings, held, most):
-    assert most_checkpoints(small_config(*settings.split()), held) == most
+    config = small_config(*settings.split())
+    assert most_checkpoints(config.checkpoint, config.steps, held) == most
 
 
 def test_a_slurm_job_has_one_folder_for_each_command():

@@ -3,16 +3,15 @@ import contextlib
 import numpy as np
 import pytest
 
-from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.training.recorder import Recorder
 from fp8train.training.step import Metrics
-from tests.helpers import read_metrics, scalars, small_config
+from tests.helpers import read_metrics, scalars, small_program
 
 
 def log_a_step(run, *overrides):
-    config = small_config("model.layers=1", "mesh=2x2", "model.remat=full", *overrides)
+    program = small_program("model.layers=1", "mesh=2x2", "model.remat=full", *overrides)
     metrics = Metrics(*np.zeros(len(Metrics._fields)))
-    with contextlib.closing(Recorder(run, config, Progress(0, {}))) as recorder:
+    with contextlib.closing(Recorder(run, program, 0)) as recorder:
         recorder.completed(1, metrics)
         recorder.log(metrics, {}, {}, {})
     return read_metrics(run)[0]

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
-from fp8train.runs.checkpoint.items import Survey, stored_shapes
+from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
 from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.runs.checkpoint.restore import load
+from fp8train.runs.settings import load_config
 from fp8train.training.step import Program
 from tests.helpers import ROOT, curve, read_metrics, read_summary, snapshot
 
@@ -30,8 +30,8 @@ def test_every_array_goes_into_the_state_and_keeps_its_checksum(overrides, recip
     config = load_config([*overrides, f"precision={recipe}"]).resolved(steps=8, tokenizer_size=256)
     program = Program(config, local_mesh((1, 1)))
     checkpoint = Path(f"{recipe}_stopped/checkpoints/4").absolute()
-    shapes = stored_shapes(program.state_shapes, program.layout)
-    found, _ = Survey(program.layout)(load(checkpoint, program)[0], shapes)
+    shapes = stored_shapes(program)
+    found, _ = Survey(program.layout)(stored_slots(program, load(checkpoint, program)[0]), shapes)
     assert found == read_manifest(checkpoint).arrays
 
 

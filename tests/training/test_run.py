@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import yaml
 
-from fp8train.config.compose import load_config
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.checkpoint import manifest
-from fp8train.runs.checkpoint.items import Survey, stored_shapes
+from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.folder import claim
+from fp8train.runs.settings import load_config
 from fp8train.training.step import Program
 from tests.helpers import (
     ROOT,
@@ -265,8 +265,8 @@ def test_a_run_folder_of_format_1_still_resumes(cli, tmp_path):
     program = Program(config, local_mesh((1, 1)))
     saved = manifest.read_manifest(tmp_path / "run/checkpoints/4")
     state, _ = load(tmp_path / "run/checkpoints/4", program)
-    shapes = stored_shapes(program.state_shapes, program.layout)
-    assert Survey(program.layout)(state, shapes)[0] == saved.arrays
+    shapes = stored_shapes(program)
+    assert Survey(program.layout)(stored_slots(program, state), shapes)[0] == saved.arrays
 
     # The run goes on in float32: in FP8, a last bit that differs between compilers grows fast.
     wide = [override for override in overrides if not override.startswith("precision")]

@@ -5,7 +5,8 @@ import optax
 import pytest
 
 from fp8train.config.schema import OptimizerConfig
-from fp8train.optim.optimizer import apply_gradients, direction, learning_rate
+from fp8train.optim.optimizer import apply_gradients, transformation
+from fp8train.optim.schedule import schedule_for
 from fp8train.runs.state import is_calibrated
 from tests import reference
 from tests.helpers import batch_for, small_program, started, train_steps
@@ -86,7 +87,7 @@ def test_the_update_is_optaxs_clipped_adamw():
     adamw = optax.chain(
         optax.clip_by_global_norm(2.0), optax.adamw(0.01, b2=0.95, weight_decay=0.3, mask=decayed)
     )
-    moments, their_state = direction(config).init(ours), adamw.init(theirs)
+    moments, their_state = transformation(config).init(ours), adamw.init(theirs)
     for size in (0.1, 10.0, 0.1):
         grads = {name: jnp.float32(size * rng.normal(size=w.shape)) for name, w in ours.items()}
         ours, moments = apply_gradients(
@@ -109,4 +110,4 @@ def test_the_update_is_optaxs_clipped_adamw():
 )
 def test_schedules(settings, steps, want):
     config = OptimizerConfig(lr=8.0, **settings).resolved(steps)
-    np.testing.assert_allclose(learning_rate(config, steps, jnp.arange(1, steps + 1)), want, 1e-6)
+    np.testing.assert_allclose(schedule_for(config, steps)(jnp.arange(steps)), want, 1e-6)

@@ -1,1 +1,1 @@
-"""One module per recipe. Each names its class `RECIPE`; a YAML file names the module."""
+"""One module for each recipe, named as `precision.recipe` names it."""

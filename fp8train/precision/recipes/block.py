@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8train.precision.recipe import Role
+from fp8train.precision.recipe import Role, register_recipe
 from fp8train.precision.tiled import TiledRecipe
 
 
@@ -18,4 +18,4 @@ class BlockScaling(TiledRecipe):
         return (128 if role is Role.WEIGHT else 1), 128
 
 
-RECIPE = BlockScaling
+register_recipe("block", BlockScaling)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of, measure
 from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.precision.recipe import Margin, Operand, Recipe, Role, ScaleState
+from fp8train.precision.recipe import Margin, Operand, Recipe, Role, ScaleState, register_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,4 +47,4 @@ class CurrentScaling(Recipe):
         return jnp.where(telling, scale_for(found, self.format(role).largest, self.margin), 1.0)
 
 
-RECIPE = CurrentScaling
+register_recipe("current", CurrentScaling)

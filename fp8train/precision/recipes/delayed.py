@@ -10,7 +10,15 @@ from fp8train.config.parse import Range
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import Summary, amax_of, measure, summarize
 from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.precision.recipe import FORMATS, Margin, Operand, Recipe, Role, ScaleState
+from fp8train.precision.recipe import (
+    FORMATS,
+    Margin,
+    Operand,
+    Recipe,
+    Role,
+    ScaleState,
+    register_recipe,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,4 +68,4 @@ class DelayedScaling(Recipe):
         return {"scale": jnp.where(telling, scale, state["scale"]), "history": history}
 
 
-RECIPE = DelayedScaling
+register_recipe("delayed", DelayedScaling)

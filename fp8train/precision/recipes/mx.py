@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fp8train.precision.microscaling import BLOCK
-from fp8train.precision.recipe import Role
+from fp8train.precision.recipe import Role, register_recipe
 from fp8train.precision.tiled import TiledRecipe
 
 
@@ -22,4 +22,4 @@ class MXFP8(TiledRecipe):
         return 1, BLOCK
 
 
-RECIPE = MXFP8
+register_recipe("mx", MXFP8)

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import Summary, measure
-from fp8train.precision.recipe import FORMATS, Operand, Recipe, Role, ScaleState, WideType
+from fp8train.precision.recipe import (
+    FORMATS,
+    Operand,
+    Recipe,
+    Role,
+    ScaleState,
+    WideType,
+    register_recipe,
+)
 from fp8train.scaled.array import ScaledArray
 from fp8train.scaled.exponents import Rounding
 from fp8train.scaled.ops import data_and_scale
@@ -69,7 +77,7 @@ class Scalify(Recipe):
         return lambda *args: scaled(ScaledArray(jnp.ones(()), 1.0), *args)
 
     def hold(self, weights: Any, moments: Any) -> tuple[Any, Any]:
-        """Rescaled from the data: from step to step, a static scale could only grow."""
+        """Rescale each array from its data: from step to step, a static scale could only grow."""
 
         def weight(x: jax.Array) -> jax.Array:
             return rescale_p.bind(x, norm="l2", target=0).astype(self.weights)
@@ -82,4 +90,4 @@ class Scalify(Recipe):
         return jax.tree.map(weight, weights), jax.tree.map(moment, moments)
 
 
-RECIPE = Scalify
+register_recipe("scalify", Scalify)

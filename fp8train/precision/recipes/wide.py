@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 
 from fp8train.kernels.lowering import Lowering
-from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState
+from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState, register_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,4 +22,4 @@ class Wide(Recipe):
         return Operand(x.astype(self.dtype)), None
 
 
-RECIPE = Wide
+register_recipe("wide", Wide)

@@ -3,18 +3,16 @@
 The largest come first, so each round's stored arrays lie in memory that later rounds will fill.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
 
-from fp8train.models import stored as portable
+from fp8train.models.stored import Arrays
 from fp8train.parallel.placement import shard_bytes
-from fp8train.runs.checkpoint.items import MOMENTS, Items, Slot, slots, stored_shapes
-from fp8train.runs.state import Arrays, TrainState
+from fp8train.runs.checkpoint.items import Items, stored_shapes, stored_slots
+from fp8train.runs.state import Slot, StateSpec, TrainState, from_slots, restored, slots
 from fp8train.scaled.array import as_scaled, is_scaled
-from fp8train.training.step import Program
 
 Read = Callable[[Items], Items]
 """Given the shapes of some stored arrays, those arrays in their shards."""
@@ -23,28 +21,24 @@ _FULLEST = 1.05  # what a device may hold on the way, over what it holds of the 
 
 
 class Assembly:
-    def __init__(self, program: Program) -> None:
-        self._program, self._slots = program, slots(program.state_shapes)
-        self.shapes = stored_shapes(program.state_shapes, program.layout)
-        self._parts = {
-            slot: list(jax.eval_shape(slot.stored, x)) for slot, x in self._slots.items()
-        }
+    """Joins stored arrays into the state of `spec`."""
+
+    def __init__(self, spec: StateSpec) -> None:
+        self._spec, self._slots, self.shapes = spec, stored_slots(spec), stored_shapes(spec)
 
     def __call__(self, read: Read, items: Collection[str]) -> TrainState:
         """The state that holds these of the items. What they lack is as at the start of a run."""
-        small: Items = {"scales": self.shapes["scales"]} if "scales" in items else {}
-        if "optimizer" in items:
-            small["optimizer"] = {"count": self.shapes["optimizer"]["count"]}
-        small = read(small) if small else {}
-        scales = small.get("scales", {})
-        held: dict[Slot, Any] = {}
+        scales = read({"scales": self.shapes["scales"]})["scales"] if "scales" in items else {}
+        held = {s: scales[s.name] for s in self._slots if s.item == "scales" and scales}
         for some in self.rounds(items):
             held |= jax.block_until_ready(self.joining(some)(read(self.stored(some)), scales))
-        return self._complete(held, scales, small.get("optimizer", {}).get("count"))
+        return self._complete(held)
 
     def rounds(self, items: Collection[str]) -> Iterator[list[Slot]]:
+        """The slots of these items but the scales, in groups that fit beside the state."""
+        items = set(items) - {"scales"}
         size = {slot: shard_bytes(x) for slot, x in self._slots.items() if slot.item in items}
-        room = _FULLEST * shard_bytes(self._program.state_shapes)
+        room = _FULLEST * shard_bytes(self._spec.state_shapes)
         some: list[Slot] = []
         for slot in sorted(size, key=lambda slot: -size[slot]):
             if some and size[slot] + shard_bytes(self.stored([*some, slot])) > room:
@@ -55,10 +49,10 @@ class Assembly:
         yield some
 
     def stored(self, some: list[Slot]) -> Items:
-        """The shapes of their parts."""
+        """The shapes of these slots' stored parts."""
         found: Items = {}
         for slot in some:
-            parts = {name: self.shapes[slot.item][name] for name in self._parts[slot]}
+            parts = {part.name: self.shapes[slot.item][part.name] for part in slot.parameter.parts}
             found.setdefault(slot.item, {}).update(parts)
         return found
 
@@ -69,38 +63,32 @@ class Assembly:
         def join(items: Items, scales: Arrays) -> dict[Slot, Any]:
             return {slot: self._join(slot, items[slot.item], scales) for slot in some}
 
-        return self._program.jit(join, out_shardings=shardings)
+        return self._spec.layout.jit(join, out_shardings=shardings)
 
     def _join(self, slot: Slot, stored: Arrays, scales: Arrays) -> Any:
-        like, program = self._slots[slot], self._program
-        parts = {name.removeprefix(slot.prefix): stored[name] for name in self._parts[slot]}
-        fused = portable.from_portable(parts, getattr(program.config.model, "kv_heads", None))
-        if is_scaled(like) and scales:
-            types = {"dtype": like.dtype, "scale_dtype": like.scale.dtype}
-            return as_scaled(fused[slot.name], scales[slot.scale_name], **types)
-        held = program.hold(fused, {})[0] if slot.owner == "weights" else program.hold({}, fused)[1]
-        return held[slot.name]
+        like, recipe, x = self._slots[slot], self._spec.recipe, slot.parameter.join(stored)
+        if not is_scaled(like):
+            return restored(x, like)
+        if scales:
+            return as_scaled(
+                x, scales[slot.scale_name], dtype=like.dtype, scale_dtype=like.scale.dtype
+            )
+        weight, moment = recipe.wrap(recipe.hold)({slot.name: x}, {slot.name: x})
+        return (weight if slot.item == "weights" else moment)[slot.name]
 
-    def _complete(self, held: dict[Slot, Any], scales: Arrays, count: Any) -> TrainState:
-        def of(owner: str) -> dict[str, Any]:
-            return {slot.name: x for slot, x in held.items() if slot.owner == owner}
-
-        program = self._program
-        lacking = [
-            field for field in TrainState._fields[1:] if field != "optimizer" or count is None
-        ]
-
-        @functools.partial(
-            program.jit, out_shardings={f: getattr(program.shardings, f) for f in lacking}
+    def _complete(self, held: dict[Slot, Any]) -> TrainState:
+        """Fill in what is not `held`. An optimizer's first state may depend on the weights."""
+        spec, parameters = self._spec, self._spec.skeleton.parameters
+        every = slots(spec.state_shapes, parameters)
+        lacking = jax.tree.map(
+            lambda x: x.sharding, {s: x for s, x in every.items() if s not in held}
         )
-        def fresh() -> dict[str, Any]:
-            state = program.new_state()
-            return {field: getattr(state, field) for field in lacking}
 
-        state = program.state_shapes._replace(weights=of("weights"), **fresh())
-        if count is not None:
-            moments = {moment: of(moment) for moment in MOMENTS}
-            state = state._replace(optimizer=state.optimizer._replace(count=count, **moments))
-        return state._replace(
-            scales={name: scales.get(name, x) for name, x in state.scales.items()}
-        )
+        def fresh(weights: Arrays) -> dict[Slot, Any]:
+            return {
+                s: x for s, x in slots(spec.new_state(weights), parameters).items() if s in lacking
+            }
+
+        weights = {slot.name: x for slot, x in held.items() if slot.item == "weights"}
+        held = held | spec.layout.jit(fresh, out_shardings=lacking)(weights)
+        return from_slots(spec.state_shapes, [held[slot] for slot in every])

@@ -32,10 +32,18 @@ class Progress:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The item "manifest": what the checkpoint holds, and for which run."""
+
     identity: dict[str, Any]  # the model and the data; a resume must match it
     precision: dict[str, Any]  # the recipe that the scales belong to
     arrays: dict[str, dict[str, Any]]  # each array's shape, type and checksum, by item
     format_version: int = FORMAT_VERSION
+    optimizer: str | None = None  # see `optimizer_tag`
+
+
+def optimizer_tag(name: str) -> str | None:
+    """How a manifest names an optimizer. AdamW and SGD go unnamed: their arrays tell them apart."""
+    return None if name in ("adamw", "sgd") else name
 
 
 def seal(record: Manifest | Progress) -> dict[str, Any]:

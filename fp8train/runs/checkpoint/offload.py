@@ -12,10 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
 from fp8train.parallel.placement import shard_bytes
-from fp8train.runs.checkpoint.items import Items, Slot, slots, small_items, stored_shapes
-from fp8train.runs.state import TrainState
+from fp8train.runs.checkpoint.items import Items, own_scales, stored_shapes, stored_slots
+from fp8train.runs.state import Slot, StateSpec
 from fp8train.scaled.array import is_scaled
-from fp8train.training.step import Program
 
 _HOST = "pinned_host"  # where Orbax itself stages a GPU's arrays
 _LARGEST_SLAB = 0.09  # of what a device holds of the state
@@ -24,44 +23,46 @@ _LARGEST_SLAB = 0.09  # of what a device holds of the state
 class Cut(NamedTuple):
     """Which stored array is made, and how many rows of each shard at a time."""
 
-    name: str  # of the weight as the model fuses it
+    slot: Slot
     part: str
     sharding: NamedSharding
-    rows: int
+    rows: int | None  # None makes all at once
 
 
 class Offload:
-    def __init__(self, program: Program) -> None:
-        self.shapes = stored_shapes(program.state_shapes, program.layout)
-        self.slab = program.jit(_slab, static_argnums=0)
-        self._room = _LARGEST_SLAB * shard_bytes(program.state_shapes)
-        self._cuts = {
-            slot: list(self._cut(slot, x)) for slot, x in slots(program.state_shapes).items()
-        }
+    """Copies the states of `spec` to the host."""
 
-    def cuts(self, slot: Slot) -> list[Cut]:
-        return self._cuts[slot]
+    def __init__(self, spec: StateSpec) -> None:
+        self.shapes, self.slab = stored_shapes(spec), spec.layout.jit(_slab, static_argnums=0)
+        self._room = _LARGEST_SLAB * shard_bytes(spec.state_shapes)
+        self.cuts = {slot: list(self._cut(slot)) for slot in stored_slots(spec)}
 
-    def __call__(self, state: TrainState) -> Items:
-        """Once it returns, the state may be donated."""
-        items = jax.tree.map(_copied, small_items(state))
-        for slot, x in slots(state).items():
-            for cut in self._cuts[slot]:
-                like = self.shapes[slot.item][slot.prefix + cut.part]
+    def __call__(self, held: dict[Slot, Any]) -> Items:
+        """The items of these arrays, in host memory. Once it returns, they may be donated."""
+        items: Items = {item: {} for item in self.shapes}
+        for name, scale in own_scales(held).items():
+            items["scales"][name] = _copied(scale)
+        for slot, x in held.items():
+            for cut in self.cuts[slot]:
+                like = self.shapes[slot.item][cut.part]
                 found = self._converted(cut, x, like) if converts(x, like) else _copied(x)
-                items.setdefault(slot.item, {})[slot.prefix + cut.part] = found
+                items[slot.item][cut.part] = found
         return jax.block_until_ready(items)
 
-    def _cut(self, slot: Slot, x: Any) -> Iterator[Cut]:
-        for name in jax.eval_shape(slot.stored, x):
-            like: Any = self.shapes[slot.item][name]
-            count = math.ceil(shard_bytes(like) / self._room)
-            rows = max(like.sharding.shard_shape(like.shape)[0] // count, 1)
-            yield Cut(slot.name, name.removeprefix(slot.prefix), like.sharding, rows)
+    def _cut(self, slot: Slot) -> Iterator[Cut]:
+        for part in slot.parameter.parts:
+            like: Any = self.shapes[slot.item][part.name]
+            count, local = (
+                math.ceil(shard_bytes(like) / self._room),
+                like.sharding.shard_shape(like.shape),
+            )
+            yield Cut(
+                slot, part.name, like.sharding, max(local[0] // count, 1) if count > 1 else None
+            )
 
     def _converted(self, cut: Cut, x: Any, like: Any) -> jax.Array:
         local = like.sharding.shard_shape(like.shape)
-        if cut.rows == local[0]:  # The next slab is made only once this one is gone.
+        if cut.rows is None:  # The next slab is made only once this one is gone.
             return _copied(self.slab(cut, x, 0)).block_until_ready()
         sharding = _few_replicas(like.sharding)
         shards = {device: np.empty(local, like.dtype) for device in sharding.addressable_devices}
@@ -77,7 +78,9 @@ def converts(x: Any, like: Any) -> bool:
 
 
 def _slab(cut: Cut, x: Any, start: jax.Array) -> jax.Array:
-    whole = Slot("weights", cut.name).stored(x)[cut.part]
+    whole = cut.slot.stored(x)[cut.part]
+    if cut.rows is None:
+        return jax.lax.with_sharding_constraint(whole, cut.sharding)
     shards = whole.reshape(-1, cut.sharding.shard_shape(whole.shape)[0], *whole.shape[1:])
     slab = jax.lax.collapse(jax.lax.dynamic_slice_in_dim(shards, start, cut.rows, axis=1), 0, 2)
     return jax.lax.with_sharding_constraint(slab, cut.sharding)
@@ -98,7 +101,7 @@ def _on_host(shards: dict[Any, Any], like: Any, sharding: NamedSharding) -> jax.
 
 
 def _few_replicas(sharding: Any) -> NamedSharding:
-    """In host memory, and on just enough devices to hold each shard once.
+    """`sharding` in host memory, and on just enough devices to hold each shard once.
 
     Orbax refuses an array that lies in only one of several processes, so that gets a second.
     """

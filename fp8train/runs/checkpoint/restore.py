@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from fp8train.config.stored import identity_today
 from fp8train.errors import Failure, UsageError
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.placement import put
-from fp8train.precision.recipe import build_recipe
+from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.files import check_files, load_items
 from fp8train.runs.checkpoint.items import Survey
@@ -20,19 +21,19 @@ from fp8train.runs.checkpoint.manifest import (
     Damaged,
     Manifest,
     Progress,
+    optimizer_tag,
     read_manifest,
     read_progress,
 )
 from fp8train.runs.checkpoint.store import agreed_checkpoints, set_aside
 from fp8train.runs.folder import refuse_other_run
-from fp8train.runs.state import Counters, TrainState
-from fp8train.training.step import Program
+from fp8train.runs.state import Counters, StateSpec, TrainState
 
 log = logging.getLogger(__name__)
 
 
 def resume(
-    run: Path, program: Program, wanted: Manifest, check: Callable[[Progress], None]
+    run: Path, spec: StateSpec, wanted: Manifest, check: Callable[[Progress], None]
 ) -> tuple[TrainState, Progress] | None:
     """The newest whole checkpoint of `run`, or None if it has none at all.
 
@@ -43,7 +44,7 @@ def resume(
         try:
             refuse_other_run(run, identity_today(read_manifest(path).identity), wanted.identity)
             check(read_progress(path))
-            restored = load(path, program)
+            restored = load(path, spec)
         except Damaged as error:
             damaged[path] = str(error)
             continue
@@ -61,33 +62,43 @@ def resume(
     return None
 
 
-def load(path: Path, program: Program) -> tuple[TrainState, Progress]:
-    """All of a checkpoint that suits `program`. Raises `Damaged`."""
-    manifest, progress, assembly = read_manifest(path), read_progress(path), Assembly(program)
-    items = assembly.shapes.keys() & manifest.arrays.keys()
-    # Scales suit only the recipe and the optimizer that they were made under.
-    same_items = assembly.shapes.keys() == manifest.arrays.keys()
-    if not (same_items and same_recipe(manifest.precision, program.config.precision)):
+def load(path: Path, spec: StateSpec) -> tuple[TrainState, Progress]:
+    """Load all of a checkpoint that suits `spec`. Raises `Damaged`."""
+    manifest, progress, assembly = read_manifest(path), read_progress(path), Assembly(spec)
+    stored = {
+        item: {n: tuple(x["shape"]) for n, x in some.items()}
+        for item, some in manifest.arrays.items()
+    }
+    wanted = jax.tree.map(lambda x: x.shape, assembly.shapes)
+    items = {item for item in wanted if wanted[item].items() <= stored.get(item, {}).items()}
+    # A state suits only the optimizer that made it, and scales only their own recipe.
+    if manifest.optimizer != optimizer_tag(spec.optimizer.name):
+        items.discard("optimizer")
+    if not same_recipe(manifest.precision, spec.recipe):
         items.discard("scales")
-    state = assembly(_reader(path, manifest, program), items)
+    if "optimizer" in stored and "optimizer" not in items:
+        log.warning(
+            f"the state in {path} is another optimizer's, so {spec.optimizer.name} starts anew."
+        )
+    state = assembly(_reader(path, manifest, spec), items | {"weights"})
     counts = np.array([progress.step, progress.skipped, progress.skipped_in_a_row], np.int32)
     counters = Counters(*put(list(counts), state.counters.step.sharding))
     return state._replace(counters=counters), progress
 
 
-def load_weights(path: Path, program: Program) -> TrainState:
+def load_weights(path: Path, spec: StateSpec) -> TrainState:
     """A new run's state around a checkpoint's weights. Raises `Damaged`."""
-    return Assembly(program)(_reader(path, read_manifest(path), program), ["weights"])
+    return Assembly(spec)(_reader(path, read_manifest(path), spec), ["weights"])
 
 
-def same_recipe(stored: Mapping[str, Any], section: Mapping[str, Any]) -> bool:
-    """Whether two `precision` sections mean the same, whichever defaults each spells out."""
+def same_recipe(stored: Mapping[str, Any], recipe: Recipe) -> bool:
+    """Whether a stored `precision` section means `recipe`, whichever defaults it spells out."""
     try:
-        return build_recipe(stored) == build_recipe(section)
+        return build_recipe(stored) == recipe
     except UsageError:
         return False
 
 
-def _reader(path: Path, manifest: Manifest, program: Program) -> Any:
+def _reader(path: Path, manifest: Manifest, spec: StateSpec) -> Any:
     check_files(path)
-    return functools.partial(load_items, path, manifest, Survey(program.layout))
+    return functools.partial(load_items, path, manifest, Survey(spec.layout))

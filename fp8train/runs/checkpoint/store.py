@@ -82,15 +82,18 @@ def split_step(text: str) -> tuple[Path, int | None]:
 
 def locate(key: str, text: str, listing: Listing = agreed_checkpoints) -> Path:
     """Return the checkpoint that `text`, the value of the setting `key`, names."""
-    run, step = split_step(text)
-    found = listing(run)
-    if not found:
+    return choose(*split_step(text), f"{key}={text}: ", listing)
+
+
+def choose(
+    run: Path, step: int | None, given: str = "", listing: Listing = list_checkpoints
+) -> Path:
+    """Return a run's checkpoint of `step`, or its newest. `given` starts any message."""
+    if not (found := listing(run)):
         raise UsageError(
-            f"{key}={text}: {run} is not a run folder with a checkpoint. Give RUN or RUN@STEP."
+            f"{given}{run} has no checkpoint yet, or is not a run folder. Give a run that has one."
         )
     if step is not None and step not in found:
-        raise UsageError(
-            f"{key}={text}: that run has no checkpoint of step {step}. "
-            f"Choose from: {', '.join(map(str, found))}."
-        )
+        steps = ", ".join(map(str, found))
+        raise UsageError(f"{given}{run} has no checkpoint of step {step}. Choose from: {steps}.")
     return found[max(found) if step is None else step]

@@ -11,7 +11,7 @@ from fp8train.files import flush
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint import files, store
 from fp8train.runs.checkpoint.inventory import write_inventory
-from fp8train.runs.checkpoint.items import Items, Survey
+from fp8train.runs.checkpoint.items import Items, Survey, stored_slots
 from fp8train.runs.checkpoint.manifest import (
     Damaged,
     Manifest,
@@ -21,8 +21,7 @@ from fp8train.runs.checkpoint.manifest import (
     seal,
 )
 from fp8train.runs.checkpoint.offload import Offload
-from fp8train.runs.state import TrainState
-from fp8train.training.step import Program
+from fp8train.runs.state import StateSpec, TrainState
 
 _CHANNEL = "checkpoint"
 
@@ -33,24 +32,26 @@ class CheckpointWriter:
     Each process writes its own shards, and reads them back. Process 0 names the checkpoint.
     """
 
-    def __init__(self, run: Path, program: Program, manifest: Manifest) -> None:
-        self._run, self._manifest = run, manifest
-        self._config: CheckpointConfig = program.config.checkpoint
-        self._offload, self._survey = Offload(program), Survey(program.layout)
+    def __init__(
+        self, run: Path, spec: StateSpec, manifest: Manifest, config: CheckpointConfig
+    ) -> None:
+        self._run, self._spec, self._manifest, self._config = run, spec, manifest, config
+        self._offload, self._survey = Offload(spec), Survey(spec.layout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         store.remove_leftovers(run)
 
     def save(self, state: TrainState, progress: Progress, spare: int | None = None) -> None:
-        """`spare` is a step whose checkpoint stays, however old."""
+        """Start saving `state`. `spare` is a step whose checkpoint stays, however old."""
         self.wait()
-        arrays, finite = self._survey(state, self._offload.shapes)
+        held = stored_slots(self._spec, state)
+        arrays, finite = self._survey(held, self._offload.shapes)
         if not finite:
             raise Diverged(f"the weights are not finite after step {progress.step}")
         manifest = dataclasses.replace(self._manifest, arrays=arrays)
         path = self._run / "checkpoints" / str(progress.step)
         path.parent.mkdir(exist_ok=True)
-        items = self._offload(state)
+        items = self._offload(held)
         records = {"manifest": seal(manifest), "position": seal(progress)}
         response = files.start_writing(path.with_suffix(".tmp"), items, records)
         self._pending = self._thread.submit(self._finish, response, path, items, spare)

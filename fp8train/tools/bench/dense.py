@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from flax.linen import fp8_ops
 from jax.sharding import Mesh
 
-from fp8train.config.schema import Config, Rules
-from fp8train.kernels.choice import Kernels
-from fp8train.kernels.lowering import Lowering
+from fp8train.config.mesh import Rules
+from fp8train.config.schema import Config
 from fp8train.numerics import observation
-from fp8train.parallel.compiler import compiler_options
 from fp8train.parallel.devices import has_fp8_units
 from fp8train.parallel.layout import Layout, constrain
 from fp8train.parallel.memory import peak_bytes
+from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.microscaling import microscaling_compiles
 from fp8train.precision.recipe import Role, build_recipe
@@ -29,11 +28,7 @@ _AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
 
 def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[str, Contender]:
     layout, device = Layout(mesh, _RULES), mesh.devices.flat[0]
-
-    def jit(function: Callable[..., Any]) -> Any:
-        return jax.jit(
-            layout.active()(function), compiler_options=compiler_options(device.platform)
-        )
+    jit = layout.jit
 
     def arrays(dtype: str) -> list[jax.Array]:
         """The input, the weight and the output's gradient."""
@@ -51,9 +46,11 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
     for name, config in configs.items():
         recipe = build_recipe(config.precision)
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
-        chosen = Kernels.choose(config.kernels, device) if recipe.allows_kernels else Kernels.XLA
-        matmul = Matmul(recipe, Lowering.for_device(device), False, axes=_AXES, kernels=chosen)
-        matmul = replace(matmul, microscaling=recipe.microscaled and microscaling_compiles(device))
+        microscaling = recipe.microscaled and microscaling_compiles(device)
+        backend = Backend.choose(config.kernels, recipe, device)
+        matmul = Matmul(
+            recipe, replace(backend, microscaling=microscaling, probing=False), axes=_AXES
+        )
         passes, state = _passes(matmul), recipe.init()
         if state:
             state = jit(passes)(state, *inputs)[-1]

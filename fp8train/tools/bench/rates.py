@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from fp8train.config.schema import Rules
+from fp8train.config.mesh import Rules
 from fp8train.kernels.attention_forms import CUDNN, cudnn_attention
 from fp8train.kernels.choice import Call
 from fp8train.kernels.proof import faults

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from fp8train.config.mesh import MeshShape
 from fp8train.config.schema import Config
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import Failure
@@ -69,7 +70,7 @@ def _setting(mesh: Mesh) -> dict[str, Any]:
     return {
         "device": mesh.devices.flat[0].device_kind,
         "devices": mesh.size,
-        "mesh": "x".join(map(str, mesh.axis_sizes)),
+        "mesh": str(MeshShape(**mesh.shape)),
         "jax": jax.__version__,
     }
 

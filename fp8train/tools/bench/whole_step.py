@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from fp8train.config.schema import Config, MLPConfig
+from fp8train.config.schema import Config
 from fp8train.parallel.memory import peak_bytes
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.tools.bench.timing import Contender
@@ -34,12 +34,11 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
 
 
 def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:
-    model = program.config.model
-    classes = model.classes if isinstance(model, MLPConfig) else model.vocab_size
+    classes = program.task.classes
     rng, window = np.random.default_rng(0), program.empty_window()
 
     def batch() -> jax.Array:
-        """New each time: one batch is soon learnt, and a GPU multiplies tiny gradients faster."""
+        """A new batch. An old one is soon learnt, and a GPU multiplies tiny gradients faster."""
         return program.place(rng.integers(classes or 1, size=program.batch_shape.shape, dtype="i4"))
 
     kind = str(jax.tree.map(lambda x: x.dtype, program.state_shapes[:2]))

@@ -11,8 +11,9 @@ from fp8train.config.changes import changes
 from fp8train.config.schema import Config
 from fp8train.config.stored import config_today
 from fp8train.errors import Diverged, UsageError
-from fp8train.files import write_atomically
-from fp8train.tools.report.runs import COMPARISON, read_object
+from fp8train.files import read_object, write_atomically
+from fp8train.inference.samples import Sampler
+from fp8train.tools.report.runs import COMPARISON
 from fp8train.training.run import train
 
 # Settings that may change while a comparison is under way: they leave what is judged as it is.
@@ -21,6 +22,8 @@ _FREE = ("run_dir", "mesh", "rules", "hardware", "profile", "compile_cache", "ch
 
 @dataclass(frozen=True)
 class Pair:
+    """The two results of one seed."""
+
     seed: int
     baseline: float  # the final validation loss
     recipe: float | None  # None if the run diverged
@@ -33,8 +36,9 @@ def _judged(config: dict[str, Any], baseline: Any) -> dict[str, Any]:
 
 
 class Comparison:
+    """A folder of paired runs. `baseline` is a section like `precision`."""
+
     def __init__(self, folder: Path, config: Config, baseline: dict[str, Any]) -> None:
-        """`baseline` is a section like `precision`. Refuses a folder that holds something else."""
         if config.guard.action != "off":  # The recipe is judged as it is.
             config = replace(config, guard=replace(config.guard, action="warn"))
         self.folder, self.config, self._baseline = folder, config, baseline
@@ -66,7 +70,7 @@ class Comparison:
         return self.folder / f"{arm}_seed{seed}"
 
     def pair(self, index: int) -> Pair:
-        """A seed sets the first weights and the order of the batches, so a pair shares both."""
+        """Train one pair. It shares a seed, and so the first weights and the batches."""
         config = replace(self.config, seed=self.config.seed + index)
         recipe = self._final_loss("recipe", config)  # First: a mistake in it shows at once.
         baseline = self._final_loss("baseline", replace(config, precision=self._baseline))
@@ -81,6 +85,6 @@ class Comparison:
         run = self.run_dir(arm, config.seed)
         if read_object(run / "summary.json").get("status") not in ("finished", "diverged"):
             with contextlib.redirect_stdout(sys.stderr), contextlib.suppress(Diverged):
-                train(replace(config, run_dir=str(run)), advise=False)
+                train(replace(config, run_dir=str(run)), Sampler, advise=False)
         summary = read_object(run / "summary.json")
         return summary["val_loss"] if summary["status"] == "finished" else None

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
-from fp8train.roofline.fusion import is_rename
-from fp8train.roofline.graph import Graph, Node, Value
-from fp8train.roofline.primitives import CASTS, COPY
-from fp8train.roofline.rules import work_of
+from fp8train.costs.fusion import is_rename
+from fp8train.costs.graph import Graph, Node, Value
+from fp8train.costs.primitives import CASTS, COPY
+from fp8train.costs.rules import work_of
 
 
 def as_on_gpu(graph: Graph) -> None:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from fp8train.roofline.fusion import Fusion, Schedule
-from fp8train.roofline.graph import Value
-from fp8train.roofline.liveness import Homes, homes_of, occupancy
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.primitives import SCATTERS
+from fp8train.costs.fusion import Fusion, Schedule
+from fp8train.costs.graph import Value
+from fp8train.costs.liveness import Homes, homes_of, occupancy
+from fp8train.costs.placement import Placement
+from fp8train.costs.primitives import SCATTERS
 from fp8train.tools.plan.tracing import Step
 
 

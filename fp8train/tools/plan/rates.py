@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 from fp8train.config.hardware import Hardware
-from fp8train.roofline.graph import Work
-from fp8train.roofline.placement import Transfer
+from fp8train.costs.graph import Work
+from fp8train.costs.placement import Transfer
 
 LAUNCH_SECONDS = 2e-6
 """What a kernel takes that does nothing."""

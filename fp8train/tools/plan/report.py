@@ -23,7 +23,7 @@ _MARGIN = 1.1  # for the error of a planned peak
 def plan(
     request: Request, *, price: float | None = None, compiling: bool = False
 ) -> dict[str, Any]:
-    """`price` is for one GPU and one hour. `compiling` confirms the best candidate's memory."""
+    """Rank the candidates. `price` is a GPU-hour's; `compiling` confirms the best's memory."""
     space, config = request.space, request.space.config
     card = config.hardware
     build_recipe(config.precision)
@@ -97,7 +97,7 @@ def _parts(found: Estimate) -> list[dict[str, Any]]:
 
 
 def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
-    """With the best candidate's settings. For a config with no FP8 in it, `fp8` stands in."""
+    """Compare FP8 with bf16 on the best candidate. For a wide config, `fp8` stands in."""
     space = request.space
 
     def under(name: str) -> Estimate:
@@ -125,7 +125,7 @@ def _command(request: Request, candidate: Candidate) -> str:
     settings: Sequence[str] = [
         f"mesh={chosen['mesh']}",
         f"rules={candidate.rules}",
-        *([] if request.space.config.classifies else [f"model.remat={candidate.remat}"]),
+        *([f"model.remat={candidate.remat}"] * request.space.remats),
         f"accumulate={candidate.accumulate}",
     ]
     return shlex.join(["fp8train", "train", *request.arguments, *settings])

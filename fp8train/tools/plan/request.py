@@ -1,6 +1,5 @@
 """From a command line to what `plan` may search. Needs no JAX, so a mistake is reported at once."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import Any
 import yaml
 
 from fp8train.config.changes import flatten
-from fp8train.config.compose import CONFIG_DIR, load_config
-from fp8train.config.schema import Rules
-from fp8train.data.tokenizer import load_tokenizer
+from fp8train.config.compose import CONFIG_DIR, shipped
+from fp8train.config.mesh import Rules
 from fp8train.errors import UsageError
+from fp8train.runs.settings import load_config
 from fp8train.tools.plan.space import MAX_DEVICES, Space
+from fp8train.training.inputs import without_data
 
 SEARCHED = ("mesh", "rules", "model.remat", "accumulate")
 _PREFERRED_RULES = ("fsdp_tp", "fsdp", "dp")  # Where sets coincide, the first gives the name.
@@ -22,16 +22,18 @@ _DEEPEST_INCLUDE = 16
 
 @dataclass(frozen=True)
 class Request:
+    """What `plan` was asked for."""
+
     space: Space
     devices: int
     arguments: list[str]  # for `train`, without the searched settings
-    recipes: dict[str, dict[str, Any]]  # the `precision` sections of bf16 and fp8
+    recipes: dict[str, dict[str, Any]]  # the `precision` sections that ship
 
 
 def read_request(
     overrides: Sequence[str], devices: int | None = None, config_dir: str | None = None
 ) -> Request:
-    """A setting is held if the overrides or their experiment give it, unless it is `auto`."""
+    """Read `plan`'s overrides. What they or their experiment set is held, unless it is `auto`."""
     freed = {_key(x) for x in overrides if _key(x) in SEARCHED and x.endswith("=auto")}
     overrides = [x for x in overrides if _key(x) not in freed]
     config = load_config(overrides, config_dir)
@@ -42,14 +44,14 @@ def read_request(
     held = settings.keys() - freed
 
     mesh = config.mesh_shape
-    devices = devices or math.prod(mesh or (1,))
+    devices = devices or (mesh.size if mesh else 1)
     if devices > MAX_DEVICES:
         raise UsageError(
             f"{devices:,} devices are too many to plan for. Use at most {MAX_DEVICES:,}."
         )
-    if mesh and math.prod(mesh) != devices and "mesh" in given:
+    if mesh and mesh.size != devices and "mesh" in given:
         raise UsageError(
-            f"mesh={config.mesh} has {math.prod(mesh)} devices, but devices={devices}. Drop one."
+            f"mesh={config.mesh} has {mesh.size} devices, but devices={devices}. Drop one."
         )
 
     if any(key.partition(".")[0] == "rules" for key in held):
@@ -57,12 +59,10 @@ def read_request(
     else:
         rules = _rule_sets(folders, config_dir)
 
-    # The run's length only sets constants in the schedule, so the data need not be read.
-    size = load_tokenizer(config.data.tokenizer).size
     space = Space(
-        config.resolved(steps=config.nominal_steps, tokenizer_size=size),
+        without_data(config),
         rules,
-        mesh if mesh and math.prod(mesh) == devices and "mesh" not in freed else None,
+        mesh if mesh and mesh.size == devices and "mesh" not in freed else None,
         getattr(config.model, "remat", None) if "model.remat" in held else None,
         config.accumulate if "accumulate" in held else None,
     )
@@ -70,9 +70,7 @@ def read_request(
     # Hydra takes its flags only before or after all the overrides.
     arguments = ["--config-dir", config_dir] if config_dir else []
     arguments += [x for x in overrides if _key(x) not in SEARCHED]
-    files = {name: CONFIG_DIR / f"precision/{name}.yaml" for name in ("bf16", "fp8")}
-    recipes = {name: yaml.safe_load(path.read_bytes()) for name, path in files.items()}
-    return Request(space, devices, arguments, recipes)
+    return Request(space, devices, arguments, shipped("precision"))
 
 
 def _key(override: str) -> str:

@@ -49,7 +49,7 @@ def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = Non
 def _caveats(step: Step, candidate: Candidate) -> Iterator[str]:
     if step.uncosted:
         yield f"these have no cost rule, so times are too low: {', '.join(sorted(step.uncosted))}."
-    if step.microscaled and candidate.mesh["model"] > 1:
+    if step.microscaled and candidate.shape.model > 1:
         yield (
             'XLA repeats MXFP8 matmuls along the mesh axis "model", so this run will take more '
             "time and memory than planned. Check it with --compile, or hold the mesh at "

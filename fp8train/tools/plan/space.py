@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fp8train.config.schema import Config, MLPConfig, Rules
+from fp8train.config.mesh import MeshShape, Rules
+from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 
 REMATS = ("none", "dots", "full")
@@ -15,27 +16,20 @@ MAX_DEVICES = 2**17
 
 @dataclass(frozen=True)
 class Candidate:
-    shape: tuple[int, int]
+    """One way to run a config."""
+
+    shape: MeshShape
     rules: str
     remat: str
     accumulate: int
 
     @property
-    def mesh(self) -> dict[str, int]:
-        return dict(zip(("data", "model"), self.shape, strict=True))
-
-    @property
     def devices(self) -> int:
-        return math.prod(self.shape)
+        return self.shape.size
 
     def settings(self) -> dict[str, Any]:
-        mesh = "x".join(map(str, self.shape))
-        return {
-            "mesh": mesh,
-            "rules": self.rules,
-            "remat": self.remat,
-            "accumulate": self.accumulate,
-        }
+        others = {"rules": self.rules, "remat": self.remat, "accumulate": self.accumulate}
+        return {"mesh": str(self.shape), **others}
 
 
 @dataclass(frozen=True)
@@ -44,53 +38,56 @@ class Space:
 
     config: Config
     rules: Mapping[str, Rules]  # the sets to try, by name. Of equal ones, the first is kept.
-    mesh: tuple[int, int] | None = None
+    mesh: MeshShape | None = None
     remat: str | None = None
     accumulate: int | None = None
 
+    @property
+    def remats(self) -> bool:
+        """Whether the model has the setting `remat`."""
+        return hasattr(self.config.model, "remat")
+
     def configure(self, candidate: Candidate) -> Config:
+        """The config with the candidate's settings."""
         model = self.config.model
-        if not isinstance(model, MLPConfig):
+        if self.remats:
             model = replace(model, remat=candidate.remat)  # type: ignore[arg-type]
         return replace(
             self.config,
             model=model,
-            mesh=candidate.settings()["mesh"],
+            mesh=str(candidate.shape),
             rules=self.rules[candidate.rules],
             accumulate=candidate.accumulate,
         )
 
     def splits(self, candidate: Candidate) -> dict[str, tuple[str, ...]]:
         """The mesh axes that really split each logical axis: as many as divide it."""
-        mesh, found = candidate.mesh, {}
+        rules, mesh = self.rules[candidate.rules], candidate.shape.axes
         sizes = self._axis_sizes() | {"batch": self.config.batch_size // candidate.accumulate}
-        for axis, wanted in dataclasses.asdict(self.rules[candidate.rules]).items():
-            used = tuple(name for name in wanted if mesh[name] > 1)
-            while sizes[axis] % math.prod(mesh[name] for name in used):
-                used = used[:-1]
-            found[axis] = used
-        return found
+        return {axis: rules.split(axis, size, mesh) for axis, size in sizes.items()}
 
     def parts(self, candidate: Candidate) -> dict[str, int]:
         splits = self.splits(candidate).items()
-        return {axis: math.prod(candidate.mesh[name] for name in used) for axis, used in splits}
+        return {
+            axis: math.prod(candidate.shape.axes[name] for name in used) for axis, used in splits
+        }
 
     def rows(self, candidate: Candidate) -> int:
-        """Of a microbatch, on one device."""
+        """The rows of a microbatch on one device."""
         return self.config.batch_size // candidate.accumulate // self.parts(candidate)["batch"]
 
     def candidates(self, devices: int) -> list[Candidate]:
         """Each distinct way that gives every device a share of the work, or that the user chose."""
-        runnable = [x for x in self._layouts(devices) if self._takes_the_batch(x)]
+        runnable = [x for x in self._layouts(devices) if not self._batch_fault(x)]
         layouts = [x for x in runnable if self._uses_every_device(x)]
         distinct: dict[Any, Candidate] = {}
         for layout in layouts or (runnable if self.mesh else []):
             distinct.setdefault((layout.accumulate, *self.parts(layout).values()), layout)
-        remats = ["none"] if self.config.classifies else [self.remat] if self.remat else REMATS
+        remats = ["none"] if not self.remats else [self.remat] if self.remat else REMATS
         return [replace(layout, remat=remat) for remat in remats for layout in distinct.values()]
 
     def device_counts(self) -> Iterator[int]:
-        """In rising order, those for which there is a candidate."""
+        """The counts of devices for which there is a candidate, in rising order."""
         sizes, free = self._axis_sizes(), replace(self, mesh=None)
         by_model = _divisors(math.gcd(sizes["heads"], sizes["mlp"]))
         counts = {d * m for d in _divisors(self.config.batch_size) for m in by_model}
@@ -99,19 +96,15 @@ class Space:
     def require_candidates(self, devices: int) -> list[Candidate]:
         if found := self.candidates(devices):
             return found
+        if self.mesh:
+            raise UsageError(self._batch_fault(next(self._layouts(devices))))
         batch = f"batch_size={self.config.batch_size}"
         batch += f" in accumulate={self.accumulate} microbatches" * ((self.accumulate or 1) > 1)
-        if self.mesh:
-            unit = self.mesh[0] * (self.accumulate or 1)
-            raise UsageError(
-                f'{batch} does not split over the {self.mesh[0]} devices of mesh axis "data" '
-                f"(mesh={self.mesh[0]}x{self.mesh[1]}). Use a multiple of {unit}."
-            )
         counts = list(self.device_counts())
         near = [n for n in counts if n < devices][-1:] + [n for n in counts if n > devices][:1]
         sizes = self._axis_sizes()
         split = f"the width of {sizes['mlp']}"
-        if not self.config.classifies:
+        if "heads" in self.config.model.axis_sizes:
             split = f"the {sizes['heads']} key-value heads and the MLP's width of {sizes['mlp']}"
         raise UsageError(
             f'no mesh can use devices={devices} with {batch}: "data" must divide the batch, and '
@@ -121,28 +114,24 @@ class Space:
 
     def _layouts(self, devices: int) -> Iterator[Candidate]:
         counts = [self.accumulate] if self.accumulate else _divisors(self.config.batch_size)
-        for shape in [self.mesh] if self.mesh else [(devices // m, m) for m in _divisors(devices)]:
+        for shape in (
+            [self.mesh] if self.mesh else [MeshShape(devices // m, m) for m in _divisors(devices)]
+        ):
             for rules in self.rules:
                 yield from (Candidate(shape, rules, "none", count) for count in counts)
 
-    def _takes_the_batch(self, candidate: Candidate) -> bool:
-        first = self.rules[candidate.rules].batch[:1]
-        unit = math.prod(candidate.mesh[name] for name in first) * candidate.accumulate
-        return self.config.batch_size % unit == 0
+    def _batch_fault(self, x: Candidate) -> str | None:
+        return self.rules[x.rules].batch_fault(self.config.batch_size, x.accumulate, x.shape.axes)
 
     def _uses_every_device(self, candidate: Candidate) -> bool:
         splits = self.splits(candidate)
         busy = {*splits["batch"], *(set(splits["heads"]) & set(splits["mlp"]))}
-        return all(name in busy for name, size in candidate.mesh.items() if size > 1)
+        return all(name in busy for name, size in candidate.shape.axes.items() if size > 1)
 
     def _axis_sizes(self) -> dict[str, int]:
         model = self.config.model
         sizes = {field.name: model.width for field in dataclasses.fields(Rules)}
-        if isinstance(model, MLPConfig):
-            return sizes
-        assert model.kv_heads and model.mlp_width and model.vocab_size
-        own = {"heads": model.kv_heads, "mlp": model.mlp_width, "vocab": model.vocab_size}
-        return sizes | own | {"sequence": self.config.seq_len}
+        return sizes | model.axis_sizes | {"sequence": self.config.seq_len}
 
 
 def _divisors(n: int) -> list[int]:

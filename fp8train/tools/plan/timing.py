@@ -6,12 +6,12 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fp8train.roofline.account import kernel_bytes
-from fp8train.roofline.fusion import Fusion, Schedule
-from fp8train.roofline.graph import Work
-from fp8train.roofline.liveness import is_free
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.reading import scope_of
+from fp8train.costs.account import kernel_bytes
+from fp8train.costs.fusion import Fusion, Schedule
+from fp8train.costs.graph import Work
+from fp8train.costs.liveness import is_free
+from fp8train.costs.placement import Placement
+from fp8train.costs.reading import scope_of
 from fp8train.tools.plan.rates import LAUNCH_SECONDS, Rates
 from fp8train.tools.plan.tracing import Step
 

@@ -1,4 +1,4 @@
-"""The real step, traced for a GPU on paper and cut down to one device.
+"""The real step, traced for an abstract GPU and cut down to one device.
 
 A trace takes a second or two, and a search has a hundred candidates. So candidates are first
 costed from a *sketch*: one trace for all that share a remat policy, with its arrays labelled by
@@ -12,14 +12,16 @@ from typing import Any
 
 import jax
 
-from fp8train.config.schema import Config, Rules
+from fp8train.config.mesh import MeshShape, Rules
+from fp8train.config.schema import Config
+from fp8train.costs.graph import Node, Value
+from fp8train.costs.lowering import Argument, Lowered, lower
+from fp8train.costs.placement import Placement
+from fp8train.costs.propagation import Riders
+from fp8train.costs.reading import JaxprReader, spec_of
 from fp8train.parallel.abstract import AbstractLayout
+from fp8train.precision.backend import Backend
 from fp8train.precision.recipes.scalify import Scalify
-from fp8train.roofline.graph import Node, Value
-from fp8train.roofline.lowering import Argument, Lowered, lower
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.propagation import Riders
-from fp8train.roofline.reading import JaxprReader, spec_of
 from fp8train.tools.plan.gpu import as_on_gpu
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.training.abstract import AbstractProgram
@@ -49,7 +51,7 @@ class Step:
 
 def trace(config: Config) -> Step:
     """The step that `train` would run on the config's mesh."""
-    mesh = dict(zip(("data", "model"), config.mesh_shape or (1, 1), strict=True))
+    mesh = (config.mesh_shape or MeshShape()).axes
     return _step(AbstractProgram(config, AbstractLayout(config.hardware, mesh, config.rules)))
 
 
@@ -70,21 +72,28 @@ class Sketches:
             batch = {"batch_size": microbatches * _GROUPS * self._rows, "accumulate": microbatches}
             config = replace(space.configure(candidate), **batch)  # type: ignore[arg-type]
             layout = _LogicalLayout(config, self._axes)
-            self._traced[key] = _step(AbstractProgram(config, layout), _RIDERS)
+            self._traced[key] = _step(_Sketch(config, layout), _RIDERS)
         parts: dict[str, float] = {
             **space.parts(candidate),
             "batch": _GROUPS,
             "rows": self._rows / space.rows(candidate),
             "microbatches": microbatches / candidate.accumulate,
         }
-        placement = Placement(candidate.mesh, space.splits(candidate), parts, {"batch": _GROUPS})
+        placement = Placement(
+            candidate.shape.axes, space.splits(candidate), parts, {"batch": _GROUPS}
+        )
         return replace(self._traced[key], placement=placement)
+
+
+class _Sketch(AbstractProgram):
+    """One trace that stands for any number of rows, which only a loop's trips may grow with."""
+
+    def _checked(self, backend: Backend) -> Backend:
+        return replace(super()._checked(backend), peels_head=False)
 
 
 class _LogicalLayout(AbstractLayout):
     """A mesh with an axis for each of these logical axes."""
-
-    sketches = True
 
     def __init__(self, config: Config, axes: Collection[str]) -> None:
         names = [field.name for field in dataclasses.fields(Rules) if field.name in axes]

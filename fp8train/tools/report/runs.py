@@ -1,18 +1,17 @@
 """A run folder as the report reads it, whether the run is going, stopped, diverged or done."""
 
-import contextlib
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from fp8train.config.changes import flatten
-from fp8train.errors import UsageError, first_line
+from fp8train.errors import UsageError
+from fp8train.files import read_object, read_steps
+from fp8train.runs.folder import read_config
 from fp8train.runs.journal import Entry, Journal
 from fp8train.tools.report.events import History, read_history
 
@@ -24,6 +23,8 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 @dataclass
 class Run:
+    """All that the report shows of one run."""
+
     path: Path
     config: dict[str, Any]  # under dotted keys
     summary: dict[str, Any]
@@ -35,8 +36,8 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> "Run":
-        config = _config(path)
-        rows = [r for r in _objects(path / "metrics.jsonl") if type(r.get("step")) is int]
+        config = flatten(read_config(path))
+        rows = list(read_steps(path / "metrics.jsonl"))
         return cls(
             path,
             config,
@@ -45,7 +46,7 @@ class Run:
             _curve(rows, "val_loss"),
             read_history(path / "tensorboard"),
             Journal(path).entries,
-            list(_objects(path / "samples.jsonl")),
+            list(read_steps(path / "samples.jsonl")),
         )
 
     @property
@@ -54,7 +55,7 @@ class Run:
 
 
 def find_runs(given: Sequence[str]) -> list[Path]:
-    """Each path is a run folder, or holds some, as that of a sweep or a comparison does."""
+    """The run folders at these paths. A sweep's or a comparison's folder holds several."""
     found = []
     for name in given:
         path = Path(name).expanduser().absolute()
@@ -68,36 +69,6 @@ def find_runs(given: Sequence[str]) -> list[Path]:
     if len(found) > MOST_RUNS:
         raise UsageError(f"these are {len(found)} runs. A report takes up to {MOST_RUNS}.")
     return list(dict.fromkeys(found))
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """A JSON file's object; empty if there is none."""
-    with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
-
-
-def _config(run: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load((run / "config.yaml").read_bytes())
-        if isinstance(values, dict) and {"run_dir", "rules", "precision"} <= values.keys():
-            return flatten(values)
-        cause = "its config.yaml is not a run's"
-    except FileNotFoundError:
-        cause = "it has no config.yaml"
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        cause = f"its config.yaml is unreadable: {first_line(error)}"
-    raise UsageError(f"{run} is not a run folder: {cause}. Give a folder that train has written.")
-
-
-def _objects(path: Path) -> Iterator[dict[str, Any]]:
-    """A line that is none, such as a last one that was cut short, is left out."""
-    if path.is_file():
-        for line in path.read_bytes().splitlines():
-            with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(row := json.loads(line), dict):
-                    yield row
 
 
 def _curve(rows: list[dict[str, Any]], key: str) -> Curve:

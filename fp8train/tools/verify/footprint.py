@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint.assembly import Assembly
-from fp8train.runs.checkpoint.items import Survey, slots, stored_shapes
+from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
 from fp8train.runs.checkpoint.offload import Offload, converts
 from fp8train.training.step import Program
 
@@ -39,24 +39,26 @@ def beside_the_step(program: Program) -> dict[str, int]:
     for name, (function, *arguments) in calls.items():
         peaks[name] = held + _made_by(function.lower(*arguments).compile())
     if config.eval.prompt:  # The weights in float32, and the decoder's own copy of them.
-        stored = shard_bytes(stored_shapes(state, program.layout)["weights"])
+        stored = shard_bytes(stored_shapes(program)["weights"])
         peaks["sampling"] = held + stored + stored * jnp.dtype(program.recipe.dtype).itemsize // 4
     return peaks
 
 
 def save_bytes(program: Program) -> int:
-    state, offload = program.state_shapes, Offload(program)
-    programs = {"survey": Survey(program.layout).measure.lower(state)}
-    for slot, x in slots(state).items():
-        for cut in offload.cuts(slot):
-            if converts(x, offload.shapes[slot.item][slot.prefix + cut.part]):
-                programs[f"{cut.part} {x.dtype}"] = offload.slab.lower(cut, x, 0)
+    """A device's peak memory while a checkpoint is saved."""
+    state, held, offload = program.state_shapes, stored_slots(program), Offload(program)
+    programs = {"survey": Survey(program.layout).measure.lower(held)}
+    for slot, x in held.items():
+        for cut in offload.cuts[slot]:
+            if converts(x, offload.shapes[slot.item][cut.part]):
+                programs[cut.part] = offload.slab.lower(cut, x, 0)
     return shard_bytes(state) + max(_made_by(lowered.compile()) for lowered in programs.values())
 
 
 def load_bytes(program: Program) -> int:
+    """A device's peak memory while a checkpoint is loaded."""
     assembly, survey = Assembly(program), Survey(program.layout)
-    scales, sizes = assembly.shapes.get("scales", {}), slots(program.state_shapes)
+    scales, sizes = assembly.shapes.get("scales", {}), stored_slots(program)
     held, peak = shard_bytes(scales), shard_bytes(program.state_shapes)
     for some in assembly.rounds(assembly.shapes):
         stored = assembly.stored(some)
@@ -68,6 +70,6 @@ def load_bytes(program: Program) -> int:
 
 
 def _made_by(compiled: jax.stages.Compiled) -> int:
-    """Its results and temporaries."""
+    """The bytes of a program's results and temporaries."""
     memory: Any = compiled.memory_analysis()
     return peak_bytes(compiled) - memory.argument_size_in_bytes

@@ -11,7 +11,6 @@ import jax
 
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
-from fp8train.data.tokenizer import load_tokenizer
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision import microscaling
@@ -22,6 +21,7 @@ from fp8train.tools.verify.hlo import Instruction, instructions
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.tools.verify.traffic import moved_bytes
 from fp8train.training import describe
+from fp8train.training.inputs import without_data
 from fp8train.training.step import Program
 
 T = TypeVar("T")
@@ -37,18 +37,18 @@ _KEPT_WIDE = "the recipe keeps it wide"
 
 @dataclass(frozen=True)
 class Verification:
+    """The compiled step, and what was read from it."""
+
     hlo: str
     report: dict[str, Any]
     """The JSON document. `failures` lists the matmuls that are not as the recipe promises."""
 
 
 def verify(config: Config) -> Verification:
+    """Compile every program of a run for `config.hardware`, and report on them."""
     build_recipe(config.precision)
     usable = usable_bytes(config.hardware)
-    # The run's length only sets constants in the schedule, so the data need not be read.
-    size = load_tokenizer(config.data.tokenizer).size
-    config = config.resolved(steps=config.nominal_steps, tokenizer_size=size)
-    program, (compiled, others) = _compile(config, _whole_run)
+    program, (compiled, others) = _compile(without_data(config), _whole_run)
     hlo, peaks = compiled.as_text() or "", {"step": peak_bytes(compiled)} | others
     memory = {"peak_bytes": max(peaks.values()), "step_peak_bytes": peaks["step"], "peaks": peaks}
     memory |= {"usable_bytes": usable, "fits": max(peaks.values()) <= usable}
@@ -67,8 +67,8 @@ def _whole_run(program: Program) -> tuple[jax.stages.Compiled, dict[str, int]]:
 
 
 def _compile(config: Config, compiling: Callable[[Program], T]) -> tuple[Program, T]:
-    """For the config's hardware. The kernels are compiled one by one only if the whole fails."""
-    mesh = compile_only_mesh(config.hardware, config.mesh_shape or (1, 1))
+    """Compile for the config's hardware. Kernels are tried one by one only if the whole fails."""
+    mesh = compile_only_mesh(config.hardware, config.mesh_shape)
     program = Program(config, mesh, hasty=True)
     try:
         return program, compiling(program)
@@ -115,7 +115,7 @@ def _matmuls(
         reason = "" if matmul.target in _FP8_GEMMS else _why_wide(program, matmul.scope)
         flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
     # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
-    seen = {key[:2] for key in flops} | {("dense.0", INPUT_GRAD)}  # Pixels need no gradient.
+    seen = {key[:2] for key in flops} | {(s, INPUT_GRAD) for s in program.task.first_sites}
     for key in (
         (site, phase) for site in promised for phase in PASSES if (site, phase) not in seen
     ):
@@ -178,7 +178,7 @@ def _rounds_a_scale(op: Instruction) -> bool:
 
 
 def _ends_a_statistic(op: Instruction) -> bool:
-    """XLA may split a reduction into stages, of which only the last gives a scalar."""
+    """Whether it is the last stage of a reduction for the scales: the one that gives a scalar."""
     return op.opcode == "reduce" and STATISTICS_SCOPE in op.scope and not op.results[0].shape
 
 

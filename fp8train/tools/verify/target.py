@@ -7,6 +7,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from fp8train.config.hardware import Hardware
+from fp8train.config.mesh import MeshShape
 from fp8train.errors import Failure, UsageError, first_line
 from fp8train.parallel.devices import arrange
 
@@ -14,13 +15,11 @@ GPUS_PER_HOST = 8
 MAX_DEVICES = 16_384
 
 
-def compile_only_mesh(hardware: Hardware, shape: tuple[int, int]) -> Mesh:
+def compile_only_mesh(hardware: Hardware, shape: tuple[int, ...] | None = None) -> Mesh:
     """A mesh of `hardware` GPUs, on which programs compile and nothing runs."""
-    count = shape[0] * shape[1]
-    if count > MAX_DEVICES:
-        raise UsageError(
-            f"mesh={shape[0]}x{shape[1]} has {count:,} devices. Use at most {MAX_DEVICES:,}."
-        )
+    shape = MeshShape(*shape or ())
+    if (count := shape.size) > MAX_DEVICES:
+        raise UsageError(f"mesh={shape} has {count:,} devices. Use at most {MAX_DEVICES:,}.")
     target = _target_config(hardware)
     hosts = -(-count // GPUS_PER_HOST)
     try:

@@ -1,43 +1,38 @@
-"""`metrics.jsonl`: one object for each logged step, each step once."""
+"""`metrics.jsonl` and `samples.jsonl`: one object for each logged step, each step once."""
 
 import json
 import math
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-Row = dict[str, Any]
+from fp8train.files import read_steps, write_atomically
+from fp8train.tracking.tracker import Record, RunInfo, Tracker, register_tracker
+
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
 
-class MetricsFile:
-    def __init__(self, path: Path, *, resume_after: int) -> None:
-        """Drop the rows after step `resume_after`: the run is about to log them again."""
-        self._path = path
-        path.touch()
-        end = 0
-        for row, end_of_row in self._scan():
-            if row["step"] > resume_after:
-                break
-            end = end_of_row
-        with path.open("r+b") as file:
-            file.truncate(end)
+class JsonLines(Tracker):
+    """Appends to both files, once it has dropped the steps that the run will log again."""
 
-    def append(self, row: Row) -> None:
-        """JSON has no NaN or infinity, so they are written as null."""
-        clean = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(clean) + "\n")
+    def __init__(self, run: RunInfo) -> None:
+        super().__init__(run)
+        (run.folder / METRICS).touch()
+        for path in (run.folder / name for name in (METRICS, SAMPLES)):
+            if path.exists():
+                kept = (row for row in read_steps(path) if row["step"] <= run.resume_after)
+                write_atomically(path, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def rows(self) -> Iterator[Row]:
-        return (row for row, _ in self._scan())
+    def log(self, record: Record) -> None:
+        # JSON has no NaN or infinity, so they are written as null.
+        self._append(
+            METRICS, {k: x if math.isfinite(x) else None for k, x in record.metrics.items()}
+        )
 
-    def _scan(self) -> Iterator[tuple[Row, int]]:
-        """Each whole row, with the offset of its end. A kill may have cut the last line short."""
-        with self._path.open("rb") as file:
-            while (line := file.readline()).endswith(b"\n"):
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(row, dict) and isinstance(row.get("step"), int):
-                    yield row, file.tell()
+    def log_sample(self, step: int, prompt: str, text: str) -> None:
+        self._append(SAMPLES, {"step": step, "prompt": prompt, "text": text})
+
+    def _append(self, name: str, row: dict[str, Any]) -> None:
+        with (self.run.folder / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+
+register_tracker("jsonl", JsonLines)

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import jax
 
-from fp8train.data.corpus import Corpus
-from fp8train.data.images import Images
+from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
@@ -22,9 +21,11 @@ from fp8train.training.step import Program
 
 @dataclass
 class Control:
+    """Replays a run's steps in a wide recipe."""
+
     run: Path
     program: Program  # the run's own
-    data: Corpus | Images
+    data: Dataset
 
     @property
     def dtype(self) -> str:
@@ -48,7 +49,7 @@ class Control:
         assert config.steps and config.max_skipped_steps
         watch = Watch(config.guard, [], trend, config.max_skipped_steps)
         window = wide.empty_window()
-        with contextlib.closing(batches(wide, self.data, progress)) as stream:
+        with contextlib.closing(batches(wide.batch_shape, self.data, progress)) as stream:
             wanted = itertools.islice(stream, min(end, config.steps) - start)
             for number, (batch, _) in enumerate(wanted, start + 1):
                 state, window, metrics = step(state, window, batch)

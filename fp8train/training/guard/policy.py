@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from fp8train.config.schema import Config
-from fp8train.data.corpus import Corpus
-from fp8train.data.images import Images
+from fp8train.data.dataset import Dataset
 from fp8train.errors import Diverged
 from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after
 from fp8train.runs.journal import Action, Entry, Journal
@@ -33,9 +32,9 @@ class Alarm(Exception):
 
 
 class Guard:
-    """One for a process. It decides from replicated metrics, so all processes decide alike."""
+    """Watches a run, and acts on trouble. It reads replicated metrics, so all processes agree."""
 
-    def __init__(self, run: Path, config: Config, data: Corpus | Images) -> None:
+    def __init__(self, run: Path, config: Config, data: Dataset) -> None:
         self._run, self._config, self._data = run, config, data
         self._journal = Journal(run)
         self._trends = {0: Trend()}  # at the steps that the run can go back to
@@ -69,7 +68,7 @@ class Guard:
         return self._watch.trouble(step)
 
     def see_survey(self, step: int, window: Window) -> None:
-        """For a recipe whose steps observe nothing: the statistics of a logged step."""
+        """Take in a logged step's statistics, for a recipe whose steps observe nothing."""
         if self._config.guard.action != "off":
             self._watch.see_tensors(step, jax.device_get(health(window)), step - self._surveyed)
             self._surveyed = step
@@ -115,7 +114,7 @@ class Guard:
         log.warning(f"guard: {message}")
 
     def _examine(self, trouble: Trouble, action: Action) -> Entry:
-        """A bad loss throws tensors out of range too, so then only the control can tell."""
+        """Decide whether FP8 is to blame. If the loss is bad, only the control can tell."""
         start = self._last_before(trouble.since)
         entry = Entry(trouble.step, trouble.since, action, "", True, start, trouble.suspects)
         seen, control = listed(trouble.suspects), self._control

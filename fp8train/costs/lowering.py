@@ -4,16 +4,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fp8train.roofline.fusion import Schedule, fuse
-from fp8train.roofline.graph import Graph, Spec, Value
-from fp8train.roofline.liveness import Homes
-from fp8train.roofline.pallas import kernel_work
-from fp8train.roofline.partition import partition
-from fp8train.roofline.primitives import KERNELS
-from fp8train.roofline.propagation import Propagation, Riders
-from fp8train.roofline.pruning import prune
-from fp8train.roofline.reading import JaxprReader
-from fp8train.roofline.rules import USER_RULES, work_of
+from fp8train.costs.fusion import Schedule, fuse
+from fp8train.costs.graph import Graph, Spec, Value
+from fp8train.costs.liveness import Homes
+from fp8train.costs.pallas import kernel_work
+from fp8train.costs.partition import partition
+from fp8train.costs.primitives import KERNELS
+from fp8train.costs.propagation import Propagation, Riders
+from fp8train.costs.pruning import prune
+from fp8train.costs.reading import JaxprReader
+from fp8train.costs.rules import USER_RULES, work_of
 
 
 @dataclass(frozen=True)

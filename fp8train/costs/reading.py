@@ -9,9 +9,9 @@ import jax
 from jax.extend import core
 
 from fp8train import compat
-from fp8train.roofline.graph import Graph, Node, Spec, Value
-from fp8train.roofline.primitives import CALLS, REMAT
-from fp8train.roofline.rules import USER_RULES
+from fp8train.costs.graph import Graph, Node, Spec, Value
+from fp8train.costs.primitives import CALLS, REMAT
+from fp8train.costs.rules import USER_RULES
 
 Trips = int | Mapping[str, int] | None
 

@@ -4,11 +4,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fp8train.roofline.account import node_cost
-from fp8train.roofline.fusion import is_rename
-from fp8train.roofline.graph import Graph, Node, Value
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.reading import scope_of
+from fp8train.costs.account import node_cost
+from fp8train.costs.fusion import is_rename
+from fp8train.costs.graph import Graph, Node, Value
+from fp8train.costs.placement import Placement
+from fp8train.costs.reading import scope_of
 
 _WIDEST = 72  # The notes line up, except after a longer equation.
 

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 
 import fp8train
 from fp8train import Cost, roofline, roofline_and_grad
-from fp8train.roofline.rules import USER_RULES
+from fp8train.costs.rules import USER_RULES
 
 N = 256
 DOT = 2 * N**3

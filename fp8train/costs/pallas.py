@@ -7,9 +7,9 @@ from typing import Any
 
 from jax.extend import core
 
-from fp8train.roofline.graph import Node, Work
-from fp8train.roofline.primitives import CALLS, KERNELS
-from fp8train.roofline.rules import work_of
+from fp8train.costs.graph import Node, Work
+from fp8train.costs.primitives import CALLS, KERNELS
+from fp8train.costs.rules import work_of
 
 _SCOPES = CALLS | {"run_scoped"}
 _BOOKKEEPING = ("program_id", "num_programs", "layout_cast", "multiple_of", "broadcast_to")

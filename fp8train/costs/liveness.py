@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fp8train.roofline.fusion import Fusion, Schedule
-from fp8train.roofline.graph import Value
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.primitives import COLLECTIVES
+from fp8train.costs.fusion import Fusion, Schedule
+from fp8train.costs.graph import Value
+from fp8train.costs.placement import Placement
+from fp8train.costs.primitives import COLLECTIVES
 
 Homes = Mapping[Value, Value | None]
 """The results that are written to the caller's memory.

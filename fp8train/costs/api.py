@@ -14,14 +14,14 @@ from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from fp8train.config.parse import CountOrZero, convert
-from fp8train.roofline.account import account
-from fp8train.roofline.cost import Cost
-from fp8train.roofline.listing import listing
-from fp8train.roofline.lowering import Argument, lower
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.primitives import ON_CHIP
-from fp8train.roofline.reading import JaxprReader, Trips, spec_of
-from fp8train.roofline.rules import USER_RULES
+from fp8train.costs.account import account
+from fp8train.costs.cost import Cost
+from fp8train.costs.listing import listing
+from fp8train.costs.lowering import Argument, lower
+from fp8train.costs.placement import Placement
+from fp8train.costs.primitives import ON_CHIP
+from fp8train.costs.reading import JaxprReader, Trips, spec_of
+from fp8train.costs.rules import USER_RULES
 
 _PASSES = ("forward", "backward")
 

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 
-from fp8train.roofline.cost import Cost
-from fp8train.roofline.fusion import Fusion, Schedule, traffic_of
-from fp8train.roofline.graph import Node
-from fp8train.roofline.liveness import Homes, homes_of, is_free, occupancy
-from fp8train.roofline.lowering import Lowered
-from fp8train.roofline.placement import Placement
-from fp8train.roofline.reading import scope_of
+from fp8train.costs.cost import Cost
+from fp8train.costs.fusion import Fusion, Schedule, traffic_of
+from fp8train.costs.graph import Node
+from fp8train.costs.liveness import Homes, homes_of, is_free, occupancy
+from fp8train.costs.lowering import Lowered
+from fp8train.costs.placement import Placement
+from fp8train.costs.reading import scope_of
 
 
 def account(lowered: Lowered, placement: Placement) -> Cost:

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from fp8train.roofline import primitives
-from fp8train.roofline.graph import Node, Value
-from fp8train.roofline.rules import USER_RULES
+from fp8train.costs import primitives
+from fp8train.costs.graph import Node, Value
+from fp8train.costs.rules import USER_RULES
 
 Letters = Sequence[Hashable | None]
 """An array's einsum letters, one a dimension. None marks one that a device must hold whole."""

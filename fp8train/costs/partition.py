@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from fp8train.roofline.graph import Graph, Labels, Node, Spec, Split, Value
-from fp8train.roofline.primitives import ARITHMETIC, CASTS
-from fp8train.roofline.propagation import Propagation, carries, entries
+from fp8train.costs.graph import Graph, Labels, Node, Spec, Split, Value
+from fp8train.costs.primitives import ARITHMETIC, CASTS
+from fp8train.costs.propagation import Propagation, carries, entries
 
 # A partial sum passes through these, so that a constraint after them can scatter as it sums.
 _LINEAR = ("transpose", "reshape", "squeeze", "convert_element_type", "constraint")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import jax
 
-from fp8train.roofline.graph import Labels, Node, Split, Value
-from fp8train.roofline.primitives import COLLECTIVES
+from fp8train.costs.graph import Labels, Node, Split, Value
+from fp8train.costs.primitives import COLLECTIVES
 
 
 class Transfer(NamedTuple):

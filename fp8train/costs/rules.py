@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from fp8train.roofline import primitives
-from fp8train.roofline.cost import Cost
-from fp8train.roofline.graph import Work
+from fp8train.costs import primitives
+from fp8train.costs.cost import Cost
+from fp8train.costs.graph import Work
 
 Arrays = Sequence[Any]
 """A sequence of arrays, or of anything else with a shape, a size and a type."""

@@ -7,9 +7,9 @@ moves fewer bytes. Kernels that pass over the same array then merge. Nothing fus
 import collections
 from dataclasses import dataclass, field
 
-from fp8train.roofline import primitives
-from fp8train.roofline.graph import Graph, Node, Value
-from fp8train.roofline.rules import USER_RULES
+from fp8train.costs import primitives
+from fp8train.costs.graph import Graph, Node, Value
+from fp8train.costs.rules import USER_RULES
 
 _MOST_READERS = 8  # Beyond this, an exact count changes no decision.
 

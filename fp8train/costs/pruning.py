@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress
 
-from fp8train.roofline.graph import Graph, Node, Value
+from fp8train.costs.graph import Graph, Node, Value
 
 
 def prune(graph: Graph) -> None:

@@ -10,10 +10,10 @@ import operator
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fp8train.roofline.dimensions import Einsum, einsum_of
-from fp8train.roofline.graph import Graph, Labels, Node, Spec, Split, Value
-from fp8train.roofline.placement import collective_axes
-from fp8train.roofline.primitives import CASTS, COLLECTIVES, DOTS
+from fp8train.costs.dimensions import Einsum, einsum_of
+from fp8train.costs.graph import Graph, Labels, Node, Spec, Split, Value
+from fp8train.costs.placement import collective_axes
+from fp8train.costs.primitives import CASTS, COLLECTIVES, DOTS
 
 Riders = Mapping[str, str | None]
 """Labels that mark a dimension whose size is left open, so that one trace serves many sizes.

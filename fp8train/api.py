@@ -1,0 +1,28 @@
+"""The whole Python API. `fp8train` exports each of these names."""
+
+from fp8train.costs.api import (
+    on_chip,
+    register_roofline_rule,
+    roofline,
+    roofline_and_grad,
+)
+from fp8train.costs.cost import Cost
+from fp8train.kernels.rms_norm import rms_norm
+from fp8train.precision.linear import Linear
+from fp8train.precision.recipes.block import BlockScaling
+from fp8train.precision.recipes.current import CurrentScaling
+from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.precision.recipes.mx import MXFP8
+from fp8train.precision.recipes.wide import Wide
+from fp8train.precision.scales import update_scales, value_and_grad
+from fp8train.scaled.array import ScaledArray, as_array, as_scaled
+from fp8train.scaled.ops import (
+    cast_tree,
+    data_and_scale,
+    print_stats,
+    rescale_backward,
+    rescale_forward,
+    round_backward,
+    round_forward,
+)
+from fp8train.scaled.transform import register_scalify_rule, scalify

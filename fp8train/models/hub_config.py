@@ -1,0 +1,83 @@
+"""Hugging Face's config.json to a `ModelConfig` and back, through the model's family."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from fp8train.config.model import ModelConfig
+from fp8train.config.parse import parse
+from fp8train.errors import UsageError
+from fp8train.hub import ModelFiles, read_json
+from fp8train.models.family import FAMILIES, Family, Values
+
+
+def pretrained_model(files: ModelFiles) -> ModelConfig:
+    """The model that `files` describe. One that we would only approximate is refused."""
+    path = files.find("config.json")
+    if path is None:
+        raise UsageError(
+            f"{files.name} has no config.json, so it is not a Hugging Face model. "
+            "Give a folder that `save_pretrained` wrote, or a Hub name."
+            if files.folder
+            else f"{files.name} is no folder here, and the Hub has no such model with a "
+            "config.json. Check the name."
+        )
+    values = read_json(path)
+    try:
+        return replace(from_config_json(values), pretrained=files.name)
+    except UsageError as error:
+        raise UsageError(f"the config.json of {files.name}: {error}") from None
+
+
+def from_config_json(given: Values) -> ModelConfig:
+    """The resolved model that a config.json describes."""
+    name, family = family_of(given)
+    values = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **family.defaults, **given}
+    return parse(ModelConfig, family.read(values) | {"family": name}, "model").resolved(0)
+
+
+def to_config_json(model: ModelConfig) -> dict[str, Any]:
+    """The config.json of a resolved model, in its own family or else in the first that fits."""
+    assert model.head_dim
+    if model.head_dim % 2:
+        raise UsageError(
+            f"this model's heads have {model.head_dim} features, and the RoPE of `transformers` "
+            "needs an even number. Only a model with an even model.head_dim can be exported."
+        )
+    for name in [model.family] if model.family else FAMILIES.names():
+        family = FAMILIES.find(name, "model.family")
+        values = {"architectures": [family.architecture], "model_type": family.model_type}
+        with contextlib.suppress(UsageError):  # It fits if nothing is lost there and back.
+            values |= family.write(model)
+            if _arithmetic(from_config_json(values)) == _arithmetic(model):
+                return values
+    raise UsageError(
+        f"{model.family or 'no Hugging Face architecture'} {'lacks' if model.family else 'has'} "
+        "this model's mix of sizes, biases, norms and sliding window, so it cannot be exported."
+    )
+
+
+def family_of(values: Values) -> tuple[str, Family]:
+    """The family that a config.json belongs to, with its name."""
+    kind, named = values.get("model_type"), values.get("architectures")
+    known = {name: FAMILIES.find(name, "model.family") for name in FAMILIES.names()}
+    for name, family in known.items():
+        if kind == family.model_type and (not named or named == [family.architecture]):
+            if "AutoModel" in str(values.get("auto_map")):
+                raise UsageError(
+                    "its auto_map asks for the model's own remote code, which is never run. If it "
+                    f"is a plain {family.architecture}, remove auto_map from a copy."
+                )
+            return name, family
+    shown = named[0] if isinstance(named, list) and named else "its architecture"
+    raise UsageError(
+        f"{shown} (model_type={kind}) is not implemented. Use one of "
+        f"{', '.join(family.architecture for family in known.values())}."
+    )
+
+
+def _arithmetic(model: ModelConfig) -> tuple[Any, ...]:
+    """What decides a model's logits, however it is spelt."""
+    window = model.sliding_window if any(model.slides) else None
+    spelling: Any = {"family": None, "sliding_window": window, "full_attention_layers": ()}
+    return replace(model, **spelling).identity(), model.slides

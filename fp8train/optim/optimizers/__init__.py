@@ -1,0 +1,1 @@
+"""One module for each optimizer, named as `optimizer.name` names it."""

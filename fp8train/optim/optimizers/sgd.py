@@ -1,0 +1,16 @@
+"""Plain stochastic gradient descent."""
+
+import optax
+
+from fp8train.config.schema import OptimizerConfig
+from fp8train.optim.decay import decay_mask
+from fp8train.optim.registry import register_optimizer
+
+
+def sgd(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """SGD with weight decay, and no momentum."""
+    decay = optax.add_decayed_weights(config.weight_decay, decay_mask)
+    return optax.chain(decay, optax.scale_by_learning_rate(schedule))
+
+
+register_optimizer("sgd", sgd)

@@ -1,0 +1,62 @@
+"""The tags under which a run's numbers appear in TensorBoard, and in any other tracker."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from fp8train.tracking.tensors import TensorStats
+
+
+def of_metrics(row: Mapping[str, float]) -> dict[str, float]:
+    """A row of metrics.jsonl, under tags.
+
+    >>> of_metrics({"step": 3, "loss": 2.0, "val_loss": 2.5})
+    {'train/loss': 2.0, 'eval/loss': 2.5, '_overview/loss': 2.0}
+    """
+
+    def tag(key: str) -> str:
+        return (
+            f"eval/{key[4:]}" if key.startswith("val_") else f"train/{key.removeprefix('train_')}"
+        )
+
+    return {tag(key): x for key, x in row.items() if key != "step"} | {
+        "_overview/loss": row["loss"]
+    }
+
+
+def of_tensors(tensors: TensorStats) -> dict[str, float]:
+    """The quantized tensors' statistics: each layer's, and their spread over the layers."""
+    each = {
+        layer_tag(statistic, kind, layer): value
+        for kind, stats in tensors.items()
+        for statistic, by_layer in stats.items()
+        for layer, value in enumerate(by_layer.tolist())
+        if not math.isnan(value)
+    }
+    return each | _over_layers(tensors)
+
+
+def layer_tag(statistic: str, kind: str, layer: int) -> str:
+    return f"{statistic}/{kind}/layer_{layer:02d}"
+
+
+def band(statistic: str, kind: str) -> list[str]:
+    return [f"over_layers/{statistic}/{kind}/{part}" for part in ("median", "min", "max")]
+
+
+def _over_layers(tensors: TensorStats) -> dict[str, float]:
+    """Summaries that stay readable at any depth. The underscore puts the overview at the top."""
+    scalars: dict[str, float] = {}
+    for kind, stats in tensors.items():
+        for statistic, by_layer in stats.items():
+            ordered = np.sort(by_layer[~np.isnan(by_layer)])
+            spread = ordered[[round((len(ordered) - 1) / 2), 0, -1]]
+            scalars |= zip(band(statistic, kind), spread.tolist(), strict=True)
+        for statistic in stats.keys() & {"overflow", "underflow"}:
+            worst = f"_overview/worst_{statistic}"
+            scalars[worst] = max(scalars.get(worst, 0.0), float(np.nanmax(stats[statistic])))
+            scalars[f"over_layers/{statistic}/{kind}/worst_layer"] = float(
+                np.nanargmax(stats[statistic])
+            )
+    return scalars

@@ -1,0 +1,68 @@
+"""`Tracker`: a destination for a run's numbers."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fp8train.config.registry import Registry
+from fp8train.tracking import tags, trackers
+from fp8train.tracking.tensors import TensorStats
+
+ALWAYS = ("jsonl", "tensorboard", "console")
+"""The trackers that every run has."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a tracker is told of the run that it follows."""
+
+    folder: Path
+    config: dict[str, Any]  # as in the folder's config.yaml
+    resume_after: int  # the step that it goes on from. Later steps that were logged come again.
+    unit: str = "tokens"  # what its speed is counted in
+
+
+@dataclass(frozen=True)
+class Record:
+    """One logged step."""
+
+    step: int
+    metrics: dict[str, Any]  # its row of metrics.jsonl
+    tensors: TensorStats = field(default_factory=dict)
+
+    def scalars(self) -> dict[str, float]:
+        """Every number, under TensorBoard's tags, such as "train/loss"."""
+        return tags.of_metrics(self.metrics) | tags.of_tensors(self.tensors)
+
+
+class Tracker:
+    """Receives a run's numbers. Override what you need: each method does nothing by default.
+
+    Only process 0 has trackers. They are made anew at each start, and after a recovery.
+    """
+
+    def __init__(self, run: RunInfo) -> None:
+        self.run = run
+
+    def advance(self, step: int, loss: float, seconds: float) -> None:
+        """Note that a step has ended. It is called for every step, so it must be quick."""
+
+    def log(self, record: Record) -> None:
+        """Record a logged step: one in `log.every`, and each one that is evaluated."""
+
+    def log_diagnostics(self, step: int, tensors: TensorStats) -> None:
+        """Record each quantized tensor's "error", "outrun" and "exponents"."""
+
+    def log_sample(self, step: int, prompt: str, text: str) -> None:
+        """Record what the model made of `eval.prompt`."""
+
+    def close(self) -> None:
+        """Finish writing. It is called however the loop ends."""
+
+
+TRACKERS = Registry[type[Tracker]]("tracker", trackers)
+
+
+def register_tracker(name: str, cls: type[Tracker]) -> None:
+    """Let `trackers=[NAME]` add `cls` to a run."""
+    TRACKERS.add(name, cls)
