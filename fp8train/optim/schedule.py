@@ -1,27 +1,26 @@
-"""Schedules."""
+"""The schedules of the learning rate."""
 
-from typing import Any
-
-import jax
-import jax.numpy as jnp
+import optax
 
 from fp8train.config.schema import OptimizerConfig
 
 
-def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
-    """The rate of update number `step`, counted from 1. No update has a rate of 0."""
-    assert config.warmup_steps is not None
-    warmup = config.warmup_steps
-    count = step.astype(jnp.float32)
-    rate = jnp.float32(config.lr)
-    if config.schedule != "constant":
-        assert config.decay_steps and config.min_lr is not None
-        start = warmup if config.schedule == "cosine" else max(steps - config.decay_steps, warmup)
-        done = jnp.clip((count - 1 - start) / config.decay_steps, 0, 1)
-        left = (1 + jnp.cos(jnp.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
-        rate = config.min_lr + (config.lr - config.min_lr) * left
-    return jnp.where(count <= warmup, config.lr * count / max(warmup, 1), rate)
+def schedule_for(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """The rate in a run of `steps`, by the count of steps before. No step has a rate of 0.
 
-
-def schedule_for(config: OptimizerConfig, steps: int) -> Any:
-    return lambda count: learning_rate(config, steps, count + 1)
+    >>> config = OptimizerConfig(lr=8.0, schedule="wsd", warmup_steps=2, decay_steps=2, min_lr=0)
+    >>> [float(schedule_for(config, 5)(count)) for count in range(5)]
+    [4.0, 8.0, 8.0, 8.0, 4.0]
+    """
+    lr, least, decay = config.lr, config.min_lr or 0, config.decay_steps or 1
+    warmup = config.warmup_steps or 0
+    after = {
+        "constant": optax.constant_schedule(lr),
+        "cosine": optax.cosine_decay_schedule(lr, decay, least / lr),
+        "wsd": optax.linear_schedule(lr, least, decay, max(steps - decay - warmup, 0)),
+    }[config.schedule]
+    if warmup < 2:
+        return optax.join_schedules([optax.constant_schedule(lr), after], [warmup])
+    return optax.join_schedules(
+        [optax.linear_schedule(lr / warmup, lr, warmup - 1), after], [warmup]
+    )
