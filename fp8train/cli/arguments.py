@@ -51,7 +51,9 @@ class SourceParser(Command):
             "--precision", metavar="NAME", help="as for train; by default a run's own, or else bf16"
         )
         self.add_argument(
-            "--mesh", metavar="DATAxMODEL", help='by default all devices are on "model"'
+            "--mesh",
+            metavar="DATAxMODEL",
+            help='as for train; by default all devices are on "model"',
         )
 
     def read(self, arguments: list[str]) -> argparse.Namespace:

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -188,7 +189,8 @@ def _duration(seconds: float) -> str:
 def _nothing_fits(report: dict[str, Any], request: Request) -> str:
     def settings(x: dict[str, Any]) -> str:
         remat = f" model.remat={x['remat']}" * request.space.remats
-        return f"mesh={x['mesh']} rules={x['rules']}{remat} accumulate={x['accumulate']}"
+        mesh = shlex.quote(f"mesh={x['mesh']}")
+        return f"{mesh} rules={x['rules']}{remat} accumulate={x['accumulate']}"
 
     nearest, enough = report["candidates"][0], report["fewest_devices"]
     needs = nearest.get("compiled_peak_bytes", nearest["peak_bytes"])

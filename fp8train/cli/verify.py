@@ -66,9 +66,16 @@ def _show(report: dict[str, Any]) -> None:
     )
     if report["collectives"]:
         say_table(
-            ["collective", "carries", "type", ">arrays a step", ">MiB a device"],
+            ["collective", "carries", "type", ">arrays a step", ">MiB a device", "over"],
             [
-                [c["op"], c["carries"], c["dtype"], f"{c['count']:,}", f"{c['bytes'] / 2**20:,.2f}"]
+                [
+                    c["op"],
+                    c["carries"],
+                    c["dtype"],
+                    f"{c['count']:,}",
+                    f"{c['bytes'] / 2**20:,.2f}",
+                    _over(c["bytes_over"]),
+                ]
                 for c in report["collectives"]
             ],
         )
@@ -84,6 +91,13 @@ def _show(report: dict[str, Any]) -> None:
     say(f"Traffic outside matmuls and attention: {report['traffic_bytes'] / 1e9:,.2f} GB a device")
     say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
     say(f"Peak memory a device: {_memory(report)}")
+
+
+def _over(sizes: dict[str, int]) -> str:
+    """The mesh axes that a collective spans. Where it has several sets, each with its MiB."""
+    return ", ".join(
+        f"{axes} {size / 2**20:,.0f}" if len(sizes) > 1 else axes for axes, size in sizes.items()
+    )
 
 
 def _verdict(matmul: dict[str, Any]) -> str:

@@ -3,12 +3,17 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
 
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, suggest
 
-MeshAxes = tuple[Literal["data", "model"], ...]
+AXES = ("replica", "data", "model")
+"""Neighbouring devices, whose links are the fastest, share the last."""
+
+_SIZE = "[1-9][0-9]{0,5}"
+
+MeshAxes = tuple[Literal["replica", "data", "model"], ...]
 
 
 class MeshShape(NamedTuple):
@@ -16,33 +21,53 @@ class MeshShape(NamedTuple):
 
     data: int = 1
     model: int = 1
+    replica: int = 1  # the copies of the weights, each of which is split over the other axes
 
     @classmethod
-    def parse(cls, text: str) -> "MeshShape":
-        """Read the setting `mesh`."""
-        if match := re.fullmatch(r"([1-9][0-9]{0,5})[xX]([1-9][0-9]{0,5})", text):
+    def parse(cls, given: Any) -> "MeshShape":
+        """Read the setting `mesh`: DATAxMODEL, or a mapping, which may come as text.
+
+        >>> MeshShape.parse("4x2") == MeshShape.parse("{model: 2, data: 4}")
+        True
+        >>> print(MeshShape.parse({"replica": 2, "data": 8}))
+        {replica:2,data:8,model:1}
+        """
+        text = re.sub(r"[\s'\"]", "", str(given))
+        if match := re.fullmatch(f"({_SIZE})[xX]({_SIZE})", text):
             return cls(int(match[1]), int(match[2]))
-        raise UsageError(
-            f"mesh={text} is not DATAxMODEL. Give two counts of 1 or more, such as "
-            "mesh=4x2, or mesh=8x1 for no tensor parallelism."
-        )
+        pairs = [pair.partition(":")[::2] for pair in text[1:-1].split(",")]
+        if not re.fullmatch(r"\{.*\}", text) or not all(re.fullmatch(_SIZE, n) for _, n in pairs):
+            raise UsageError(
+                f"mesh={given} is not DATAxMODEL. Give two counts of 1 or more, such as mesh=4x2, "
+                "or name the axes, as in 'mesh={replica:2,data:8}'."
+            )
+        for name, _ in pairs:
+            if name not in AXES:
+                raise UsageError(
+                    f'mesh={text} has the unknown axis "{name}". {suggest(name, AXES)}'
+                )
+        if len(dict(pairs)) < len(pairs):
+            raise UsageError(f"mesh={text} names an axis twice. Give each one once.")
+        return cls(**{name: int(size) for name, size in pairs})
 
     @property
     def axes(self) -> dict[str, int]:
-        """The sizes by name. Neighbouring devices, whose links are fastest, share the last axis."""
-        return self._asdict()
+        """The sizes by name, in the order of `AXES`."""
+        return {name: getattr(self, name) for name in AXES}
 
     @property
     def size(self) -> int:
         return math.prod(self)
 
     def __str__(self) -> str:
-        return f"{self.data}x{self.model}"
+        if self.replica == 1:
+            return f"{self.data}x{self.model}"
+        return "{" + ",".join(f"{name}:{size}" for name, size in self.axes.items()) + "}"
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The mesh axes over which each logical axis is split."""
+    """The mesh axes over which each logical axis is split. "replica" always splits the batch."""
 
     batch: MeshAxes = ()
     sequence: MeshAxes = ()  # of the residual stream
@@ -52,22 +77,34 @@ class Rules:
     mlp: MeshAxes = ()
     vocab: MeshAxes = ()
 
+    def __post_init__(self) -> None:
+        for axis, used in asdict(self).items():
+            if "replica" in used and axis != "batch":
+                raise UsageError(
+                    f'rules.{axis} uses the mesh axis "replica", which splits only the batch. '
+                    'Use "data" or "model".'
+                )
+
     def split(self, axis: str, size: int, mesh: Mapping[str, int]) -> tuple[str, ...]:
         """The mesh axes that really split a logical axis: as many of its own as divide `size`."""
-        used = tuple(name for name in getattr(self, axis) if mesh[name] > 1)
+        own = dict.fromkeys(("replica",) * (axis == "batch") + getattr(self, axis))
+        used = tuple(name for name in own if mesh.get(name, 1) > 1)
         while size % math.prod(mesh[name] for name in used):
             used = used[:-1]
         return used
 
     def batch_fault(self, batch_size: int, accumulate: int, mesh: Mapping[str, int]) -> str | None:
-        """Why a microbatch does not split over the first of its mesh axes, if it does not."""
-        devices = math.prod(mesh[name] for name in self.batch[:1])
+        """Why a microbatch does not split over the replicas and its first axis, if it does not."""
+        needed = ["replica", *[name for name in self.batch if name != "replica"][:1]]
+        sizes = {f'"{name}"': mesh[name] for name in needed if mesh.get(name, 1) > 1}
+        devices = math.prod(sizes.values())
         if batch_size % (unit := devices * accumulate) == 0:
             return None
         below = batch_size // unit * unit
         split = f" in accumulate={accumulate} microbatches" * (accumulate > 1)
+        named = f"{'axes' if len(sizes) > 1 else 'axis'} {' and '.join(sizes)}"
         return (
             f"batch_size={batch_size}{split} does not split over the {devices} devices of mesh "
-            f'axis "{"".join(self.batch[:1])}" (mesh={MeshShape(**mesh)}). '
+            f"{named} (mesh={MeshShape(**mesh)}). "
             f"Use {f'{below} or ' if below else ''}{below + unit}."
         )

@@ -8,7 +8,7 @@ from fp8train.errors import UsageError
 
 # Keys whose values are the user's own text. Hydra rejects `=`, `,`, `(` and accents unless quoted.
 _TEXT_KEY = re.compile(
-    r"\+{0,2}(run_dir|init_from|branch_from|mesh|model\.pretrained|eval\.prompt|"
+    r"\+{0,2}(run_dir|init_from|branch_from|mesh|model\.(pretrained|revision)|eval\.prompt|"
     r"hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
     r"(path|val_path|text_field|subset|split|revision|tokenizer|chat_template|cache_dir))"
 )
@@ -39,7 +39,7 @@ def _rewrite(argument: str, sweep: bool) -> str:
         return argument
     if _TEXT_KEY.fullmatch(key) and not _is_quoted(value):
         several = sweep and not Path(value).expanduser().exists()
-        value = ",".join(map(_quote, value.split(",") if several else [value]))
+        value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
     if key.startswith("data.sources") or key in _OF_ANY_RECIPE:  # No YAML has these keys.
         key = f"++{key}"
     return f"{key}={value}"

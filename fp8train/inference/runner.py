@@ -41,8 +41,8 @@ class Runner:
         return self.source.load(self.layout, self._scaled)
 
     def rows(self, wanted: int) -> int:
-        """The next count that splits over "data"."""
-        return wanted + -wanted % self.layout.mesh.shape["data"]
+        """The next count of rows that splits over the mesh."""
+        return wanted + -wanted % (self.layout.mesh.size // self.layout.mesh.shape["model"])
 
     def engine(
         self, slots: int, longest: int, cache: str | None, **options: Any

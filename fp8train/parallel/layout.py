@@ -62,7 +62,7 @@ class Layout:
     def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
         """The mesh axes that split `axis`. One that does not divide `size` gets a notice."""
         wanted, used = (self.rules.split(axis, n, self.mesh.shape) for n in (0, size))
-        if used != wanted and (axis, size) not in self._noticed:
+        if used != wanted and getattr(self.rules, axis) and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
             log.warning(
                 f'the "{axis}" axis, of size {size}, does not split evenly on mesh={self}, '

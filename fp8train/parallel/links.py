@@ -23,7 +23,7 @@ _TIMINGS = 3
 
 
 def check_links(mesh: Mesh, seconds: float) -> list[tuple[str, str]]:
-    """A line for the console. One process's virtual devices have no links to check."""
+    """Check and time each axis, and return a line for the console. Virtual devices get none."""
     group, platform = current_group(), mesh.devices.flat[0].platform
     if mesh.size == 1 or (group.count == 1 and platform == "cpu"):
         return []
@@ -84,7 +84,7 @@ def _check_sums(mesh: Mesh) -> None:
     """Sum known numbers along each axis of the mesh, as the step will."""
     numbers = np.arange(1, mesh.size + 1, dtype=np.int32).reshape(mesh.axis_sizes)
     spread, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (mesh.axis_names, ()))
-    summing = jax.jit(lambda x: (x.sum(0), x.sum(1)), out_shardings=whole)
+    summing = jax.jit(lambda x: [x.sum(axis) for axis in range(x.ndim)], out_shardings=whole)
     sums = jax.device_get(summing(put(numbers, spread)))
     if not all(np.array_equal(found, numbers.sum(axis)) for axis, found in enumerate(sums)):
         group = current_group()

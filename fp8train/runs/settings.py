@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from fp8train.config.compose import compose, explain_hydra_errors, shipped
+from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import parse
 from fp8train.config.schema import Config
@@ -26,6 +27,8 @@ def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
     """Validate what Hydra composed. No `DictConfig` travels further."""
     with explain_hydra_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    if isinstance(values.get("mesh"), dict):
+        values["mesh"] = str(MeshShape.parse(values["mesh"]))
     data, model = values.get("data"), values.get("model")
     pretrained = model.get("pretrained") if isinstance(model, dict) else None
     if isinstance(data, dict) and data.get("tokenizer") is None:

@@ -17,6 +17,14 @@ from fp8train.training.step import Program
 class AbstractProgram(Program):
     """A program that can be traced anywhere, and not compiled."""
 
+    @classmethod
+    def on_one_device(cls, config: Config) -> "AbstractProgram":
+        """The config's model on one row, in bf16 and with no kernels of ours."""
+        plain = replace(
+            config, precision={"recipe": "wide"}, kernels="xla", accumulate=1, batch_size=1
+        )
+        return cls(plain, AbstractLayout(config.hardware, MeshShape().axes, config.rules))
+
     def _checked(self, backend: Backend) -> Backend:
         """Use stand-ins. Interpreted, kernels have the same operands, and need no Mosaic."""
         wanted = any(recipe.microscaled for recipe in self.recipe.with_rules)
@@ -26,7 +34,7 @@ class AbstractProgram(Program):
         return replace(backend, kernels=kernels, forms=forms, microscaling=microscaling)
 
 
-class _Textbook(Program):
+class _Textbook(AbstractProgram):
     def _checked(self, backend: Backend) -> Backend:
         return replace(backend, forms=(abstract_form(CUDNN),))
 
@@ -36,8 +44,7 @@ def model_flops(config: Config) -> int:
 
     That is what the model needs in any recipe, on any mesh, so recomputation earns nothing.
     """
-    plain = replace(config, precision={"recipe": "wide"}, kernels="xla", accumulate=1, batch_size=1)
-    program = _Textbook(plain, AbstractLayout(config.hardware, MeshShape().axes, config.rules))
+    program = _Textbook.on_one_device(config)
 
     @program.layout.active()
     def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ def run_facts(program: Program, data: Dataset, start: Progress) -> list[tuple[st
         devices += f", in {group.count} processes on {hosts} host{'s' * (hosts > 1)}"
     return [
         ("devices", devices),
-        ("mesh", f"{program.layout} (data x model)"),
+        ("mesh", str(program.layout) + " (data x model)" * (mesh.shape["replica"] == 1)),
         ("model", size + more),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),

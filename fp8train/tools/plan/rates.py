@@ -1,7 +1,10 @@
 """How long one operation takes on a card, and one collective on its links."""
 
+import functools
 import math
 from collections.abc import Mapping
+
+import numpy as np
 
 from fp8train.config.hardware import Hardware
 from fp8train.costs.graph import Work
@@ -26,7 +29,7 @@ class Rates:
         self._network = card.network_bytes_per_second * card.efficiency.network
 
     def flops(self, work: Work) -> float:
-        """A second."""
+        """FLOPs a second that one card sustains in this kind of work."""
         if work.unit == "vector":
             return self.vector_peak
         if work.unit == "attention":
@@ -39,9 +42,9 @@ class Rates:
         )
 
     def seconds(self, transfer: Transfer, mesh: Mapping[str, int]) -> float:
-        """Of a ring. A node's share of it leaves through the adapters of all its members there."""
+        """A ring collective's time. A node's share leaves through all its members' adapters."""
         members = math.prod(mesh[axis] for axis in transfer.axes)
-        nodes = self._nodes_spanned(transfer.axes, mesh)
+        nodes = _nodes_spanned(transfer.axes, tuple(mesh.items()), self._node)
         inside = transfer.payload * (members - 1) / members / self._link if members > nodes else 0
         outside = transfer.payload * (nodes - 1) / nodes / self._network
         if transfer.kind != "all-to-all":  # There, each member has its own data for every node.
@@ -55,10 +58,16 @@ class Rates:
         rounds = 2 if transfer.kind == "all-reduce" else 1
         return LAUNCH_SECONDS + rounds * (max(inside, outside) + latency)
 
-    def _nodes_spanned(self, axes: tuple[str, ...], mesh: Mapping[str, int]) -> int:
-        """By the group that spans the most. Neighbouring devices share the mesh's last axis."""
-        devices, members = math.prod(mesh.values()), math.prod(mesh[axis] for axis in axes)
-        if "data" in axes or devices <= self._node:
-            return min(members, math.ceil(devices / self._node))
-        straddles = self._node % members != 0 and members % self._node != 0 and members < devices
-        return max(math.ceil(members / self._node), 1 + straddles)
+
+@functools.cache
+def _nodes_spanned(axes: tuple[str, ...], mesh: tuple[tuple[str, int], ...], node: int) -> int:
+    """The most nodes that one group of a collective spans. Neighbours share the last axis."""
+    names, sizes = zip(*mesh, strict=True)
+    nodes, inner = (
+        np.arange(math.prod(sizes)).reshape(sizes) // node,
+        sorted(map(names.index, axes)),
+    )
+    groups = np.moveaxis(nodes, inner, range(-len(inner), 0)).reshape(
+        -1, math.prod(sizes[at] for at in inner)
+    )
+    return 1 + int(np.count_nonzero(np.diff(groups), axis=1).max())

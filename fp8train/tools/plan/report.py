@@ -13,7 +13,8 @@ from fp8train.tools.plan.request import Request
 from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.verify.target import compile_only_mesh
-from fp8train.training.abstract import model_flops
+from fp8train.training.abstract import AbstractProgram, model_flops
+from fp8train.training.describe import parameter_count
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def plan(
         "usable_bytes": int(best.room),
         "efficiency": dataclasses.asdict(card.efficiency),  # type: ignore[arg-type]
         "times": "predicted",
+        "parameters": parameter_count(AbstractProgram.on_one_device(config)),
         "model_flops": useful,
         "candidates": [_candidate(space, found, useful) for found in ranked],
     }

@@ -12,6 +12,7 @@ from fp8train.errors import UsageError
 
 REMATS = ("none", "dots", "full")
 MAX_DEVICES = 2**17
+_STATE_BYTES = 16  # for each parameter: the weight, its gradient and two moments
 
 
 @dataclass(frozen=True)
@@ -114,11 +115,22 @@ class Space:
 
     def _layouts(self, devices: int) -> Iterator[Candidate]:
         counts = [self.accumulate] if self.accumulate else _divisors(self.config.batch_size)
-        for shape in (
-            [self.mesh] if self.mesh else [MeshShape(devices // m, m) for m in _divisors(devices)]
-        ):
+        for shape in [self.mesh] if self.mesh else self._shapes(devices):
             for rules in self.rules:
                 yield from (Candidate(shape, rules, "none", count) for count in counts)
+
+    def _shapes(self, devices: int) -> Iterator[MeshShape]:
+        """The meshes to try. A replica is whole nodes: the two fewest that could hold the state."""
+        card = self.config.hardware
+        node, state = (
+            card.gpus_per_node or devices,
+            _STATE_BYTES * self.config.model.matrix_parameters,
+        )
+        groups = [
+            n for n in _divisors(devices)[:-1] if n % node == 0 and state / n < card.memory_bytes
+        ]
+        for group in (devices, *groups[:2]):
+            yield from (MeshShape(group // m, m, devices // group) for m in _divisors(group))
 
     def _batch_fault(self, x: Candidate) -> str | None:
         return self.rules[x.rules].batch_fault(self.config.batch_size, x.accumulate, x.shape.axes)

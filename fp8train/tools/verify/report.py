@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from fp8train.precision import microscaling
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.verify.footprint import beside_the_step
+from fp8train.tools.verify.groups import axes_spanned
 from fp8train.tools.verify.hlo import Instruction, instructions
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.tools.verify.traffic import moved_bytes
@@ -97,7 +98,7 @@ def read_program(program: Program, hlo: str) -> dict[str, Any]:
         "matmuls": matmuls,
         "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
         "failures": [m for m in matmuls if m.get("reason", _KEPT_WIDE) != _KEPT_WIDE] + biased,
-        "collectives": _collectives([x for x in found if x.collective]),
+        "collectives": _collectives([x for x in found if x.collective], program.layout.mesh.shape),
         "traffic_bytes": sum(kernel["bytes"] for kernel in traffic),
         "traffic": traffic,
         "scale_reductions": sum(x.runs for x in found if _ends_a_statistic(x)),
@@ -182,17 +183,23 @@ def _ends_a_statistic(op: Instruction) -> bool:
     return op.opcode == "reduce" and STATISTICS_SCOPE in op.scope and not op.results[0].shape
 
 
-def _collectives(found: list[Instruction]) -> list[dict[str, Any]]:
-    totals: dict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
+def _collectives(found: list[Instruction], mesh: Mapping[str, int]) -> list[dict[str, Any]]:
+    """The collectives by kind, content and type. "bytes_over" splits their bytes by mesh axes."""
+    totals: dict[tuple[str, ...], dict[str, Any]] = {}
     for op in found:
         roles = [r.name.lower() + "s" for r in Role if f"gather_{r.name.lower()}" in op.scope]
         owner = "head" if re.search(r"\bhead\b", op.scope) else "block"
         carries = f"{owner} {' and '.join(roles)}" if roles else "other"
+        over = "+".join(axes_spanned(op.attributes, mesh))
         for array in op.payload:
-            total = totals[str(op.collective), carries, array.dtype]
-            total[0] += op.runs
-            total[1] += op.runs * array.bytes
-    return [
-        {"op": op, "carries": carries, "dtype": dtype, "count": count, "bytes": size}
-        for (op, carries, dtype), (count, size) in sorted(totals.items())
-    ]
+            key = {"op": str(op.collective), "carries": carries, "dtype": array.dtype}
+            blank: dict[str, Any] = key | {
+                "count": 0,
+                "bytes": 0,
+                "bytes_over": collections.Counter(),
+            }
+            total = totals.setdefault(tuple(key.values()), blank)
+            total["count"] += op.runs
+            total["bytes"] += op.runs * array.bytes
+            total["bytes_over"][over] += op.runs * array.bytes
+    return [totals[key] for key in sorted(totals)]
