@@ -15,6 +15,8 @@ kernels: auto  # auto, pallas or xla
 unroll: null  # true compiles each layer by itself, false loops over them; null suits the device
 profile: false  # true traces a few steps, for TensorBoard and Perfetto
 compile_cache: true  # keeps compiled programs in ~/.cache/fp8train
+plugins: []  # modules to import, which register recipes, optimizers, families and trackers
+trackers: []  # further ones, beside the console, the metrics file and TensorBoard
 
 steps: 300
 epochs: null  # passes over the data, in place of steps

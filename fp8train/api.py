@@ -1,5 +1,6 @@
 """The whole Python API. `fp8train` exports each of these names."""
 
+from fp8train.config.schema import OptimizerConfig
 from fp8train.costs.api import (
     on_chip,
     register_roofline_rule,
@@ -8,7 +9,11 @@ from fp8train.costs.api import (
 )
 from fp8train.costs.cost import Cost
 from fp8train.kernels.rms_norm import rms_norm
+from fp8train.models.family import Family, register_family
+from fp8train.optim.decay import decay_mask
+from fp8train.optim.registry import register_optimizer
 from fp8train.precision.linear import Linear
+from fp8train.precision.recipe import Recipe, Role, register_recipe
 from fp8train.precision.recipes.block import BlockScaling
 from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.precision.recipes.delayed import DelayedScaling
@@ -26,3 +31,4 @@ from fp8train.scaled.ops import (
     round_forward,
 )
 from fp8train.scaled.transform import register_scalify_rule, scalify
+from fp8train.tracking.tracker import Record, RunInfo, Tracker, register_tracker

@@ -23,11 +23,13 @@ class Diverged(Failure):
     exit_code = 3
 
 
-def suggest(given: str, known: Iterable[str]) -> str:
-    """A sentence that offers the name nearest to `given`, or else all of them."""
+def suggest(given: str, known: Iterable[str], most: int = 12) -> str:
+    """A sentence that offers a name close to `given`; or else all, or the `most` nearest."""
     names = sorted(known)
     if close := difflib.get_close_matches(given, names, n=1, cutoff=0.7):
         return f"Did you mean {close[0]}?"
+    if len(names) > most:
+        return f"The nearest are {', '.join(difflib.get_close_matches(given, names, most, 0))}."
     return f"Choose from: {', '.join(names)}."
 
 

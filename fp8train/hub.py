@@ -24,23 +24,28 @@ class Unreachable(UsageError):
 
 
 class ModelFiles:
-    """Fetches only the files asked for. One fetched earlier serves without the network."""
+    """A model's files, in a folder or on the Hub as OWNER/NAME or OWNER/NAME@REVISION.
+
+    It fetches only the files asked for. One fetched earlier serves without the network.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         path = local_path(name)
         self.folder = path if path.is_dir() else None
-        self._revision: str | None = None  # that of the first file, so that all come from one
+        self._repository, _, revision = name.partition("@")
+        self._revision = revision or None
+        self._pinned = False  # to the first file's commit, so that all come from one
         self._unreachable: Unreachable | None = None
         if path.is_file():
             raise UsageError(f"{name} is a file. Give the model's folder, which has config.json.")
-        if not (self.folder or _HUB_NAME.fullmatch(name)):
+        if not (self.folder or _HUB_NAME.fullmatch(self._repository)):
             raise UsageError(
                 f"there is no folder {name}. Give a folder, or a Hub name: OWNER/NAME."
             )
 
     def find(self, filename: str) -> Path | None:
-        """The file, or None if the model has none."""
+        """The file's path, or None if the model has no such file."""
         if self.folder:
             return path if (path := self.folder / filename).is_file() else None
         import huggingface_hub
@@ -48,12 +53,12 @@ class ModelFiles:
         found = None
         with contextlib.suppress(ValueError):  # of a name that the Hub does not allow
             found = huggingface_hub.try_to_load_from_cache(
-                self.name, filename, revision=self._revision
+                self._repository, filename, revision=self._revision
             )
         found = found or self._download(filename)
         if not isinstance(found, str):  # The cache also remembers what does not exist.
             return None
-        self._revision = Path(found).parent.name
+        self._revision, self._pinned = Path(found).parent.name, True
         return Path(found)
 
     def find_optional(self, filename: str) -> Path | None:
@@ -77,14 +82,21 @@ class ModelFiles:
             raise self._unreachable
         try:
             # One plain request first: the download retries for half a minute before it gives up.
-            url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
+            url = huggingface_hub.hf_hub_url(self._repository, filename, revision=self._revision)
             with contextlib.suppress(errors.RemoteEntryNotFoundError):
                 huggingface_hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
                 if look_only:
                     return url
-            return huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision)
+            return huggingface_hub.hf_hub_download(
+                self._repository, filename, revision=self._revision
+            )
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError as error:
+            raise UsageError(
+                f"{self._repository} has no revision {self._revision}. Give a branch, a tag or a "
+                "commit that its Hub page lists."
+            ) from error
         except errors.GatedRepoError as error:
             raise UsageError(
                 f"{self.name} is a gated model. Accept its licence on its Hub page, then log in "
@@ -107,7 +119,7 @@ class ModelFiles:
                 f"{self.name} is no folder here, its {filename} is not in the cache, and the Hub "
                 f"was not reached ({cause}). Check the name and the network, or give a folder."
             )
-            if self._revision and not offline:
+            if self._pinned and not offline:
                 log.warning(f"the Hub was not reached, so only cached files of {self.name} count.")
             raise self._unreachable from error
 

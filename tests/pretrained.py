@@ -61,13 +61,58 @@ ARCHITECTURES = {
         "tie_word_embeddings": True,
         "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
     },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 20.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma3_untied": {
+        "model_type": "gemma3_text",
+        "head_dim": 6,
+        "tie_word_embeddings": False,
+        "attention_bias": True,
+        "layer_types": ["full_attention", "sliding_attention"],  # The window outlasts any text.
+        "rope_parameters": {
+            "full_attention": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 40.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 7.0},
+        },
+    },
+    # The tests' texts have 48 tokens, which is past these two's original context.
+    "yarn": {
+        "model_type": "qwen2",
+        "head_dim": 32,
+        "max_position_embeddings": 16,
+        "rope_theta": 30.0,
+        "rope_scaling": {"type": "yarn", "factor": 4.0},
+    },
+    "yarn_tuned": {
+        "model_type": "llama",
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10.0,
+            "factor": None,
+            "original_max_position_embeddings": 20,
+            "beta_fast": 2.0,
+            "beta_slow": 0.7,
+            "truncate": False,
+            "mscale": 1.5,
+            "mscale_all_dim": 0.5,
+        },
+    },
 }
 
 
 def write_model(folder, architecture="llama3", *, dtype=ml_dtypes.bfloat16, shards=1, **changed):
     """Random weights, large enough that every feature moves the logits; and a byte tokenizer."""
     config = _SIZES | ARCHITECTURES[architecture] | changed
-    config["architectures"] = [f"{config['model_type'].capitalize()}ForCausalLM"]
+    config["architectures"] = [f"{config['model_type'].split('_')[0].capitalize()}ForCausalLM"]
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps(ByteTokenizer().definition))
@@ -127,10 +172,14 @@ def _shapes(config):
         layer |= {f"{name}.weight": (outputs, inputs)} | (
             {f"{name}.bias": (outputs,)} if biased else {}
         )
-    if family == "qwen3":
+    if gemma := family == "gemma3_text":
+        layer |= {f"{side}_feedforward_layernorm.weight": (width,) for side in ("pre", "post")}
+    if gemma or family == "qwen3":
         layer |= {f"self_attn.{name}_norm.weight": (dim,) for name in "qk"}
     table = (config["vocab_size"], width)
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (width,)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes if config.get("tie_word_embeddings") else shapes | {"lm_head.weight": table}
+    return (
+        shapes if config.get("tie_word_embeddings", gemma) else shapes | {"lm_head.weight": table}
+    )

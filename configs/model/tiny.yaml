@@ -10,14 +10,22 @@ tie_embeddings: false
 rope_theta: 10000.0
 norm_eps: 1.0e-5
 remat: none  # none, dots or full
+z_loss: 0.0  # the weight of the logits' z-loss, such as 1e-4
 
 pretrained: null  # a Hub name or a folder: it brings its own size, weights and tokenizer
+revision: null  # of that model on the Hub: a branch, a tag or a commit
 qkv_bias: false
 out_bias: false
 mlp_bias: false
 qk_norm: false
 sliding_window: null  # the tokens that one attends to, itself included
 full_attention_layers: []  # those that ignore the window, counted from 0
-rope_scaling: null  # Llama 3's: factor, low_freq_factor, high_freq_factor and original_context
+rope_scaling: null  # such as {kind: yarn, factor: 4, original_context: 8192}; or llama3, linear
+local_rope_theta: null  # of the layers that have the window; null: as the others
+activation: silu  # of the MLP's gate; or gelu_tanh
+post_norms: false  # also normalizes the results of attention and of the MLP
+norm_offset: false  # a norm's gain is 1 + its weight
+scale_embedding: false  # by the square root of the width
+query_scalar: null  # attention's scores are divided by its square root; null: head_dim
 context: null  # the longest text that it reads when it generates; null: seq_len
-family: null  # what it is exported as; null: the first of llama, mistral, qwen2, qwen3 that fits
+family: null  # what it is exported as; null: the first family that fits

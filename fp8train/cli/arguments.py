@@ -4,20 +4,28 @@ import argparse
 from typing import Any, NoReturn
 
 from fp8train.config.parse import CountOrZero, convert
+from fp8train.config.plugins import load_plugins
 from fp8train.errors import UsageError
 
 
 class Command(argparse.ArgumentParser):
+    """The parser of any command. It has --json, and its errors are `UsageError`s."""
+
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"fp8train {command}", description=description)
         self.add_argument("--json", action="store_true", help="print one JSON document")
+
+    def add_plugins(self) -> None:
+        """Add --plugin, for a command that takes no overrides."""
+        help = "import this module first, as plugins does for train; repeatable"
+        self.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=help)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
 class Parser(Command):
-    """For a command that takes overrides."""
+    """The parser of a command that takes overrides."""
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(command, description)
@@ -26,7 +34,7 @@ class Parser(Command):
 
 
 class SourceParser(Command):
-    """For a command that takes a model."""
+    """The parser of a command that takes a model."""
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(command, description)
@@ -37,16 +45,17 @@ class SourceParser(Command):
             help="a run folder, a Hugging Face model folder or a Hub name",
         )
         self.add_number("--step", CountOrZero, None, "a run's checkpoint; by default its last")
+        self.add_plugins()
 
     def add_number(self, flag: str, hint: Any, default: float | None, help: str) -> None:
-        """`hint` is one of `config.parse`'s ranges."""
+        """Add a flag that takes a number. `hint` is one of `config.parse`'s ranges."""
         kind = hint.__origin__
         shown = help if default is None else f"{help} (default: {default})"
         self.add_argument(flag, type=kind, default=default, metavar="NX"[kind is float], help=shown)
         self._ranges[flag] = hint
 
     def add_running(self) -> None:
-        """For a command that runs the model."""
+        """Add the flags of a command that runs the model."""
         self.add_argument(
             "--precision", metavar="NAME", help="as for train; by default a run's own, or else bf16"
         )
@@ -60,4 +69,5 @@ class SourceParser(Command):
         args = self.parse_args(arguments)
         for flag, hint in self._ranges.items():
             convert(hint | None, getattr(args, flag[2:].replace("-", "_")), flag)
+        load_plugins(args.plugin)
         return args

@@ -36,10 +36,10 @@ def run(arguments: list[str]) -> int:
     from fp8train.inference.source import open_source
 
     source = open_source(args.source, args.step)
-    if args.cache and (args.seq_len or 0) > (source.model.context or 0):
+    if args.cache and (args.seq_len or 0) > source.model.longest:
         raise UsageError(
             f"--seq-len {args.seq_len} is longer than the model's context of "
-            f"{source.model.context:,} tokens, which is all that its cache holds. Lower it."
+            f"{source.model.longest:,} tokens, which is all that its cache holds. Lower it."
         )
     runner = Runner(source, args.precision, args.mesh)
     keys = ("text_field", "encoding", "subset", "split")

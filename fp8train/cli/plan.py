@@ -38,9 +38,9 @@ def run(arguments: list[str]) -> int:
     convert(Count, args.top, "--top")
     _check_picture(args.roofline)
     numbers, overrides = _own_settings(args.overrides)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # before a plugin loads JAX: any GPU here stays free
     request = read_request(overrides, numbers.get("devices"), args.config_dir)
 
-    os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
     with _without_collection():
         from fp8train.tools.plan.report import plan
 

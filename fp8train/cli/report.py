@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from fp8train.cli.arguments import Command
+from fp8train.config.plugins import load_plugins
 from fp8train.errors import UsageError
 from fp8train.files import make_folder, read_object
 from fp8train.tools.report.runs import COMPARISON, Run, find_runs
@@ -14,7 +15,9 @@ def run(arguments: list[str]) -> int:
     parser = Command("report", __doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, a sweep or a comparison")
     parser.add_argument("--out", metavar="FILE", help="by default report.html in the first RUN")
+    parser.add_plugins()
     args = parser.parse_intermixed_args(arguments)
+    load_plugins(args.plugin)
     runs = [Run.read(path) for path in find_runs(args.runs)]
     first = Path(args.runs[0]).expanduser()
     out = Path(args.out or first / "report.html").expanduser().absolute()

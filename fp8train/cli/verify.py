@@ -22,11 +22,11 @@ def run(arguments: list[str]) -> int:
     parser = Parser("verify", __doc__)
     parser.add_argument("--hlo", metavar="FILE", type=Path, help="write the optimized HLO there")
     args = parser.parse_intermixed_args(arguments)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # before a plugin loads JAX: any GPU here stays free
     config = load_config(args.overrides, args.config_dir)
     if args.hlo and (args.hlo.is_dir() or not args.hlo.parent.is_dir()):
         raise UsageError(f"--hlo {args.hlo} cannot be written. Name a file in an existing folder.")
 
-    os.environ["JAX_PLATFORMS"] = "cpu"  # Any GPU here stays free for whoever is using it.
     from fp8train.tools.verify.report import verify
 
     result = verify(config)

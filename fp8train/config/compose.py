@@ -85,4 +85,4 @@ def _explain_unknown_key(key: str) -> str:
     if nested:
         return f"{key} is not a setting. Did you mean {' or '.join(nested)}?"
     siblings = {name for name in known if name.startswith(f"{section}.")}
-    return f"{key} is not a setting. {suggest(key, siblings or known)}"
+    return f"{key} is not a setting. {suggest(key, siblings or known, most=4)}"

@@ -6,25 +6,11 @@ from typing import Any, Literal
 
 from fp8train.config import limits
 from fp8train.config.limits import Features, Heads, Layers, Vocabulary, Width
-from fp8train.config.parse import Count, CountOrZero, Positive
+from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive
+from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
 
-
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's RoPE scaling: slow rotations are slowed by `factor`, and fast ones are kept."""
-
-    factor: Positive
-    low_freq_factor: Positive
-    high_freq_factor: Positive
-    original_context: Count
-
-    def __post_init__(self) -> None:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise UsageError(
-                f"RoPE's high_freq_factor={self.high_freq_factor} must be above its "
-                f"low_freq_factor={self.low_freq_factor}. Llama 3 has 4 and 1."
-            )
+_FREE = ("remat", "z_loss", "pretrained", "revision")
 
 
 @dataclass(frozen=True)
@@ -53,6 +39,14 @@ class ModelConfig:
     context: Count | None = None  # the longest text that it reads; by default a run's seq_len
     family: str | None = None  # what it is exported as; by default the first that fits
     pretrained: str | None = None
+    revision: str | None = None  # of `pretrained` on the Hub: a branch, a tag or a commit
+    z_loss: NonNegative = 0.0  # the weight of the squared log of the softmax's sum, in training
+    activation: Literal["silu", "gelu_tanh"] = "silu"  # of the MLP's gate
+    post_norms: bool = False  # whether attention's and the MLP's results are normalized too
+    norm_offset: bool = False  # whether a norm's gain is 1 + its weight
+    scale_embedding: bool = False  # whether it is multiplied by the square root of the width
+    query_scalar: Count | None = None  # scores are divided by its root; by default head_dim
+    local_rope_theta: Positive | None = None  # of the layers that slide, which then have no scaling
 
     def __post_init__(self) -> None:
         if self.kv_heads and self.heads % self.kv_heads:
@@ -71,7 +65,31 @@ class ModelConfig:
                 f"model.full_attention_layers names layer {outside[0]}, but the layers run from "
                 f"0 to {self.layers - 1}. Drop it."
             )
+        for key, needs in {"revision": "pretrained", "local_rope_theta": "sliding_window"}.items():
+            if getattr(self, key) and not getattr(self, needs):
+                raise UsageError(f"model.{key} has no effect without model.{needs}. Set both.")
+        if self.rope_scaling and self.rope_scaling.kind == "yarn" and self.rope_theta <= 1:
+            raise UsageError(f"YaRN needs a rope_theta above 1, and it is {self.rope_theta}.")
         _check_size(self.matrix_parameters)
+
+    @property
+    def source(self) -> str | None:
+        """The pretrained model's folder or Hub name, with its revision."""
+        return f"{self.pretrained}@{self.revision}" if self.revision else self.pretrained
+
+    @property
+    def longest(self) -> int:
+        """The longest text that it reads: `context`, or what YaRN stretches the original one to."""
+        own = self.rope_scaling
+        yarn = own.factor * (own.original_context or 0) if own and own.kind == "yarn" else 0
+        return max(self.context or 0, int(yarn))
+
+    @property
+    def ropes(self) -> list[Rope]:
+        """Each layer's RoPE."""
+        usual = Rope(self.rope_theta, self.rope_scaling)
+        local = Rope(self.local_rope_theta) if self.local_rope_theta else usual
+        return [local if slides else usual for slides in self.slides]
 
     @property
     def matrix_parameters(self) -> int:
@@ -105,8 +123,8 @@ class ModelConfig:
         return [(window if slides else length) - 1 for slides in self.slides]
 
     def identity(self) -> dict[str, Any]:
-        """The settings that a checkpoint must match. Remat changes no result, and folders move."""
-        return {key: v for key, v in asdict(self).items() if key not in ("remat", "pretrained")}
+        """The settings that a checkpoint must match: those that decide the logits."""
+        return {key: v for key, v in asdict(self).items() if key not in _FREE}
 
     def resolved(self, tokenizer_size: int) -> "ModelConfig":
         """This model with every size filled in."""

@@ -17,7 +17,7 @@ _OF_ANY_RECIPE = ("precision.per_layer", "precision.bf16_reduction", "precision.
 
 
 def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
-    """`arguments` ready for Hydra. Flags pass through; in a sweep, commas separate values."""
+    """Rewrite `arguments` for Hydra. Flags pass through; in a sweep, commas separate values."""
     keys = {
         key.lstrip("+")
         for key, _, value in (argument.partition("=") for argument in arguments)
@@ -30,17 +30,21 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
     cleared = [f"++{key}=null" for key in _LENGTHS[1:] if lengths and key not in lengths]
     if any(key.startswith("data.sources") for key in keys) and "data.path" not in keys:
         cleared.append("++data.path=null")
-    return [*cleared, *(_rewrite(argument, sweep) for argument in arguments)]
+    # What is chosen by name may have keys that no YAML file has.
+    free = tuple(
+        key.partition(".")[0] + "." for key in keys & {"optimizer.name", "precision.recipe"}
+    )
+    return [*cleared, *(_rewrite(argument, sweep, free) for argument in arguments)]
 
 
-def _rewrite(argument: str, sweep: bool) -> str:
+def _rewrite(argument: str, sweep: bool, free: tuple[str, ...]) -> str:
     key, equals, value = argument.partition("=")
     if not equals:
         return argument
     if _TEXT_KEY.fullmatch(key) and not _is_quoted(value):
         several = sweep and not Path(value).expanduser().exists()
         value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
-    if key.startswith("data.sources") or key in _OF_ANY_RECIPE:  # No YAML has these keys.
+    if key.startswith(("data.sources", *free)) or key in _OF_ANY_RECIPE:  # No YAML has these keys.
         key = f"++{key}"
     return f"{key}={value}"
 

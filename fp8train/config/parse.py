@@ -33,12 +33,16 @@ _KINDS = {int: "a whole number", float: "a finite number", bool: "true or false"
 def parse(cls: type[T], values: Any, key: str = "") -> T:
     """An instance of the dataclass `cls`. `key` is where `values` stands in the config."""
     prefix = f"{key}." if key else ""
+    if isinstance(values, Mapping):
+        cls = getattr(cls, "variants", {}).get(str(values.get("name")), cls)
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     if not isinstance(values, Mapping):
         raise UsageError(f"{key}={values} must be a section, with the keys {', '.join(fields)}.")
     for name in values.keys() - fields.keys():
         known = (prefix + field for field in fields)
-        raise UsageError(f"{prefix}{name} is not a setting. {suggest(f'{prefix}{name}', known)}")
+        raise UsageError(
+            f"{prefix}{name} is not a setting. {suggest(f'{prefix}{name}', known, most=4)}"
+        )
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{prefix}{name} has no value. Pass {prefix}{name}=...")
@@ -62,7 +66,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         return parse(hint, value, key)
     if origin in (typing.Union, types.UnionType):
         if type(None) in args:
-            return None if value is None else convert(args[0], value, key)
+            kind = next(arg for arg in args if arg is not type(None))
+            return None if value is None else convert(kind, value, key)
         # Two sections, of which the second names its kind.
         return convert(args[isinstance(value, Mapping) and "kind" in value], value, key)
     if origin is Literal:
@@ -71,7 +76,7 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         if value not in args:
             raise UsageError(f"{key}={value} is not known. {suggest(str(value), args)}")
         return value
-    if origin is tuple:
+    if origin in (tuple, list):
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(convert(args[0], item, key) for item in items)
     if origin is dict:
@@ -79,6 +84,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
             raise UsageError(f"{key}={value} must hold named entries. Pass {key}.NAME.KEY=...")
         return {str(name): convert(args[1], v, f"{key}.{name}") for name, v in value.items()}
     kind, bounds = args if origin is Annotated else (hint, None)
+    if kind not in _KINDS:
+        raise UsageError(f"{key} is declared as {hint}, which a config cannot hold.")
     scalar = _scalar(kind, value)
     if scalar is None or (bounds and not bounds.holds(scalar)):
         wanted = f"{_KINDS[kind]} {bounds.phrase}" if bounds else _KINDS[kind]

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fp8train.config import limits
 from fp8train.config.hardware import Hardware
@@ -70,6 +70,10 @@ class DataConfig(DataSource):
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The config's `optimizer` section. A plugin's optimizer may extend it with keys of its own."""
+
+    variants: ClassVar[dict[str, type]] = {}  # what `parse` builds, by the section's "name"
+
     lr: Positive
     name: str = "adamw"
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
@@ -133,7 +137,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class Timeouts:
-    """In seconds. `docs/launching.md` says what each one covers."""
+    """Time limits, in seconds. `docs/launching.md` says what each one covers."""
 
     arrival: Positive = 60.0
     peer: Positive = 60.0
@@ -157,6 +161,8 @@ class DiagnosticsConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """A whole run's settings."""
+
     model: ModelConfig | MLPConfig
     precision: dict[str, Any]  # The recipe that it names checks the other keys.
     rules: Rules
@@ -185,6 +191,8 @@ class Config:
     timeout: Timeouts = Timeouts()
     tokens: Tokens | None = None
     branch_from: str | None = None
+    plugins: tuple[str, ...] = ()
+    trackers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._check_length()

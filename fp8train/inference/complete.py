@@ -34,8 +34,7 @@ class Job:
         self, runner: Runner, prompts: Sequence[tuple[str, str]], options: Options
     ) -> None:
         source, tokenizer = runner.source, runner.source.text.tokenizer
-        context = source.model.context
-        assert context
+        context = source.model.longest
         template = source.text.template() if options.chat else None
         if template and not tokenizer.settings.get("chat_template"):
             log.warning(f"this model has no chat template, so --chat uses {template.label}.")

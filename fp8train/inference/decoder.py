@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.model import ModelConfig
+from fp8train.config.rope import Rope
 from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.packed import Places
@@ -60,10 +61,13 @@ class Decoder:
         self._backend = backend = Backend(Lowering.CPU_NARROW if narrow else self.lowering)
         self.ends = Skeleton(lambda own: Ends(config, recipe, own, jax.random.key(0)), backend)
         sites = list(Skeleton(lambda own: Block(config, recipe, own, nnx.Rngs(0)), backend).linears)
-        by_layer = list(zip(*recipe_map(recipe, sites, config.layers).values(), strict=True))
+        recipes = zip(*recipe_map(recipe, sites, config.layers).values(), strict=True)
+        by_layer = list(zip(recipes, config.ropes, strict=True))
         kinds = {
-            own: _Kind(config, recipe, dict(zip(sites, own, strict=True)), backend, layout)
-            for own in set(by_layer)
+            (own, rope): _Kind(
+                config, recipe, dict(zip(sites, own, strict=True)), rope, backend, layout
+            )
+            for own, rope in set(by_layer)
         }
         self.kinds = [kinds[own] for own in by_layer]
 
@@ -103,13 +107,14 @@ class Decoder:
 
 
 class _Kind:
-    """The layers that have the same recipe at each site. Under `jit`, they share their traces."""
+    """The layers that have the same recipes and RoPE. Under `jit`, they share their traces."""
 
     def __init__(
         self,
         config: ModelConfig,
         recipe: Recipe,
         by_site: Mapping[str, Recipe],
+        rope: Rope,
         backend: Backend,
         layout: Layout,
     ) -> None:
@@ -120,7 +125,9 @@ class _Kind:
             return block
 
         self.block, self._recipe, self._dots = Skeleton(create, backend), recipe, backend.lowering
-        self.begin = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).begin(*args)))
+        self.begin = jax.jit(
+            recipe.wrap(lambda own, x, places: self._assemble(own).begin(x, places, rope))
+        )
         self.finish = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).finish(*args)))
         self.prepare = layout.jit(recipe.wrap(self._prepare))
 

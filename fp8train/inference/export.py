@@ -21,6 +21,7 @@ from fp8train.inference.source import Source
 from fp8train.models.hub_config import family_of, to_config_json
 from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
 from fp8train.models.stored import Read
+from fp8train.runs.needs import naming_plugins
 
 SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
 RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it
@@ -30,10 +31,11 @@ Shard = dict[str, np.ndarray]
 
 def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs."""
-    config = to_config_json(source.model) | source.text.token_ids()
+    with naming_plugins(source.run):
+        config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
     _check_replaceable(target)
-    read, _ = Runner(source).load()
+    read, _ = Runner(source, "fp32").load()  # It needs neither the run's recipe nor its scales.
     make_folder(target.parent, "--out")
     scratch = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
     try:

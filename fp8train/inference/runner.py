@@ -16,6 +16,7 @@ from fp8train.parallel.compiler import keep_compiles_in
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import build_recipe
+from fp8train.runs.needs import naming_plugins
 
 CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
 
@@ -28,7 +29,8 @@ class Runner:
     ) -> None:
         self.source = source
         section = source.precision(precision)
-        self.recipe = build_recipe(section)
+        with naming_plugins(source.run):
+            self.recipe = build_recipe(section)
         self._scaled = section == source.trained_in  # Scales suit only their own recipe.
         keep_compiles_in(default_cache_dir() / "xla")
         on_cpu = jax.default_backend() == "cpu"
@@ -49,13 +51,12 @@ class Runner:
     ) -> tuple[Engine, Weights]:
         """An engine and its weights, for texts of at most `longest` tokens."""
         model = self.source.model
-        assert model.context
         engine = Engine(
             model,
             self.recipe,
             self.layout.mesh,
             slots=self.rows(slots),
-            capacity=capacity_for(model, model.context, longest),
+            capacity=capacity_for(model, model.longest, longest),
             cache_dtype=CACHES[cache],
             **options,
         )

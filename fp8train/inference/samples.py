@@ -22,7 +22,7 @@ class Sampler:
         config, model = program.config, program.config.model
         assert isinstance(model, ModelConfig) and config.eval.prompt
         self.prompt, self._text, self._count = config.eval.prompt, text, config.eval.sample_tokens
-        context = max(model.context or 0, config.seq_len)
+        context = max(model.longest, config.seq_len)
         self._ids = prompt_ids(self.prompt, text.tokenizer, text.chat, context, "eval.prompt")
         capacity = capacity_for(model, context, len(self._ids) + self._count)
         # The weights stay split as the run splits them, so that their copy fits beside it.

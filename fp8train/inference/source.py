@@ -20,6 +20,7 @@ from fp8train.models.huggingface import Safetensors
 from fp8train.models.stored import Arrays, Read, reader
 from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout
+from fp8train.precision.recipe import RECIPES
 from fp8train.runs.checkpoint.files import check_files, load_items
 from fp8train.runs.checkpoint.items import Survey
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
@@ -43,12 +44,13 @@ class Source:
     trained_in: dict[str, Any] | None = None  # a run's `precision` section
     packed: bool = False
     chatted: bool = False  # whether it is a run that learned conversations
+    run: Path | None = None
 
     def precision(self, name: str | None) -> dict[str, Any]:
         """The section that `--precision` names. By default a run's own, and otherwise bf16."""
         if name is None and self.trained_in:
             return self.trained_in
-        known = shipped("precision")
+        known = {own: {"recipe": own} for own in RECIPES.added()} | shipped("precision")
         if name is not None and name not in known:
             raise UsageError(f"--precision {name} is not known. {suggest(name, known)}")
         return known[name or "bf16"]
@@ -86,6 +88,7 @@ def _open_run(run: Path, step: int | None) -> Source:
         manifest.precision,
         packed=identity["data"].get("pack", False),
         chatted=identity["data"].get("chat", False),
+        run=run,
     )
 
 

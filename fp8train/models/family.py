@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from fp8train.config.limits import Features, Heads, Layers, Vocabulary, Width
 from fp8train.config.model import ModelConfig
-from fp8train.config.parse import convert
+from fp8train.config.parse import Count, Positive, convert
 from fp8train.config.registry import Registry
+from fp8train.config.rope import SCALINGS, Rope, yarn_gain
 from fp8train.errors import UsageError
 from fp8train.models import families
 
@@ -26,12 +27,7 @@ _KEYS = {
     "norm_eps": "rms_norm_eps",
     "context": "max_position_embeddings",
 }
-_ROPE_KEYS = {
-    "factor": "factor",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "original_context": "original_max_position_embeddings",
-}
+_ROPE_KEYS = {"original_context": "original_max_position_embeddings"}  # where they differ
 _REQUIRED = {
     "layers": Layers,
     "width": Width,
@@ -48,6 +44,7 @@ class Family:
     architecture: ClassVar[str]  # such as "LlamaForCausalLM"
     model_type: ClassVar[str]
     defaults: ClassVar[Values] = {}  # what `transformers` takes a missing key for
+    options: ClassVar[Values] = {}  # the `model` keys that it always has; `model.family` sets them
     names: ClassVar[Mapping[str, str]] = {  # each of our stored modules', with {} for the layer
         "embedding": "model.embed_tokens",
         "layers.attention_norm": "model.layers.{}.input_layernorm",
@@ -72,7 +69,7 @@ class Family:
         "rope_interleaved": (False,),
         "use_mrope": (False,),
         "is_causal": (True,),
-        "rope_type": ("default", "llama3"),
+        "rope_type": ("default", *SCALINGS),
         "quantization_config": (),
         "dual_chunk_attention_config": (),
         "attention_chunk_size": (),
@@ -94,23 +91,19 @@ class Family:
         for key, hint in _REQUIRED.items():
             convert(hint, values.get(_KEYS[key]), _KEYS[key])
         fields = {ours: values.get(theirs) for ours, theirs in _KEYS.items()}
-        fields["rope_theta"] = rope.get("rope_theta", values.get("rope_theta", 10_000.0))
-        if rope["rope_type"] == "llama3":
-            fields["rope_scaling"] = {ours: rope.get(theirs) for ours, theirs in _ROPE_KEYS.items()}
-        return fields
+        return fields | _read_rope(rope, values) | dict(self.options)
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         """The config.json of a resolved model, with the keys of both `transformers` 4 and 5."""
         values = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
-        rope: dict[str, Any] = {"rope_type": "default", "rope_theta": model.rope_theta}
-        if model.rope_scaling:
-            rope |= {_ROPE_KEYS[key]: value for key, value in asdict(model.rope_scaling).items()}
-            rope["rope_type"], values["rope_scaling"] = "llama3", rope
-        values["hidden_act"] = self.implemented["hidden_act"][0]
-        return values | {"rope_theta": model.rope_theta, "rope_parameters": rope}
+        activations = self.implemented.keys() & {"hidden_act", "hidden_activation"}
+        values |= {key: self.implemented[key][0] for key in activations}
+        rope = write_rope(Rope(model.rope_theta, model.rope_scaling))
+        values |= {"rope_theta": model.rope_theta, "rope_parameters": rope}
+        return values | ({"rope_scaling": rope} if model.rope_scaling else {})
 
 
-FAMILIES = Registry[Family]("family", families)
+FAMILIES = Registry[Family]("family", families, Family)
 
 
 def register_family(name: str, family: Family) -> None:
@@ -140,6 +133,35 @@ def refuse_mixed_layers(values: Values, *, slides: bool) -> None:
 def layer_types(slides: list[bool]) -> list[str]:
     """Hugging Face's name for each layer's kind of attention."""
     return ["sliding_attention" if own else "full_attention" for own in slides]
+
+
+def write_rope(rope: Rope) -> dict[str, Any]:
+    """Hugging Face's `rope_parameters` for one kind of layer."""
+    scaling = asdict(rope.scaling) if rope.scaling else {}
+    given = {_ROPE_KEYS.get(key, key): x for key, x in scaling.items() if x is not None}
+    return {"rope_type": given.pop("kind", "default"), "rope_theta": rope.theta, **given}
+
+
+def _read_rope(rope: Values, values: Values) -> dict[str, Any]:
+    """The `model` keys for these `rope_parameters`, of the config.json `values`."""
+    kind, theta = rope["rope_type"], rope.get("rope_theta", values.get("rope_theta", 10_000.0))
+    if kind == "default":
+        return {"rope_theta": theta}
+    context, original = values.get("max_position_embeddings"), _ROPE_KEYS["original_context"]
+    rope = {**rope, original: values.get(original) or rope.get(original) or context}
+    keys = ("factor", *SCALINGS[kind][0], *SCALINGS[kind][1])
+    scaling = {key: rope.get(_ROPE_KEYS.get(key, key)) for key in keys} | {"kind": kind}
+    if kind == "yarn" and scaling["factor"] is None:
+        scaling["factor"] = convert(Count, context, "max_position_embeddings") / convert(
+            Count, rope[original], original
+        )
+    weights: Any = [rope.get(key) for key in ("mscale", "mscale_all_dim")]
+    if kind == "yarn" and all(weights) and not scaling["attention_factor"]:
+        factor, *weights = (
+            convert(Positive, x, "YaRN's factor") for x in (scaling["factor"], *weights)
+        )
+        scaling["attention_factor"] = yarn_gain(factor, weights[0]) / yarn_gain(factor, weights[1])
+    return {"rope_theta": theta, "rope_scaling": scaling}
 
 
 def _rope(values: Values) -> dict[str, Any]:

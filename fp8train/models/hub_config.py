@@ -53,7 +53,7 @@ def to_config_json(model: ModelConfig) -> dict[str, Any]:
                 return values
     raise UsageError(
         f"{model.family or 'no Hugging Face architecture'} {'lacks' if model.family else 'has'} "
-        "this model's mix of sizes, biases, norms and sliding window, so it cannot be exported."
+        "this model's mix of sizes and layer options, so it cannot be exported."
     )
 
 
@@ -72,12 +72,14 @@ def family_of(values: Values) -> tuple[str, Family]:
     shown = named[0] if isinstance(named, list) and named else "its architecture"
     raise UsageError(
         f"{shown} (model_type={kind}) is not implemented. Use one of "
-        f"{', '.join(family.architecture for family in known.values())}."
+        f"{', '.join(family.architecture for family in known.values())}, or a plugin "
+        "that registers its family."
     )
 
 
 def _arithmetic(model: ModelConfig) -> tuple[Any, ...]:
     """What decides a model's logits, however it is spelt."""
     window = model.sliding_window if any(model.slides) else None
-    spelling: Any = {"family": None, "sliding_window": window, "full_attention_layers": ()}
-    return replace(model, **spelling).identity(), model.slides
+    own = {"sliding_window": window, "query_scalar": model.query_scalar or model.head_dim}
+    spelling = dict.fromkeys(("family", "full_attention_layers", "local_rope_theta"))
+    return model.identity() | own | spelling, model.slides, model.ropes

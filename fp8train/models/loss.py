@@ -28,6 +28,9 @@ Stream = Float[Array, "batch seq width"]
 HeadWeight = Float[Array, "width vocab"]
 Targets = Int[Array, "batch seq"]
 PerToken = Float[Array, "batch seq"]
+Loss = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
+"""What training differentiates, and the metrics that add up to it: "loss" is the cross-entropy."""
+
 Visit = Callable[[Array | None, Any], tuple[Array, Any]]
 
 _WHOLE_ROWS: Axes = ("batch", None, None)
@@ -37,11 +40,11 @@ _SCALING = CurrentScaling()  # of an FP8 head, under any recipe: it needs no sta
 
 
 def cross_entropy(
-    logits: Float[Array, "batch seq classes"], targets: Targets, log_sum: Any = None
+    logits: Float[Array, "batch seq classes"], targets: Targets, log_sums: PerToken | None = None
 ) -> PerToken:
     """Each token's loss in nats. A mask picks the target: an index would gather the shards."""
     is_target = targets[:, :, None] == jnp.arange(logits.shape[-1])[None, None]
-    total = log_sum(logits) if log_sum else jax.nn.logsumexp(logits, axis=-1)
+    total = jax.nn.logsumexp(logits, axis=-1) if log_sums is None else log_sums
     return total - jnp.sum(logits, axis=-1, where=is_target)
 
 
@@ -55,28 +58,30 @@ class Head:
 
     recipe: Recipe
     backend: Backend
+    z_loss: float = 0.0
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """All logits of a few tokens, in float32. `kernel` has been rounded already."""
         left, right = (Operand(x), range(1, 2)), (Operand(kernel), range(1))
         return dot(self.backend, left, right, "float32", None, fast=True)
 
-    def losses(self, x: Stream, kernel: HeadWeight, targets: Targets) -> PerToken:
-        """Each token's loss, with a wide head. Differentiating this would keep every logit."""
+    def terms(self, x: Stream, kernel: HeadWeight, targets: Targets) -> dict[str, PerToken]:
+        """Each token's terms of the loss, with a wide head. Its gradient would keep every logit."""
         copies = _copies(Operand(kernel.astype(x.dtype)), len(x))
 
-        def visit(chunk: Any) -> PerToken:
-            return self._cross_entropy(self._logits(Operand(chunk[0]), copies), chunk[1])
+        def visit(chunk: Any) -> dict[str, PerToken]:
+            return self._terms(self._logits(Operand(chunk[0]), copies), chunk[1])[0]
 
-        return _join(jax.lax.map(visit, _cut(kernel, x, targets)), targets.shape)
+        found = jax.lax.map(visit, _cut(kernel, x, targets))
+        return {name: _join(chunks, targets.shape) for name, chunks in found.items()}
 
-    def total(self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Array:
+    def total(self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Loss:
         """The sum of the tokens' losses times their `weights`."""
         return _total(self, x, kernel.astype(jnp.float32), targets, weights)
 
     def _total_and_gradients(
         self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken
-    ) -> tuple[Array, tuple[Stream, HeadWeight]]:
+    ) -> tuple[Loss, tuple[Stream, HeadWeight]]:
         """`total` and its gradients. A chunk's are taken while its logits are at hand."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
         copies = _copies(
@@ -86,18 +91,22 @@ class Head:
         def visit(dcopies: Array | None, chunk: Any) -> tuple[Array, Any]:
             values, targets, shares = chunk
             own = inputs._replace(values=values)
-            losses, pullback = jax.vjp(
-                lambda z: self._cross_entropy(z, targets), self._logits(own, copies)
+            logits = self._logits(own, copies)
+            terms, pullback, sums = jax.vjp(lambda z: self._terms(z, targets), logits, has_aux=True)
+            # No logit's gradient is larger than its token's weight, but for the z-loss's part.
+            bound = (
+                weights * (1 + 2 * self.z_loss * jnp.abs(sums).max()) if self.z_loss else weights
             )
-            # No logit's gradient is larger than its token's weight.
-            g = self._operand(pullback(shares)[0], dtype, Role.GRADIENT, weights)
+            g = self._operand(
+                pullback(dict.fromkeys(terms, shares))[0], dtype, Role.GRADIENT, bound
+            )
             g = g.map(lambda values: constrain(values, _BY_VOCAB))
             part = self._dot(
                 WEIGHT_GRAD, (own, range(1, 2)), (g, range(1, 2)), "float32", _BY_VOCAB
             )
             dcopies = part if dcopies is None else constrain(dcopies + part, _BY_VOCAB)
             dx = self._dot(INPUT_GRAD, (g, range(2, 3)), (copies, range(2, 3)), dtype, _WHOLE_ROWS)
-            return dcopies, (losses * shares, dx)
+            return dcopies, ({name: term * shares for name, term in terms.items()}, dx)
 
         chunks = _cut(kernel, inputs.values, targets, weights)
         dcopies, found = self._sum_over(visit, chunks, copies.values.shape)
@@ -107,17 +116,17 @@ class Head:
         if self.backend.kernels.on_gpu:
             # XLA would leave the kernel's gradient to the end, where nothing hides its sum.
             gradients = jax.lax.optimization_barrier(gradients)
-        return found[0].sum(), gradients
+        return _summed(found[0]), gradients
 
     def _sum_over(self, visit: Visit, chunks: list[Array], shape: Any) -> tuple[Array, Any]:
         """`scan` over the chunks. If the first is peeled off, the sum needs no zeros to start."""
         if not self.backend.peels_head:
             return jax.lax.scan(visit, constrain(jnp.zeros(shape, jnp.float32), _BY_VOCAB), chunks)
         total, first = visit(None, [chunk[0] for chunk in chunks])
-        found = [one[None] for one in first]
+        found = jax.tree.map(lambda x: x[None], first)
         if len(chunks[0]) > 1:
             total, rest = jax.lax.scan(visit, total, [chunk[1:] for chunk in chunks])
-            found = [jnp.concatenate(pair) for pair in zip(found, rest, strict=True)]
+            found = jax.tree.map(lambda *pair: jnp.concatenate(pair), found, rest)
         return total, found
 
     def _operand(self, x: Array, dtype: Any, role: Role, bound: Array) -> Operand:
@@ -129,8 +138,11 @@ class Head:
             quantize(x, scale, _SCALING.format(role), self.backend.lowering.value), 1 / scale
         )
 
-    def _cross_entropy(self, logits: Array, targets: Targets) -> PerToken:
-        return cross_entropy(logits, targets, _log_sum if self.backend.kernels.fused else None)
+    def _terms(self, logits: Array, targets: Targets) -> tuple[dict[str, PerToken], PerToken]:
+        """Each token's terms of the loss, and the log of its softmax's sum."""
+        sums = _log_sum(logits) if self.backend.kernels.fused else jax.nn.logsumexp(logits, axis=-1)
+        terms = {"loss": cross_entropy(logits, targets, sums)}
+        return terms | ({"z_loss": self.z_loss * sums**2} if self.z_loss else {}), sums
 
     def _logits(self, x: Operand, copies: Operand) -> Array:
         return self._dot(FORWARD, (x, range(2, 3)), (copies, range(1, 2)), "float32", _BY_VOCAB)
@@ -143,12 +155,17 @@ class Head:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(head: Head, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Array:
-    return (head.losses(x, kernel, targets) * weights).sum()
+def _total(head: Head, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Loss:
+    return _summed({name: term * weights for name, term in head.terms(x, kernel, targets).items()})
 
 
-def _backward(_: Head, gradients: tuple[Stream, HeadWeight], g: Array) -> Any:
-    dx, dkernel = gradients
+def _summed(terms: dict[str, Array]) -> Loss:
+    metrics = {name: term.sum() for name, term in terms.items()}
+    return functools.reduce(jnp.add, metrics.values()), metrics
+
+
+def _backward(_: Head, gradients: tuple[Stream, HeadWeight], cotangents: Loss) -> Any:
+    (dx, dkernel), g = gradients, cotangents[0]  # The metrics are only logged.
     return (dx.astype(g.dtype) * g).astype(dx.dtype), dkernel * g, None, None
 
 

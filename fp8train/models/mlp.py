@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.schema import MLPConfig
-from fp8train.models.loss import cross_entropy
+from fp8train.models.loss import Loss, cross_entropy
 from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import MatmulAxes
@@ -52,9 +52,10 @@ class MLP(nnx.Module):
         # As the classifier grows sure, this gradient shrinks in a way that no static rule sees.
         return rescale_backward(x.astype(jnp.float32))
 
-    def loss(self, rows: Int[Array, "batch pixels_then_label"], share: float) -> Float[Array, ""]:
+    def loss(self, rows: Int[Array, "batch pixels_then_label"], share: float) -> Loss:
         """`share` times the mean loss."""
-        return self.scores(rows)["loss"].mean() * share
+        loss = self.scores(rows)["loss"].mean() * share
+        return loss, {"loss": loss}
 
     def scored_share(self, rows: Array) -> int:
         """Every row counts toward the loss."""

@@ -10,12 +10,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.model import ModelConfig
+from fp8train.config.rope import Rope
 from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
 from fp8train.models.embedding import embed
-from fp8train.models.layers import RMSNorm, rope, rotations
-from fp8train.models.loss import Head
+from fp8train.models.layers import RMSNorm, geglu, rotate, rotations
+from fp8train.models.loss import Head, Loss
 from fp8train.models.packed import PLAIN, Places, scored_share, unpack
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part, Stored
@@ -64,7 +65,8 @@ class Attention(nnx.Module):
 
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         assert config.kv_heads and config.head_dim
-        self.rope = (config.rope_theta, config.rope_scaling)
+        # Attention divides its scores by the root of `head_dim`. The queries make up the rest.
+        self.query_gain = (config.head_dim / (config.query_scalar or config.head_dim)) ** 0.5
         group = config.heads // config.kv_heads
         # Each key head lies beside its value and its queries, so a shard holds whole groups.
         self.qkv = linear(
@@ -84,25 +86,25 @@ class Attention(nnx.Module):
             **_stored(axis=-3, inputs=2, out=group),
         )
         self.q_norm, self.k_norm = (
-            nnx.data(RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None)
-            for _ in "qk"
+            nnx.data(RMSNorm(config.head_dim, config) if config.qk_norm else None) for _ in "qk"
         )
 
     def project(
-        self, x: Stream, norm: RMSNorm, places: Places
+        self, x: Stream, norm: RMSNorm, places: Places, rope: Rope
     ) -> tuple[Queries, Keys, Keys, Stream]:
         """The queries, keys and values; and `x`, for the residual connection."""
-        layer, gain, dim = self.qkv, norm.weight[...], self.out.in_shape[-1]
+        layer, gain, dim = self.qkv, norm.gain, self.out.in_shape[-1]
         with jax.named_scope("qkv"):
-            if layer.fusible and self.q_norm is None and dim in HEAD_SIZES:
-                tables = rotations(places.positions_in(x), dim, *self.rope)
+            if layer.fusible and self.q_norm is None and self.query_gain == 1 and dim in HEAD_SIZES:
+                tables = rotations(places.positions_in(x), dim, rope)
                 held = layer.held(places.real)
                 return rotated_matmul(layer.matmul(), norm.prologue, (x, gain), held, *tables)
             qkv, x = layer.project(x, norm.prologue, gain, places.real)
         q, k, v = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rope(part, *self.rope, places.positions) for part in (q, k.squeeze(3)))
+        positions = places.positions_in(x)
+        q, k = rotate(q, positions, rope, self.query_gain), rotate(k.squeeze(3), positions, rope)
         return q, k, v.squeeze(3), x
 
 
@@ -111,6 +113,7 @@ class FeedForward(nnx.Module):
 
     def __init__(self, config: ModelConfig, linear: Callable[..., Linear]) -> None:
         linear = functools.partial(linear, use_bias=config.mlp_bias)
+        self.swiglu = config.activation == "silu"  # which alone has kernels
         self.gate_up = linear(
             config.width,
             (2, config.mlp_width),
@@ -128,15 +131,16 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Stream, norm: RMSNorm, places: Places) -> tuple[Stream, Stream]:
         """The MLP's result; and `x`, for the residual connection."""
-        layers, gain = (self.gate_up, self.down), norm.weight[...]
-        if all(layer.fusible for layer in layers):
+        layers, gain = (self.gate_up, self.down), norm.gain
+        if self.swiglu and all(layer.fusible for layer in layers):
             matmuls = (layer.matmul() for layer in layers)
             held = (layer.held(places.real) for layer in layers)
             return gated_matmuls(*matmuls, norm.prologue, (x, gain), *held)
         with jax.named_scope("gate_up"):
             gate_up, x = self.gate_up.project(x, norm.prologue, gain, places.real)
         with jax.named_scope("down"):
-            return self.down.project(gate_up, SwiGLU(), None, places.real)[0], x
+            inputs, prologue = (gate_up, SwiGLU()) if self.swiglu else (geglu(gate_up), None)
+            return self.down.project(inputs, prologue, None, places.real)[0], x
 
 
 class Block(nnx.Module):
@@ -147,36 +151,42 @@ class Block(nnx.Module):
     ) -> None:
         linear = functools.partial(Linear, recipe=recipe, backend=backend, rngs=rngs)
         self.backend = backend
-        self.attention_norm = RMSNorm(config.width, config.norm_eps)
+        self.attention_norm = RMSNorm(config.width, config)
         self.attention = Attention(config, linear)
-        self.mlp_norm = RMSNorm(config.width, config.norm_eps)
+        self.mlp_norm = RMSNorm(config.width, config)
         self.mlp = FeedForward(config, linear)
+        self.attention_post_norm, self.mlp_post_norm = (
+            nnx.data(RMSNorm(config.width, config) if config.post_norms else None) for _ in range(2)
+        )
 
-    def __call__(self, x: Stream, places: Places = PLAIN, window: int | None = None) -> Stream:
+    def __call__(self, x: Stream, places: Places, window: int | None, rope: Rope) -> Stream:
         """Run the layer on `x`, whose padding is zeros. A token sees `window` earlier ones."""
         # Scopes repeat the attribute names: `verify` finds a layer's matmuls by its path.
         with jax.named_scope("attention"):
-            q, k, v, x = self.begin(x, places)
+            q, k, v, x = self.begin(x, places, rope)
             mixed = self.backend.attend(q, k, v, places.positions, window)
         return self.finish(x, mixed, places)
 
-    def begin(self, x: Stream, places: Places) -> tuple[Queries, Keys, Keys, Stream]:
+    def begin(self, x: Stream, places: Places, rope: Rope) -> tuple[Queries, Keys, Keys, Stream]:
         """The layer up to attention. A decoder puts its cache between this and `finish`."""
-        return self.attention.project(x, self.attention_norm, places)
+        return self.attention.project(x, self.attention_norm, places, rope)
 
     def finish(self, x: Stream, mixed: Queries, places: Places) -> Stream:
         """The rest of the layer, given attention's result."""
         with jax.named_scope("attention/out"):
-            x = self._add(x, self.attention.out.project(mixed, None, None, places.real)[0])
+            y = self.attention.out.project(mixed, None, None, places.real)[0]
+            x = self._add(x, y, self.attention_post_norm)
         with jax.named_scope("mlp"):
             y, x = self.mlp(x, self.mlp_norm, places)
-            return self._add(x, y)
+            return self._add(x, y, self.mlp_post_norm)
 
-    def _add(self, x: Stream, branch: Stream) -> Stream:
+    def _add(self, x: Stream, branch: Stream, norm: RMSNorm | None) -> Stream:
         """Add a branch to the residual stream, in the pass that sums the next norm's squares.
 
         Without the barrier, XLA has the GEMM add in place, to a copy that it makes of `x`.
         """
+        if norm is not None:
+            return x + norm(branch)
         fenced = self.backend.kernels.on_gpu
         return x + (jax.lax.optimization_barrier(branch) if fenced else branch)
 
@@ -192,7 +202,7 @@ class Ends(nnx.Module):
         self.embedding = nnx.Param(
             normal(embedding_key, (config.vocab_size, config.width)), axes=("vocab", "hidden")
         )
-        self.final_norm = RMSNorm(config.width, config.norm_eps)
+        self.final_norm = RMSNorm(config.width, config)
         kernel = normal(head_key, (config.width, config.vocab_size))
         head = nnx.Param(kernel, axes=("hidden", "vocab"), stored=Stored(inputs=1))
         self.head = nnx.data(None if config.tie_embeddings else head)
@@ -204,6 +214,8 @@ class Ends(nnx.Module):
         """The first layer's input. A `frozen` table is rounded already, and gets no gradient."""
         table, dtype = self.embedding[...], self.recipe.dtype
         x = table[tokens].astype(dtype) if frozen else embed(table, tokens, dtype)
+        if self.config.scale_embedding:  # The factor is rounded too, as in `transformers`.
+            x *= jnp.asarray(self.config.width**0.5, dtype)
         return places.blank(constrain(x, STREAM))
 
     def logits(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
@@ -213,7 +225,7 @@ class Ends(nnx.Module):
 
     def _head(self) -> tuple[Head, Float[Array, "width vocab"]]:
         kernel = self.embedding[...].T if self.head is None else self.head[...]
-        return Head(self.recipe, self.backend), kernel
+        return Head(self.recipe, self.backend, self.config.z_loss), kernel
 
 
 class Transformer(Ends):
@@ -244,8 +256,9 @@ class Transformer(Ends):
         """What the last layer gives."""
         x, length = self.embed(tokens, places), tokens.shape[1]
         windows = [n if n < length - 1 else None for n in self.config.reaches(length)]
-        for span, stack in runs(self.layers, windows):
-            x = self._scan(stack, x, places, windows[span.start], unroll)
+        kinds = list(zip(windows, self.config.ropes, strict=True))
+        for span, stack in runs(self.layers, kinds):
+            x = self._scan(stack, x, places, kinds[span.start], unroll)
         return x
 
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
@@ -253,10 +266,10 @@ class Transformer(Ends):
         x, targets, scored = self._read(rows, unroll=False)
         with jax.named_scope("head"):
             head, kernel = self._head()
-            return {"loss": jnp.where(scored, head.losses(x, kernel, targets), 0)}
+            return {"loss": jnp.where(scored, head.terms(x, kernel, targets)["loss"], 0)}
 
-    def loss(self, rows: Int[Array, "batch seq_plus_one"], share: float) -> Float[Array, ""]:
-        """`share` times the mean of `scores`: what training differentiates."""
+    def loss(self, rows: Int[Array, "batch seq_plus_one"], share: float) -> Loss:
+        """`share` times the mean loss: what training differentiates, and its terms."""
         x, targets, scored = self._read(
             rows, unroll=self.backend.unroll and not self.backend.probing
         )
@@ -276,13 +289,13 @@ class Transformer(Ends):
         return self.final_norm(self(ids[:, :-1], places, unroll=unroll)), ids[:, 1:], scored
 
     def _scan(
-        self, stack: Block, x: Stream, places: Places, window: int | None, unroll: bool
+        self, stack: Block, x: Stream, places: Places, kind: tuple[int | None, Rope], unroll: bool
     ) -> Stream:
         graph, stacked = nnx.split(stack)
 
         def layer(x: Stream, state: nnx.State) -> tuple[Stream, None]:
             x = constrain(x, STREAM)  # Left free, it may be saved whole for the backward pass.
-            return constrain(nnx.merge(graph, state)(x, places, window), STREAM), None
+            return constrain(nnx.merge(graph, state)(x, places, *kind), STREAM), None
 
         if self.config.remat != "none":
             # With no loop between the passes, XLA would merge the repeated work and undo the remat.

@@ -1,5 +1,6 @@
 """The one linear layer, in any recipe."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from fp8train.numerics import observation
+from fp8train.parallel.explicit import explicit_sharding
 from fp8train.precision.backend import Backend
 from fp8train.precision.fused import Held, fused_matmul
 from fp8train.precision.matmul import Matmul, MatmulAxes, Prepared
@@ -36,9 +39,14 @@ class Linear(nnx.Module):
     Args:
         in_features: the size of the input's last axis, or the sizes of its last axes.
         out_features: the same for the output.
-        recipe: by default `DelayedScaling()`. The output has its `dtype`.
+        recipe: by default `DelayedScaling()`. By default the output has its `dtype`.
+        dtype: the output's type. With no `recipe`, float32 also makes the default one's float32.
+        param_dtype: the type in which the kernel and the bias are held.
+        precision: accepted as by `nnx.Linear`, and not used: the recipe decides.
+        preferred_element_type: the output's type, ahead of `dtype`.
         use_bias: whether to add a bias, which stays wide.
-        kernel_init: called on the kernel as a matrix, inputs by outputs.
+        kernel_init: called on the kernel as a matrix, inputs by outputs. It may come from
+            `nnx.with_partitioning`, as may `bias_init`.
         bias_init: by default zeros.
         wide_weight: round only the input and the gradient to FP8. The matmuls then run wide.
         kernel_metadata, bias_metadata: go to each `nnx.Param`.
@@ -58,6 +66,10 @@ class Linear(nnx.Module):
         rngs: nnx.Rngs,
         recipe: Recipe | None = None,
         use_bias: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Any = None,
+        preferred_element_type: DTypeLike | None = None,
         kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         wide_weight: bool = False,
@@ -67,19 +79,23 @@ class Linear(nnx.Module):
         backend: Backend | None = None,
     ) -> None:
         self.in_shape, out_shape = _shape(in_features), _shape(out_features)
-        self.recipe = recipe or DelayedScaling()
+        self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
+        wide = dtype is not None and jnp.dtype(dtype) == jnp.float32
+        self.recipe = recipe or DelayedScaling(dtype="float32" if wide else "bfloat16")
         self.recipes: tuple[Recipe, ...] = ()  # of a stack whose layers differ: each one's
-        self.dtype = self.recipe.dtype
+        asked = (preferred_element_type, dtype, self.recipe.dtype)
+        self.dtype = jnp.dtype(next(x for x in asked if x is not None)).name
+        self.param_dtype, self.precision = param_dtype, precision
         self.backend = backend or Backend.plain(jax.devices()[0])
         self.ready: Prepared | None = nnx.data(None)
         self._rank = len(self.in_shape + out_shape)
         self.wide_weight = wide_weight
         self.axes = axes
         matrix = (math.prod(self.in_shape), math.prod(out_shape))
-        kernel = kernel_init(rngs.params(), matrix, jnp.float32)
-        kernel = kernel.reshape(self.in_shape + out_shape)
+        kernel = kernel_init(rngs.params(), matrix, param_dtype)
+        kernel = _reshaped(kernel, self.in_shape + out_shape)
         self.kernel = nnx.Param(kernel, axes=axes.weight, **kernel_metadata or {})
-        bias = bias_init(rngs.params(), out_shape, jnp.float32) if use_bias else None
+        bias = bias_init(rngs.params(), out_shape, param_dtype) if use_bias else None
         self.bias = nnx.data(nnx.Param(bias, **bias_metadata or {}) if use_bias else None)
         self.scales: nnx.Dict = nnx.Dict()
         self.probe: Probe | None = nnx.data(None)
@@ -92,15 +108,31 @@ class Linear(nnx.Module):
         gain: jax.Array | None = None,
         *,
         mask: jax.Array | None = None,
+        out_sharding: Any = None,
     ) -> jax.Array:
         """Multiply `x` by the kernel, and add the bias.
 
         `mask` spans the input's first axes, and is False for padding. Those rows come out as zeros,
         and reach no scale, statistic or gradient. The trainer's models pass the input's producer as
         `prologue`, and its weight as `gain`.
+
+        Under a mesh with explicit axes, `out_sharding` is the result's. By default that follows
+        the rows of `x` and the columns of the kernel.
         """
-        # Each prologue turns a row of zeros into zeros.
-        return blank(self.project(blank(x, mask), prologue, gain, mask)[0], mask)
+        x = jnp.asarray(x)
+
+        def call(layer: "Linear", x: jax.Array, gain: Any, mask: jax.Array | None) -> jax.Array:
+            # Each prologue turns a row of zeros into zeros.
+            return blank(layer.project(blank(x, mask), prologue, gain, mask)[0], mask)
+
+        sharding = explicit_sharding(x, self.kernel[...], len(self.in_shape), out_sharding)
+        if sharding is None:
+            return call(self, x, gain, mask)
+        # The compiler then places the casts and both gradients' matmuls, as under automatic axes.
+        automatic = jax.sharding.auto_axes(
+            call, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )
+        return automatic(self, x, gain, mask)
 
     def project(
         self, x: jax.Array, prologue: Prologue | None, gain: Any, mask: jax.Array | None
@@ -202,6 +234,13 @@ class Linear(nnx.Module):
 def blank(x: jax.Array, mask: jax.Array | None) -> jax.Array:
     """`x` with zeros where `mask`, which spans the first axes, is False."""
     return x if mask is None else jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0)
+
+
+def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
+    """Reshape what an initializer gave. Flax's wrappers give an array with its metadata."""
+    if isinstance(value, nnx.VariableMetadata):
+        return dataclasses.replace(value, raw_value=_reshaped(value.raw_value, shape))
+    return value if value.shape == shape else value.reshape(shape)
 
 
 def _shape(features: int | Sequence[int]) -> tuple[int, ...]:

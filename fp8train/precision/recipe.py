@@ -1,6 +1,5 @@
 """What a precision recipe is, and how a config names one."""
 
-import abc
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from fp8train.config.registry import Registry
 from fp8train.errors import UsageError
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2, Format
-from fp8train.numerics.observation import Summary
+from fp8train.numerics.observation import Summary, amax_of, measure
+from fp8train.numerics.quantize import quantize
 from fp8train.precision import recipes
 from fp8train.precision.operand import Operand
 
@@ -40,14 +40,24 @@ FORMATS = {Role.INPUT: E4M3, Role.WEIGHT: E4M3, Role.GRADIENT: E5M2}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(abc.ABC):
-    """How a model's projections are computed. The fields are the keys of its YAML file."""
+class Recipe:
+    """How a model's projections are computed. The fields are the keys of its `precision` section.
+
+    A recipe with one scale for each tensor need only define `tensor_scale`:
+
+    >>> class Unscaled(Recipe):
+    ...     def tensor_scale(self, role, state, amax):
+    ...         return jax.numpy.float32(1)
+    >>> x, how = jax.numpy.float32([0.3, 999]), {"lowering": Lowering.CPU, "probing": False}
+    >>> Unscaled().quantize(x, Role.INPUT, {}, **how)[0].restored().tolist()
+    [0.3125, 448.0]
+    """
 
     dtype: WideType = "bfloat16"  # of activations, and of the matmuls that stay wide
     per_layer: Any = ()  # pairs of a `Selection` and its recipe, which a model's stack applies
     bf16_reduction: bool = False  # whether weights' gradients are summed over devices in bfloat16
     fp8_head: bool = False  # whether training multiplies by the output head in FP8
-    fp8: ClassVar[bool] = False  # whether the operands are FP8 values
+    fp8: ClassVar[bool] = True  # whether the operands are FP8 values
     tiled: ClassVar[bool] = False  # whether scales vary within a tensor: plain FP8 GEMMs take none
     microscaled: ClassVar[bool] = False  # whether they are those of MXFP8 GEMMs
     observes_each_step: ClassVar[bool] = True  # or only in a pass of its own, at logged steps
@@ -65,7 +75,6 @@ class Recipe(abc.ABC):
                 f"is {self.dtype}. Drop one of the two."
             )
 
-    @abc.abstractmethod
     def quantize(
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary | None]:
@@ -73,6 +82,15 @@ class Recipe(abc.ABC):
 
         `probing` marks a pass that may pay for a look at `x` first: calibration, or statistics.
         """
+        if (scale := self.tensor_scale(role, state, lambda: amax_of(x))) is None:
+            return Operand(x.astype(self.dtype)), None
+        return self._cast(x, role, scale, lowering)
+
+    def _cast(
+        self, x: jax.Array, role: Role, scale: jax.Array, lowering: Lowering
+    ) -> tuple[Operand, Summary]:
+        operand = Operand(quantize(x, scale, self.format(role), lowering.value), 1 / scale)
+        return operand, measure(x, scale, self.format(role), jointly=lowering is Lowering.CPU)
 
     def operand(
         self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
@@ -83,7 +101,7 @@ class Recipe(abc.ABC):
     @property
     def name(self) -> str:
         """What the console calls it."""
-        return type(self).__module__.rpartition(".")[2] if self.fp8 else self.dtype
+        return (RECIPES.name_of(type(self)) or type(self).__name__) if self.fp8 else self.dtype
 
     @property
     def with_rules(self) -> tuple["Recipe", ...]:
@@ -96,12 +114,13 @@ class Recipe(abc.ABC):
         return "bfloat16" if self.bf16_reduction else "float32"
 
     def format(self, role: Role) -> Format:
+        """The FP8 format of that tensor. Its `largest` is its largest finite value."""
         return FORMATS[role]
 
     def tensor_scale(
         self, role: Role, state: ScaleState, amax: Callable[[], jax.Array]
     ) -> jax.Array | None:
-        """The one scale by which a kernel may cast the tensor, or None if no kernel serves.
+        """The float32 scalar that multiplies a tensor before its cast; None if there is no such.
 
         Calling `amax` costs a pass over the tensor, or over what it is made from.
         """
@@ -124,7 +143,7 @@ class Recipe(abc.ABC):
         return weights, moments
 
 
-RECIPES = Registry[type[Recipe]]("recipe", recipes)
+RECIPES = Registry[type[Recipe]]("recipe", recipes, type[Recipe])
 
 
 def register_recipe(name: str, cls: type[Recipe]) -> None:

@@ -16,7 +16,7 @@ from fp8train.precision.recipe import Recipe, Role, ScaleState
 
 
 @dataclass(frozen=True, kw_only=True)
-class TiledRecipe(Recipe):
+class TiledRecipe(Recipe, abc.ABC):
     """A recipe that quantizes every tensor to E4M3, with a scale for each tile.
 
     A tile's scale is the largest power of two under which it does not overflow.
@@ -26,7 +26,6 @@ class TiledRecipe(Recipe):
     """
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"  # Both hold a rounded tensor exactly.
-    fp8: ClassVar[bool] = True
     tiled: ClassVar[bool] = True
 
     @abc.abstractmethod

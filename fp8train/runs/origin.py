@@ -52,7 +52,8 @@ class Origin(NamedTuple):
 def origin_of(settings: dict[str, Any]) -> Origin | None:
     """The origin that a config's values give. None stands for the seed."""
     given = {key: settings.get(key) for key in ("branch_from", "init_from")}
-    given["model.pretrained"] = settings.get("model", {}).get("pretrained")
+    model = settings.get("model", {})
+    given["model.pretrained"] = "@".join(filter(None, map(model.get, ("pretrained", "revision"))))
     return next((Origin(key, str(text)) for key, text in given.items() if text), None)
 
 
@@ -136,7 +137,10 @@ def manifest_of(config: Config, data: Dataset) -> Manifest:
 
 def _meaning(manifest: Manifest) -> dict[str, Any]:
     """What gives weights their meaning. RoPE may change, as it does for longer contexts."""
-    free, identity = ("rope_theta", "rope_scaling", "context", "family"), manifest.identity
+    free, identity = (
+        ("rope_theta", "rope_scaling", "local_rope_theta", "context", "family"),
+        manifest.identity,
+    )
     model = {key: v for key, v in identity_today(identity)["model"].items() if key not in free}
     return {"model": model, "data.tokenizer": identity["data"].get("tokenizer")}
 
@@ -148,7 +152,7 @@ def _parent(config: Config) -> Origin | None:
 def _pretrained(config: Config) -> Safetensors | None:
     model = config.model
     if isinstance(model, ModelConfig) and model.pretrained and not _parent(config):
-        return Safetensors(ModelFiles(model.pretrained), model)
+        return Safetensors(ModelFiles(str(model.source)), model)
     return None
 
 

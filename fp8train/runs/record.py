@@ -16,7 +16,16 @@ from fp8train.runs.origin import fingerprint, origin_of
 
 # These change at most the rounding of a result.
 _HOW = ("mesh", "rules", "kernels", "unroll", "accumulate", "hardware", "compile_cache")
-_AROUND = ("run_dir", "profile", "log", "checkpoint", "diagnostics", "timeout", "max_skipped_steps")
+_AROUND: tuple[str, ...] = (
+    "run_dir",
+    "profile",
+    "log",
+    "checkpoint",
+    "diagnostics",
+    "timeout",
+    "max_skipped_steps",
+)
+_AROUND += ("plugins", "trackers")
 # These are compared by what they come to, and not by how they are spelt.
 _BY_CONTENT = ("model", "data", "init_from", "branch_from", "steps", "epochs", "tokens")
 
@@ -55,6 +64,7 @@ def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that may decide a result: all that are not known to be harmless."""
     kept = {key: v for key, v in settings.items() if key not in (*_HOW, *_AROUND, *_BY_CONTENT)}
     kept["eval"] = {"max_tokens": settings.get("eval", {}).get("max_tokens")}
+    kept["model.z_loss"] = settings["model"].get("z_loss", 0.0)
     guard = settings.get("guard", {})  # Only one that recovers changes the training.
     kept["guard"] = guard if guard.get("action") == "recover" else {}
     return json.loads(json.dumps(kept))

@@ -9,13 +9,16 @@ from omegaconf import DictConfig, OmegaConf
 from fp8train.config.compose import compose, explain_hydra_errors, shipped
 from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
-from fp8train.config.parse import parse
+from fp8train.config.parse import convert, parse
+from fp8train.config.plugins import load_plugins
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
-from fp8train.hub import ModelFiles
+from fp8train.hub import ModelFiles, local_path
 from fp8train.models.family import FAMILIES
 from fp8train.models.hub_config import pretrained_model
 from fp8train.optim.registry import OPTIMIZERS
+from fp8train.runs.needs import require_plugins
+from fp8train.tracking.tracker import TRACKERS
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
@@ -24,29 +27,54 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
 
 
 def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
-    """Validate what Hydra composed. No `DictConfig` travels further."""
+    """Load the plugins, and validate what Hydra composed. No `DictConfig` travels further."""
     with explain_hydra_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+    load_plugins(convert(tuple[str, ...], values.get("plugins"), "plugins"))
+    if isinstance(run_dir := values.get("run_dir"), str):
+        require_plugins(run_dir)
     if isinstance(values.get("mesh"), dict):
         values["mesh"] = str(MeshShape.parse(values["mesh"]))
-    data, model = values.get("data"), values.get("model")
-    pretrained = model.get("pretrained") if isinstance(model, dict) else None
-    if isinstance(data, dict) and data.get("tokenizer") is None:
-        data["tokenizer"] = pretrained or "bytes"
+    sections = (values.get(key) for key in ("data", "model", "optimizer", "precision"))
+    data, model, optimizer, precision = (x if isinstance(x, dict) else {} for x in sections)
+    OPTIMIZERS.check(str(optimizer.get("name", "adamw")), "optimizer.name")
+    _drop_inherited(precision, typed)
+    if model.get("family") is not None and not model.get("pretrained"):
+        options = FAMILIES.find(str(model["family"]), "model.family").options
+        model |= {key: x for key, x in options.items() if f"model.{key}" not in typed}
+    pretrained = model.get("pretrained")
+    if data.get("tokenizer") in (None, pretrained):
+        revision = f"@{model['revision']}" if pretrained and model.get("revision") else ""
+        data["tokenizer"] = f"{pretrained or 'bytes'}{revision}"
+
     config = parse(Config, values)
-    OPTIMIZERS.check(config.optimizer.name, "optimizer.name")
-    if family := getattr(config.model, "family", None):
-        FAMILIES.check(family, "model.family")
+    for name in config.trackers:
+        TRACKERS.check(name, "trackers")
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
-        typed = {override.lstrip("+").partition("=")[0] for override in overrides}
         return replace(config, model=_as_pretrained(config.model, typed))
     return config
+
+
+def _drop_inherited(precision: dict[str, Any], typed: set[str]) -> None:
+    """Where another recipe is named over the default one, drop the keys that were the default's."""
+    default = shipped("precision")["fp8"]
+    own = default.keys() - {"recipe", "dtype"}
+    if precision.get("recipe") != default["recipe"] and own <= precision.keys():
+        for key in own:
+            if precision[key] == default[key] and f"precision.{key}" not in typed:
+                del precision[key]
 
 
 def _as_pretrained(given: ModelConfig, typed: set[str]) -> ModelConfig:
     """The model that `given.pretrained` names. A setting that contradicts it is refused."""
     assert given.pretrained
-    model = replace(pretrained_model(ModelFiles(given.pretrained)), remat=given.remat)
+    if given.revision and local_path(given.pretrained).exists():
+        raise UsageError(
+            f"model.revision is for the Hub, and {given.pretrained} is local. Drop it."
+        )
+    kept = {key: value for key, value in asdict(given).items() if key not in given.identity()}
+    model = replace(pretrained_model(ModelFiles(str(given.source))), **kept)
     untouched = asdict(parse(ModelConfig, shipped("model")["tiny"]))
     theirs = asdict(model)
     for key, value in asdict(given).items():

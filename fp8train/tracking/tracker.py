@@ -60,7 +60,7 @@ class Tracker:
         """Finish writing. It is called however the loop ends."""
 
 
-TRACKERS = Registry[type[Tracker]]("tracker", trackers)
+TRACKERS = Registry[type[Tracker]]("tracker", trackers, type[Tracker])
 
 
 def register_tracker(name: str, cls: type[Tracker]) -> None:

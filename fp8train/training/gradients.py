@@ -3,7 +3,7 @@
 import jax
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
@@ -16,8 +16,8 @@ Batch = Int[Array, "microbatches rows length"]
 
 def gradients(
     skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, **how: bool
-) -> tuple[Float[Array, ""], Arrays, Observations]:
-    """The mean loss, its gradients in the weights' shards, and the summed observations.
+) -> tuple[Arrays, Arrays, Observations]:
+    """The mean loss's terms, its gradients in the weights' shards, and the summed observations.
 
     `how` is the kind of pass, as `Skeleton.assemble` takes it.
     """
@@ -29,14 +29,14 @@ def gradients(
         with jax.named_scope("weight_casts"):
             ready = {name: prepare_weights(layer) for name, layer in layers.items()}
 
-    def microbatch(rows: jax.Array) -> tuple[jax.Array, Arrays, Observations]:
+    def microbatch(rows: jax.Array) -> tuple[Arrays, Arrays, Observations]:
         model = skeleton.assemble(weights, scales, ready, **how)
         # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
-        share = value_and_grad(lambda model: model.loss(rows, 1 / parts))
-        loss, found, observations = share(model)
+        share = value_and_grad(lambda model: model.loss(rows, 1 / parts), has_aux=True)
+        (_, terms), found, observations = share(model)
         grads = named(found, nnx.Param)
         return (
-            loss,
+            terms,
             {n: constrain(grads[n], skeleton.parameters[n].axes) for n in grads},
             observations,
         )

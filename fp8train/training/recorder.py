@@ -32,7 +32,8 @@ class Recorder:
         self._tokens_per_step = config.batch_size * config.seq_len
         self._seconds_at_peak = _seconds_at_peak(program)
         info = RunInfo(run, dataclasses.asdict(config), start, program.task.unit)
-        self._trackers = [TRACKERS.find(name, "trackers")(info) for name in ALWAYS if leads]
+        names = dict.fromkeys([*ALWAYS, *config.trackers])
+        self._trackers = [TRACKERS.find(name, "trackers")(info) for name in names if leads]
         self._profiler = Profiler(
             run / "tensorboard", start, config.steps * (config.profile and leads)
         )
@@ -76,6 +77,7 @@ class Recorder:
             "step_seconds": self._step_seconds,
             "tokens_per_second": self._tokens_per_step / self._step_seconds,
             "skipped_steps": int(metrics.skipped),
+            **{name: float(x) for name, x in metrics.others.items()},
             **validation,
         }
         if self._seconds_at_peak:

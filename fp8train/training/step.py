@@ -54,6 +54,7 @@ class Metrics(NamedTuple):
     skipped: jax.Array
     skipped_in_a_row: jax.Array
     health: jax.Array  # this step's `tracking.statistics.health`, for the guard
+    others: dict[str, jax.Array]  # the terms that training adds to `loss`, such as "z_loss"
 
 
 class Program:
@@ -203,10 +204,10 @@ class Program:
         """The batch's loss and observations, in a pass of their own: the step pays nothing."""
 
         def observe(weights: Arrays, scales: Arrays, batch: Batch) -> Any:
-            loss, _, observations = gradients(
+            terms, _, observations = gradients(
                 self.skeleton, weights, scales, batch, probing=True, **how
             )
-            return loss, observations
+            return terms["loss"], observations
 
         return as_array(self.recipe.wrap(observe)(state.weights, state.scales, batch))
 
@@ -227,13 +228,13 @@ class Program:
         self, weights: Arrays, moments: Any, scales: Arrays, batch: Batch, rate: jax.Array
     ) -> tuple[Any, Any]:
         """Forward pass, backward pass and optimizer: what a recipe may transform."""
-        loss, grads, observations = gradients(self.skeleton, weights, scales, batch, probing=False)
+        terms, grads, observations = gradients(self.skeleton, weights, scales, batch, probing=False)
         grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))
         updated = apply_gradients(
             self.optimizer, weights, moments, grads, grad_norm=grad_norm, rate=rate
         )
         seen = observations if self.recipe.observes_each_step else {}
-        return self.recipe.hold(*updated), (loss, grad_norm, seen)
+        return self.recipe.hold(*updated), (terms, grad_norm, seen)
 
     def _step(
         self, state: TrainState, window: Window, batch: Batch
@@ -243,19 +244,20 @@ class Program:
         assert config.steps
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
         held, results = self.recipe.wrap(self._update)(*state[:3], batch, rate)
-        loss, grad_norm, observations = as_array(results)
+        terms, grad_norm, observations = as_array(results)
+        loss = terms.pop("loss")
         updated = (*held, self._updated_scales(state, observations))
 
         # The scales are held back too: beside a NaN, even the finite amaxes are suspect.
         finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         with jax.named_scope("optimizer"):
             weights, moments, scales = optax.tree.where(finite, updated, state[:3])
-        counters = Counters(step + 1, skipped + ~finite, jnp.where(finite, 0, in_a_row + 1))
+        skipped, in_a_row = skipped + ~finite, jnp.where(finite, 0, in_a_row + 1)
         seen = {name: summarize(x) for name, x in observations.items()}
         window = window | {name: window[name].merge(x) for name, x in seen.items()}
-        state = TrainState(weights, moments, scales, counters)
+        state = TrainState(weights, moments, scales, Counters(step + 1, skipped, in_a_row))
         watched = health({} if config.guard.action == "off" else seen)
-        return state, window, Metrics(loss, grad_norm, rate, *counters[1:], watched)
+        return state, window, Metrics(loss, grad_norm, rate, skipped, in_a_row, watched, terms)
 
     def _evaluate(
         self,

@@ -50,6 +50,18 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
 
 
 @pytest.mark.slow
+def test_no_weight_is_gathered_across_replicas(cli):
+    settings = [*SMALL, "mesh={replica:2,data:2,model:2}", "kernels=xla", "diagnostics.every=0"]
+    outcome = cli("verify", *settings, "--json")
+    assert outcome.code == 0, outcome.err
+    collectives = json.loads(outcome.out)["collectives"]
+    weights = [c["bytes_over"] for c in collectives if c["carries"] == "block weights"]
+    assert weights and all(over.keys() == {"data"} for over in weights)
+    across = {c["op"] for c in collectives if any("replica" in axes for axes in c["bytes_over"])}
+    assert across == {"all-reduce"}
+
+
+@pytest.mark.slow
 def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
     outcome = cli("verify", *SMALL, "hardware=a100", "hardware.memory_bytes=1e5")
     assert outcome.code == 1

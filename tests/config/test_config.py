@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8train.config.compose import CONFIG_DIR
+from fp8train.errors import UsageError
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.settings import load_config
 
@@ -18,6 +19,26 @@ def test_every_shipped_config_composes(path):
 @given(st.text("aé1 =,()[]{}'\"\\:@*#", min_size=1, max_size=8))
 def test_a_path_arrives_as_typed(name):
     assert load_config([f"data.path=/{name}"]).data.path == f"/{name}"
+
+
+@pytest.mark.parametrize("key", ["zzz", "+zzz", "model.zzz", "data.zzz", "+data.sources.a.zzz"])
+def test_an_unknown_key_gets_the_few_nearest(key):
+    with pytest.raises(UsageError, match="zzz is not a setting") as error:
+        load_config([f"{key}=1"])
+    assert len(str(error.value)) < 200
+
+
+def test_a_mesh_may_be_a_mapping_in_yaml_and_an_override_replaces_it_whole(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\nmesh:\n  replica: 2\n  data: 4\n"
+    )
+
+    def mesh(*overrides):
+        return load_config(["experiment=mine", *overrides], str(tmp_path)).mesh
+
+    assert mesh() == "{replica:2,data:4,model:1}"
+    assert mesh("mesh={data:4,model:2}") == mesh("mesh=4x2") == "4x2"
 
 
 def test_sources_need_no_plus_sign():

@@ -11,6 +11,9 @@ import pytest
 import safetensors.numpy
 
 from fp8train.data.text_format import TextFormat
+from fp8train.data.tokenizer import load_tokenizer
+from fp8train.runs.origin import fingerprint
+from fp8train.runs.settings import load_config
 from tests.helpers import ROOT, snapshot
 from tests.pretrained import edit_json, read_tensors, write_model
 
@@ -35,8 +38,8 @@ def model(tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "remote code"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
-        ({"rope_scaling": None, "rope_parameters": {"rope_type": "linear"}}, "linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_scaling": None, "rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
         ({"rope_scaling": {"full_attention": {"rope_type": "default"}}}, "every layer"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -60,6 +63,30 @@ def test_a_config_that_we_would_not_run_exactly(cli, model, tmp_path, changed, c
     refused(cli("export", model, "--out", "out"), cause)
     refused(cli("train", f"model.pretrained={model}"), cause)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "cause"),
+    [
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"hidden_activation": "relu"}, "hidden_activation=relu"),
+        (
+            {"rope_parameters": {"sliding_attention": {"rope_type": "linear", "factor": 2}}},
+            "sliding layers",
+        ),
+        ({"rope_parameters": {"rope_type": "default"}}, "rope_parameters.rope_type"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "factor"),
+        (
+            {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]},
+            "Gemma3ForCausalLM",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_gemma_that_we_would_not_run_exactly(cli, tmp_path, changed, cause):
+    edit_json(write_model(tmp_path / "model", "gemma3") / "config.json", **changed)
+    refused(cli("export", "model", "--out", "out"), cause)
 
 
 def test_a_tokenizer_larger_than_the_embedding(cli, tmp_path):
@@ -108,12 +135,16 @@ def hub(model, monkeypatch, tmp_path):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             name, path = self.path.split("/")[2], model / self.path.split("/")[-1]
+            revision = self.path.split("/")[-2]
+            old = revision in ("v1", "b" * 40)
+            path = model.with_name("v1") / path.name if old else path
             missing = None if path.is_file() else (404, "EntryNotFound")
+            missing = (404, "RevisionNotFound") if revision == "v9" else missing
             fault = {"open": missing, "gated": (401, "GatedRepo")}.get(name, (401, "RepoNotFound"))
             body = b"" if fault else path.read_bytes()
             self.send_response(fault[0] if fault else 200)
             headers = {
-                "X-Repo-Commit": "a" * 40,
+                "X-Repo-Commit": "ab"[old] * 40,
                 "ETag": sha1(body).hexdigest(),
                 "Content-Length": len(body),
             }
@@ -154,6 +185,21 @@ def test_the_hub_and_its_absence(cli, hub, model, tmp_path):
     hub.server_close()
     assert cli("export", "org/open", "--out", "again").code == 0
     refused(cli("train", "model.pretrained=org/other"), "the Hub was not reached")
+
+
+def test_a_revision_gives_the_config_the_tokenizer_and_the_weights(cli, hub, model, tmp_path):
+    old = write_model(tmp_path / "v1", "qwen3")
+    edit_json(old / "tokenizer_config.json", model_max_length=77)
+    config = load_config(["model.pretrained=org/open", "model.revision=v1"])
+    assert (config.model.family, config.model.pretrained) == ("qwen3", "org/open")
+    assert load_tokenizer(config.data.tokenizer).settings["model_max_length"] == 77
+    assert fingerprint(config) == fingerprint(load_config([f"model.pretrained={old}"]))
+    assert load_config(["model.pretrained=org/open"]).model.family == "llama"
+    assert cli("export", "org/open@v1", "--out", "out").code == 0
+    assert read_tensors(tmp_path / "out") == read_tensors(old)
+    refused(cli("train", "model.pretrained=org/open", "model.revision=v9"), "no revision v9")
+    refused(cli("train", f"model.pretrained={model}", "model.revision=v1"), "is local")
+    refused(cli("train", "model.revision=v1"), "without model.pretrained")
 
 
 def test_a_pickle_on_the_hub_is_not_even_fetched(cli, hub, model, tmp_path):

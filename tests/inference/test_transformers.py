@@ -1,5 +1,6 @@
 """Each architecture, imported and exported, against `transformers`."""
 
+import itertools
 import json
 
 import numpy as np
@@ -34,7 +35,7 @@ def test_logits_match_before_and_after_an_export(reference, cli, tmp_path, archi
 
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
-    list(zip(ARCHITECTURES, ["bfloat16", "float16", "float32"] * 2, strict=True)),
+    list(zip(ARCHITECTURES, itertools.cycle(["bfloat16", "float16", "float32"]))),
 )
 def test_import_then_export_keeps_every_bit(cli, tmp_path, monkeypatch, architecture, dtype):
     monkeypatch.setattr(export, "SHARD_BYTES", 60_000)  # Some come out in one file, some in three.
@@ -45,6 +46,37 @@ def test_import_then_export_keeps_every_bit(cli, tmp_path, monkeypatch, architec
     before, after = (open_source(str(path)) for path in (folder, tmp_path / "out"))
     assert vars(before.model) == vars(after.model) | {"pretrained": str(folder)}
     assert after.load(None, False)[0]("final_norm.weight", None).dtype == dtype
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", pytest.param("yarn", marks=pytest.mark.slow)])
+def test_the_decoder_gives_transformers_tokens(reference, cli, tmp_path, architecture):
+    folder = write_model(tmp_path / "in", architecture, tie_word_embeddings=False)
+    flags = ["--prompt", prose(24), "--max-tokens", 12, "--precision", "fp32", "--json"]
+    (ours,) = json.loads(cli("generate", folder, *flags).out)["completions"]
+    assert ours["tokens"] == reference.greedy(folder, TOKENS[:24], 12)
+    assert len(set(ours["tokens"])) > 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", ["precision=fp8 kernels=pallas data.pack=true", "precision=scalify"]
+)
+def test_gemma_trains_and_comes_back(reference, cli, tmp_path, corpus, settings):
+    folder = write_model(tmp_path / "in", "gemma3", num_hidden_layers=2)
+    short = ["steps=6", "batch_size=4", "seq_len=16", "mesh=1x1", "optimizer.lr=0.02"]
+    outcome = cli(
+        "train",
+        f"model.pretrained={folder}",
+        f"data.path={corpus}",
+        *short,
+        *settings.split(),
+        "run_dir=run",
+    )
+    assert outcome.code == 0, outcome.err
+    assert cli("export", "run", "--out", "out").code == 0
+    assert reference.loss(tmp_path / "out", TOKENS) < reference.loss(folder, TOKENS) - 1
+    ours = float32_logits(open_source("run"), len(TOKENS))(TOKENS)
+    np.testing.assert_allclose(ours, reference.logits(tmp_path / "out", TOKENS), atol=1e-4)
 
 
 def test_eval_agrees_with_transformers(reference, cli, tmp_path):

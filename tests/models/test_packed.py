@@ -44,11 +44,11 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents_alone():
         return jnp.concatenate([scores[0, 2:6], scores[1, :5], scores[2, 1:2]]).mean()
 
     batch = np.stack([row(A, B), row(C)])[:, None]  # microbatches of 9 targets and of 1
-    loss, grads, _ = jax.jit(lambda w: gradients(packed.skeleton, w, {}, batch, probing=False))(
+    terms, grads, _ = jax.jit(lambda w: gradients(packed.skeleton, w, {}, batch, probing=False))(
         weights
     )
     wanted, wanted_grads = jax.jit(jax.value_and_grad(alone))(weights)
-    assert loss == pytest.approx(float(wanted), rel=1e-6)
+    assert terms["loss"] == pytest.approx(float(wanted), rel=1e-6)
     for name, grad in grads.items():
         np.testing.assert_allclose(grad, wanted_grads[name], atol=2e-6, err_msg=name)
 

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 from fp8train.errors import UsageError
@@ -28,6 +29,17 @@ def test_what_each_rule_set_leaves_on_a_device(rules, weight, stream):
 
     assert shard(("hidden", "mlp"), (3, 64, 64)) == weight
     assert shard(("batch", "sequence", "embed"), (16, 16, 64)) == stream
+
+
+@pytest.mark.parametrize("rules", ["rules=fsdp_tp", "rules=fsdp", "rules.batch=[]"])
+def test_replica_splits_the_batch_under_any_rules_and_never_a_weight(rules):
+    config = load_config([rules, "mesh={replica:2,data:2,model:2}"])
+    placed = Layout(devices.local_mesh(config.mesh_shape), config.rules)
+    halves = np.array(jax.devices()).reshape(2, 4)  # Neighbours share a replica.
+    weight = placed.sharding(("hidden", "mlp"), (8, 8)).devices_indices_map((8, 8))
+    assert [weight[x] for x in halves[0]] == [weight[x] for x in halves[1]]
+    rows = placed.sharding(("batch",), (16,)).devices_indices_map((16,))
+    assert max(rows[x][0].stop for x in halves[0]) == min(rows[x][0].start for x in halves[1]) == 8
 
 
 def test_an_axis_that_does_not_divide_is_replicated_with_one_notice(notices):

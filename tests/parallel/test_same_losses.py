@@ -29,6 +29,8 @@ def one_device():
         ("2x4", "fsdp", 1),
         ("8x1", "dp", 1),
         ("4x2", "dp", 2),
+        ("{replica:2,data:2,model:2}", "fsdp_tp", 1),
+        ("{replica:4,data:2}", "fsdp", 2),
     ],
 )
 def test_twenty_steps_agree_with_one_device(one_device, mesh, rules, accumulate):

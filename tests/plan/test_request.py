@@ -44,7 +44,10 @@ def test_an_experiment_holds_its_settings_until_they_are_freed(tmp_path):
     freed = searched(
         "experiment=llama_8b_8k", "accumulate=auto", devices=32, config_dir=str(tmp_path)
     )
-    assert freed["mesh"] == {"32x1", "16x2", "8x4", "4x8"}
+    copied = {
+        f"{{replica:{32 // n},data:{n // m},model:{m}}}" for n in (8, 16) for m in (1, 2, 4, 8)
+    }
+    assert freed["mesh"] == {"32x1", "16x2", "8x4", "4x8"} | copied
     assert (freed["remat"], max(freed["accumulate"])) == ({"none"}, 32)
     assert "zero" in freed["rules"]
 
@@ -63,5 +66,8 @@ def test_a_count_has_candidates_exactly_if_its_factors_split_the_batch_and_the_h
         (devices // m, m) for m in (1, 2, 4, 8) if devices % m == 0 and 360 % (devices // m) == 0
     }
     found = [x for x in space.candidates(devices) if x.rules == "fsdp_tp"]
-    assert {x.shape for x in found} == meshes
-    assert all(360 % (x.shape[0] * x.accumulate) == 0 for x in found)
+    assert {(x.shape.data, x.shape.model) for x in found if x.shape.replica == 1} == meshes
+    for x in found:
+        assert (x.shape.replica * x.shape.data, x.shape.model) in meshes
+        assert 360 % (x.shape.replica * x.shape.data * x.accumulate) == 0
+        assert x.shape.replica == 1 or x.shape.data * x.shape.model % 8 == 0

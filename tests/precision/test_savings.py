@@ -18,13 +18,14 @@ from tests.training.test_lean_step import results
 
 @pytest.mark.parametrize("kernels", [Kernels.XLA, Kernels.INTERPRETED], ids=str)
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_heads_loss_and_gradients(monkeypatch, kernels, fp8):
+@pytest.mark.parametrize("z_loss", [0, 0.25])
+def test_the_heads_loss_and_gradients(monkeypatch, kernels, fp8, z_loss):
     monkeypatch.setattr(loss, "CHUNK", 70 * 16)  # three chunks
     rng = np.random.default_rng(0)
     x, kernel = np.float32(rng.normal(size=(1, 40, 24))), np.float32(rng.normal(size=(24, 70)))
     targets, weights = rng.integers(70, size=(1, 40)), np.float32(rng.random((1, 40)) / 40)
-    head = loss.Head(Wide(dtype="float32", fp8_head=fp8), Backend(Lowering.CPU, kernels))
-    total, (dx, dkernel) = jax.jit(jax.value_and_grad(head.total, (0, 1)))(
+    head = loss.Head(Wide(dtype="float32", fp8_head=fp8), Backend(Lowering.CPU, kernels), z_loss)
+    (total, terms), (dx, dkernel) = jax.jit(jax.value_and_grad(head.total, (0, 1), has_aux=True))(
         x, kernel, targets, weights
     )
 
@@ -34,12 +35,17 @@ def test_the_heads_loss_and_gradients(monkeypatch, kernels, fp8):
 
     xq, kq = (rounded(a, a, reference.E4M3) for a in (x[0], kernel))
     chances = np.exp(xq @ kq)
+    sums = np.log(chances.sum(-1))
     chances /= chances.sum(-1, keepdims=True)
-    g = rounded((chances - np.eye(70)[targets[0]]) * weights.T, weights, reference.E5M2)
+    slope = 1 + 2 * z_loss * sums[:, None]
+    exact = (chances * slope - np.eye(70)[targets[0]]) * weights.T
+    chunks = np.split(np.arange(40), [16, 32])  # Each has a scale of its own.
+    g = np.vstack([rounded(exact[at], weights * slope[at].max(), reference.E5M2) for at in chunks])
     losses = -np.log(chances[np.arange(40), targets[0]])
-    assert total == pytest.approx(losses @ weights[0], rel=1e-5)
-    np.testing.assert_allclose(dx[0], g @ kq.T, atol=1e-6)
-    np.testing.assert_allclose(dkernel, xq.T @ g, atol=1e-6)
+    assert terms["loss"] == pytest.approx(losses @ weights[0], rel=1e-5)
+    assert total == pytest.approx((losses + z_loss * sums**2) @ weights[0], rel=1e-5)
+    np.testing.assert_allclose(dx[0], g @ kq.T, atol=1e-6 * slope.max())
+    np.testing.assert_allclose(dkernel, xq.T @ g, atol=1e-6 * slope.max())
 
 
 @pytest.mark.slow

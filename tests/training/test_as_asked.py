@@ -1,6 +1,7 @@
 """A run's results are those of the command that exits 0 on it."""
 
 import json
+import math
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,7 @@ from fp8train.runs.checkpoint.manifest import Progress, read_manifest, read_prog
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.length import last_step
 from fp8train.runs.settings import load_config
-from tests.helpers import read_summary, snapshot
+from tests.helpers import read_metrics, read_summary, scalars, snapshot
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,7 @@ from tests.helpers import read_summary, snapshot
         ("optimizer.lr=0.5", "-> 0.5"),
         ("optimizer.name=sgd", "optimizer.name: adamw -> sgd"),
         ("precision=bf16", "precision.dtype: float32 -> bfloat16"),
+        ("model.z_loss=0.1", "model.z_loss: 0.0 -> 0.1"),
         ("batch_size=8", "batch_size: 4 -> 8"),
         ("init_from=elsewhere", "init_from: null -> elsewhere"),
         ("eval.max_tokens=16", "eval.max_tokens: 1048576 -> 16"),
@@ -38,6 +40,16 @@ def test_a_finished_run_refuses_what_would_change_its_result(cli, tiny, done, ch
     assert outcome.code == 2 and shown in outcome.err
     assert outcome.err.count("\n  ") == 1 or "guard" in change
     assert snapshot(done) == before
+
+
+@pytest.mark.slow
+def test_the_z_loss_is_trained_on_and_logged_apart(cli, tiny, original):
+    assert cli(*tiny, "steps=6", "run_dir=run", "model.z_loss=0.5", "accumulate=2").code == 0
+    ours, plain = read_metrics("run"), read_metrics(original)
+    assert ours[0]["loss"] == pytest.approx(plain[0]["loss"], rel=1e-6)
+    assert ours[0]["z_loss"] == pytest.approx(0.5 * math.log(256) ** 2, rel=0.01)
+    assert ours[-1]["z_loss"] < ours[0]["z_loss"] and ours[-1]["loss"] != plain[-1]["loss"]
+    assert len(scalars(Path("run"))["train/z_loss"]) == 6 and "z_loss" not in plain[0]
 
 
 def test_it_is_done_whatever_else_differs(cli, tiny, done, corpus):

@@ -116,10 +116,11 @@ def test_a_resume_repeats_the_unbroken_run_bit_for_bit(cli, command, finished, k
     assert [event.step for event in scalars(killed)["train/loss"]] == list(range(1, 13))
 
 
+@pytest.mark.parametrize("mesh", ["2x2", "{replica:2,data:2}"])
 def test_a_resume_on_another_mesh_in_another_recipe_sees_the_same_batches(
-    cli, command, finished, killed
+    cli, command, finished, killed, mesh
 ):
-    assert cli(*command, f"run_dir={killed}", "mesh=2x2", "precision=bf16").code == 0
+    assert cli(*command, f"run_dir={killed}", f"mesh={mesh}", "precision=bf16").code == 0
     ours, theirs = ([row["loss"] for row in read_metrics(run)] for run in (killed, finished[0]))
     np.testing.assert_allclose(ours, theirs, atol=0.01)
     positions = [manifest.read_progress(run / "checkpoints/12") for run in (killed, finished[0])]

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from fp8train.kernels.lowering import Lowering
-from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of, measure
-from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.precision.recipe import Margin, Operand, Recipe, Role, ScaleState, register_recipe
+from fp8train.numerics.observation import STATISTICS_SCOPE, amax_of
+from fp8train.numerics.quantize import scale_for
+from fp8train.precision.recipe import Margin, Recipe, Role, ScaleState, register_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +24,6 @@ class CurrentScaling(Recipe):
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"  # float16 cannot hold a scaled product
     margin: Margin = 0
-    fp8: ClassVar[bool] = True
-
-    def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
-    ) -> tuple[Operand, Summary]:
-        fmt = self.format(role)
-        scale = self.scale_of(x, role)
-        operand = Operand(quantize(x, scale, fmt, lowering.value), 1 / scale)
-        return operand, measure(x, scale, fmt, jointly=lowering is Lowering.CPU)
 
     def scale_of(self, x: jax.Array, role: Role) -> jax.Array:
         return self.tensor_scale(role, {}, lambda: amax_of(x))

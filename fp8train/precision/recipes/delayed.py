@@ -1,15 +1,15 @@
 """Delayed scaling, as NVIDIA's Transformer Engine defines it: the `fp8` recipe."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
 
 from fp8train.config.parse import Range
 from fp8train.kernels.lowering import Lowering
-from fp8train.numerics.observation import Summary, amax_of, measure, summarize
-from fp8train.numerics.quantize import quantize, scale_for
+from fp8train.numerics.observation import Summary, amax_of, summarize
+from fp8train.numerics.quantize import scale_for
 from fp8train.precision.recipe import (
     FORMATS,
     Margin,
@@ -34,7 +34,6 @@ class DelayedScaling(Recipe):
     dtype: Literal["bfloat16", "float32"] = "bfloat16"  # float16 cannot hold a scaled product
     margin: Margin = 0
     history: Annotated[int, Range(lambda n: 1 <= n <= 65_536, "from 1 to 65,536")] = 1024
-    fp8: ClassVar[bool] = True
 
     def init(self) -> ScaleState:
         return {
@@ -50,8 +49,7 @@ class DelayedScaling(Recipe):
         if probing:
             from_x = scale_for(amax_of(x), fmt.largest, self.margin)
             scale = jnp.where(state["scale"][role] > 0, scale, from_x)
-        operand = Operand(quantize(x, scale, fmt, lowering.value), 1 / scale)
-        return operand, measure(x, scale, fmt, jointly=lowering is Lowering.CPU)
+        return self._cast(x, role, scale, lowering)
 
     def tensor_scale(self, role: Role, state: ScaleState, amax: object = None) -> jax.Array:
         # Calibration leaves a scale unset only for an all-zero tensor, which any scale fits.

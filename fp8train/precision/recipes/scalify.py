@@ -47,7 +47,6 @@ class Scalify(Recipe):
     moments: WideType = "float16"
     rounding: Rounding = "down"
     scale_dtype: Literal["float32", "bfloat16", "float8_e8m0fnu"] = "float32"
-    fp8: ClassVar[bool] = True
     observes_each_step: ClassVar[bool] = False
     allows_kernels: ClassVar[bool] = False
     held_bytes: ClassVar[int] = 2

@@ -1,11 +1,9 @@
 """No quantization: the `fp32` and `bf16` recipes."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-import jax
-
-from fp8train.kernels.lowering import Lowering
-from fp8train.precision.recipe import Operand, Recipe, Role, ScaleState, register_recipe
+from fp8train.precision.recipe import Recipe, register_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,10 +14,7 @@ class Wide(Recipe):
     False
     """
 
-    def quantize(
-        self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
-    ) -> tuple[Operand, None]:
-        return Operand(x.astype(self.dtype)), None
+    fp8: ClassVar[bool] = False
 
 
 register_recipe("wide", Wide)

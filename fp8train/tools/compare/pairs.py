@@ -17,7 +17,17 @@ from fp8train.tools.report.runs import COMPARISON
 from fp8train.training.run import train
 
 # Settings that may change while a comparison is under way: they leave what is judged as it is.
-_FREE = ("run_dir", "mesh", "rules", "hardware", "profile", "compile_cache", "checkpoint")
+_FREE = (
+    "run_dir",
+    "mesh",
+    "rules",
+    "hardware",
+    "profile",
+    "compile_cache",
+    "checkpoint",
+    "plugins",
+    "trackers",
+)
 
 
 @dataclass(frozen=True)

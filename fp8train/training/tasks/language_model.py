@@ -34,8 +34,8 @@ class LanguageModel(Task):
 
     def text_format(self, data: Corpus) -> TextFormat:
         # The stop tokens of a pretrained model mean nothing under another tokenizer.
-        own = self._model.pretrained == self.config.data.tokenizer
-        return TextFormat.of_corpus(data, self._model.pretrained if own else None)
+        own = self._model.source == self.config.data.tokenizer
+        return TextFormat.of_corpus(data, self._model.source if own else None)
 
     def backend(self, recipe: Any, device: Any, devices: int) -> Any:
         from fp8train.precision.backend import Backend
@@ -76,7 +76,7 @@ class LanguageModel(Task):
     def facts(self, data: Corpus, tokens: int) -> tuple[str, list[tuple[str, str]], str]:
         config, model, lines = self.config, self._model, []
         imported = model.pretrained and not (config.init_from or config.branch_from)
-        size = f", vocabulary {model.vocab_size:,}" + f", from {model.pretrained}" * bool(imported)
+        size = f", vocabulary {model.vocab_size:,}" + f", from {model.source}" * bool(imported)
         if packed := [
             p.train_rows for p in data.parts.values() if isinstance(p.train_rows, PackedRows)
         ]:

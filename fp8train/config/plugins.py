@@ -1,0 +1,37 @@
+"""Imports the plugins that the user names. A run folder's own list is never imported."""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from fp8train.errors import UsageError, first_line
+
+
+def load_plugins(names: Iterable[str]) -> None:
+    """Import each module, which may also lie in the current folder."""
+    for name in names:
+        if not re.fullmatch(r"\w+(\.\w+)*", name) or name.endswith(".py"):
+            raise UsageError(
+                f"the plugin {name} is not the name of a module. For folder/mine.py, write "
+                "folder.mine; or put its folder on PYTHONPATH, and write mine."
+            )
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        importlib.invalidate_caches()
+        try:
+            importlib.import_module(name)
+        except UsageError as error:
+            raise UsageError(f"the plugin {name}: {error}") from error
+        except (Exception, SystemExit) as error:
+            absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(
+                f"{error.name}."
+            )
+            fix = (
+                "Put it in this folder or on PYTHONPATH"
+                if absent
+                else f'`python -c "import {name}"` shows where'
+            )
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise UsageError(f"the plugin {name} cannot be imported: {cause}. {fix}.") from error
