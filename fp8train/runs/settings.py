@@ -34,7 +34,7 @@ def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
     load_plugins(convert(tuple[str, ...], values.get("plugins"), "plugins"))
     if isinstance(run_dir := values.get("run_dir"), str):
         require_plugins(run_dir)
-    if isinstance(values.get("mesh"), dict):
+    if values.get("mesh") is not None:
         values["mesh"] = str(MeshShape.parse(values["mesh"]))
     sections = (values.get(key) for key in ("data", "model", "optimizer", "precision"))
     data, model, optimizer, precision = (x if isinstance(x, dict) else {} for x in sections)

@@ -66,8 +66,8 @@ def test_the_rate_follows_the_runs_step_past_skipped_ones():
     before = jax.device_get(state.weights)
     after, _, metrics = program.step(state._replace(counters=counters), {}, batch_for(program))
     moved = optax.tree.norm(optax.tree.sub(after.weights, before))
-    assert metrics.lr == pytest.approx(0.7)
-    assert moved == pytest.approx(0.7 * metrics.grad_norm, rel=1e-4)
+    assert float(metrics.lr) == pytest.approx(0.7)
+    assert float(moved) == pytest.approx(0.7 * float(metrics.grad_norm), rel=1e-4)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 import fp8train
 
 WIDE = functools.partial(fp8train.Linear, recipe=fp8train.Wide(dtype="float32"))
+FP8 = functools.partial(fp8train.Linear, dtype=jnp.float32)
 RULES = (("embed", "data"), ("hidden", "model"))
 
 
@@ -61,8 +62,8 @@ def step(model, optimizer, x):
     return loss
 
 
-def train(linear, kind):
-    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), (kind,) * 2)):
+def train(linear, kind, shape=(2, 4)):
+    with jax.set_mesh(jax.make_mesh(shape, ("data", "model"), (kind,) * 2)):
         create = functools.partial(Stack, linear, kind is AxisType.Explicit)
         model = nnx.jit(lambda: create(nnx.Rngs(0)))()
         abstract = nnx.eval_shape(lambda: create(nnx.Rngs(0)))
@@ -78,9 +79,9 @@ def train(linear, kind):
 def test_a_sharded_model_trains_as_with_flaxs_layer(kind):
     theirs, want = train(nnx.Linear, kind)
     np.testing.assert_allclose(train(WIDE, kind)[1], want, rtol=1e-4)
-    ours, got = train(fp8train.Linear, kind)
-    assert got[-1] < got[0] / 2 and got != want
-    np.testing.assert_allclose(got, want, rtol=0.1)
+    ours, got = train(FP8, kind)
+    np.testing.assert_allclose(got, train(FP8, AxisType.Auto, (1, 1))[1], rtol=1e-4)
+    assert 1e-3 < np.abs(np.subtract(got, want)).max() < 0.02 * want[0]  # FP8's rounding
     for own, other in zip(ours.layers, theirs.layers, strict=True):
         assert own.kernel[...].sharding.is_equivalent_to(other.kernel[...].sharding, 3)
         assert not own.kernel[...].sharding.is_fully_replicated
