@@ -58,7 +58,7 @@ def test_bandwidth_is_that_of_a_ring(monkeypatch):
     ticks = iter(range(100))
     monkeypatch.setattr(links, "perf_counter", lambda: next(ticks) / 2)
     mesh = local_mesh((4, 2))
-    assert [links.bandwidth(mesh, axis, 1024) for axis in mesh.axis_names] == [3072, 2048]
+    assert [links.bandwidth(mesh, axis, 1024) for axis in ("data", "model")] == [3072, 2048]
 
 
 def test_only_a_slow_axis_between_processes_looks_like_tcp():
