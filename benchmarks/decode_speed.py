@@ -59,7 +59,7 @@ def main() -> None:
     clock = time.process_time if args.cpu_time else time.perf_counter
     runner = Runner(open_source(args.model), "bf16")
     encoded = runner.source.text.tokenizer.batch(speeches()[:100])
-    texts = [ids[:PROMPT_TOKENS] for ids in encoded if len(ids) >= PROMPT_TOKENS]
+    texts = [ids[:PROMPT_TOKENS].tolist() for ids in encoded if len(ids) >= PROMPT_TOKENS]
     print(f"{args.model}, {args.tokens} tokens after {PROMPT_TOKENS}, measured on a CPU:", end=" ")
     print(f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads,")
     print(f"transformers {transformers.__version__}. Medians of {args.rounds} rounds.\n")

@@ -1,9 +1,15 @@
 path: null  # a file, folder, glob or Hub data set; null reads Python's standard library
 val_path: null  # held-out data of its own, in place of val_fraction
+max_tokens: null  # reads no further than this, such as 10e9
+format: null  # text, jsonl, csv, parquet, arrow or megatron; null goes by each file's name
 text_field: null  # the column that holds the text; null finds it
 encoding: null  # null detects it
-subset: null  # subset, split and revision choose within a Hub data set
-split: null
+
+# These choose within a Hub data set.
+subset: null
+split: null  # such as train[:10%]
+val_split: null  # the held-out one, in place of val_fraction
+files: null  # a glob
 revision: null
 
 # In place of path: data.sources.NAME.path=... data.sources.NAME.weight=...
@@ -13,5 +19,7 @@ sources: {}
 tokenizer: null  # null: that of model.pretrained, or else bytes
 pack: null  # whole documents in a row, each attending to itself; null: if there are conversations
 chat_template: null  # a Jinja file, or "default"; null: the tokenizer's own, if it has one
+special_tokens: null  # what <|im_end|> in the data is: text or tokens; null: text in messages only
+workers: null  # processes that tokenize; null: one a core
 val_fraction: null  # null holds out the last 1%, and at least one row
 cache_dir: null  # null: ~/.cache/fp8train

@@ -6,8 +6,8 @@ import sys
 import time
 
 from fp8train.cli.arguments import SourceParser
+from fp8train.config.data import DataConfig
 from fp8train.config.parse import Count
-from fp8train.config.schema import DataConfig
 from fp8train.data.readers.locate import find_files, is_hub_name
 from fp8train.errors import Failure, UsageError
 from fp8train.tracking.console import say

@@ -1,24 +1,109 @@
-"""Build the token cache of a config's data, with no accelerator."""
+"""Build the token cache of a config's data, with no accelerator; or show its first documents."""
 
+import contextlib
+import itertools
 import json
+import os
+import sys
+from typing import Any
 
 from fp8train.cli.arguments import Parser
+from fp8train.config.model import ModelConfig
+from fp8train.config.parse import Count, convert
+from fp8train.config.schema import Config
+from fp8train.data.notes import printable
+from fp8train.data.preview import first_documents
+from fp8train.data.sources import Sources
+from fp8train.data.tokenizer import Tokenizer, load_tokenizer
+from fp8train.errors import UsageError
+from fp8train.parallel.cluster.place import find_place
 from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_facts
 from fp8train.training.inputs import open_data
 from fp8train.training.tasks import task_of
 
+_OPEN, _CLOSE = "\u27e6", "\u27e7"
+_SHOWN_TOKENS = 8192  # of a document, on the console
+
 
 def run(arguments: list[str]) -> int:
-    args = Parser("prepare", __doc__).parse_intermixed_args(arguments)
-    config, data = open_data(load_config(args.overrides, args.config_dir))
+    parser = Parser("prepare", __doc__)
+    parser.add_argument(
+        "--show", type=int, metavar="N", help="print the first N documents, and build nothing"
+    )
+    args = parser.parse_intermixed_args(arguments)
+    convert(Count | None, args.show, "--show")
+    config = load_config(args.overrides, args.config_dir)
+    if args.show:
+        _show(config, args.show, as_json=args.json)
+        return 0
+    with contextlib.ExitStack() as stack:
+        if place := find_place(os.environ):
+            os.environ["JAX_PLATFORMS"] = "cpu"  # JAX only lets the processes meet.
+            from fp8train.cli.together import together
+
+            stack.enter_context(together(place, config.timeout))
+        _build(config, as_json=args.json)
+    return 0
+
+
+def _build(config: Config, *, as_json: bool) -> None:
+    config, data = open_data(config)
     assert config.steps
     sources = data.describe(config.steps * config.batch_size)
-    if args.json:
+    if as_json:
         tokens = sum(source.get("tokens", 0) for source in sources)
         say(json.dumps({"tokens": tokens, "sources": sources}, indent=2))
-        return 0
+        return
     for source in sources:
         cache = [("cache", source["cache"])] if "cache" in source else []
         say_facts([("data", task_of(config).source_line(source)), *cache])
-    return 0
+
+
+def _show(config: Config, count: int, *, as_json: bool) -> None:
+    if not isinstance(config.model, ModelConfig):
+        raise UsageError("--show is for text, and model=mlp reads images. Drop it.")
+    tokenizer = load_tokenizer(config.data.tokenizer)
+    sources = Sources(config.data, tokenizer, config.model.resolved(tokenizer.size).vocab_size)
+    documents = first_documents(sources, count, config.seq_len)
+    if as_json:
+        say(json.dumps({"documents": documents}))
+        return
+    say(f"What is between {_OPEN} and {_CLOSE} is scored.")
+    for name, own in itertools.groupby(documents, lambda document: document["source"]):
+        for number, document in enumerate(own, 1):
+            say(f"\n== {f'{name}, ' * bool(config.data.sources)}{_title(number, document)}")
+            say(_marked(document, tokenizer))
+
+
+def _title(number: int, document: dict[str, Any]) -> str:
+    tokens, scored, cut = len(document["tokens"]), document["scored"], document["cut_at"]
+    title = f"document {number}: {'over ' * (not document['whole'])}{tokens:,} tokens"
+    title += f", {sum(scored):,} scored" * document["whole"]
+    if cut:
+        title += f"; cut off after {cut:,}" if any(scored[:cut]) else "; left out"
+        title += ", unless you raise seq_len"
+    return title
+
+
+def _marked(document: dict[str, Any], tokenizer: Tokenizer) -> str:
+    """The document's text, with the scored stretches in brackets.
+
+    On a terminal they are also green, and special tokens are underlined.
+    """
+    ids, special = document["tokens"][:_SHOWN_TOKENS], set(tokenizer.special.values())
+    marks, text, at = zip(ids, document["scored"], strict=False), [], 0
+
+    def styled(part: str, on: int, off: int) -> str:
+        return f"\x1b[{on}m{part}\x1b[{off}m" if sys.stdout.isatty() else part
+
+    for scored, stretch in itertools.groupby(marks, lambda pair: pair[1]):
+        parts = []
+        for is_special, group in itertools.groupby(stretch, lambda pair: pair[0] in special):
+            # With the token before it, since a decoder may drop the space that starts a text.
+            lead, stop = ids[max(at - 1, 0) : at], at + len(list(group))
+            before, own = (tokenizer.decode(x, special=True) for x in (lead, lead + ids[at:stop]))
+            own, at = printable(own[len(before) :], keep="\n\t"), stop
+            parts.append(styled(own, 4, 24) if is_special else own)
+        text.append(styled(_OPEN + "".join(parts) + _CLOSE, 32, 39) if scored else "".join(parts))
+    return "".join(text) + " [and more]" * (at < len(document["tokens"]))

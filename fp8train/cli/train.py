@@ -1,8 +1,11 @@
 """Train a model, or resume the run in run_dir. Hydra's own entry point parses the arguments."""
 
+import argparse
 import contextlib
 import dataclasses
+import itertools
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +17,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from fp8train.cli.reporting import guarded
-from fp8train.config.compose import CONFIG_DIR, explain_hydra_errors
+from fp8train.config.compose import CONFIG_DIR, check_config_dir, explain_hydra_errors
 from fp8train.config.overrides import normalize
+from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 from fp8train.parallel.cluster.place import find_place
-from fp8train.runs.folder import check_run_dir, job_run_dir, new_run_dir, refuse_if_claimed
+from fp8train.runs.folder import (
+    OtherTokens,
+    check_run_dir,
+    job_run_dir,
+    new_run_dir,
+    refuse_if_claimed,
+)
 from fp8train.runs.settings import freeze
 
 
@@ -28,7 +38,7 @@ def run(arguments: list[str]) -> int:
 
     def job(composed: DictConfig) -> None:
         # A job that fails leaves the rest of a sweep to run; a signal ends them all.
-        codes.append(guarded(lambda: _train(composed, default_dir)))
+        codes.append(guarded(lambda: _train(composed, default_dir, arguments)))
         if codes[-1] > 128:
             sys.exit(codes[-1])
 
@@ -41,6 +51,10 @@ def run(arguments: list[str]) -> int:
     sweep = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
     if sweep and find_place(os.environ):
         raise UsageError("--multirun needs a single process. Launch each job by itself.")
+    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    flags.add_argument("--config-dir", "-cd", nargs="?")
+    known, others = flags.parse_known_args(arguments)
+    check_config_dir(others, known.config_dir)
     with _hydra_command_line(normalize(arguments, sweep=sweep)), explain_hydra_errors():
         hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(job)()
     return max(codes)
@@ -53,7 +67,7 @@ def _sweep_dir(run_dir: Any) -> str:
     return str(Path(text).expanduser())
 
 
-def _train(composed: DictConfig, default_dir: str | None) -> int:
+def _train(composed: DictConfig, default_dir: str | None, arguments: list[str]) -> int:
     launch, place = HydraConfig.get(), find_place(os.environ)
     config = freeze(composed, launch.overrides.task)
     config = dataclasses.replace(config, run_dir=config.run_dir or default_dir)
@@ -70,8 +84,27 @@ def _train(composed: DictConfig, default_dir: str | None) -> int:
     from fp8train.training.run import train
 
     with together(place, config.timeout) if place else contextlib.nullcontext():
-        train(config, Sampler)
+        try:
+            train(config, Sampler)
+        except OtherTokens as error:
+            if launch.mode == RunMode.MULTIRUN:
+                raise
+            raise UsageError(f"{error}\n{_branch_command(config, arguments)}") from error
     return 0
+
+
+def _branch_command(config: Config, arguments: list[str]) -> str:
+    """Advice with this command, made into one that branches from its own run."""
+    replaced = ("run_dir", "init_from", "branch_from")
+    kept = [x for x in arguments if x.lstrip("+").partition("=")[0] not in replaced]
+    run = Path(str(config.run_dir))
+    names = (f"{run}-{number}" for number in itertools.count(2))
+    new = next(name for name in names if not Path(name).expanduser().exists())
+    own = [*["init_from=null"] * bool(config.init_from), f"branch_from={run}", f"run_dir={new}"]
+    return (
+        "To go on from its checkpoint on these tokens, with its optimizer and its step count:\n  "
+        + shlex.join(["fp8train", "train", *kept, *own])
+    )
 
 
 @contextlib.contextmanager

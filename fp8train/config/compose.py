@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fp8train.config.changes import flatten
 from fp8train.config.overrides import normalize
+from fp8train.config.own_files import check_own_files
 from fp8train.errors import UsageError, first_line, suggest
 
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -29,13 +30,21 @@ def shipped(group: str) -> dict[str, Any]:
 
 def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> DictConfig:
     """Have Hydra apply `overrides` to the defaults. `config_dir` adds a folder of YAML files."""
+    check_config_dir(overrides, config_dir)
     overrides = normalize(overrides)
     if config_dir is not None:
-        if not Path(config_dir).is_dir():
-            raise UsageError(f"--config-dir {config_dir} is not a folder. Check the path.")
         overrides.append(f"hydra.searchpath=[{f'file://{Path(config_dir).resolve()}'!r}]")
     with explain_hydra_errors():
         return _compose(overrides)
+
+
+def check_config_dir(overrides: Sequence[str], config_dir: str | None) -> None:
+    """Refuse a `--config-dir` that is no folder, or whose chosen files Hydra would misread."""
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise UsageError(f"--config-dir {config_dir} is not a folder. Check the path.")
+        with explain_hydra_errors():
+            check_own_files(overrides, Path(config_dir), CONFIG_DIR)
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:

@@ -10,7 +10,8 @@ from fp8train.errors import UsageError
 _TEXT_KEY = re.compile(
     r"\+{0,2}(run_dir|init_from|branch_from|mesh|model\.(pretrained|revision)|eval\.prompt|"
     r"hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
-    r"(path|val_path|text_field|subset|split|revision|tokenizer|chat_template|cache_dir))"
+    r"(path|val_path|text_field|subset|split|val_split|files|revision|tokenizer|"
+    r"chat_template|cache_dir))"
 )
 _LENGTHS = ("steps", "epochs", "tokens")  # Either of the last two outranks steps.
 _OF_ANY_RECIPE = ("precision.per_layer", "precision.bf16_reduction", "precision.fp8_head")

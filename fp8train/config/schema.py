@@ -1,11 +1,11 @@
 """The config's sections. `configs/` holds their defaults, and `docs/configuration.md` their use."""
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from fp8train.config import limits
+from fp8train.config.data import DataConfig
 from fp8train.config.hardware import Hardware
 from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
 from fp8train.config.mesh import MeshShape, Rules
@@ -15,57 +15,6 @@ from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 
 KernelChoice = Literal["auto", "pallas", "xla"]
-
-
-@dataclass(frozen=True)
-class DataSource:
-    path: str | None = None
-    val_path: str | None = None
-    text_field: str | None = None
-    encoding: str | None = None
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
-
-
-@dataclass(frozen=True)
-class WeightedSource(DataSource):
-    weight: Positive = 1.0
-
-
-@dataclass(frozen=True)
-class DataConfig(DataSource):
-    sources: dict[str, WeightedSource] = field(default_factory=dict)
-    tokenizer: str = "bytes"
-    val_fraction: Share | None = None
-    cache_dir: str | None = None
-    pack: bool | None = None  # by default, if a source holds conversations
-    chat_template: str | None = None
-
-    def __post_init__(self) -> None:
-        for key in ("path", "val_path", "subset", "split", "revision"):
-            if self.sources and getattr(self, key) is not None:
-                raise UsageError(
-                    f"data.{key} describes a single source, but data.sources is set too. "
-                    f"Pass data.{key}=null, and set data.sources.NAME.{key}."
-                )
-        for name, source in self.sources.items():
-            if source.path is None:
-                raise UsageError(f"source {name} has no path. Pass data.sources.{name}.path=...")
-
-    def named_sources(self) -> dict[str, WeightedSource]:
-        """The sources in order of name, whichever way they were given."""
-        if not self.sources:
-            own = {key.name: getattr(self, key.name) for key in dataclasses.fields(DataSource)}
-            return {"data": WeightedSource(**own)}
-        return {
-            name: replace(
-                source,
-                text_field=source.text_field or self.text_field,
-                encoding=source.encoding or self.encoding,
-            )
-            for name, source in sorted(self.sources.items())
-        }
 
 
 @dataclass(frozen=True)

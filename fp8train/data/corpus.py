@@ -1,25 +1,21 @@
 """The sources of a run, cut into rows and addressed by position."""
 
-import bisect
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fp8train.config.schema import DataConfig, WeightedSource
 from fp8train.data import flags
-from fp8train.data.cache import OnProgress, TokenCache, default_cache_dir, open_cache
+from fp8train.data.cache.tokens import Span, TokenCache
 from fp8train.data.dataset import Position
-from fp8train.data.encoders import Documents, Encoder, NeedsPacking, Stream
 from fp8train.data.fork import Fork
-from fp8train.data.readers.locate import is_hub_name
-from fp8train.data.readers.reader import Reader
-from fp8train.data.rows import Rows, Span, cut_rows, document_starts, padded_batches
+from fp8train.data.notes import Notes
+from fp8train.data.packing import document_starts
+from fp8train.data.rows import Rows, cut_rows, padded_batches
 from fp8train.data.shuffle import shuffled
-from fp8train.data.tokenizer import Tokenizer
+from fp8train.data.sources import Begun, Sources
 from fp8train.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -35,6 +31,7 @@ class Part:
     held_out: Span
     train_rows: Rows
     held_out_rows: Rows
+    notes: Notes
 
     @property
     def rows(self) -> int:
@@ -44,33 +41,22 @@ class Part:
 class Corpus:
     """The `Dataset` of a language model: a mixture of tokenized sources."""
 
-    def __init__(
-        self,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        seq_len: int,
-        seed: int,
-        progress: OnProgress = lambda label, tokens: None,
-    ) -> None:
-        self.tokenizer, self.seq_len, self.seed = tokenizer, seq_len, seed
-        sources = config.named_sources()
-        if config.val_fraction is not None and all(s.val_path for s in sources.values()):
-            log.warning("data.val_fraction has no effect, because val_path is set.")
-        # Every path is checked before the first is read.
-        readers = {(name, False): Reader(source) for name, source in sources.items()}
-        readers |= {(name, True): _val_reader(s) for name, s in sources.items() if s.val_path}
-        encoder, opened = open_caches(list(readers.values()), config, tokenizer, progress)
-        caches = dict(zip(readers, opened, strict=True))
-        self.packed = isinstance(encoder, Documents)
-        chat = any(cache.manifest.conversations for cache in opened)
-        self.template = encoder.template if chat and isinstance(encoder, Documents) else None
+    def __init__(self, data: Sources, seq_len: int, seed: int, begun: Begun | None = None) -> None:
+        self.seq_len, self.seed = seq_len, seed
+        config, sources = data.config, data.config.named_sources()
+        if config.val_fraction is not None and all(s.has_own_held_out for s in sources.values()):
+            log.warning("data.val_fraction has no effect, because val_path or val_split is set.")
+        encoder, caches = data.open(begun)
+        self.tokenizer, self.packed = encoder.tokenizer, encoder.packed
+        chat = any(cache.manifest.conversations for cache in caches.values())
+        self.template = encoder.template if chat else None
         if config.chat_template and not chat:
             log.warning("data.chat_template has no effect, because no row is a conversation.")
 
         total = sum(source.weight for source in sources.values())
         self.parts: dict[str, Part] = {}
         for name, source in sources.items():
-            cache, label = caches[name, False], readers[name, False].label
+            cache, label = caches[name, False], data.readers[name, False].label
             if val := caches.get((name, True)):
                 spans = Span(cache, 0, len(cache)), Span(val, 0, len(val))
             else:
@@ -78,10 +64,12 @@ class Corpus:
                 spans = Span(cache, 0, cut), Span(cache, cut, len(cache))
             labels = label, f"the held-out part of {label}"
             rows = [
-                cut_rows(span, seq_len, called, packed=self.packed)
+                cut_rows(span, seq_len, called, data.progress, packed=self.packed)
                 for span, called in zip(spans, labels, strict=True)
             ]
-            self.parts[name] = part = Part(label, source.weight / total, *spans, *rows)
+            notes = data.notes((name, False), cache)
+            part = Part(label, source.weight / total, *spans, rows[0], rows[1], notes)
+            self.parts[name] = part
             if not part.rows:
                 raise UsageError(
                     f"{label} is too short: of its {len(cache):,} tokens, {len(part.train):,} "
@@ -94,14 +82,18 @@ class Corpus:
         tokens = len(cache)
         if fraction is None:
             tail = max(tokens // 100, self.seq_len + 1)
-            tail = min(tail, max(tokens // 10, 1)) if cache.manifest.conversations else tail
+            tail = min(tail, max(tokens // 10, 1)) if cache.manifest.masked else tail
         else:
             tail = max(round(tokens * fraction), 2) if fraction else 0
         cut = max(tokens - tail, 0)
-        if not (tail and cache.manifest.conversations):
+        if not (tail and cache.manifest.masked):
             return cut
-        starts = [*document_starts(Span(cache, 0, tokens)).tolist(), tokens]
-        return starts[max(bisect.bisect_right(starts, cut) - 1, 1)]
+        # The last start up to the cut, unless it is the first document's; or else the next.
+        before = document_starts(Span(cache, 1, max(cut + 1, 1)), backward=True)
+        if (last := next((starts[-1] for starts in before if len(starts)), None)) is not None:
+            return int(last)
+        after = document_starts(Span(cache, cut + 1, tokens))
+        return next((int(starts[0]) for starts in after if len(starts)), tokens)
 
     def start(self) -> Position:
         return dict.fromkeys(self.parts, 0)
@@ -182,29 +174,7 @@ class Corpus:
                 "conversations": part.train.cache.manifest.conversations,
                 "digest": part.train.cache.manifest.digest,
                 "cache": str(part.train.cache.folder),
+                "notes": part.notes.described(),
             }
             for name, part in self.parts.items()
         ]
-
-
-def open_caches(
-    readers: list[Reader], config: DataConfig, tokenizer: Tokenizer, progress: OnProgress
-) -> tuple[Encoder, list[TokenCache]]:
-    """Each reader's cache. Unless `data.pack` says, all are packed if one holds a conversation."""
-    root = Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
-    encoder = Documents(tokenizer, config.chat_template) if config.pack else Stream(tokenizer)
-    try:
-        return encoder, [open_cache(reader, encoder, root, progress) for reader in readers]
-    except NeedsPacking:
-        if config.pack is False:
-            raise
-    return open_caches(readers, replace(config, pack=True), tokenizer, progress)
-
-
-def _val_reader(source: WeightedSource) -> Reader:
-    assert source.val_path
-    if not is_hub_name(source.val_path):
-        return Reader(replace(source, path=source.val_path, subset=None, split=None, revision=None))
-    if source.val_path != source.path:
-        source = replace(source, subset=None, revision=None)
-    return Reader(replace(source, path=source.val_path, split="validation"))

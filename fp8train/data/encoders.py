@@ -1,72 +1,105 @@
 """Encodes pieces for the token cache: as a plain stream of ids, or as marked documents."""
 
-import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from fp8train.config.data import DataConfig
 from fp8train.data import flags
-from fp8train.data.chat.template import ChatTemplate
+from fp8train.data.chat.encoder import ChatEncoder
+from fp8train.data.chat.template import ChatTemplate, own_templates
+from fp8train.data.notes import Notes
 from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
 
+_NOTHING_TO_LEARN = "skipped # row(s) with no token to learn"
+
 
 class NeedsPacking(UsageError):
-    """The error for a conversation given to `Stream`, which cannot encode one."""
+    """The error for a row that is scored only in part, given to an encoder that does not pack."""
 
 
-class Stream:
-    """Encodes text as one plain stream of token ids."""
+class Encoded(NamedTuple):
+    """A piece's tokens."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.fingerprint = tokenizer.fingerprint
-        self.dtype = np.min_scalar_type(tokenizer.size - 1)
-
-    def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
-        if chat := next((piece for piece in pieces if piece.messages), None):
-            raise NeedsPacking(f"{chat.where} is a conversation, so data.pack=false cannot work.")
-        return self._tokenizer.encode(pieces)
+    piece: Piece
+    ids: np.ndarray
+    scored: np.ndarray | None = None  # None if all are
 
 
-class Documents:
-    """Encodes pieces as ids with `flags`, which mark document starts and what is not scored."""
+class Encoder:
+    """Turns pieces into tokens. If `packed`, a cache holds them with their `flags`."""
 
-    dtype = np.dtype(np.uint32)
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, vocabulary: int | None, *, packed: bool
+    ) -> None:
+        """`vocabulary` is the model's, which may be larger than the tokenizer's."""
+        self.tokenizer, self.packed = tokenizer, packed
+        self.vocabulary = vocabulary or tokenizer.size
+        self.dtype = np.dtype(np.uint32) if packed else np.min_scalar_type(tokenizer.size - 1)
+        self._literal = config.special_tokens == "text"
+        self.template = ChatTemplate(tokenizer, config.chat_template) if packed else None
+        literal = config.special_tokens != "tokens"
+        self._chat = self.template and ChatEncoder(self.template, literal=literal)
+        self.fingerprint = [tokenizer.fingerprint, config.special_tokens]
+        if self.template:  # A template may print any token that the settings name.
+            named = [tokenizer.named(key) for key in sorted(tokenizer.settings) if "_token" in key]
+            given = [self.template.source, own_templates(tokenizer).get("tool_use"), named]
+            self.fingerprint.append(hashlib.sha256(ascii(given).encode()).hexdigest())
 
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
-        self._tokenizer = tokenizer
-        self.template = ChatTemplate(tokenizer, chat_template)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.template.source.encode(errors="replace")).hexdigest()
-        return f"{self._tokenizer.fingerprint}/documents/{digest[:16]}"
-
-    def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
-        texts = iter(self._tokenizer.each([piece for piece in pieces if not piece.messages]))
-        parts = [np.zeros(0, self.dtype)]
+    def encode(self, pieces: Sequence[Piece], notes: Notes) -> Iterator[Encoded]:
+        """Yield the tokens of each piece that has any to learn."""
+        for piece in () if self.packed else filter(needs_packing, pieces):
+            what = "is a conversation" if piece.messages else "has tokens that are not scored"
+            raise NeedsPacking(f"{piece.where} {what}, so data.pack=false cannot work.")
+        texts = [piece for piece in pieces if piece.text]
+        tokenized = iter(self.tokenizer.documents(texts, literal=self._literal))
         for piece in pieces:
-            entries = self._answers(piece) if piece.messages else np.array(next(texts), self.dtype)
-            entries[: piece.first] |= flags.FIRST | flags.UNSCORED
-            parts.append(entries)
-        return np.concatenate(parts)
+            if piece.text:
+                yield Encoded(piece, next(tokenized))
+                continue
+            if piece.ids is None:
+                assert self._chat
+                ids, scored = self._chat.encode(piece, notes)
+                end = len(ids) - scored[::-1].argmax()  # Nothing after the last answer is learned.
+                own = Encoded(piece, ids[:end], scored[:end])
+            else:
+                own = Encoded(piece, piece.ids, piece.scored)
+                for extreme in (own.ids.min(initial=0), own.ids.max(initial=0)):
+                    self.check_id(int(extreme), piece.where)
+            if len(own.ids) and (own.scored is None or own.scored[1:].any()):
+                yield own
+            else:
+                notes.add(_NOTHING_TO_LEARN, piece.where)
 
-    def _answers(self, piece: Piece) -> np.ndarray:
-        """Encode a conversation, up to the end of its last answer."""
-        if not self.template.stop:
+    def check_id(self, token: int, where: str) -> None:
+        """Refuse a ready token that the model does not have."""
+        if not 0 <= token < self.vocabulary:
             raise UsageError(
-                f"{self.template.label} ends an answer with no special token, so the model could "
-                "not learn to stop. Give one that does with data.chat_template."
+                f"{where}: the token {token:,} is outside the vocabulary of {self.vocabulary:,}. "
+                "Set data.tokenizer to the one that made these tokens."
             )
-        try:
-            ids, scored = self.template.encode(piece.messages)
-        except ValueError as error:
-            raise UsageError(f"{piece.where}: {error}. Repair or remove the row.") from error
-        entries = np.array(ids, self.dtype) | np.where(scored, 0, flags.UNSCORED).astype(self.dtype)
-        return entries[: len(scored) - scored[::-1].argmax()]
+
+    def entries(self, encoded: Sequence[Encoded]) -> np.ndarray:
+        """The pieces' tokens in one array, as a cache holds them."""
+        parts = [np.zeros(0, np.uint32), *(x.ids for x in encoded)]
+        entries = np.concatenate(parts, dtype=np.uint32, casting="unsafe")
+        if not self.packed:
+            needed = np.min_scalar_type(entries.max(initial=0))  # Ready tokens may be larger.
+            return entries.astype(np.promote_types(self.dtype, needed))
+        at = 0
+        for piece, ids, scored in encoded:
+            if scored is not None:
+                entries[at : at + len(ids)][~scored] |= flags.UNSCORED
+            if piece.first and len(ids):
+                entries[at] |= flags.FIRST | flags.UNSCORED
+            at += len(ids)
+        return entries
 
 
-Encoder = Stream | Documents
+def needs_packing(piece: Piece) -> bool:
+    """Whether only a part of it is scored."""
+    return bool(piece.messages) or piece.scored is not None

@@ -59,10 +59,12 @@ class TextFormat:
         settings = {k: v for k, v in tokenizer.settings.items() if k not in _REBUILDING}
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings["model_input_names"] = ["input_ids", "attention_mask"]
+        # Training matched special tokens in the template, so `transformers` must too.
+        settings.pop("split_special_tokens", None)
         settings.setdefault("clean_up_tokenization_spaces", False)
         if tokenizer.end:
             settings["eos_token"] = tokenizer.spelling(tokenizer.end)
-        if self.chat:
+        if self.chat and self.chat.for_tools() is self.chat:
             settings["chat_template"] = self.chat.source
         generation = {
             k: v for k, v in (self.generation | self.token_ids()).items() if v is not None

@@ -1,8 +1,11 @@
 """Text to token ids and back: bytes, or a Hugging Face tokenizer."""
 
+import array
+import functools
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,13 +27,9 @@ class Tokenizer:
     """A `tokenizers` definition, with the settings of its tokenizer_config.json."""
 
     def __init__(self, definition: dict[str, Any], settings: dict[str, Any]) -> None:
-        import tokenizers
-
-        self.definition = bare = definition | {"truncation": None, "padding": None}
-        self.settings = settings
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(bare))
-        # From version 1.0 on, `tokenizers` encodes with a compiled copy.
-        self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
+        bare: dict[str, Any] = definition | {"truncation": None, "padding": None}
+        self.definition, self.settings = bare, settings
+        self._backend = _compile(bare)
         self.size = max(self._backend.get_vocab().values()) + 1
         added = bare.get("added_tokens") or []
         self.special = {token["content"]: token["id"] for token in added if token.get("special")}
@@ -43,33 +42,82 @@ class Tokenizer:
         digest = hashlib.sha256(json.dumps([bare, self.end], sort_keys=True).encode())
         self.fingerprint = digest.hexdigest()[:16]  # the same wherever the tokenizer is stored
 
-    def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
-        """The pieces' tokens in one array, with an end token after each document."""
-        return np.array([token for ids in self.each(pieces) for token in ids], np.uint32)
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker is sent. It compiles the definition for itself."""
+        return {key: x for key, x in vars(self).items() if key not in ("_backend", "_literal")}
 
-    def each(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        # A piece that goes on from another follows a dummy word, whose tokens are dropped:
-        # many tokenizers treat the start of a text specially.
-        anchored = [not piece.first and piece.text.startswith(" ") for piece in pieces]
-        texts = ["a" * anchor + piece.text for piece, anchor in zip(pieces, anchored, strict=True)]
-        return [
-            self.start * piece.first + ids[len(self._anchor) * anchor :] + self.end * piece.last
-            for piece, anchor, ids in zip(pieces, anchored, self.batch(texts), strict=True)
-        ]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _backend=_compile(state["definition"]))
+
+    def documents(self, pieces: Sequence[Piece], *, literal: bool = False) -> list[np.ndarray]:
+        """Each piece's tokens. A document gets one end token, and one start token if any.
+
+        With `literal`, a special token's text is ordinary text.
+        """
+        start, end = ("" if literal else self.spelling(x) for x in (self.start, self.end))
+        texts, skips = [], []
+        for piece in pieces:
+            text = piece.text
+            if end and piece.last and (bare := text.rstrip()).endswith(end):
+                text = bare
+            # A piece that goes on from another follows a dummy word, whose tokens are dropped:
+            # many tokenizers treat the start of a text specially.
+            anchored = not piece.first and text.startswith(" ")
+            texts.append("a" + text if anchored else text)
+            skips.append(len(self._anchor) * anchored)
+        framed = []
+        around = np.array(self.start, np.uint32), np.array(self.end, np.uint32)
+        for piece, text, skip, ids in zip(
+            pieces, texts, skips, self.batch(texts, literal=literal), strict=True
+        ):
+            opens = piece.first and not (start and text.startswith(start))
+            closes = piece.last and not (end and text.endswith(end))
+            parts = (*around[:1] * opens, ids[skip:], *around[1:] * closes)
+            framed.append(np.concatenate(parts))
+        return framed
 
     def ids(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds what the tokenizer puts around a text, as `transformers` does."""
         return list(self._backend.encode(text, add_special_tokens=framed).ids)
 
-    def batch(self, texts: list[str]) -> list[list[int]]:
-        return [list(x.ids) for x in self._backend.encode_batch(texts, add_special_tokens=False)]
+    def batch(self, texts: list[str], *, literal: bool = False) -> list[np.ndarray]:
+        """Each text's ids. With `literal`, a special token is known only by its `alias`."""
+        backend = self._literal if literal else self._backend
+        encode = getattr(backend, "encode_batch_fast", backend.encode_batch)  # It has no offsets.
+        return [_array(x) for x in encode(texts, add_special_tokens=False)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """With no special tokens. An embedding may have spare rows, whose ids have no text."""
-        return self._backend.decode([n for n in ids if n < self.size], skip_special_tokens=True)
+    def alias(self, special: str) -> str:
+        """A spelling of a special token that no data has."""
+        return f"\ufdd0{self.fingerprint}{self.special[special]}\ufdd1"
+
+    @functools.cached_property
+    def _literal(self) -> Any:
+        """This tokenizer with its special tokens renamed, so that text around them splits alike."""
+        model, added = dict(self.definition["model"]), self.definition.get("added_tokens") or []
+        names = {special: self.alias(special) for special in self.special}
+
+        def renamed(token: Any) -> Any:
+            return names.get(token, token)
+
+        if isinstance(vocab := model["vocab"], dict):
+            model["vocab"] = {renamed(token): index for token, index in vocab.items()}
+        else:
+            model["vocab"] = [[renamed(token), score] for token, score in vocab]
+        if "merges" in model:
+            pairs = (x.split(" ") if isinstance(x, str) else x for x in model["merges"])
+            model["merges"] = [x for x in pairs if not names.keys() & {*x, "".join(x)}]
+        model |= {"unk_token": renamed(model["unk_token"])} if "unk_token" in model else {}
+        added = [token | {"content": renamed(token["content"])} for token in added]
+        changed = {"model": model, "added_tokens": added, "post_processor": None}
+        return _compile(self.definition | changed)
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """`special` keeps special tokens. An embedding may have spare rows, which have no text."""
+        known = [n for n in ids if n < self.size]
+        return self._backend.decode(known, skip_special_tokens=not special)
 
     def spelling(self, ids: Sequence[int]) -> str:
-        """Of special tokens, such as `start` and `end`."""
+        """The text of special tokens, such as `start` and `end`."""
         return "".join(map(self._backend.id_to_token, ids))
 
     def named(self, role: str) -> str | None:
@@ -103,12 +151,30 @@ class ByteTokenizer(Tokenizer):
         super().__init__(definition, {"eos_token": end["content"]})
         self.fingerprint = "bytes"
 
-    def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
-        parts = (piece.text.encode() + b"\xff" * piece.last for piece in pieces)
-        return np.frombuffer(b"".join(parts), np.uint8)
+    def batch(self, texts: list[str], *, literal: bool = False) -> list[np.ndarray]:
+        end = (self.alias("<|end|>") if literal else "<|end|>").encode()
+        return [np.frombuffer(text.encode().replace(end, b"\xff"), np.uint8) for text in texts]
 
-    def each(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        return [self.encode([piece]).tolist() for piece in pieces]
+
+def use_one_thread() -> None:
+    """Keep `tokenizers` in this process from taking the other workers' cores."""
+    import tokenizers
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if hasattr(tokenizers, "set_max_threads"):  # from version 1.0 on
+        tokenizers.set_max_threads(1)
+
+
+def _compile(definition: dict[str, Any]) -> Any:
+    import tokenizers
+
+    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    # From version 1.0 on, `tokenizers` encodes with a compiled copy.
+    return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
+def _array(encoding: Any) -> np.ndarray:
+    return np.frombuffer(array.array("I", encoding.ids), np.uint32)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

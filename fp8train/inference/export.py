@@ -1,6 +1,7 @@
 """Writes a source as a Hugging Face model folder, whole or not at all."""
 
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -23,6 +24,8 @@ from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
 from fp8train.models.stored import Read
 from fp8train.runs.needs import naming_plugins
 
+log = logging.getLogger(__name__)
+
 SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
 RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it
 
@@ -36,6 +39,11 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     target = local_path(out).resolve()
     _check_replaceable(target)
     read, _ = Runner(source, "fp32").load()  # It needs neither the run's recipe nor its scales.
+    if fault := family_of(config)[1].tokenizer_fault(source.text.tokenizer.definition):
+        log.warning(
+            f"{fault}, so AutoTokenizer may give other ids than training saw. Load this tokenizer "
+            "with PreTrainedTokenizerFast.from_pretrained."
+        )
     make_folder(target.parent, "--out")
     scratch = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
     try:

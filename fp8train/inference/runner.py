@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from fp8train.config.mesh import MeshShape
-from fp8train.data.cache import default_cache_dir
+from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.inference import ring
 from fp8train.inference.decoder import Weights
 from fp8train.inference.engine import RULES, Engine

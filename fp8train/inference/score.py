@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from fp8train.config.schema import DataConfig
+from fp8train.config.data import DataConfig
 from fp8train.data import flags
-from fp8train.data.corpus import open_caches
-from fp8train.data.encoders import Documents
-from fp8train.data.readers.locate import kind_of
-from fp8train.data.readers.reader import Reader
-from fp8train.data.rows import Rows, Span, count_targets, cut_rows, padded_batches
+from fp8train.data.cache.tokens import Span
+from fp8train.data.rows import Rows, count_targets, cut_rows, padded_batches
+from fp8train.data.sources import Sources
 from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
 from fp8train.inference.scheduler import Request, decode
@@ -23,7 +21,7 @@ from fp8train.models.stored import Arrays, stack
 from fp8train.models.transformer import Transformer
 from fp8train.precision.backend import Backend
 from fp8train.scaled.array import as_array
-from fp8train.tracking.console import tokenizing
+from fp8train.tracking.data_progress import tokenizing
 
 _BATCH_TOKENS = {"cpu": 2048, "gpu": 16_384}  # on each device of "data"
 _SLOTS = 16
@@ -34,14 +32,16 @@ Totals = Iterator[tuple[float, int]]
 
 def open_rows(source: Source, data: DataConfig, seq_len: int) -> tuple[Rows, int]:
     """The data's rows, cut as training cuts them, and the length that holds the longest."""
-    reader, tokenizer = Reader(data), source.text.tokenizer
+    tokenizer = source.text.tokenizer
     with tokenizing() as progress:
-        encoder, (cache,) = open_caches([reader], data, tokenizer, progress)
-    # The end of a lone text file is where the file was cut, and no part of its text.
-    lone = cache.manifest.documents == 1 and {kind_of(file) for file in reader.files} == {"text"}
-    span = Span(cache, 0, len(cache) - len(tokenizer.end) * lone)
-    seq_len = min(seq_len, len(span) + -len(span) % 16)
-    rows = cut_rows(span, seq_len, reader.label, packed=isinstance(encoder, Documents))
+        sources = Sources(data, tokenizer, source.model.vocab_size, progress)
+        encoder, caches = sources.open()
+        (reader,), (cache,) = sources.readers.values(), caches.values()
+        # The end of a lone text file is where the file was cut, and no part of its text.
+        lone = cache.manifest.documents == 1 and reader.is_plain_text and not data.max_tokens
+        span = Span(cache, 0, len(cache) - len(tokenizer.end) * lone)
+        seq_len = min(seq_len, len(span) + -len(span) % 16)
+        rows = cut_rows(span, seq_len, reader.label, progress, packed=encoder.packed)
     if not rows.count:
         raise UsageError(f"{reader.label} is one token, so there is nothing to predict. Add text.")
     return rows, seq_len

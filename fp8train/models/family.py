@@ -93,6 +93,10 @@ class Family:
         fields = {ours: values.get(theirs) for ours, theirs in _KEYS.items()}
         return fields | _read_rope(rope, values) | dict(self.options)
 
+    def tokenizer_fault(self, definition: Values) -> str | None:
+        """Why `transformers` would not take this tokenizer.json as it is, if it would not."""
+        return None
+
     def write(self, model: ModelConfig) -> dict[str, Any]:
         """The config.json of a resolved model, with the keys of both `transformers` 4 and 5."""
         values = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}

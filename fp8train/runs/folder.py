@@ -8,6 +8,7 @@ import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -110,9 +111,14 @@ def read_config(run: Path) -> dict[str, Any]:
     raise UsageError(f"{run} is not a run folder: {cause}. Give a folder that train has written.")
 
 
+class OtherTokens(UsageError):
+    """The refusal to resume a run whose model and tokenizer are the same, but not its tokens."""
+
+
 def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
     if differences := changes(theirs, ours):
-        raise UsageError(
+        tokens = re.compile(r"data\.(pack|chat|sources\..*\.(content|training_tokens)):")
+        raise (OtherTokens if all(map(tokens.match, differences)) else UsageError)(
             f"{run} holds a run of another model or data set, so this one cannot resume it. "
             "Restore these settings, or choose a new run_dir (init_from keeps the weights):\n  "
             + "\n  ".join(differences)

@@ -49,7 +49,7 @@ def check_settings(config: Config) -> None:
     """Refuse processes that differ in versions or settings. Paths may: see `check_data`."""
     settings = dataclasses.asdict(config)
     for source in (settings["data"], *settings["data"]["sources"].values()):
-        for key in ("path", "val_path", "cache_dir", "tokenizer", "chat_template"):
+        for key in ("path", "val_path", "cache_dir", "tokenizer", "chat_template", "workers"):
             source.pop(key, None)
     settings["model"].pop("pretrained", None)
     _require_same("versions", versions(), "Install the same on every host.")

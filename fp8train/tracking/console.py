@@ -1,9 +1,6 @@
 """Printing lines, tables and progress on the terminal."""
 
 import contextlib
-import sys
-import time
-from collections.abc import Callable, Iterator
 
 
 def say(text: str = "") -> None:
@@ -27,22 +24,3 @@ def say_table(headers: list[str], rows: list[list[str]]) -> None:
         cells = zip(aligns, row, widths, strict=True)
         say("  ".join(align(cell, width) for align, cell, width in cells).rstrip())
     say()
-
-
-@contextlib.contextmanager
-def tokenizing() -> Iterator[Callable[[str, int], None]]:
-    """Shows, on standard error, how far a long tokenization has come."""
-    last = time.monotonic()
-    in_place = sys.stderr.isatty()
-
-    def report(label: str, tokens: int) -> None:
-        nonlocal last
-        if time.monotonic() - last > (0.5 if in_place else 30):
-            last = time.monotonic()
-            line = f"tokenizing {label[-40:]}: {tokens:,} tokens"
-            print(f"\x1b[K{line}\r" if in_place else f"{line}\n", end="", file=sys.stderr)
-
-    try:
-        yield report
-    finally:
-        print("\x1b[K" * in_place, end="", file=sys.stderr, flush=True)

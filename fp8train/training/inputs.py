@@ -4,7 +4,9 @@ import logging
 
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
+from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import load_tokenizer
+from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.length import last_step
 from fp8train.training.tasks import task_of
@@ -15,10 +17,11 @@ log = logging.getLogger(__name__)
 class Inputs:
     """A run's data, and its config as `asked`: with nothing that follows the length filled in."""
 
-    def __init__(self, config: Config) -> None:
-        tokenizer = load_tokenizer(config.data.tokenizer)
+    def __init__(self, config: Config, begun: Begun | None = None) -> None:
+        with current_group().leader_first():  # It downloads what the others then only read.
+            tokenizer = load_tokenizer(config.data.tokenizer)
         config.model.resolved(tokenizer.size)  # A misfit is refused before hours of tokenizing.
-        self.data, self.asked = task_of(config).open(tokenizer)
+        self.data, self.asked = task_of(config).open(tokenizer, begun)
         self._tokenizer_size = tokenizer.size
 
     def last_step(self, progress: Progress | None = None) -> int:

@@ -12,7 +12,7 @@ import jax
 from fp8train.compat import cached_programs_can_use_gloo
 from fp8train.config.memory import reserve_memory
 from fp8train.config.schema import Config
-from fp8train.data.cache import default_cache_dir
+from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
 from fp8train.parallel.cluster.group import current_group
@@ -24,6 +24,7 @@ from fp8train.parallel.signals import Stopped, stop_when_safe
 from fp8train.parallel.stopping import StopVote, watched
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
+from fp8train.runs.begun import begun_on
 from fp8train.runs.checkpoint.manifest import FORMAT_VERSION
 from fp8train.runs.checkpoint.store import agreed_checkpoints
 from fp8train.runs.checkpoint.writer import CheckpointWriter
@@ -56,9 +57,9 @@ def train(
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
     preflight.check_memory(config, recipe, mesh)
     links = check_links(mesh, config.timeout.step)
-    with group.leader_first():  # It fills the caches, which the others then only read.
+    with group.leader_first():  # It downloads what the others then only read.
         check_origin(config)
-        inputs = Inputs(config)
+    inputs = Inputs(config, begun_on(config.run_dir))
     config, data = inputs.resolved(inputs.last_step()), inputs.data
     preflight.check_data(data.identity())
     program = Program(config, mesh)

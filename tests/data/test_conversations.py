@@ -4,34 +4,24 @@ import csv
 import itertools
 import json
 
+import numpy as np
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from fp8train.config.schema import DataConfig, DataSource
 from fp8train.data import flags
+from fp8train.data.chat.encoder import ChatEncoder
 from fp8train.data.chat.template import ChatTemplate
-from fp8train.data.corpus import Corpus
-from fp8train.data.readers.piece import Message
+from fp8train.data.notes import Notes
+from fp8train.data.readers.piece import Message, Piece
 from fp8train.data.readers.prompts import read_prompts
-from fp8train.data.readers.reader import Reader
-from fp8train.data.rows import best_fit
 from fp8train.data.tokenizer import ByteTokenizer
 from fp8train.errors import UsageError
+from tests.data import helpers
+from tests.data.helpers import pieces_of, shown, turns, write_lines
 from tests.pretrained import CHATML
 
 BYTES = ByteTokenizer()
 PAIRS = [("Café, or tea?", 'Tea.\n"Green."'), ("2 + 2", "4")]
-
-
-def turns(*texts):
-    roles = itertools.cycle(["user", "assistant"])
-    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-
-
-def write_lines(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_table(path, rows):
@@ -68,6 +58,11 @@ FORMS = {
     "messages.csv": lambda p: write_table(
         p, [["messages"], *([json.dumps(turns(*x))] for x in PAIRS)]
     ),
+    "alpaca.json": lambda p: write_lines(
+        p, [[{"instruction": a, "input": "", "output": b} for a, b in PAIRS]]
+    ),
+    "pandas.csv": lambda p: write_table(p, [["", "messages"], *([0, turns(*x)] for x in PAIRS)]),
+    "numpy.csv": lambda p: write_table(p, [["messages"], *([np.array(turns(*x))] for x in PAIRS)]),
     "messages.parquet": lambda p: pyarrow.parquet.write_table(
         pyarrow.table({"messages": [turns(*x) for x in PAIRS]}), p
     ),
@@ -75,7 +70,7 @@ FORMS = {
 
 
 def read(path, **options):
-    return [piece.messages for piece in Reader(DataSource(str(path), **options)).pieces()]
+    return [piece.messages for piece in pieces_of(path, **options)]
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -103,7 +98,11 @@ def test_a_file_of_one_conversation_is_not_taken_for_rows_of_text(tmp_path, fiel
         ({"messages": turns("a", 7)}, "but it is 7"),
         ({"messages": turns("a")}, "no assistant's answer"),
         ({"messages": turns("a", "b")[1:]}, "starts with an answer"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "not implemented"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 'no "name"'),
+        ({"messages": turns([{"type": "image"}], "b")}, "message 1 has a part of type 'image'"),
+        ({"messages": turns("a", "b"), "audio": "a.wav"}, 'has "audio"'),
+        ({"messages": turns("a", "b"), "tools": "some"}, '"tools" must be a list'),
+        ({"messages": [{"role": "assistant", "content": "", "train": 2}]}, '"train" of 0 or 1'),
         ({"prompt": "a", "completion": None}, '"completion" must be text'),
         ({"prompt": "a"}, "neither"),
         ("text", "neither"),
@@ -118,15 +117,6 @@ def test_a_malformed_row_is_refused_by_line(tmp_path, row, cause):
 def template_of(source, tmp_path):
     (tmp_path / "t.jinja").write_text(source)
     return ChatTemplate(BYTES, str(tmp_path / "t.jinja"))
-
-
-def shown(ids, scored):
-    """With what is scored between braces, and $ for the end token."""
-    groups = itertools.groupby(zip(ids, scored, strict=True), lambda pair: pair[1])
-    parts = (
-        (on, bytes(n for n, _ in group).replace(b"\xff", b"$").decode()) for on, group in groups
-    )
-    return "".join(f"{{{text}}}" if on else text for on, text in parts)
 
 
 # As Qwen3's does, it opens only the last answer with a block of thought.
@@ -145,13 +135,21 @@ MOVING = (
 @pytest.mark.parametrize(
     ("source", "wanted"),
     [
-        (None, "System:\nS\n\nUser:\na\n\nAssistant:\n{a$ $}\n\nUser:\nc\n\nAssistant:\n{d$}\n\n"),
-        (CHATML, "[system]\nS$\n[user]\na$\n[assistant]\n{a$$}\n[user]\nc$\n[assistant]\n{d$}\n"),
+        (
+            None,
+            "System:\nS\n\nUser:\na\n\nAssistant:\n{a<|end|> $}\n\n"
+            "User:\nc\n\nAssistant:\n{d$}\n\n",
+        ),
+        (
+            CHATML,
+            "[system]\nS$\n[user]\na$\n[assistant]\n{a<|end|>$}\n[user]\nc$\n[assistant]\n{d$}\n",
+        ),
         (
             THINKING,
-            "[system]\nS$\n[user]\na$\n[assistant]\n{a$$}\n[user]\nc$\n[assistant]\n{<think/>d$}\n",
+            "[system]\nS$\n[user]\na$\n[assistant]\n{a<|end|>$}\n"
+            "[user]\nc$\n[assistant]\n{<think/>d$}\n",
         ),
-        (MOVING, "[a]{a$ $}[Sc]{d$}"),
+        (MOVING, "[a]{a<|end|> $}[Sc]{d$}"),
     ],
     ids=["default", "chatml", "thinking", "moving"],
 )
@@ -161,7 +159,8 @@ def test_the_answers_and_their_end_tokens_are_scored(tmp_path, source, wanted):
         ["system", *["user", "assistant"] * 2], ["S", "a", "a<|end|> ", "c", "d"], strict=True
     )
     messages = [Message(role, text, role == "assistant") for role, text in texts]
-    assert shown(*template.encode(messages)) == wanted
+    piece = Piece("", messages=tuple(messages))
+    assert shown(*ChatEncoder(template).encode(piece, Notes())) == wanted
     assert template.stop == [255]
 
 
@@ -182,9 +181,8 @@ def test_a_template_stays_in_its_sandbox(tmp_path, source):
 
 
 def corpus_of(tmp_path, rows, seq_len, **options):
-    write_lines(tmp_path / "a.jsonl", rows)
-    config = DataConfig(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache"), **options)
-    return Corpus(config, BYTES, seq_len, 0)
+    write_lines(path := tmp_path / "a.jsonl", rows)
+    return helpers.corpus_of(seq_len, path=str(path), cache_dir=str(tmp_path / "cache"), **options)
 
 
 def documents(rows):
@@ -209,7 +207,7 @@ def test_an_epoch_holds_each_conversation_once_and_whole(tmp_path, notices):
     cut = "User:\nq\n\nAssistant:\n{" + "y" * 81 + "}"
     assert sorted(trained) == sorted([cut, *wanted[: -len(held_out)]])
     assert corpus.size < len(trained) * 0.6
-    assert "1 are cut off, and 1 left out" in notices[0]
+    assert "1 are cut off, and 1 left out. The first are documents 1, 2." in notices[0]
 
 
 def test_a_packed_text_that_is_longer_than_a_row_goes_on_in_the_next(tmp_path):
@@ -227,16 +225,6 @@ def test_a_templates_own_refusal_names_the_line(tmp_path):
     rows = [{"messages": turns(text, "x")} for text in "aab"]
     with pytest.raises(UsageError, match=r"line 3: the chat template stopped: no b"):
         corpus_of(tmp_path, rows, 64, chat_template=str(tmp_path / "t"))
-
-
-@settings(max_examples=60)
-@given(st.lists(st.integers(1, 20), max_size=40))
-def test_packing_keeps_every_document_and_leaves_at_most_one_row_half_empty(lengths):
-    parts = [range(100 * n, 100 * n + length) for n, length in enumerate(lengths)]
-    rows = best_fit(parts, 20)
-    assert sorted(itertools.chain(*rows), key=min) == parts
-    used = sorted(sum(map(len, row)) for row in rows)
-    assert all(n <= 20 for n in used) and all(n > 10 for n in used[1:])
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,15 @@
 import json
-import os
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8train.config.schema import DataConfig, WeightedSource
-from fp8train.data import cache
-from fp8train.data.corpus import Corpus
+from fp8train.config.data import WeightedSource
+from fp8train.data.cache.tokens import TokenCache
 from fp8train.data.readers import decoding, plain_text
-from fp8train.data.readers.reader import Reader
 from fp8train.data.shuffle import shuffled
-from fp8train.data.tokenizer import load_tokenizer
+from tests.data.helpers import corpus_of, pieces_of, tokens
 from tests.helpers import prose
 
 TEXT = prose(999)
@@ -22,20 +19,14 @@ TOKENS = [*TEXT.encode(), 255]
 @pytest.fixture
 def open_corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cache, "SHARD_TOKENS", 64)  # Rows straddle shards.
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", 50)  # Rows straddle chunks.
+    monkeypatch.setattr(plain_text, "_SEARCH_CHARS", 40)
     (tmp_path / "a.txt").write_text(TEXT)
 
     def open_corpus(seed=0, **options):
-        path = {} if "sources" in options else {"path": "a.txt"}
-        config = DataConfig(**path | options, cache_dir="cache")
-        return Corpus(config, load_tokenizer(config.tokenizer), 10, seed)
+        return corpus_of(seed=seed, **({} if "sources" in options else {"path": "a.txt"}) | options)
 
     return open_corpus
-
-
-def tokens(corpus):
-    stored = corpus.parts["data"].train.cache
-    return stored.read(0, len(stored)).tolist()
 
 
 @given(st.integers(1, 70), st.text(max_size=3))
@@ -83,48 +74,20 @@ def test_sources_mix_by_weight_whatever_the_batch_size(open_corpus, tmp_path):
     assert (b["epochs"], b["training_tokens"], b["held_out_tokens"]) == (1, 301, 9)
 
 
-def test_skipped_rows_are_counted(open_corpus, tmp_path):
+def test_skipped_rows_are_counted_and_named(open_corpus, tmp_path, notices):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT}) + '\n{"text": ""}\n{"id": 3}\n')
     corpus = open_corpus(path="a.jsonl")
     assert tokens(corpus) == TOKENS
     assert corpus.describe(1)[0]["skipped_rows"] == 2
-
-
-def test_a_restart_reads_the_cache_and_an_edit_renews_it(open_corpus, tmp_path, monkeypatch):
-    open_corpus()
-    with monkeypatch.context() as patch:
-        patch.setattr(Reader, "pieces", None)
-        assert tokens(open_corpus()) == TOKENS
-    (tmp_path / "a.txt").write_text(TEXT + "!")
-    assert tokens(open_corpus())[-2:] == [ord("!"), 255]
-
-
-@pytest.mark.parametrize(
-    "damage", ["cut", "changed", "rotted", "missing", "no manifest", "cut manifest", "other dtype"]
-)
-def test_a_damaged_cache_is_built_again(open_corpus, damage, monkeypatch, notices):
-    folder = open_corpus().parts["data"].train.cache.folder
-    shard, manifest = folder / "000003.bin", folder / "manifest.json"
-    written = shard.stat().st_mtime_ns
-    if damage in ("missing", "no manifest"):  # The second is what a kill leaves.
-        (shard if damage == "missing" else manifest).unlink()
-    elif damage in ("cut manifest", "other dtype"):
-        text = manifest.read_text()
-        manifest.write_text(text[:40] if damage == "cut manifest" else text.replace("u1", "i1"))
-    else:
-        shard.write_bytes(b"?" * (5 if damage == "cut" else 64))
-        os.utime(shard, ns=(written + (damage == "changed"),) * 2)
-    if damage != "rotted":  # The rest is noticed in a cache of any size.
-        monkeypatch.setattr(cache, "ALWAYS_HASHED_BYTES", 0)
-    assert tokens(open_corpus()) == TOKENS
-    assert "building it again" in notices[-1]
+    open_corpus(path="a.jsonl")  # from the cache
+    assert notices == ["skipped 2 empty rows or files: a.jsonl, line 2; a.jsonl, line 3"] * 2
 
 
 def test_a_process_reads_only_its_rows(open_corpus, monkeypatch):
     corpus = open_corpus()
     whole, after = corpus.batch({"data": 3}, 8)
-    reads, read = [], cache.TokenCache.read
-    monkeypatch.setattr(cache.TokenCache, "read", lambda *span: reads.append(span) or read(*span))
+    reads, read = [], TokenCache.read
+    monkeypatch.setattr(TokenCache, "read", lambda *span: reads.append(span) or read(*span))
     own, position = corpus.batch({"data": 3}, 8, only=[2, 3, 6])
     assert (own.tolist(), position, len(reads)) == (whole[[2, 3, 6]].tolist(), after, 3)
 
@@ -153,12 +116,10 @@ def write_tokenizer(path):
     return pieces
 
 
-def test_a_long_document_tokenizes_in_pieces_as_it_would_whole(open_corpus, tmp_path, monkeypatch):
+def test_a_long_document_tokenizes_in_pieces_as_it_would_whole(open_corpus, tmp_path):
     pieces = write_tokenizer(tmp_path / "tokenizer.json")
-    monkeypatch.setattr(decoding, "CHUNK_BYTES", 50)
-    monkeypatch.setattr(plain_text, "_SEARCH_CHARS", 40)
     corpus = open_corpus(tokenizer=".")
-    assert len(list(Reader(WeightedSource("a.txt")).pieces())) > 10
+    assert len(pieces_of("a.txt")) > 10
     got = [pieces[token] for token in tokens(corpus)]
     assert "".join(got) == "▁" + TEXT.replace(" ", "▁") + "</s>"
     assert got.count("▁the") == TEXT.count(" the")

@@ -6,15 +6,16 @@ import gzip
 import io
 import json
 import lzma
+from pathlib import Path
 
 import datasets
 import pyarrow
 import pytest
 
-from fp8train.config.schema import DataSource
-from fp8train.data.readers import decoding
-from fp8train.data.readers.reader import Reader
+from fp8train.data.notes import Notes
+from fp8train.data.readers import data_file, decoding
 from fp8train.errors import UsageError
+from tests.data.helpers import pieces_of
 
 TEXTS = ['Café, "naïve"; déjà vu', "two\nlines\tand a tab", "  indented | piped", "42"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -37,12 +38,11 @@ def parquet():
 @pytest.fixture(params=[32, 2**20], ids=["small chunks", "one chunk"])
 def read(request, tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK_BYTES", request.param)
+    monkeypatch.setattr(data_file, "BATCH_CHARS", request.param)
 
     def read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [
-            piece.text for piece in Reader(DataSource(str(tmp_path / name), **options)).pieces()
-        ]
+        return documents(tmp_path / name, **options)
 
     return read
 
@@ -66,6 +66,12 @@ SAME = {
     "rows.jsonl.bz2": bz2.compress(JSONL.encode()),
     "rows.jsonl.xz": lzma.compress(JSONL.encode()),
     "rows.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
+    "rows.jsonl-00003-of-00010.gz": gzip.compress(JSONL.encode()),
+    "rows.jsonl.part2": JSONL,
+    "not really.jsonl.gz": JSONL,
+    "objects.json": "".join(json.dumps(row, indent=1) + "\n" for row in ROWS),
+    "two kinds.jsonl": JSONL.replace('"text": "4', '"content": "4'),
+    "title is a name.csv": "Text\n" + table(),
     "clean.csv": table(),
     "semicolons.csv": "sep=;\n" + table(";"),
     "tabs.tsv": table("\t"),
@@ -99,9 +105,39 @@ def test_quotes_in_an_unquoted_tsv_are_text(read):
     assert read("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t"open\n') == ['"Hi," she said', '"open']
 
 
-def test_rows_with_no_text_are_marked(read):
+@pytest.mark.parametrize("text", ["∀x∈ℝ→≠≤≥±§¶†‡" * 3, "cafÃ© â€™" * 9, "# coding: cp1252\né"])  # noqa: RUF001
+def test_utf8_is_utf8_however_it_looks(read, text):
+    assert read("a.txt", text) == [text]
+
+
+def test_windows_1252_gets_a_notice_even_where_it_is_short(read):
+    assert read("a.txt", "café".encode("cp1252"), notes=(notes := Notes())) == ["café"]
+    assert "1 file as Windows-1252" in notes.lines()[0]
+
+
+def test_a_quotation_does_not_swallow_rows(read):
+    assert read("a.tsv", 'id\ttext\n1\t"Come.\n2\tGo."\n') == ['"Come.', 'Go."']
+
+
+def test_a_label_in_a_row_is_no_header(read):
+    assert read("a.csv", "review,kind\nA fine old film,text\nNot for me,code\n") == [
+        "A fine old film",
+        "Not for me",
+    ]
+
+
+def test_a_format_settles_what_a_name_does_not_tell(read):
+    assert read("part-00000", JSONL, notes=(notes := Notes())) == [JSONL]
+    assert "data.format=jsonl" in notes.lines()[0]
+    assert read("part-00000", JSONL, format="jsonl") == TEXTS
+    assert read("part-00001", parquet(), format="parquet") == TEXTS
+    assert read("a.jsonl", JSONL, format="text") == [JSONL]
+
+
+def test_rows_with_no_text_are_counted(read):
     rows = '{"id": 1}\n{"text": null}\n{"text": NaN}\n{"text": " "}\n{"text": "a\\ud800"}\n'
-    assert read("a.jsonl", rows) == ["", "", "", "", "a\ufffd"]
+    assert read("a.jsonl", rows, notes=(notes := Notes())) == ["a\ufffd"]
+    assert [len(note["where"]) for note in notes.described()] == [4]
 
 
 def test_options_settle_what_is_ambiguous(read):
@@ -139,34 +175,35 @@ def test_a_broken_or_ambiguous_file_is_named_with_the_cause(read, name):
 
 
 def documents(path, **options):
-    return [piece.text for piece in Reader(DataSource(str(path), **options)).pieces()]
+    return [piece.text for piece in pieces_of(path, **options)]
 
 
-def test_folders_and_globs_read_data_in_order_and_nothing_else(tmp_path, notices):
-    (tmp_path / "more").mkdir()
-    for name in ("b.txt", "more/c.md", "README.md", ".DS_Store", "._b.txt"):
-        (tmp_path / name).write_text(name)
-    (tmp_path / "a.jsonl").write_text('{"text": "a"}')
-    (tmp_path / "logo.png").write_bytes(bytes(range(256)))
-    assert documents(tmp_path) == ["a", "b.txt", "more/c.md"]
-    assert "skipped 1 binary" in notices[0]
-    assert documents(tmp_path / "**/*.md") == ["README.md", "more/c.md"]
+def test_folders_and_globs_read_data_in_order_and_name_all_else(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("data/more", "far"):
+        Path(folder).mkdir(parents=True)
+    for name in ("b.txt", "more/c.md", "README.md", ".DS_Store", "._b.txt", "../far/d.txt"):
+        Path("data", name).write_text(name)
+    Path("data/a.jsonl").write_text('{"text": "a"}')
+    Path("data/logo.png").write_bytes(bytes(range(256)))
+    for name, target in {"near": "../far", "loop": ".", "again": "more", "gone": "x"}.items():
+        Path("data", name).symlink_to(target)
+    assert documents("data", notes=(notes := Notes())) == [
+        "a",
+        "b.txt",
+        "more/c.md",
+        "../far/d.txt",
+    ]
+    assert notes.lines() == [
+        "skipped 2 hidden or temporary files or folders: data/.DS_Store; data/._b.txt",
+        "skipped 2 links to a folder that is read already: data/again; data/loop",
+        "skipped 1 broken link, pipe or device: data/gone",
+        "skipped 1 file about the data: data/README.md",
+        "skipped 1 binary file: data/logo.png",
+    ]
+    assert documents("data/m*/*.md") == ["more/c.md"]
 
 
 def test_a_folder_saved_by_datasets(tmp_path):
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path)
     assert documents(tmp_path) == TEXTS
-
-
-def test_a_hub_name_is_streamed_through_datasets(monkeypatch):
-    calls = []
-
-    def load_dataset(*args, **options):
-        calls.append((args, options))
-        return datasets.Dataset.from_list(ROWS).to_iterable_dataset()
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert documents("owner/name", subset="en", revision="v2") == TEXTS
-    assert calls == [
-        (("owner/name", "en"), {"split": "train", "revision": "v2", "streaming": True})
-    ]

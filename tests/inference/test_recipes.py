@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fp8train.config.schema import DataConfig
+from fp8train.config.data import DataConfig
 from fp8train.inference import score
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source

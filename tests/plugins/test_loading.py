@@ -86,7 +86,7 @@ def test_a_sweep_loads_a_plugin_from_the_current_folder(cli, tiny, tmp_path):
     assert outcome.code == 0, outcome.err
     assert [(tmp_path / f"sweep/{n}/mark").read_text() for n in (0, 1)] == [
         "1x1",
-        "{replica:2,data:1}",
+        "{replica:2,data:1,model:1}",
     ]
 
 

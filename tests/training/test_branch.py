@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from fp8train.config.schema import DataConfig, WeightedSource
-from fp8train.data.corpus import Corpus
-from fp8train.data.tokenizer import load_tokenizer
+from fp8train.config.data import WeightedSource
 from fp8train.runs.branch import branched
 from fp8train.runs.checkpoint.manifest import Manifest, Progress, read_manifest, read_progress
+from tests.data.helpers import corpus_of
 from tests.helpers import curve, prose, read_summary, snapshot
 
 
@@ -51,7 +50,7 @@ def test_shared_sources_go_on_and_the_new_mixture_holds_from_the_first_batch(tmp
         for text, _ in sources.values():
             (tmp_path / text).write_text(prose(4000).replace("the", text))
         given = {n: WeightedSource(str(tmp_path / t), weight=w) for n, (t, w) in sources.items()}
-        found = Corpus(DataConfig(sources=given), load_tokenizer("bytes"), 8, 0)
+        found = corpus_of(8, sources=given, cache_dir=None)
         return found, Manifest(found.identity(), {"recipe": "wide"}, {})
 
     parent, theirs = corpus(web=("WEB", 3), code=("COD", 1))

@@ -25,7 +25,7 @@ def results(program, state):
 
 
 def assert_close(got, want, tolerance):
-    assert got[0] == pytest.approx(want[0], rel=tolerance / 10)
+    assert got[0]["loss"] == pytest.approx(want[0]["loss"], rel=tolerance / 10)
     for name, grad in want[1].items():
         assert np.linalg.norm(got[1][name] - grad) < tolerance * np.linalg.norm(grad), name
 

@@ -1,92 +1,63 @@
-"""Rows that `datasets` streams: Hub data sets, Parquet and Arrow."""
+"""What `datasets` reads for us: Hub files of other formats than ours, and images."""
 
-import contextlib
-import io
+import itertools
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fp8train.config.schema import DataSource
-from fp8train.data.readers.decoding import open_bytes
+from fp8train.data.readers.data_file import Batch, Reading, in_batches
+from fp8train.data.readers.remote import patiently
 from fp8train.errors import UsageError, first_line
 
 
-def _datasets() -> Any:
+def quiet_datasets() -> Any:
     """Import `datasets` and silence it. This waits until needed, because it takes seconds."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or it reports each load.
     import datasets
+    import huggingface_hub
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    huggingface_hub.logging.set_verbosity_error()
+    datasets.config.USE_PARQUET_EXPORT = False  # Or it also asks the Hub's viewer, another host.
     return datasets
 
 
-def _numbered(stream: Any) -> Iterator[tuple[int, dict[str, Any]]]:
-    # Images and audio beside the text stay undecoded.
-    return enumerate(stream.decode(False) if stream.features else stream, 1)
+def datasets_batches(reading: Reading) -> Iterator[Batch]:
+    """Yield the numbered rows of one Hub file, as the data set's own loader gives them."""
+    loader, rows, done = reading.file.loader, None, 0
+    assert loader
 
+    def following() -> Any:
+        nonlocal rows
+        own, rows = rows, None  # After a fault the stream is opened again, at the same row.
+        if own is None:
+            stream = quiet_datasets().load_dataset(
+                loader["builder"],
+                data_files=[loader["path"]],
+                split="train",
+                streaming=True,
+                **loader["options"],
+            )
+            # Images and audio beside the text stay undecoded.
+            own = itertools.islice(stream.decode(False) if stream.features else stream, done, None)
+        row, rows = next(own, None), own
+        return row
 
-def hub_rows(source: DataSource) -> Iterator[tuple[int, dict[str, Any]]]:
-    datasets = _datasets()
-    try:
-        stream = datasets.load_dataset(
-            source.path,
-            source.subset,
-            split=source.split or "train",
-            revision=source.revision,
-            streaming=True,
-        )
-        yield from _numbered(stream)
-    except Exception as error:  # The Hub's client and the file readers share no base class.
-        unreached = isinstance(error, FileNotFoundError | ConnectionError)
-        cause = "it was not found, or the Hub was not reached" if unreached else first_line(error)
-        raise UsageError(
-            f"{source.path} is no file or folder here, and it did not load as a Hub data set: "
-            f"{cause}. Check the path, or the name, subset, split and network."
-        ) from error
+    def sized() -> Iterator[tuple[tuple[int, Any], int]]:
+        nonlocal done
+        while (row := patiently(following, reading.file.name)) is not None:
+            done += 1
+            yield (done, row), len(str(row))
 
-
-def columnar_rows(path: Path, kind: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield the numbered rows of a "parquet" or an "arrow" file."""
-    datasets = _datasets()
-    with _seekable(path) as local:
-        try:
-            if kind == "parquet":
-                stream = datasets.IterableDataset.from_parquet(str(local))
-            else:
-                stream = datasets.IterableDataset.from_file(str(local))
-            yield from _numbered(stream)
-        except Exception as error:
-            raise UsageError(
-                f"{path} is not valid {kind.title()}: {first_line(error)}. Write or fetch it again."
-            ) from error
-
-
-@contextlib.contextmanager
-def _seekable(path: Path) -> Iterator[Path]:
-    """Give a temporary path to the file, decompressed and under a plain name.
-
-    `datasets` reads a name as a pattern or a URL.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        local = Path(folder, "rows")
-        with open_bytes(path) as file:
-            if isinstance(file, io.BufferedReader):
-                local.symlink_to(path.resolve())
-            else:
-                with local.open("wb") as copy:
-                    shutil.copyfileobj(file, copy)
-        yield local
+    return in_batches(sized())
 
 
 def hub_images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
     """Load the "image" and "label" columns of a Hub data set's split. `datasets` caches it."""
-    datasets = _datasets()
+    datasets = quiet_datasets()
     try:
         columns = datasets.load_dataset(name, split=split).with_format("numpy")[:]
         return np.asarray(columns["image"], np.uint8), np.asarray(columns["label"])

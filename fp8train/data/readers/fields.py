@@ -1,12 +1,23 @@
 """How a row's fields are named, and how their text is made uniform."""
 
+import ast
+import contextlib
+import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 USUAL_FIELDS = ("text", "content")
-_MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-PAIR = ("prompt", "completion")
+TOKEN_FIELD = "input_ids"
+MESSAGE_FIELDS = ("messages", "conversations", "conversation")
+PAIRS = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),  # Alpaca's
+    ("instruction", "response"),
+)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u024f]{4}")
 
 
 def fold(name: object) -> str:
@@ -19,14 +30,58 @@ def wanted_names(text_field: str | None) -> tuple[str, ...]:
 
 
 def chat_fields(names: Iterable[object]) -> tuple[str, ...]:
-    """Return the names that hold a conversation: the messages' field, else `PAIR`, else none."""
+    """Return the names that hold a conversation: the messages' field, else a pair, else none."""
     folded = set(map(fold, names))
-    found = [name for name in _MESSAGE_FIELDS if name in folded]
-    return (found[0],) if found else PAIR if folded >= set(PAIR) else ()
+    forms = (*((name,) for name in MESSAGE_FIELDS), *PAIRS)
+    return next((form for form in forms if folded.issuperset(form)), ())
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a field holds nothing. A table gives a missing value as "", and pandas as NaN."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value in ([], {}) or (isinstance(value, float) and value != value)
+
+
+def is_prose(value: Any) -> bool:
+    """Whether a value is words, rather than a label, an id or a number.
+
+    Some scripts put no spaces between words.
+    """
+    return isinstance(value, str) and _WORDS.search(value, 0, 1000) is not None
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a cell spells, as JSON or as pandas does. Any other is as it was."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # A NumPy array has line breaks between its objects, and no commas.
+            return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+    return value
 
 
 def clean(text: str) -> str:
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # JSON can spell half a surrogate pair, which no tokenizer can take.
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    """Make a document's line endings line feeds, and its characters `valid`."""
+    return valid(text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
+
+
+def valid(text: str) -> str:
+    """Replace each half of a surrogate pair, which JSON can spell, and no tokenizer can take."""
+    if text.isascii():
+        return text
+    try:
+        text.encode()  # Many times as fast as the search.
+    except UnicodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
+
+
+def map_text(function: Any, value: Any) -> Any:
+    """Apply `function` to each string in nested lists and objects, keys included."""
+    if isinstance(value, dict):
+        return {map_text(function, key): map_text(function, x) for key, x in value.items()}
+    if isinstance(value, list):
+        return [map_text(function, x) for x in value]
+    return function(value) if isinstance(value, str) else value

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.decoding import open_bytes
 from fp8train.data.readers.locate import find_files
 from fp8train.errors import UsageError
@@ -52,7 +53,7 @@ def _choose(folder: str, files: list[Path], split: str, kind: str) -> Path:
 
 def _read(path: Path, kind: str) -> np.ndarray:
     dimensions = _DIMENSIONS[kind]
-    with open_bytes(path) as file:
+    with open_bytes(Reading(DataFile.local(path))) as (file, _):
         header = file.read(4 + 4 * dimensions)
         if header[:4] != bytes([0, 0, 8, dimensions]):
             raise UsageError(

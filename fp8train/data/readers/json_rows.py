@@ -8,27 +8,34 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from fp8train.data.readers.fields import chat_fields, fold, wanted_names
+from fp8train.data.readers import data_file
+from fp8train.data.readers.data_file import Batch, Reading, in_batches
+from fp8train.data.readers.decoding import read_text
+from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold, wanted_names
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
 from fp8train.errors import UsageError
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
+_SEAM = "}\n{"  # Valid JSON has it only between two records, since a string holds no line break.
 
 
-def json_rows(
-    path: Path, chunks: Iterator[str], text_field: str | None
-) -> Iterator[tuple[int, Any]]:
-    """Yield each row of a JSON or JSON Lines file, with the line on which it starts."""
-    values = _Scanner(path, chunks).values()
+def json_batches(reading: Reading) -> Iterator[Batch]:
+    """Yield the rows of a JSON or JSON Lines file, each with the line on which it starts."""
+    scanner = _Scanner(reading.file.name, read_text(reading))
+    values = scanner.values()
     head = list(itertools.islice(values, 2))
-    if len(head) == 1 and isinstance(head[0][1], dict):
-        line, document = head[0]
-        yield from ((line, row) for row in _unwrap(document, text_field))
-    else:
-        yield from itertools.chain(head, values)
+    if len(head) == 1 and isinstance(document := head[0][0][1], dict):
+        (line, _), size = head[0]
+        rows = _unwrap(document, reading.text_field)
+        yield from in_batches(((line, row), size // len(rows)) for row in rows)
+        return
+    yield from in_batches(head)
+    yield from scanner.blocks()
+    for batch in in_batches(values):
+        yield batch
+        yield from scanner.blocks()
 
 
 def _unwrap(document: dict[str, Any], text_field: str | None) -> list[Any]:
@@ -37,45 +44,73 @@ def _unwrap(document: dict[str, Any], text_field: str | None) -> list[Any]:
         if fold(name) in wanted_names(text_field):
             column = list(value.values()) if isinstance(value, dict) else value
             is_column = isinstance(column, list) and not any(isinstance(x, dict) for x in column)
-            return column if is_column else [document]
+            return column if is_column and not _are_ids(column) else [document]
     if chat := chat_fields(document):
         return _conversations(document, chat)
+    ids = document.get(TOKEN_FIELD)
+    if isinstance(ids, list) and ids and not _are_ids(ids):
+        columns = {k: v for k, v in document.items() if isinstance(v, list) and len(v) == len(ids)}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     return lists[0] if len(lists) == 1 else [document]
 
 
+def _are_ids(values: list[Any]) -> bool:
+    return bool(values) and isinstance(values[0], int)
+
+
 def _conversations(document: dict[str, Any], fields: tuple[str, ...]) -> list[Any]:
     """Return the rows of an object with chat `fields`: one row, a list of rows, or columns."""
-    named = {fold(name): value for name, value in document.items()}
-    columns: list[Any] = [
-        list(x.values()) if isinstance(x, dict) else x for x in map(named.get, fields)
-    ]
-    first = columns[0][0] if isinstance(columns[0], list) and columns[0] else None
+    columns = {
+        fold(name): list(x.values()) if isinstance(x, dict) else x for name, x in document.items()
+    }
+    own = columns[fields[0]]
+    first = own[0] if isinstance(own, list) and own else None
     if isinstance(first, dict) and chat_fields(first):
-        return columns[0]
-    if isinstance(first, str | list) and all(isinstance(column, list) for column in columns):
-        return [dict(zip(fields, row, strict=True)) for row in itertools.zip_longest(*columns)]
+        return own
+    if isinstance(first, str | list) and all(isinstance(columns[name], list) for name in fields):
+        lists = {
+            name: x
+            for name, x in columns.items()
+            if name in fields or (isinstance(x, list) and len(x) == len(own))
+        }
+        return [dict(zip(lists, x, strict=True)) for x in itertools.zip_longest(*lists.values())]
     return [document]
 
 
 class _Scanner:
     """Decodes one value after another, and steps into arrays at the top level."""
 
-    def __init__(self, path: Path, chunks: Iterator[str]) -> None:
+    def __init__(self, path: str, chunks: Iterator[str], line: int = 1) -> None:
         self.path, self.chunks = path, chunks
-        self.buffer, self.at, self.line = "", 0, 1
+        self.buffer, self.at, self.line = "", 0, line
         self.decoder = json.JSONDecoder()
+        self.in_array, self.size = False, 0
 
-    def values(self) -> Iterator[tuple[int, Any]]:
-        in_array = False
+    def values(self) -> Iterator[tuple[tuple[int, Any], int]]:
+        """Yield each value with its line, and its size in characters."""
         while self._skip_to_next():
-            if self.buffer[self.at] == ("]" if in_array else "["):
-                in_array = not in_array
+            if self.buffer[self.at] == ("]" if self.in_array else "["):
+                self.in_array = not self.in_array
                 self.at += 1
             else:
-                yield self.line, self._decode()
-        if in_array:
+                yield (self.line, self._decode()), self.size
+        if self.in_array:
             raise self._broken("the array is never closed, so the file seems cut short")
+
+    def blocks(self) -> Iterator[Batch]:
+        """Cut off batches that are not yet parsed, for as long as the records are objects.
+
+        A worker can then pass over another's batch at the speed of reading.
+        """
+        while not self.in_array:
+            while len(self.buffer) - self.at < data_file.BATCH_CHARS and self._read_more():
+                pass
+            if (seam := self.buffer.rfind(_SEAM, self.at)) < 0:
+                return
+            own = _Scanner(self.path, iter([self.buffer[self.at : seam + 1]]), self.line)
+            yield (row for row, _ in own.values())
+            self._advance(seam + 1)
 
     def _skip_to_next(self) -> bool:
         while True:
@@ -101,6 +136,7 @@ class _Scanner:
                 raise self._broken("this record nests deeper than 900 levels") from None
             except ValueError:
                 raise self._broken("this record has a number of over 4,300 digits") from None
+            self.size = end - self.at
             self._advance(end)
             return value
 

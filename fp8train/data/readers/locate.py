@@ -1,93 +1,142 @@
-"""Finds the files that a path names."""
+"""Finds the files that a path names, and tells their kinds."""
 
 import glob
 import os
 import re
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
-from fp8train.data.readers.decoding import COMPRESSION_SUFFIXES
+from fp8train.data.notes import Notes
 from fp8train.errors import UsageError
 
-_KINDS = {
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".jsonlines": "json",
-    ".csv": "table",
-    ".tsv": "table",
-    ".tab": "table",
-    ".psv": "table",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
+KINDS = {
+    **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
+    **dict.fromkeys(("csv", "tsv", "tab", "psv"), "table"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    "arrow": "arrow",
 }
+"""The kind of file that each suffix, or each `data.format`, stands for."""
+
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+# After its suffix, a name may have a shard's number, and the ".txt" that Notepad adds unseen.
+_NAME = re.compile(
+    rf".*\.({'|'.join(KINDS)})"
+    r"(?:[-_. ](?:(?:part|shard|chunk)?[0-9]+|a[a-z]|of|part|txt|gz|gzip|bz2|xz|zstd?))*"
+)
 _LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini", re.I)
-_PAPERWORK = re.compile(r"(readme|licen[cs]e).*|(dataset_(infos?|dict)|state)\.json|_SUCCESS", re.I)
+_PAPERWORK = re.compile(r"(readme|licen[cs]e).*|_SUCCESS", re.I)
+_METADATA = re.compile(r"(dataset_(infos?|dict)|state)\.json", re.I)
 _NOT_STDLIB = re.compile(r".*-packages|(idle_)?tests?|_sysconfigdata.*|config-.*")
 
 
 def kind_of(path: Path) -> str:
-    """Tell a file's kind from its name: "text", "json", "table", "parquet" or "arrow"."""
-    suffixes = [s for s in path.name.lower().split(".")[1:] if f".{s}" not in COMPRESSION_SUFFIXES]
-    # Windows hides the ".txt" that Notepad adds to "rows.jsonl".
-    last = suffixes[-2:] if suffixes[-1:] == ["txt"] else suffixes[-1:]
-    return _KINDS.get(f".{last[0]}", "text") if last else "text"
+    """Tell a file's kind from its name: "text", "megatron", or one of `KINDS`."""
+    if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
+        return "megatron"
+    return KINDS[named[1]] if (named := _NAME.fullmatch(path.name.lower())) else "text"
 
 
 def is_hub_name(path: str) -> bool:
     """Whether `path` is OWNER/NAME, and cannot be meant as a local path."""
+    suffix = Path(path).suffix.lower()
     return (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII) is not None
         and not Path(path).parent.exists()
-        and Path(path).suffix.lower() not in (*_KINDS, *COMPRESSION_SUFFIXES, ".txt", ".md")
+        and suffix[1:] not in (*KINDS, "txt", "md", "bin", "idx")
+        and suffix not in COMPRESSION_SUFFIXES
     )
 
 
-def find_files(path: str | None) -> list[Path]:
-    """List the files of a file, folder or glob, in a fixed order.
+def expanded(path: str | None) -> Path:
+    """The file, folder or glob that `data.path` names. None is Python's standard library."""
+    # Path.expanduser raises on "~typo".
+    return Path(os.path.expanduser(path or sysconfig.get_path("stdlib")))  # noqa: PTH111
 
-    A `path` of None means Python's standard library.
-    """
+
+def home_of(path: str | None) -> Path:
+    """The deepest folder that holds all that `path` names."""
+    named = expanded(path).absolute()
+    return next(folder for folder in (named, *named.parents) if folder.is_dir()).resolve()
+
+
+def find_files(path: str | None, notes: Notes | None = None) -> list[Path]:
+    """List the files of a file, folder or glob, in a fixed order. `notes` gets those left out."""
+    named, notes = expanded(path), notes or Notes()
     if path is None:
-        library = _walk(Path(sysconfig.get_path("stdlib")), _NOT_STDLIB.fullmatch)
-        return [file for file in library if file.suffix == ".py"]
-    named = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on "~typo")
+        found = sorted(_walk(named, Notes(), set(), _NOT_STDLIB))
+        return [file for file in found if file.suffix == ".py"]
     if named.is_file():
-        return [named]
-    if named.is_dir():
-        files = _without_paperwork(_walk(named))
+        files = [named]
+    elif named.is_dir():
+        files = _without_paperwork(sorted(_walk(named, notes, set())), notes)
     elif named.exists():
         raise UsageError(f"{path} is a pipe or a device, and cannot be read twice. Give a file.")
+    elif (index := Path(f"{named}.idx")).is_file():  # Megatron names a pair by its prefix.
+        files = [index]
     else:
-        matches = map(Path, sorted(glob.glob(str(named), recursive=True)))  # noqa: PTH207
-        found = (file for m in matches for file in (_walk(m) if m.is_dir() else [m]))
-        files = list(dict.fromkeys(file for file in found if file.is_file()))
+        files = []
+        for match in map(Path, sorted(glob.glob(str(named), recursive=True))):  # noqa: PTH207
+            files += sorted(_walk(match, notes, set())) if match.is_dir() else _file(match, notes)
     if not files:
         cause = "holds no files" if named.is_dir() else "does not exist"
         raise UsageError(
             f"{path} {cause}. Give a file, a folder, a glob, or a Hub data set as OWNER/NAME."
         )
-    return files
+    return list(dict.fromkeys(map(_tokens_of_index, files)))
 
 
-def _walk(root: Path, unwanted: Callable[[str], object] = lambda name: False) -> list[Path]:
-    def wanted(name: str) -> bool:
-        return not (_LITTER.fullmatch(name) or unwanted(name))
+def _walk(
+    folder: Path, notes: Notes, seen: set[Path], unwanted: re.Pattern[str] = _LITTER
+) -> Iterator[Path]:
+    """Yield the files under `folder`. It follows links, and reads each folder once."""
+    if (real := folder.resolve()) in seen:
+        notes.add("skipped # link(s) to a folder that is read already", str(folder))
+        return
+    seen.add(real)
+    try:
+        # A folder is read under its own name, rather than under that of a link to it.
+        entries = sorted(folder.iterdir(), key=lambda entry: (entry.is_symlink(), entry.name))
+    except OSError as error:
+        notes.add(f"skipped # folder(s) that cannot be read ({error.strerror})", str(folder))
+        return
+    # A run may write its cache and its logs inside the folder that it trains on.
+    names = {entry.name for entry in entries}
+    if "CACHEDIR.TAG" in names or {"config.yaml", "metrics.jsonl"} <= names:
+        notes.add("skipped # folder(s) of a cache or a run", str(folder))
+        return
+    for entry in entries:
+        if _LITTER.fullmatch(entry.name) or unwanted.fullmatch(entry.name):
+            notes.add("skipped # hidden or temporary file(s) or folder(s)", str(entry))
+        elif entry.is_dir():
+            yield from _walk(entry, notes, seen, unwanted)
+        else:
+            yield from _file(entry, notes)
 
-    files = []
-    for folder, folders, names in os.walk(root):
-        # A run may write its cache and its logs inside the folder that it trains on.
-        if "CACHEDIR.TAG" in names or {"config.yaml", "metrics.jsonl"} <= set(names):
-            folders.clear()
-            continue
-        folders[:] = filter(wanted, folders)
-        files += [Path(folder, name) for name in filter(wanted, names)]
-    return sorted(file for file in files if file.is_file())
+
+def _file(path: Path, notes: Notes) -> list[Path]:
+    if not (regular := path.is_file()):
+        notes.add("skipped # broken link(s), pipe(s) or device(s)", str(path))
+    return [path] * regular
 
 
-def _without_paperwork(files: list[Path]) -> list[Path]:
+def _tokens_of_index(file: Path) -> Path:
+    """Megatron's NAME.bin, given its NAME.idx. Any other file is as it was."""
+    tokens = file.with_suffix(".bin") if file.suffix == ".idx" else file
+    return tokens if tokens is file or tokens.is_file() else file
+
+
+def _without_paperwork(files: list[Path], notes: Notes) -> list[Path]:
     """Drop files such as a README or a licence, if they lie beside files of rows."""
-    data = [file for file in files if not _PAPERWORK.fullmatch(file.name)]
-    return data if any(kind_of(file) != "text" for file in data) else files
+    paperwork = {
+        file: None
+        for file in files
+        if _METADATA.fullmatch(file.name)
+        or (_PAPERWORK.fullmatch(file.name) and kind_of(file) == "text")
+    }
+    data = [file for file in files if file not in paperwork]
+    if not paperwork or all(kind_of(file) == "text" for file in data):
+        return files
+    for file in paperwork:
+        notes.add("skipped # file(s) about the data", str(file))
+    return data

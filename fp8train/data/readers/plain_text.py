@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fp8train.data.readers.piece import NO_TEXT, Piece
+from fp8train.data.readers.piece import Piece
 
 _SEARCH_CHARS = 2**16
 # No common tokenizer merges across a space between two letters. Scripts that use no spaces
@@ -12,6 +12,7 @@ _CUTS = [re.compile(r"(?s).*[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s).*\S\n(?=\
 
 
 def pieces(chunks: Iterator[str]) -> Iterator[Piece]:
+    """Yield a document in pieces of about a chunk each. A blank one is one piece with no text."""
     pending, first = "", True
     for chunk in chunks:
         if len(pending) > _SEARCH_CHARS:
@@ -19,7 +20,7 @@ def pieces(chunks: Iterator[str]) -> Iterator[Piece]:
             yield Piece(pending[:cut], first, last=False)
             pending, first = pending[cut:], False
         pending += chunk
-    yield NO_TEXT if first and not pending.strip() else Piece(pending, first)
+    yield Piece("" if first and pending.isspace() else pending, first)
 
 
 def _last_cut(text: str) -> int:

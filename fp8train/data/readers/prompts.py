@@ -1,14 +1,16 @@
 """Reads a file of prompts."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.decoding import read_text
 from fp8train.data.readers.fields import clean, fold
-from fp8train.data.readers.json_rows import json_rows
+from fp8train.data.readers.json_rows import json_batches
 from fp8train.data.readers.locate import kind_of
-from fp8train.data.readers.table_rows import table_rows
+from fp8train.data.readers.table_rows import table_batches
 from fp8train.errors import UsageError
 
 
@@ -17,6 +19,8 @@ def read_prompts(path: Path) -> list[tuple[str, str]]:
 
     The prompts are a text's lines, or the "prompt" of each row.
     """
+    if not path.is_file():
+        raise UsageError(f"cannot read {path}: it is not a file. Check the path.")
     prompts = []
     for line, row in _rows(path):
         where = f"the prompt in {path}, line {line},"
@@ -33,8 +37,11 @@ def read_prompts(path: Path) -> list[tuple[str, str]]:
 
 def _rows(path: Path) -> Iterator[tuple[int, Any]]:
     kind = kind_of(path)
+    reading = Reading(DataFile.local(path, kind), "prompt")
     if kind == "json":
-        return json_rows(path, read_text(path, None), "prompt")
-    if kind == "table":
-        return table_rows(path, lambda: read_text(path, None), "prompt")
-    return enumerate("".join(read_text(path, None)).split("\n"), 1)
+        yield from itertools.chain.from_iterable(json_batches(reading))
+    elif kind == "table":
+        yield from itertools.chain.from_iterable(table_batches(reading))
+    else:
+        yield from enumerate("".join(read_text(reading)).split("\n"), 1)
+    reading.notes.tell()

@@ -1,74 +1,111 @@
-"""Reads one source, of any kind, as a stream of pieces."""
+"""`Reader`: one data source, local or on the Hub, as a list of files."""
 
+import dataclasses
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from fp8train.config.schema import DataSource
-from fp8train.data.readers import datasets_rows, plain_text
-from fp8train.data.readers.decoding import BinaryFile, read_text
-from fp8train.data.readers.json_rows import json_rows
-from fp8train.data.readers.locate import find_files, is_hub_name, kind_of
+from fp8train.config.data import DataSource
+from fp8train.data.notes import Notes
+from fp8train.data.readers.batches import BINARY, count_rows, read_batches
+from fp8train.data.readers.data_file import DataFile, Reading
+from fp8train.data.readers.decoding import BinaryFile, check_encoding
+from fp8train.data.readers.hub_files import hub_files
+from fp8train.data.readers.locate import KINDS, find_files, home_of, is_hub_name, kind_of
 from fp8train.data.readers.piece import Piece
-from fp8train.data.readers.records import texts
-from fp8train.data.readers.table_rows import table_rows
+from fp8train.data.readers.records import NO_TEXT
 from fp8train.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 
 class Reader:
-    """Reads one data source, local or on the Hub, as a stream of `Piece`s."""
+    """Checks a source's path and settings at once. It asks the Hub only when `files` is read."""
 
     def __init__(self, source: DataSource) -> None:
-        self.source = source
+        self.source, self.notes = source, Notes()  # of the files that are left out
+        self.on_hub = source.path is not None and is_hub_name(source.path)
         self.label = source.path or "Python's standard library"
-        on_hub = source.path is not None and is_hub_name(source.path)
-        self.files = [] if on_hub else find_files(source.path)
-        for key in ("subset", "split", "revision"):
-            if self.files and getattr(source, key):
+        if source.encoding:
+            check_encoding(source.encoding)
+        if self.on_hub:
+            if source.format == "megatron":
+                raise UsageError(f"format=megatron is for local files. Download {source.path}.")
+            return
+        self.files = list(map(self._local, find_files(source.path, self.notes)))
+        for key in ("subset", "split", "revision", "files"):
+            if getattr(source, key):
                 raise UsageError(
                     f"{key}={getattr(source, key)} chooses within a Hub data set, but "
                     f"{self.label} is local. Drop it, and name the files in the path."
                 )
-        if source.text_field and {kind_of(file) for file in self.files} == {"text"}:
+        if source.text_field and self.is_plain_text:
             log.warning(f"text_field has no effect on {self.label}, which is plain text.")
 
-    def fingerprint(self) -> dict[str, Any]:
-        """Return what must stay the same for this source's cache to be valid. Reads no file."""
+    @functools.cached_property
+    def files(self) -> list[DataFile]:
+        return hub_files(self.source, lambda file, enough: count_rows(self.reading(file), enough))
+
+    @property
+    def is_plain_text(self) -> bool:
+        return not self.on_hub and all(file.kind in ("text", "untold") for file in self.files)
+
+    def held_out(self) -> "Reader":
+        """The reader of `val_path` or `val_split`."""
         source = self.source
-        stats = ((file.resolve(), file.stat()) for file in self.files)
-        files = [[str(file), stat.st_size, stat.st_mtime_ns] for file, stat in stats]
-        hub = [source.path, source.subset, source.split, source.revision]
-        return {"from": files or hub, "text_field": source.text_field, "encoding": source.encoding}
+        path = source.val_path or source.path
+        own = DataSource(path, text_field=source.text_field, encoding=source.encoding)
+        if not (path and is_hub_name(path)):
+            if source.val_split:
+                raise UsageError(
+                    f"val_split={source.val_split} chooses within a Hub data set, but "
+                    f"{path or self.label} is local. Drop it, and set val_path."
+                )
+            told = kind_of(Path(str(path))) != "text"
+            return Reader(dataclasses.replace(own, format=None if told else source.format))
+        split = source.val_split or "validation"
+        if path == source.path:
+            own = dataclasses.replace(own, subset=source.subset, revision=source.revision)
+            if split.partition("[")[0] == (whole := source.split or "train") and not source.files:
+                log.warning(f"val_split={split} is held out, but all of {whole} is trained on.")
+        return Reader(dataclasses.replace(own, split=split))
 
-    def pieces(self) -> Iterator[Piece]:
-        if not self.files:
-            rows = datasets_rows.hub_rows(self.source)
-            yield from texts(rows, self.label, self.source.text_field, unit="row")
-        binary = []
-        for file in self.files:
+    def home(self) -> list[Any]:
+        """What the sources that share their tokens have in common: a place, and how it is read."""
+        source = self.source
+        place = source.path if self.on_hub else str(home_of(source.path))
+        return [place, source.text_field, source.encoding]
+
+    def fingerprint(self) -> list[Any]:
+        """What must stay the same for this source's index to be valid. Reads no file."""
+        source = self.source
+        hub = [source.subset, source.split, source.revision, source.files, source.format]
+        return [hub if self.on_hub else [file.key for file in self.files], source.max_tokens]
+
+    def reading(self, file: DataFile, downloads: Path | None = None) -> Reading:
+        return Reading(file, self.source.text_field, self.source.encoding, downloads)
+
+    def pieces(self, notes: Notes) -> Generator[Piece]:
+        """Yield the source's pieces in order, in this process."""
+        for reading in map(self.reading, self.files):
             try:
-                yield from self._read(file)
-            except BinaryFile:
-                binary.append(file)
-                # A picture among texts is no corpus; a binary "rows.jsonl" is a damaged one.
-                if kind_of(file) != "text" or len(binary) == len(self.files):
-                    raise
-        if binary:
-            log.warning(f"{self.label}: skipped {len(binary)} binary files, such as {binary[0]}.")
+                for batch in read_batches(reading):
+                    yield from batch(notes)
+            finally:
+                notes.extend(reading.notes.entries())
 
-    def _read(self, file: Path) -> Iterator[Piece]:
-        kind, field = kind_of(file), self.source.text_field
+    def refusal_of_nothing(self, notes: Notes) -> UsageError:
+        """The error for a source that has given no token."""
+        if self.files and notes.count(BINARY) == len(self.files):
+            return BinaryFile.named(self.files[0].name)
+        lone = notes.count(NO_TEXT) == 1 and len(notes.entries()) == 1
+        causes = "".join(f"; {line}" for line in notes.lines() if not lone)
+        return UsageError(f"{self.label} holds no text{causes}. Check the path and text_field.")
 
-        def read() -> Iterator[str]:
-            return read_text(file, self.source.encoding)
-
-        if kind == "text":
-            return plain_text.pieces(read())
-        if kind == "json":
-            return texts(json_rows(file, read(), field), str(file), field)
-        if kind == "table":
-            return texts(table_rows(file, read, field), str(file), field)
-        return texts(datasets_rows.columnar_rows(file, kind), str(file), field, unit="row")
+    def _local(self, path: Path) -> DataFile:
+        """A file's kind is "untold" if it is taken for text because nothing says otherwise."""
+        asked = self.source.format
+        kind = KINDS.get(asked, asked) if asked else kind_of(path)
+        return DataFile.local(path, "untold" if kind == "text" and not asked else kind)

@@ -1,110 +1,161 @@
-"""Finds the text, or the conversation, in rows of named fields."""
+"""Finds the text, the conversation or the tokens in rows of named fields."""
 
+import functools
 import itertools
-import logging
-import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp8train.data.chat import conversation
-from fp8train.data.readers.fields import PAIR, USUAL_FIELDS, chat_fields, clean, fold, wanted_names
-from fp8train.data.readers.piece import NO_TEXT, Piece
+from fp8train.data.notes import Notes
+from fp8train.data.readers import token_rows
+from fp8train.data.readers.data_file import Reading
+from fp8train.data.readers.fields import (
+    MESSAGE_FIELDS,
+    TOKEN_FIELD,
+    USUAL_FIELDS,
+    chat_fields,
+    clean,
+    fold,
+    is_blank,
+    is_prose,
+    parsed,
+    wanted_names,
+)
+from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError
 
-log = logging.getLogger(__name__)
+NO_TEXT = "skipped # empty row(s) or file(s)"
 
 _SAMPLE_ROWS = 1000
-_WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u024f]{4}")
+# Fields that would change what a row teaches. Any other counts only in a conversation, as prose.
+_MEANINGFUL = {
+    *(*MESSAGE_FIELDS, *USUAL_FIELDS, TOKEN_FIELD, "position_ids", "seq_lengths", "role"),
+    *("system", "system_prompt", "tools", "functions", "documents", "context", "history"),
+    *("prompt", "completion", "instruction", "input", "output", "response", "question", "answer"),
+    *("chosen", "rejected", "weight", *conversation.REASONING, *conversation.MEDIA),
+}
+_BOOKKEEPING = {
+    *("id", "source", "dataset", "category", "task", "topic", "domain", "language", "license"),
+    *("model", "date", "timestamp", "created_at", "metadata", "meta"),
+}
 
 
-def texts(
-    rows: Iterable[tuple[int, Any]], origin: str, text_field: str | None, unit: str = "line"
-) -> Iterator[Piece]:
-    """Yield one piece for each numbered row, which is a mapping or bare text."""
-    rows = iter(rows)
-    sample = []
-    wanted = wanted_names(text_field)
-    for number, row in itertools.islice(rows, _SAMPLE_ROWS):
-        sample.append((number, row))
-        if isinstance(row, Mapping) and wanted[0] in map(fold, row):
-            break
-    mappings = [row for _, row in sample if isinstance(row, Mapping) and row]
-    chat = _holds_conversations(mappings, origin, text_field)
-    field = text_field or wanted[0]
-    if mappings and not chat:
-        field = _choose_field(mappings, origin, text_field)
-    for number, row in itertools.chain(sample, rows):
+class Records:
+    """Turns the rows of one file into pieces. Each row may be of any kind."""
+
+    def __init__(self, reading: Reading, rows: Iterable[tuple[int, Any]], unit: str) -> None:
+        """Look at the first `rows`, to choose a field of prose if none has a usual name."""
+        self._origin, self._unit = reading.file.name, unit
+        self._named, self._wanted = bool(reading.text_field), wanted_names(reading.text_field)
+        self._exact, self._chat = reading.text_field, False
+        sample = []
+        for _, row in itertools.islice(rows, _SAMPLE_ROWS):
+            if isinstance(row, Mapping) and row:
+                named = {fold(name): value for name, value in row.items()}
+                if named.keys() & set(self._wanted) and not self._named:
+                    return
+                self._chat = bool(self._chat_fields(named))
+                if self._chat or (self._wanted[0] if self._named else TOKEN_FIELD) in named:
+                    return
+                sample.append(row)
+        names = list(dict.fromkeys(name for row in sample for name in row))
+        prose = [name for name in names if any(is_prose(row.get(name)) for row in sample)]
+        if sample and (self._named or len(prose) != 1):
+            raise no_field(self._origin, reading.text_field, names)
+        if sample:
+            self._wanted = (fold(prose[0]), *self._wanted)
+            phrase = f'read # file(s) by the only field of prose, "{prose[0][:40]}"'
+            reading.notes.add(phrase, self._origin)
+
+    def piece(self, number: int, row: Any, notes: Notes) -> Piece | None:
+        """What a row holds; or None, with a note, if it holds nothing."""
         try:
-            if chat:
-                yield _conversation(row, text_field, f"{origin}, {unit} {number}")
-            else:
-                yield _piece(_lookup(row, field) if isinstance(row, Mapping) else row, field)
+            found = self._read(row, number, notes)
+        except RecursionError:
+            raise UsageError(
+                f"{self._where(number)}: this row nests too deep. Repair it."
+            ) from None
         except ValueError as error:
-            raise UsageError(f"{origin}, {unit} {number}: {error}") from None
+            raise UsageError(f"{self._where(number)}: {error}") from None
+        if found is None:
+            notes.add(NO_TEXT, self._where(number))
+        return found
+
+    def _where(self, number: int) -> str:
+        return f"{self._origin}, {self._unit} {number}"
+
+    def _read(self, row: Any, number: int, notes: Notes) -> Piece | None:
+        if not isinstance(row, dict):
+            if self._chat and row:
+                raise ValueError(_NEITHER)
+            return _text(row, self._wanted[0])
+        folded, meaningful = _fold_names(tuple(row), self._wanted, self._exact)
+        named = {name: row[own] for name, own in folded.items()}
+        used: Iterable[str]
+        field = next((name for name in self._wanted if not is_blank(named.get(name))), None)
+        if field and isinstance(named[field], str) and not self._named:
+            found, used = _text(named[field], field), (field,)
+        elif fields := self._chat_fields(named):
+            return self._conversation(named, fields, self._where(number), notes)
+        elif field := field or (
+            TOKEN_FIELD if not self._named and named.get(TOKEN_FIELD) else None
+        ):
+            value, used = named[field], (field, *token_rows.FIELDS)
+            if field == TOKEN_FIELD or (self._named and _holds(value, int)):
+                found = token_rows.from_tokens(named, field, self._where(number))
+            else:
+                found = _text(value, field)
+        elif self._chat and row and not named.keys() & set(self._wanted):
+            raise ValueError(_NEITHER)
+        else:
+            found, used = None, ()
+            if not named.keys() & set(self._wanted):
+                meaningful = tuple(name for name, value in named.items() if is_prose(value))
+        for name in meaningful:
+            if name not in used and not is_blank(named[name]):
+                self._unused(name, self._where(number), notes)
+        return found
+
+    def _chat_fields(self, named: Mapping[str, Any]) -> tuple[str, ...]:
+        """The fields that hold a row's conversation, if it has one."""
+        if self._named:
+            value = named.get(field := self._wanted[0])
+            value = parsed(value) if field in MESSAGE_FIELDS else value
+            held = _holds(value, dict) or (_holds(value, str) and field in MESSAGE_FIELDS)
+            return (field,) if held or (self._chat and named) else ()
+        # In a table that has several kinds of row, each has the others' fields too, but empty.
+        fields = chat_fields(name for name, value in named.items() if not is_blank(value))
+        if not fields and not named.keys() & {TOKEN_FIELD, *USUAL_FIELDS}:
+            fields = chat_fields(named)
+        # A "conversation" that is one string is a transcript, and is read as text.
+        if len(fields) == 1 and fields != ("messages",) and not self._chat:
+            value = named[fields[0]]
+            return fields if isinstance(value, list) or str(value).lstrip()[:1] == "[" else ()
+        return fields
+
+    def _conversation(
+        self, named: dict[str, Any], fields: tuple[str, ...], where: str, notes: Notes
+    ) -> Piece | None:
+        found = conversation.from_row(named, fields, where, notes)  # It takes out what it uses.
+        for name, value in named.items() if found else ():
+            counts = name in _MEANINGFUL or (name == "label" and value is False) or is_prose(value)
+            if counts and name not in _BOOKKEEPING and not is_blank(value):
+                assert found
+                if all(value != message.content for message in found.messages[:2]):
+                    self._unused(name, where, notes)
+        return found
+
+    def _unused(self, name: str, where: str, notes: Notes) -> None:
+        readable = name in (*MESSAGE_FIELDS, TOKEN_FIELD) and not self._named
+        hint = f" (data.text_field={name} reads it)" * readable
+        hint += ' (to learn answers, give rows with "messages")' * (name == "role")
+        notes.add(f'in # row(s), the field "{name[:40]}" is not used{hint}', where)
 
 
-def _holds_conversations(rows: list[Mapping[str, Any]], origin: str, field: str | None) -> bool:
-    """Whether the rows are to be read as conversations.
-
-    A field of text comes first, unless `field` names the one with the messages.
-    """
-    if field:
-        values = (value for row in rows for name, value in row.items() if fold(name) == fold(field))
-        return any(_is_messages(value, field) for value in values)
-    names = {fold(name) for row in rows for name in row}
-    chat, text = chat_fields(names), names & set(USUAL_FIELDS)
-    if text and (len(chat) == 1 or "role" in names):
-        log.warning(
-            f'{origin}: reading "{min(text)}" as plain text. To learn answers, give rows with '
-            '"messages", and name that field with data.text_field if they have text too.'
-        )
-    return not text and any(_is_conversation(row) for row in rows)
-
-
-def _is_messages(value: Any, field: str) -> bool:
-    if isinstance(value, str):  # JSON in a table's cell
-        return bool(chat_fields([field])) and value.lstrip().startswith("[")
-    return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
-
-
-def _is_conversation(row: Mapping[str, Any]) -> bool:
-    """Whether a row holds a conversation.
-
-    A "conversation" that is one string is a transcript, and is read as text.
-    """
-    fields = chat_fields(row)
-    if fields in ((), PAIR, ("messages",)):
-        return bool(fields)
-    return any(_is_messages(value, name) for name, value in row.items() if fold(name) in fields)
-
-
-def _conversation(row: Any, field: str | None, where: str) -> Piece:
-    if not row:
-        return NO_TEXT
-    named = row if isinstance(row, Mapping) else {}
-    # In a table that has both kinds of row, each has the other's fields too, but empty.
-    fields = (field,) if field else chat_fields(n for n, x in named.items() if x not in (None, ""))
-    fields = fields or chat_fields(named)
-    if not fields:
-        raise ValueError(
-            'this row has neither "messages" nor a "prompt" and a "completion", as others have. '
-            "Repair or remove it."
-        )
-    read: Any = conversation.from_pair if fields == PAIR else conversation.from_messages
-    return Piece("", messages=read(*(_lookup(named, name) for name in fields)), where=where)
-
-
-def _choose_field(rows: list[Mapping[str, Any]], origin: str, text_field: str | None) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    for wanted in wanted_names(text_field):
-        if wanted in map(fold, names):
-            return text_field or wanted
-    prose = [name for name in names if any(_is_prose(row.get(name)) for row in rows)]
-    if text_field is None and len(prose) == 1:
-        log.warning(f'{origin}: reading "{prose[0]}", its only field of prose.')
-        return prose[0]
-    raise no_field(origin, text_field, names)
+_NEITHER = (
+    'this row has neither "messages" nor a "prompt" and a "completion", as others have. '
+    "Repair or remove it."
+)
 
 
 def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> UsageError:
@@ -116,29 +167,32 @@ def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> Usage
     )
 
 
-def _is_prose(value: Any) -> bool:
-    """Whether a value is words, rather than a label, an id or a number.
+@functools.lru_cache(256)
+def _fold_names(
+    names: tuple[str, ...], wanted: tuple[str, ...], exact: str | None
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """A row's names by their folded forms, and those forms that are meaningful."""
+    folded = {fold(name): name for name in names}
+    for field in wanted:
+        if len(matches := [name for name in names if fold(name) == field]) > 1:
+            if (own := exact or field) not in matches:
+                raise ValueError(
+                    f"{matches} could each be the text. Name one with data.text_field."
+                )
+            folded[field] = own
+    return folded, tuple(name for name in folded if name in _MEANINGFUL)
 
-    Some scripts put no spaces between words.
-    """
-    return isinstance(value, str) and _WORDS.search(value) is not None
+
+def _holds(value: Any, kind: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
 
 
-def _lookup(row: Mapping[str, Any], field: str) -> Any:
-    if field in row:
-        return row[field]
-    matches = [name for name in row if fold(name) == fold(field)]
-    if len(matches) > 1:
-        raise ValueError(f"{matches} could each be the text. Name one with data.text_field.")
-    return row[matches[0]] if matches else None
-
-
-def _piece(value: Any, field: str) -> Piece:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return NO_TEXT
+def _text(value: Any, field: str) -> Piece | None:
+    if is_blank(value):
+        return None
     if not isinstance(value, str):
         raise ValueError(
             f'"{field}" should be text, but its type is {type(value).__name__}. '
             "Repair the record, or name another field with data.text_field."
         )
-    return NO_TEXT if value.isspace() else Piece(clean(value))
+    return Piece(clean(value))

@@ -1,14 +1,17 @@
-"""Streams the rows of CSV and its relatives, finding the separator and the header itself."""
+"""Streams the rows of CSV and its relatives. `csv` tells the separator, and we find the header."""
 
 import collections
 import csv
+import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fp8train.data.readers.fields import chat_fields, fold, wanted_names
+from fp8train.data.notes import Notes
+from fp8train.data.readers.data_file import Batch, Reading, in_batches
+from fp8train.data.readers.decoding import read_lines
+from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold, wanted_names
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
 from fp8train.data.readers.records import no_field
 from fp8train.errors import UsageError
@@ -20,52 +23,61 @@ _COLUMN_NAME = re.compile(r"\s*[^\W\d][\w-]*( [\w-]+){0,2}\s*")
 
 
 class _Header(NamedTuple):
+    """A line, read as if it were the header."""
+
     line: int
     separator: str
     names: list[str]
 
+    @property
+    def all_names(self) -> bool:
+        """Whether each cell could be a column's name."""
+        return all(_COLUMN_NAME.fullmatch(name) for name in self.names if name)
 
-def table_rows(
-    path: Path, read: Callable[[], Iterator[str]], text_field: str | None
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row that is not blank, with the line on which it starts.
 
-    `read` gives the file's text, from its start at each call.
-    """
+def table_batches(reading: Reading) -> Iterator[Batch]:
+    """Yield each row that is not blank, with the line on which it starts."""
     csv.field_size_limit(MAX_RECORD_CHARS)
-    head = list(itertools.islice(_lines(read()), HEADER_WITHIN_LINES))
+    path, aside = reading.file.name, dataclasses.replace(reading, notes=Notes())
+    head = list(itertools.islice(read_lines(aside), HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
-    header = _find_header(path, head, text_field)
+    header = _find_header(path, head, reading.text_field)
+    for number, line in enumerate(head[: header.line - 1], 1):
+        if line.strip(f" \n{_SEPARATORS}") and not line.startswith("sep="):
+            reading.notes.add("skipped # line(s) above a table's header", f"{path}, line {number}")
 
-    def records(quoting: Any) -> Iterator[tuple[int, list[str]]]:
-        return _records(path, itertools.islice(_lines(read()), header.line, None), header, quoting)
+    def records(reading: Reading, quoting: Any) -> Iterator[tuple[int, list[str]]]:
+        lines = itertools.islice(read_lines(reading), header.line, None)
+        return _records(path, lines, header, quoting)
 
-    quoting: Any = csv.QUOTE_MINIMAL
-    if header.separator == "\t":  # Tab-separated files often quote nothing: quotes are then text.
-        try:
-            collections.deque(records(quoting), maxlen=0)
-        except UsageError:
-            quoting = csv.QUOTE_NONE
-    for line, cells in records(quoting):
-        if "".join(cells).strip() and cells != header.names:  # Joined files repeat the header.
-            yield line, dict(zip(header.names, cells, strict=False))
+    unquoted = header.separator == "\t" and not _quotes_cells(records(aside, csv.QUOTE_MINIMAL))
+    yield from in_batches(
+        ((line, dict(zip(header.names, cells, strict=False))), sum(map(len, cells)))
+        for line, cells in records(reading, csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
+        if "".join(cells).strip() and cells != header.names  # Joined files repeat the header.
+    )
 
 
-def _lines(chunks: Iterator[str]) -> Iterator[str]:
-    pending: list[str] = []
-    for chunk in chunks:
-        *whole, rest = chunk.split("\n")
-        for line in whole:
-            yield "".join([*pending, line, "\n"])
-            pending = []
-        pending.append(rest)
-    if last := "".join(pending):
-        yield last
+def _quotes_cells(records: Iterator[tuple[int, list[str]]]) -> bool:
+    """Whether the quotes in a tab-separated file enclose cells. Often they are just text.
+
+    They are if they pair up, unless a pair would swallow lines that are whole rows themselves.
+    """
+    try:
+        for _, cells in records:
+            lines = "\t".join(cells).split("\n")
+            rows = [line.split("\t") for line in lines]
+            whole = len(rows) > 1 and len(cells) > 1 and {len(row) for row in rows} == {len(cells)}
+            if whole and (len(cells) + len(rows) > 4 or all(row[0].isdigit() for row in rows)):
+                return False
+    except UsageError:
+        return False
+    return True
 
 
 def _records(
-    path: Path, lines: Iterator[str], header: _Header, quoting: Any
+    path: str, lines: Iterator[str], header: _Header, quoting: Any
 ) -> Iterator[tuple[int, list[str]]]:
     # A space after each separator in the header is the file's style, and no part of its text.
     spaced = len(header.names) > 1 and all(name[:1] == " " for name in header.names[1:])
@@ -86,48 +98,54 @@ def _records(
         ) from None
 
 
-def _find_header(path: Path, head: list[str], text_field: str | None) -> _Header:
-    """Find a table's header and its separator.
-
-    The header is the first line that names the text or a conversation, or else the first that is
-    all names.
-    """
-    splits = [
-        _Header(number, separator, _split(line, separator))
-        for number, line in enumerate(head, 1)
-        if line.strip()
-        for separator in (_NO_SEPARATOR, *_SEPARATORS)
-    ]
-    splits = [s for s in splits if len(s.names) > 1 or s.separator == _NO_SEPARATOR]
-    splits.sort(key=lambda split: (split.line, -len(split.names)))
-    for wanted in wanted_names(text_field):
-        for split in splits:
-            matches = [name for name in split.names if fold(name) == wanted]
-            if len(matches) > len(set(matches)):
+def _find_header(path: str, head: list[str], text_field: str | None) -> _Header:
+    """Find the first line that names what we read, or else a first row that is all names."""
+    lines = [_split(number, line) for number, line in enumerate(head, 1) if line.strip()]
+    shapes = collections.Counter((line.separator, len(line.names)) for line in lines)
+    usual = max(shapes, key=lambda x: (shapes[x] > len(lines) / 4, x[1] > 1, shapes[x]))
+    first, *body = (line for line in lines if (line.separator, len(line.names)) == usual)
+    named = [line for line in lines if _names_a_field(line, text_field)]
+    # A title may be "Text", and so may a label in a row of data.
+    above = named and named[0].line < first.line and len(named[0].names) == 1
+    below = named and named[0].line > first.line and first.all_names and _is_data(named[0])
+    header = first if not named or below or (above and first in named[1:]) else named[0]
+    if header in named:
+        for wanted in set(wanted_names(text_field)):
+            same = [name for name in header.names if fold(name) == wanted]
+            if len(same) > len(set(same)):
                 raise UsageError(
-                    f'{path}, line {split.line}: two columns are named "{matches[0]}". Rename one.'
+                    f'{path}, line {header.line}: two columns are named "{same[0]}". Rename one.'
                 )
-            if matches:
-                return split
-    for split in splits:
-        if not text_field and chat_fields(split.names):
-            return split
-    widths = collections.Counter((split.separator, len(split.names)) for split in splits)
-    usual = max(
-        widths, key=lambda shape: (widths[shape] > len(head) / 4, shape[1] > 1, widths[shape])
-    )
-    first = next(split for split in splits if (split.separator, len(split.names)) == usual)
-    if all(_COLUMN_NAME.fullmatch(name) for name in first.names if name):
+        return header
+    # No column's name is also one of its values, as a label would be.
+    others = (row.names for row in body if row.names != first.names)
+    recurs = any(a and a == b for row in others for a, b in zip(first.names, row, strict=True))
+    if first.all_names and not recurs:
         return first
     if text_field:
-        raise no_field(str(path), text_field, first.names)
+        raise no_field(path, text_field, first.names)
     raise UsageError(
         f"{path}, line {first.line}: this looks like data, not a header, so the text's column is "
         'unknown. Add a header that names it "text", or name it with data.text_field.'
     )
 
 
-def _split(line: str, separator: str) -> list[str]:
+def _names_a_field(line: _Header, text_field: str | None) -> bool:
+    names = set(map(fold, line.names))
+    others = not text_field and (chat_fields(names) or TOKEN_FIELD in names)
+    return bool(others or names.intersection(wanted_names(text_field)))
+
+
+def _is_data(line: _Header) -> bool:
+    return any(len(cell.split()) > 2 for cell in line.names)
+
+
+def _split(number: int, line: str) -> _Header:
+    try:
+        separator = csv.Sniffer().sniff(line[:1000], _SEPARATORS).delimiter
+    except csv.Error:
+        separator = _NO_SEPARATOR
     cells = next(csv.reader([line.rstrip("\n")], delimiter=separator))
     # After a space, csv keeps the quotes.
-    return [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells]
+    names = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells]
+    return _Header(number, separator if len(names) > 1 else _NO_SEPARATOR, names)

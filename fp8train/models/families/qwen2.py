@@ -6,6 +6,12 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.parse import CountOrZero, convert
 from fp8train.models.family import Family, Values, layer_types, read_window, register_family
 
+# How Qwen's tokenizers split a text into words.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 class Qwen2(Family):
     """Llama with biases on Q, K and V. Some of its layers may have a sliding window."""
@@ -26,6 +32,17 @@ class Qwen2(Family):
             kinds = layer_types([layer >= first for layer in range(layers)])
         window = values.get("use_sliding_window") and values["sliding_window"]
         return fields | read_window(window, kinds, layers)
+
+    def tokenizer_fault(self, definition: Values) -> str | None:
+        steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers") or []
+        found = [(x["type"], x.get("pattern"), bool(x.get("use_regex"))) for x in steps]
+        if (
+            found == [("Split", {"Regex": _WORDS}, False), ("ByteLevel", None, False)]
+            and definition.get("normalizer") == {"type": "NFC"}
+            and not definition["model"].get("ignore_merges")
+        ):
+            return None
+        return "`transformers` gives any Qwen2 model Qwen's way to split text, and this has another"
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         return super().write(model) | {

@@ -17,6 +17,9 @@ class Qwen3(Qwen2):
         biases = dict.fromkeys(("qkv_bias", "out_bias"), values["attention_bias"])
         return super().read(values) | biases | {"qk_norm": True}
 
+    def tokenizer_fault(self, definition: Values) -> None:
+        """`transformers` takes a Qwen3 model's tokenizer as it is."""
+
     def write(self, model: ModelConfig) -> dict[str, Any]:
         return super().write(model) | {"attention_bias": model.out_bias}
 

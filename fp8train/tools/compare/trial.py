@@ -31,7 +31,7 @@ def compare(
             "Change one, as in precision=fp8 --baseline bf16."
         )
     sources = config.data.named_sources().values()
-    if config.data.val_fraction == 0 and not any(source.val_path for source in sources):
+    if config.data.val_fraction == 0 and not any(source.has_own_held_out for source in sources):
         raise UsageError("data.val_fraction=0 leaves no validation loss to compare. Raise it.")
 
     with claim(config.run_dir) as folder:

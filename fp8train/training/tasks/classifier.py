@@ -4,11 +4,13 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
+from fp8train.config.data import DataConfig
 from fp8train.config.model import MLPConfig
-from fp8train.config.schema import Config, DataConfig
+from fp8train.config.schema import Config
 from fp8train.data.images import Images
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
+from fp8train.parallel.cluster.group import current_group
 from fp8train.training.tasks.task import Means, Task
 
 HUB_MNIST = "ylecun/mnist"
@@ -33,9 +35,10 @@ class Classifier(Task):
         for key in filter(given.get, given):
             raise UsageError(f"{key} is for text, and model=mlp reads images. Drop it.")
 
-    def open(self, tokenizer: Tokenizer) -> tuple[Images, Config]:
+    def open(self, tokenizer: Tokenizer, begun: object = None) -> tuple[Images, Config]:
         config = self.config
-        data = Images(config.data.path or HUB_MNIST, self._model, config.seed)
+        with current_group().leader_first():  # It fills the cache, which the others then only read.
+            data = Images(config.data.path or HUB_MNIST, self._model, config.seed)
         each_epoch = config.eval.every or math.ceil(data.size / config.batch_size)
         return data, replace(config, eval=replace(config.eval, every=each_epoch))
 

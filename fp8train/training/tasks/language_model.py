@@ -6,10 +6,11 @@ from typing import Any
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
-from fp8train.data.rows import PackedRows
+from fp8train.data.packing import PackedRows
+from fp8train.data.sources import Begun, Sources
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import Tokenizer
-from fp8train.tracking.console import tokenizing
+from fp8train.tracking.data_progress import tokenizing
 from fp8train.training.tasks.task import Means, Task
 
 
@@ -24,10 +25,11 @@ class LanguageModel(Task):
         self._model, self._packed = config.model, bool(config.data.pack)
         self.row_length, self.classes = config.seq_len + 1, config.model.vocab_size
 
-    def open(self, tokenizer: Tokenizer) -> tuple[Corpus, Config]:
+    def open(self, tokenizer: Tokenizer, begun: Begun | None) -> tuple[Corpus, Config]:
         config = self.config
         with tokenizing() as progress:
-            data = Corpus(config.data, tokenizer, config.seq_len, config.seed, progress)
+            sources = Sources(config.data, tokenizer, self.classes, progress)
+            data = Corpus(sources, config.seq_len, config.seed, begun)
         return data, replace(
             config, data=replace(config.data, pack=data.packed or config.data.pack)
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
+from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import Tokenizer
 
 Means = Callable[[Iterator[tuple[np.ndarray, np.ndarray]]], dict[str, float]]
@@ -28,8 +29,11 @@ class Task(abc.ABC):
         self.config = config
 
     @abc.abstractmethod
-    def open(self, tokenizer: Tokenizer) -> tuple[Dataset, Config]:
-        """The data, and the config with what follows from the data filled in."""
+    def open(self, tokenizer: Tokenizer, begun: Begun | None) -> tuple[Dataset, Config]:
+        """The data, and the config with what follows from the data filled in.
+
+        All processes of a run call it together. `begun` describes the run that is resumed.
+        """
 
     def text_format(self, data: Any) -> Any:
         """The `TextFormat` in which the model reads text, if it does."""

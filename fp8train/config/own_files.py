@@ -1,0 +1,120 @@
+"""Checks the user's own YAML files for what Hydra would misread, and shows the line to write."""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fp8train.errors import UsageError
+
+_HEADER = "# @package _global_"
+_GROUPS = ("model", "precision", "rules", "data", "optimizer", "hardware")
+_LENGTHS = ("steps", "epochs", "tokens")
+
+
+def check_own_files(overrides: Sequence[str], config_dir: Path, shipped: Path) -> None:
+    """Check the files in `config_dir` that `overrides` select. Those in `shipped` come first."""
+    given = [override.lstrip("+").partition("=")[::2] for override in overrides]
+    has_length = any(key in _LENGTHS and value != "null" for key, value in given)
+    for group, names in given:
+        for name in names.split(",") if group in (*_GROUPS, "experiment") else ():
+            path = _find(group, name, (shipped, config_dir))
+            if not path or group != "experiment":
+                continue
+            files = list(_with_defaults(path, (shipped, config_dir), set()))
+            for file, values in files:
+                _check_experiment(file, values, needs_header=file == path)
+            if not has_length:  # One on the command line outranks them all.
+                _check_length(files)
+
+
+def _find(group: str, name: str, folders: Sequence[Path]) -> Path | None:
+    stem = name.removesuffix(".yaml").removesuffix(".yml")
+    for suffix, folder in itertools.product((".yaml", ".yml"), folders):
+        if (path := folder / group / f"{stem}{suffix}").is_file():
+            if suffix == ".yml":
+                command = shlex.join(["mv", str(path), str(path.with_suffix(".yaml"))])
+                raise UsageError(f"Hydra reads only names that end in .yaml. Rename it: {command}")
+            return path
+    return None
+
+
+def _with_defaults(
+    path: Path, folders: Sequence[Path], seen: set[Path]
+) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Yield the experiments that `path` builds on, and then itself, each with its content."""
+    seen.add(path)
+    try:
+        values = yaml.safe_load(path.read_bytes().decode())
+    except UnicodeError:
+        raise UsageError(f"{path} is not in UTF-8. Save it as UTF-8.") from None
+    if not isinstance(values, dict):
+        return
+    for name in _defaults(values):
+        if isinstance(name, str) and (base := _find("experiment", name, folders)) not in (
+            None,
+            *seen,
+        ):
+            assert base
+            yield from _with_defaults(base, folders, seen)
+    yield path, values
+
+
+def _defaults(values: dict[Any, Any]) -> list[Any]:
+    return values["defaults"] if isinstance(values.get("defaults"), list) else []
+
+
+def _check_experiment(path: Path, values: dict[Any, Any], *, needs_header: bool) -> None:
+    lines = (line.strip() for line in path.read_bytes().decode().splitlines() if line.strip())
+    header = itertools.takewhile(
+        lambda line: line[0] == "#" and line[1:].lstrip()[:1] == "@", lines
+    )
+    if needs_header and values.keys() - {"defaults"} and "@package" not in "".join(header):
+        raise UsageError(
+            f"{path} must start with this line, above any --- or other comment, and with no "
+            f"byte-order mark:\n  {_HEADER}"
+        )
+    chosen = [
+        item for entry in _defaults(values) if isinstance(entry, dict) for item in entry.items()
+    ]
+    for key, name in (*values.items(), *chosen):
+        group = str(key).removeprefix("override ").lstrip("/")
+        is_name = isinstance(name, str) and not name.startswith("${")
+        if group in _GROUPS and is_name and key != f"override /{group}":
+            raise UsageError(
+                f"{path} has `{key}: {name}`, but a file chooses its {group} in its list of "
+                f"defaults. Write instead:\n  defaults:\n    - override /{group}: {name}"
+            )
+    for keys, value in _dotted(values, ()):
+        for key in reversed(".".join(keys).split(".")):
+            value = {key: value}
+        nested = yaml.safe_dump(value, allow_unicode=True).rstrip().replace("\n", "\n  ")
+        raise UsageError(
+            f"{path} has the key {keys[-1]}, but in YAML a dot does not nest. Write instead:"
+            f"\n  {nested}"
+        )
+
+
+def _dotted(values: Any, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield the path and the value of each key that holds a dot. A source's name may hold one."""
+    if not isinstance(values, dict) or above == ("hydra",):
+        return
+    for key, value in values.items():
+        if "." in str(key) and above != ("data", "sources"):
+            yield (*above, str(key)), value
+        yield from _dotted(value, (*above, str(key)))
+
+
+def _check_length(files: list[tuple[Path, dict[Any, Any]]]) -> None:
+    """Refuse a `steps` that `epochs` or `tokens`, in that file or one before it, would outrank."""
+    lengths = {key: (at, x[key]) for at, (_, x) in enumerate(files) for key in _LENGTHS if key in x}
+    given = {key: at for key, (at, value) in lengths.items() if value is not None}
+    for key in _LENGTHS[1:]:
+        if key in given and given.get("steps", -1) >= given[key]:
+            raise UsageError(
+                f"steps and {key} both set the run's length, in {files[given['steps']][0]}. Drop "
+                f"steps, or write there:\n  {key}: null"
+            )

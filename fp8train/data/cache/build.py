@@ -1,0 +1,181 @@
+"""Opens a source's token cache, and first tokenizes what it lacks, on all processes of the run."""
+
+import contextlib
+import dataclasses
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from fp8train.data.cache.chunks import Catalog, Chunk
+from fp8train.data.cache.joining import DamagedChunks, join
+from fp8train.data.cache.tasks import Task, Tokenizing, next_tasks
+from fp8train.data.cache.tokens import TokenCache
+from fp8train.data.cache.workers import available_cores, run_tasks
+from fp8train.data.encoders import Encoder, NeedsPacking
+from fp8train.data.notes import Notes
+from fp8train.data.readers.data_file import DataFile, key_of
+from fp8train.data.readers.reader import Reader
+from fp8train.errors import Failure
+from fp8train.files import make_folder
+from fp8train.parallel.cluster.group import Group, current_group
+
+log = logging.getLogger(__name__)
+
+VERSION = 2  # Raise it when the same file may give other tokens, or other batches.
+
+OnProgress = Callable[[str, int, float], None]
+"""A callback that gets what is being done, to how many tokens so far, and what share that is."""
+
+
+@dataclass
+class Builder:
+    """The cache of one source under one encoder. All processes of a run call `open` together."""
+
+    reader: Reader
+    encoder: Encoder
+    root: Path
+    workers: int | None
+    progress: OnProgress
+
+    def __post_init__(self) -> None:
+        home = key_of(VERSION, self.reader.home(), self.encoder.fingerprint)
+        self._folder = self.root / "tokens" / home
+        self._index = self._folder / f"{key_of(self.reader.fingerprint())}.json"
+        self._damaged: set[tuple[str, int]] = set()
+        self._cache: TokenCache | None = None
+
+    def existing(self) -> TokenCache | None:
+        """The cache, if it is built and whole."""
+        self._cache = self._cache or TokenCache.open(self._index)
+        return self._cache
+
+    def open(self) -> TokenCache:
+        """The cache, built first if it must be. Raises `NeedsPacking` on all processes or none."""
+        group = current_group()
+        if not all(group.gather(bool(self.existing()))):
+            with self._locked() if group.leads else contextlib.nullcontext():
+                if not group.decide(lambda: bool(self.existing())):  # Another command built it.
+                    self.share_files()
+                    self._tokenize(group)
+                    if group.leads:
+                        self._finish()
+            group.meet()
+            if not self.existing():  # This host does not see the folder of process 0.
+                with self._locked():
+                    if not self.existing():
+                        self._finish()
+        assert self._cache
+        self.encoder.check_id(*self._cache.manifest.largest)
+        return self._cache
+
+    def share_files(self) -> None:
+        """Have one process ask the Hub for the source's files, and tell the others."""
+        if (reader := self.reader).on_hub:
+            found = current_group().decide(lambda: list(map(dataclasses.asdict, reader.files)))
+            reader.files = [DataFile(**file) for file in found]
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._make_folder()
+        lock = filelock.FileLock(self._folder / "lock")
+        try:
+            lock.acquire(timeout=3)
+        except filelock.Timeout:
+            log.warning(f"waiting for another command, which is writing to {self._folder}.")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _make_folder(self) -> None:
+        make_folder(self._folder, "data.cache_dir")
+        if not (tag := self._folder.parent / "CACHEDIR.TAG").exists():
+            tag.write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+
+    def _finish(self) -> None:
+        """Tokenize what is still missing or is damaged, alone; and write the index."""
+        label, most = self.reader.label, self.reader.source.max_tokens
+        for _ in range(2):
+            runs = self._tokenize(Group())
+            try:
+                cache = join(
+                    self._folder,
+                    runs,
+                    most,
+                    lambda *done: self.progress(f"checking {label}", *done),
+                )
+                break
+            except DamagedChunks as error:
+                log.warning(f"part of the token cache of {label} is damaged; building it again.")
+                self._damaged |= error.args[0]
+        else:
+            raise Failure(
+                f"{self._folder} does not give back what is written there. Check the disk."
+            )
+        if not len(cache):
+            raise self.reader.refusal_of_nothing(Notes(cache.manifest.notes))
+        cache.save(self._index)
+        shutil.rmtree(self._folder / "downloads", ignore_errors=True)
+        self._cache = cache
+
+    def _tokenize(self, group: Group) -> list[list[Chunk]]:
+        """Write chunks until process 0 sees all that are needed, and return each file's."""
+        files, before = self.reader.files, None
+        keys = [file.key for file in files]
+        neighbours = group.hosts.count(group.hosts[group.index])
+        own = self.workers or max(available_cores() // neighbours, 1)
+        workers = sum(group.gather(own))
+        while True:
+            catalog = Catalog(self._folder, self._damaged)
+            runs = list(map(catalog.run, keys))
+            planned = next_tasks(files, runs, self.reader.source.max_tokens, workers)
+            tasks = [Task(*x) for x in group.decide(planned.copy)]
+            if not tasks:
+                return runs
+            if tasks == before:  # Process 0 does not see what the others have written.
+                if group.count > 1:
+                    return runs
+                raise Failure(
+                    f"{self.reader.label} changed while it was read. Run the command again."
+                )
+            own_refusal, tokens = None, sum(chunk.tokens for run in runs for chunk in run)
+            try:
+                self._run(tasks[group.index :: group.count], catalog, own, tokens)
+            except NeedsPacking as error:
+                own_refusal = str(error)
+            for refusal in filter(None, group.gather(own_refusal)):
+                raise NeedsPacking(refusal)
+            if group.count > 1 and not self.reader.source.max_tokens:
+                return runs
+            before = tasks
+
+    def _run(self, tasks: list[Task], catalog: Catalog, workers: int, tokens: int) -> None:
+        """Carry out this process's tasks, and delete a file's downloads once it is read."""
+        if not tasks:
+            return
+        self._make_folder()
+        reader, downloads = self.reader, self._folder / "downloads"
+        arguments = (
+            (task, [(reader.reading(x, downloads), catalog.numbers(x.key)) for x in own])
+            for task in tasks
+            for own in [reader.files[task.start : task.stop]]
+        )
+        shares, left = [0.0] * len(tasks), {task.start: task.parts for task in tasks}
+        total, done, most = sum(task.weight for task in tasks), 0.0, reader.source.max_tokens
+        work = Tokenizing(self._folder, self.encoder)
+        with contextlib.closing(run_tasks(work, arguments, min(workers, len(tasks)))) as reports:
+            for index, report in reports:
+                task, (more, share) = tasks[index], report or (0, 1.0)
+                done += (share - shares[index]) * task.weight
+                tokens, shares[index] = tokens + more, share
+                share = min(tokens / most if most else done / total, 1)
+                self.progress(f"tokenizing {reader.label}", tokens, share)
+                left[task.start] -= report is None
+                if reader.on_hub and not (left[task.start] or task.limit):
+                    for file in reader.files[task.start : task.stop]:
+                        shutil.rmtree(downloads / file.key, ignore_errors=True)

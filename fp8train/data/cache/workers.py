@@ -1,0 +1,130 @@
+"""Runs tasks on worker processes, which stop when the command does."""
+
+import contextlib
+import logging
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from fp8train.data.tokenizer import use_one_thread
+from fp8train.errors import Failure
+
+log = logging.getLogger(__name__)
+
+# A new interpreter, since a fork of JAX's threads may hang. The command alone answers a signal.
+_START = (
+    "import signal; [signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)]; "
+    "from fp8train.data.cache.workers import serve; serve()"
+)
+
+Work = Callable[..., Iterator[Any]]
+"""Carries out a task, given its arguments, and yields reports on the way."""
+
+
+def run_tasks(
+    work: Work, tasks: Iterable[tuple[Any, ...]], workers: int
+) -> Generator[tuple[int, Any]]:
+    """Yield each task's reports, and then None, each with the task's index.
+
+    With one worker, this process does the work. The first error ends all of it.
+    """
+    pending = enumerate(tasks)
+    if workers == 1:
+        for index, task in pending:
+            yield from ((index, report) for report in work(*task))
+            yield index, None
+        return
+    with contextlib.ExitStack() as stack:
+        processes = dict(stack.enter_context(_worker()) for _ in range(workers))
+        busy: dict[Any, int] = {}
+
+        def assign(line: Connection) -> None:
+            if following := next(pending, None):
+                busy[line] = following[0]
+                line.send(following[1])
+
+        shared = pickle.dumps(work)
+        try:
+            for line in processes:
+                line.send_bytes(shared)
+            for line in processes:
+                assign(line)
+            while busy:
+                for line in multiprocessing.connection.wait(list(busy)):  # type: ignore[assignment]
+                    if isinstance(report := line.recv(), Exception):
+                        raise report
+                    if isinstance(report, str):
+                        log.warning(report)
+                        continue
+                    yield busy[line], report
+                    if report is None:
+                        del busy[line]
+                        assign(line)
+        except (EOFError, BrokenPipeError, ConnectionResetError):
+            raise _death(processes[line]) from None
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def serve() -> None:
+    """Be a worker: take the work, and then its tasks, from the line that the arguments name."""
+    line = Connection(int(sys.argv[1]))
+
+    def end_with_the_command() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=end_with_the_command, daemon=True).start()
+    notices = logging.Handler()
+    notices.emit = lambda record: line.send(record.getMessage())  # type: ignore[method-assign]
+    logging.getLogger("fp8train").addHandler(notices)
+    use_one_thread()
+    with contextlib.suppress(EOFError, OSError):  # The command has ended.
+        try:
+            work = line.recv()
+            while True:
+                for report in work(*line.recv()):
+                    line.send(report)
+                line.send(None)
+        except Exception as error:
+            error.add_note(f"In a worker:\n{traceback.format_exc()}")
+            line.send(error)
+
+
+@contextlib.contextmanager
+def _worker() -> Iterator[tuple[Connection, subprocess.Popen[bytes]]]:
+    ours, theirs = multiprocessing.connection.Pipe()
+    # One thread each: NumPy's would otherwise be as many as there are cores, in every worker.
+    own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
+    with ours, theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | own,
+        )
+        theirs.close()
+        with process:
+            try:
+                yield ours, process
+            finally:
+                process.kill()
+
+
+def _death(process: subprocess.Popen[bytes]) -> Failure:
+    code = process.wait()
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    return Failure(
+        f"a worker that tokenizes {how}. What is done is kept, so run the command again. If memory "
+        "ran out, lower data.workers."
+    )

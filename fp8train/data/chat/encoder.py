@@ -1,0 +1,103 @@
+"""Turns a conversation into its tokens, and a mask of those that are learned."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fp8train.data.chat.answers import Answers, Rendered
+from fp8train.data.chat.conversation import function_of
+from fp8train.data.chat.special_text import ESCAPE
+from fp8train.data.chat.template import ChatTemplate, Turns
+from fp8train.data.notes import Notes
+from fp8train.data.readers.fields import map_text, parsed
+from fp8train.data.readers.piece import Message, Piece
+from fp8train.errors import UsageError
+
+_AS_TEXT = "in # row(s), a special token's text is read as text (data.special_tokens changes that)"
+
+
+class ChatEncoder:
+    """Encodes conversations with a template. With `literal`, no message holds a special token."""
+
+    def __init__(self, template: ChatTemplate, *, literal: bool = True) -> None:
+        self.template, self._literal = template, literal
+
+    def encode(self, piece: Piece, notes: Notes) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens, and which of them are scored: the answers, and what ends each."""
+        answers = self._with_tools if "tools" in piece.variables else self._plain
+        special = answers.template.special
+        turns: Any = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
+        variables: Any = dict(piece.variables)
+        if self._literal:
+            turns, variables = map_text(special.escape, [turns, variables])
+        learned = [message.scored for message in piece.messages]
+        try:
+            text, spans, said = _render(answers, turns, learned, variables)
+        except ValueError as error:
+            raise UsageError(f"{piece.where}: {error}. Repair or remove the row.") from error
+        for phrase in sorted(said) + [_AS_TEXT] * (ESCAPE in text):
+            notes.add(phrase, piece.where)
+
+        ids = special.ids(text)
+        places = special.places(text, ids, [cut for span in spans for cut in span])
+        scored = np.zeros(len(ids), bool)
+        for start, stop in zip(places[::2], places[1::2], strict=True):
+            scored[start:stop] = True
+        return ids, scored
+
+    @functools.cached_property
+    def _plain(self) -> Answers:
+        return _answers(self.template)
+
+    @functools.cached_property
+    def _with_tools(self) -> Answers:
+        return _answers(self.template.for_tools())
+
+    def _turn(self, message: Message, *, first: bool) -> dict[str, Any]:
+        content, template = message.content, self.template
+        if not self._literal and isinstance(content, str):  # The template adds these itself.
+            start = template.tokenizer.spelling(template.tokenizer.start)
+            content = content.removeprefix(start) if first else content
+            if content.rstrip().endswith(template.end):
+                content = content.rstrip().removesuffix(template.end)
+        return {"role": message.role, "content": content, **message.others}
+
+
+def _answers(template: ChatTemplate) -> Answers:
+    if not template.stop:
+        raise UsageError(
+            f"{template.label} ends an answer with no special token, so the model could "
+            "not learn to stop. Give one that does with data.chat_template."
+        )
+    return Answers(template)
+
+
+def _render(answers: Answers, turns: Turns, learned: list[bool], variables: Any) -> Rendered:
+    """Render the turns as they are written; or, if the template stops, in a form that it takes."""
+    try:
+        return answers.render(turns, learned, variables)
+    except ValueError:
+        for spelling in (parsed, _as_text):
+            with contextlib.suppress(ValueError):
+                return answers.render([_respelt(x, spelling) for x in turns], learned, variables)
+        raise
+
+
+def _respelt(turn: Mapping[str, Any], spelling: Callable[[Any], Any]) -> dict[str, Any]:
+    """A turn with text as its content, and its calls' arguments in another spelling."""
+
+    def respelt(call: dict[str, Any]) -> dict[str, Any]:
+        own = function_of(call)
+        given = own | {"arguments": spelling(own.get("arguments") or {})}
+        return given if own is call else call | {"function": given}
+
+    calls = {"tool_calls": list(map(respelt, turn["tool_calls"]))} if "tool_calls" in turn else {}
+    return {**turn, "content": _as_text(turn["content"] or ""), **calls}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

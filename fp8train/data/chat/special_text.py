@@ -1,0 +1,58 @@
+"""Tells a template's special tokens from the same text inside a message."""
+
+import bisect
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fp8train.data.tokenizer import Tokenizer
+
+ESCAPE = "\ud802"  # Half a surrogate pair: no text that has been read holds one.
+# A template may print an object by its `repr`, or as JSON in ASCII.
+_ESCAPED = re.compile(r"\ud802|\\ud802")
+_SHORT = 64  # characters
+
+
+class SpecialText:
+    """Escapes special tokens' text in messages, and tokenizes what a template makes of them."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        longest_first = sorted(tokenizer.special, key=len, reverse=True)
+        any_of = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self.pattern = re.compile(f"(?:{any_of})(?!{ESCAPE})")  # of those that are not escaped
+        self._is_special = np.zeros(tokenizer.size, bool)
+        self._is_special[list(tokenizer.special.values())] = True
+        self._short_ids = functools.lru_cache(256)(self.ids)
+
+    def escape(self, text: str) -> str:
+        return self.pattern.sub(lambda match: ESCAPE.join(match[0]) + ESCAPE, text)
+
+    def ids(self, text: str) -> np.ndarray:
+        """Tokenize a rendered text. What is escaped in it is ordinary text."""
+        if literal := ESCAPE in text or "\\ud802" in text:
+            aliased = self.pattern.sub(lambda match: self._tokenizer.alias(match[0]), text)
+            text = _ESCAPED.sub("", aliased)
+        return self._tokenizer.batch([text], literal=literal)[0]
+
+    def places(self, text: str, ids: np.ndarray, cuts: Sequence[int]) -> list[int]:
+        """For each cut of `text`, how many of its `ids` lie wholly before it.
+
+        `tokenizers` 1.0 gives no offsets. But a special token starts anew, so only the text from
+        the last one up to a cut is tokenized again.
+        """
+        starts = [match.start() for match in self.pattern.finditer(text)]
+        indices = np.flatnonzero(self._is_special[ids]).tolist()
+        if len(starts) != len(indices):  # The model gives one itself, such as "unknown".
+            starts, indices = [], []
+        starts, indices, places = [0, *starts], [0, *indices], []
+        for cut in cuts:
+            last = max(bisect.bisect_left(starts, cut) - 1, 0)
+            lead, first = text[starts[last] : cut], indices[last]
+            own = (self._short_ids if len(lead) <= _SHORT else self.ids)(lead).tolist()
+            whole = ids[first : first + len(own)].tolist()
+            pairs = enumerate(zip(own, whole, strict=False))
+            places.append(first + next((n for n, (a, b) in pairs if a != b), len(whole)))
+        return places

@@ -1,0 +1,94 @@
+"""Reads one file, of any kind, as batches of pieces. Each batch can be read by another worker."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+
+from fp8train.data.notes import Notes
+from fp8train.data.readers import columnar_rows, plain_text
+from fp8train.data.readers.data_file import Batch, Reading, in_batches
+from fp8train.data.readers.datasets_rows import datasets_batches
+from fp8train.data.readers.decoding import BinaryFile, read_lines, read_text
+from fp8train.data.readers.json_rows import json_batches
+from fp8train.data.readers.megatron import megatron_batches
+from fp8train.data.readers.piece import Piece
+from fp8train.data.readers.records import NO_TEXT, Records
+from fp8train.data.readers.table_rows import table_batches
+
+BINARY = "skipped # binary file(s)"
+_JSON_LINES = re.compile(r'(\{"[^\n]*\}\n){2}|\{"(text|messages)":')
+
+Pieces = Callable[[Notes], Iterator[Piece]]
+"""Reads a batch, and notes what it passes over. Read it before the next, or not at all."""
+
+
+def read_batches(reading: Reading) -> Iterator[Pieces]:
+    """Yield a file's batches. Their bounds depend on the file alone."""
+    kind = reading.file.kind
+    if kind in ("text", "untold"):
+        return _document(reading)
+    if kind == "megatron":
+        return (functools.partial(_given, batch) for batch in megatron_batches(reading))
+    sample = itertools.chain.from_iterable(_rows(dataclasses.replace(reading, notes=Notes())))
+    records = Records(reading, sample, "line" if kind in ("json", "table", "lines") else "row")
+
+    def pieces(batch: Batch, notes: Notes) -> Iterator[Piece]:
+        return (x for number, row in batch if (x := records.piece(number, row, notes)))
+
+    return (functools.partial(pieces, batch) for batch in _rows(reading))
+
+
+def count_rows(reading: Reading, enough: int) -> int:
+    """Count a file's rows. It may stop at `enough`."""
+    if reading.file.kind == "parquet":
+        return columnar_rows.count_parquet_rows(reading)
+    if reading.file.kind == "text":
+        return 1
+    return sum(1 for _ in itertools.islice(itertools.chain.from_iterable(_rows(reading)), enough))
+
+
+def _rows(reading: Reading) -> Iterator[Batch]:
+    batches = {
+        "json": json_batches,
+        "table": table_batches,
+        "lines": _line_batches,
+        "parquet": columnar_rows.parquet_batches,
+        "arrow": columnar_rows.arrow_batches,
+        "datasets": datasets_batches,
+    }[reading.file.kind](reading)
+    return _sliced(batches, *reading.file.rows) if reading.file.rows else batches
+
+
+def _sliced(batches: Iterator[Batch], start: int, stop: int) -> Iterator[Batch]:
+    for rows in map(list, batches):
+        if start < len(rows):
+            yield rows[max(start, 0) : stop]
+        start, stop = start - len(rows), stop - len(rows)
+        if stop <= 0:
+            return
+
+
+def _line_batches(reading: Reading) -> Iterator[Batch]:
+    lines = enumerate((line.removesuffix("\n") for line in read_lines(reading)), 1)
+    return in_batches((row, len(row[1])) for row in lines)
+
+
+def _document(reading: Reading) -> Iterator[Pieces]:
+    name = reading.file.name
+    try:
+        for piece in plain_text.pieces(read_text(reading)):
+            if piece.first and reading.file.kind == "untold" and _JSON_LINES.match(piece.text):
+                phrase = "read # file(s) of JSON as plain text (data.format=jsonl reads the rows)"
+                reading.notes.add(phrase, name)
+            if piece.text:
+                yield functools.partial(_given, [(1, piece)])
+            else:
+                reading.notes.add(NO_TEXT, name)
+    except BinaryFile:  # A picture among texts is no corpus. A binary "rows.jsonl" is refused.
+        reading.notes.add(BINARY, name)
+
+
+def _given(batch: Batch, notes: Notes) -> Iterator[Piece]:
+    return (piece for _, piece in batch)

@@ -1,0 +1,127 @@
+"""Streams the rows of Parquet and Arrow files."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from fp8train.data.readers import data_file
+from fp8train.data.readers.data_file import Batch, Reading
+from fp8train.data.readers.decoding import open_bytes
+from fp8train.errors import UsageError, first_line
+
+_MOST_ROWS = 2**14  # in a batch. A size in a file's metadata counts repeated values once.
+
+
+def parquet_batches(reading: Reading) -> Iterator[Batch]:
+    """Yield numbered rows. A row group is read only once one of its batches is."""
+    with _open_parquet(reading) as file:
+        done = 0
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            size = _rows_in_a_batch(group.num_rows, group.total_byte_size)
+            pending = _group_batches(file, index, size)
+            for start in range(0, group.num_rows, size):
+                stop = min(start + size, group.num_rows)
+                reading.share = (done + stop) / file.metadata.num_rows
+                yield _rows_between(reading, pending, start, stop, done)
+            done += group.num_rows
+
+
+def count_parquet_rows(reading: Reading) -> int:
+    with _open_parquet(reading) as file:
+        return file.metadata.num_rows
+
+
+def arrow_batches(reading: Reading) -> Iterator[Batch]:
+    """Yield the numbered rows of an Arrow stream, as `datasets` saves it, or of an Arrow file."""
+    import pyarrow
+
+    with _seekable(reading) as file, _refusing(reading):
+        magic, _ = file.read(6), file.seek(0)
+        if magic == b"ARROW1":
+            whole = pyarrow.ipc.open_file(file)
+            tables = map(whole.get_batch, range(whole.num_record_batches))
+        else:
+            tables = pyarrow.ipc.open_stream(file)
+        done = 0
+        for table in tables:
+            size = _rows_in_a_batch(table.num_rows, table.nbytes)
+            reading.share = min(file.tell() / reading.file.size, 1)
+            for start in range(0, table.num_rows, size):
+                yield _rows(table.slice(start, size), done + start)
+            done += table.num_rows
+
+
+def _rows_in_a_batch(rows: int, size: int) -> int:
+    return max(min(rows * data_file.BATCH_CHARS // max(size, 1), _MOST_ROWS), 1)
+
+
+def _group_batches(file: Any, group: int, size: int) -> Iterator[tuple[int, Any]]:
+    """Yield a row group's record batches, each with the index of its first row."""
+    start = 0
+    for table in file.iter_batches(size, row_groups=[group], use_threads=False):
+        yield start, table
+        start += table.num_rows
+
+
+def _rows_between(
+    reading: Reading, pending: Iterator[tuple[int, Any]], start: int, stop: int, done: int
+) -> Batch:
+    with _refusing(reading):
+        for first, table in pending:
+            if first >= start:
+                yield from _rows(table, done + first)
+            if first + table.num_rows >= stop:
+                return
+
+
+def _rows(table: Any, done: int) -> Batch:
+    nested = [field.name for field in table.schema if "struct<" in str(field.type)]
+    for number, row in enumerate(table.to_pylist(), done + 1):
+        yield number, row | {name: _without_nulls(row[name]) for name in nested}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys that an object has only because another in its column has them."""
+    if isinstance(value, dict):
+        kept = (key for key, x in value.items() if x is not None or key == "content")
+        return {key: _without_nulls(value[key]) for key in kept}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+@contextlib.contextmanager
+def _open_parquet(reading: Reading) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with _seekable(reading) as file, _refusing(reading):
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+
+@contextlib.contextmanager
+def _seekable(reading: Reading) -> Iterator[Any]:
+    """Open the file, or a decompressed copy of it."""
+    with open_bytes(reading) as (file, raw):
+        if file is raw:
+            yield raw
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
+@contextlib.contextmanager
+def _refusing(reading: Reading) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise UsageError(
+            f"{reading.file.name} is not valid {reading.file.kind.title()}: {first_line(error)}. "
+            "Write or fetch it again."
+        ) from error

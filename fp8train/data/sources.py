@@ -1,0 +1,139 @@
+"""`Sources`: the readers of a config's data, and their token caches."""
+
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8train.config.data import DataConfig
+from fp8train.data.cache.build import Builder, OnProgress
+from fp8train.data.cache.released import open_released
+from fp8train.data.cache.tokens import TokenCache, default_cache_dir
+from fp8train.data.encoders import Encoder, NeedsPacking, needs_packing
+from fp8train.data.notes import Notes
+from fp8train.data.readers.reader import Reader
+from fp8train.data.tokenizer import Tokenizer
+from fp8train.errors import UsageError
+from fp8train.parallel.cluster.group import current_group
+
+log = logging.getLogger(__name__)
+
+Key = tuple[str, bool]
+"""A source's name, and whether its held-out data is meant."""
+
+Caches = tuple[Encoder, dict[Key, TokenCache]]
+
+
+@dataclass(frozen=True)
+class Begun:
+    """What a run that has begun was trained on: each cache's digest, as far as it is recorded."""
+
+    digests: Mapping[Key, str]
+    packed: bool
+
+    def has(self, caches: Mapping[Key, TokenCache]) -> bool:
+        """Whether these caches hold those tokens."""
+        return all(x.manifest.digest.startswith(self.digests.get(k, "")) for k, x in caches.items())
+
+
+class Sources:
+    """Checks every path at once, and reads nothing until `open`."""
+
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        vocabulary: int | None = None,
+        progress: OnProgress = lambda doing, tokens, share: None,
+    ) -> None:
+        self.config, self.progress = config, progress
+        named = config.named_sources()
+        self.readers = {(name, False): Reader(source) for name, source in named.items()}
+        for name, source in named.items():
+            if source.has_own_held_out:
+                self.readers[name, True] = self.readers[name, False].held_out()
+        self._root = (
+            Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
+        )
+        self.encoder = functools.cache(
+            lambda packed: Encoder(config, tokenizer, vocabulary, packed=packed)
+        )
+
+    def open(self, begun: Begun | None = None) -> Caches:
+        """Each reader's cache, built if need be. The user is told what was passed over.
+
+        If the run that has `begun` read the same files otherwise, it keeps the cache that it has.
+        """
+        kept = begun and self._released(begun)
+        if not all(current_group().gather(bool(kept))):
+            return self._tell(self._today())
+        assert kept and begun
+        how = "may have read"  # Several processes could not all go on after one's refusal.
+        if current_group().count == 1:
+            how = "read"
+            with contextlib.suppress(UsageError):
+                if begun.has((today := self._today())[1]):
+                    return self._tell(today)
+        log.warning(
+            f"this run began under an earlier release, which {how} its rows differently. It goes "
+            f"on from its old cache, so keep {next(iter(kept[1].values())).folder}."
+        )
+        return kept
+
+    def notes(self, key: Key, cache: TokenCache) -> Notes:
+        """All that was passed over in one reader's files."""
+        return Notes([*self.readers[key].notes.entries(), *cache.manifest.notes])
+
+    def starts_with_a_conversation(self) -> bool:
+        """Whether any source's first row needs packing."""
+
+        def first_needs_it(reader: Reader) -> bool:
+            return not reader.is_plain_text and any(
+                needs_packing(piece) for piece in itertools.islice(reader.pieces(Notes()), 1)
+            )
+
+        return any(map(first_needs_it, self.readers.values()))
+
+    def _today(self) -> Caches:
+        """Unless `data.pack` says, all are packed if one has a row that is scored only in part."""
+        group, packed = current_group(), self.config.pack
+        builders = functools.cache(self._builders)
+
+        def needs_it() -> bool:
+            if all(builder.existing() for builder in builders(False).values()):
+                return False
+            with contextlib.suppress(UsageError):  # Text needs no chat template that works.
+                found = (builder.existing() for builder in builders(True).values())
+                if any(cache and cache.manifest.masked for cache in found):
+                    return True
+            # A look at each source, so that a large text is not tokenized in both forms.
+            return len(self.readers) > 1 and self.starts_with_a_conversation()
+
+        if not (group.decide(needs_it) if packed is None else packed):
+            try:
+                return self.encoder(False), {k: x.open() for k, x in builders(False).items()}
+            except NeedsPacking:
+                if packed is False:
+                    raise
+        return self.encoder(True), {key: x.open() for key, x in builders(True).items()}
+
+    def _builders(self, packed: bool) -> dict[Key, Builder]:
+        how = (self.encoder(packed), self._root, self.config.workers, self.progress)
+        return {key: Builder(reader, *how) for key, reader in self.readers.items()}
+
+    def _released(self, begun: Begun) -> Caches | None:
+        if self.config.pack not in (None, begun.packed) or self.config.special_tokens:
+            return None
+        encoder = self.encoder(begun.packed)
+        found = {key: open_released(x, encoder, self._root) for key, x in self.readers.items()}
+        caches = {key: cache for key, cache in found.items() if cache}
+        return (encoder, caches) if caches == found and begun.has(caches) else None
+
+    def _tell(self, opened: Caches) -> Caches:
+        for key, cache in opened[1].items():
+            if self.readers[key].source.path:  # The default corpus is not the user's to repair.
+                self.notes(key, cache).tell()
+        return opened
