@@ -55,6 +55,7 @@ class Encoder:
         for piece in () if self.packed else filter(needs_packing, pieces):
             what = "is a conversation" if piece.messages else "has tokens that are not scored"
             raise NeedsPacking(f"{piece.where} {what}, so data.pack=false cannot work.")
+        self.check_id(*worst_ready_id(pieces))
         texts = [piece for piece in pieces if piece.text]
         tokenized = iter(self.tokenizer.documents(texts, literal=self._literal))
         for piece in pieces:
@@ -68,8 +69,6 @@ class Encoder:
                 own = Encoded(piece, ids[:end], scored[:end])
             else:
                 own = Encoded(piece, piece.ids, piece.scored)
-                for extreme in (own.ids.min(initial=0), own.ids.max(initial=0)):
-                    self.check_id(int(extreme), piece.where)
             if len(own.ids) and (own.scored is None or own.scored[1:].any()):
                 yield own
             else:
@@ -98,6 +97,17 @@ class Encoder:
                 entries[at] |= flags.FIRST | flags.UNSCORED
             at += len(ids)
         return entries
+
+
+def worst_ready_id(pieces: Sequence[Piece]) -> tuple[int, str]:
+    """Of the tokens that came ready, a negative one, or else the largest; and where it stands."""
+    ready = [(piece.ids, piece.where) for piece in pieces if piece.ids is not None]
+    every = np.concatenate([np.zeros(0, np.int64), *(ids for ids, _ in ready)])
+    if not len(every):
+        return 0, ""
+    at = every.argmin() if every.min() < 0 else every.argmax()
+    owner = np.cumsum([len(ids) for ids, _ in ready]).searchsorted(at, "right")
+    return int(every[at]), ready[owner][1]
 
 
 def needs_packing(piece: Piece) -> bool:

@@ -87,7 +87,7 @@ class Sources:
         """All that was passed over in one reader's files."""
         return Notes([*self.readers[key].notes.entries(), *cache.manifest.notes])
 
-    def starts_with_a_conversation(self) -> bool:
+    def _starts_with_a_conversation(self) -> bool:
         """Whether any source's first row needs packing."""
 
         def first_needs_it(reader: Reader) -> bool:
@@ -109,8 +109,10 @@ class Sources:
                 found = (builder.existing() for builder in builders(True).values())
                 if any(cache and cache.manifest.masked for cache in found):
                     return True
-            # A look at each source, so that a large text is not tokenized in both forms.
-            return len(self.readers) > 1 and self.starts_with_a_conversation()
+            # A look at each source, so that a large text is not tokenized in both forms. A lone
+            # one on the Hub is spared the download: its first task finds out as soon.
+            first, *others = self.readers.values()
+            return bool(others or not first.on_hub) and self._starts_with_a_conversation()
 
         if not (group.decide(needs_it) if packed is None else packed):
             try:

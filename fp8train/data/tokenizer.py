@@ -174,6 +174,8 @@ def _compile(definition: dict[str, Any]) -> Any:
 
 
 def _array(encoding: Any) -> np.ndarray:
+    if hasattr(encoding, "ids_dlpack"):  # From version 1.0 on, with no list in between.
+        return np.from_dlpack(encoding.ids_dlpack)
     return np.frombuffer(array.array("I", encoding.ids), np.uint32)
 
 

@@ -242,9 +242,7 @@ class Program:
         self.step_traces += 1
         config, (step, skipped, in_a_row) = self.config, state.counters
         assert config.steps
-        # Computed once: in each fusion that repeated it, its last bit could differ.
-        scheduled = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
-        rate = jax.lax.optimization_barrier(scheduled)
+        rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
         held, results = self.recipe.wrap(self._update)(*state[:3], batch, rate)
         terms, grad_norm, observations = as_array(results)
         loss = terms.pop("loss")

@@ -79,6 +79,7 @@ SAME = {
     "one column.csv": table(";", ["text"]),
     "titled.csv": "Export of 3 May,\n\n" + table(header=["ID", "TEXT "]) + ",\n\n",
     "only prose.csv": "Reviews\n" + table(header=["id", "review"]),
+    "titled prose.csv": "Reviews, May\n\n" + table(header=["id", "review"]),
     "mac.csv": table().replace("\n", "\r"),
     "excel.csv": table().replace("\n", "\r\n").encode("cp1252"),
     "unicode.csv": table("\t").encode("utf-16"),
@@ -113,10 +114,16 @@ def test_utf8_is_utf8_however_it_looks(read, text):
 def test_windows_1252_gets_a_notice_even_where_it_is_short(read):
     assert read("a.txt", "café".encode("cp1252"), notes=(notes := Notes())) == ["café"]
     assert "1 file as Windows-1252" in notes.lines()[0]
+    assert read("a.txt", "Não há pão; só maçãs".encode("cp1252")) == ["Não há pão; só maçãs"]
 
 
 def test_a_quotation_does_not_swallow_rows(read):
     assert read("a.tsv", 'id\ttext\n1\t"Come.\n2\tGo."\n') == ['"Come.', 'Go."']
+
+
+def test_commas_in_every_row_do_not_hide_the_separator(read):
+    rows = "".join(f"{n}\tSo, and so\t{n},5\n" for n in range(3))
+    assert read("a.tsv", "id\treview\tscore\n" + rows) == ["So, and so"] * 3
 
 
 def test_a_label_in_a_row_is_no_header(read):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp8train.data.encoders import Encoded, Encoder
+from fp8train.data.encoders import Encoded, Encoder, worst_ready_id
 
 
 class Chunk(NamedTuple):
@@ -74,7 +74,6 @@ class ChunkWriter:
         places = itertools.accumulate((len(x.ids) for x in own), initial=0)
         starts = np.array([at for x, at in zip(own, places, strict=False) if x.piece.first], "<u4")
         content = entries.tobytes() + starts.tobytes()
-        ready = ([int(x.ids.max()), x.piece.where] for x in own if x.piece.ids is not None)
         chunk = Chunk(
             *place,
             encoded is None,
@@ -86,7 +85,7 @@ class ChunkWriter:
             len(starts),
             sum(bool(x.piece.messages) for x in own),
             sum(x.scored is not None for x in own),
-            max(ready, default=[0, ""]),
+            list(worst_ready_id([x.piece for x in own])),
             notes,
             file_notes,
         )

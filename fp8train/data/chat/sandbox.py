@@ -9,6 +9,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 _MAX_REPEAT = 2**16
+_OF_A_DICT = frozenset(dir(dict))
 
 # Some templates write today's date. The real one would change a run's tokens overnight.
 _DATE = datetime.datetime(2024, 7, 26)
@@ -36,6 +37,16 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters["tojson"] = lambda x, **options: json.dumps(
             x, **{"ensure_ascii": False} | options
         )
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # The usual way tries the attribute first, and its exception is most of a rendering's time.
+        if type(obj) is dict and attribute in obj and attribute not in _OF_A_DICT:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def make_globals(self, d: Any) -> Any:
+        """A plain dictionary, since each rendering copies it."""
+        return {**self.globals, **(d or {})}
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if any(isinstance(x, int) and x > _MAX_REPEAT for x in (left, right)):

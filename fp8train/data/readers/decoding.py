@@ -18,6 +18,7 @@ CHUNK_BYTES = 2**20
 
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
 _NOT_UTF8 = re.compile(r"[\x00-\x7f]*+[\udc80-\udcff]")  # from its first byte beyond ASCII
+_CHAOS = 0.95  # The library's own 0.2 refuses lines of Portuguese. Cyrillic has 1 and more.
 _WIDE = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
 
 
@@ -125,7 +126,8 @@ def _encoding(reading: Reading, chunk: bytes, following: bytes) -> str:
         candidates = ["cp1252"]
     else:
         return "utf-8"
-    found = charset_normalizer.from_bytes(sample, cp_isolation=candidates).best()
+    sample = sample.replace(b"|", b" ")  # It takes a table's bars for signs of a wrong encoding.
+    found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=_CHAOS).best()
     if found and found.encoding == "cp1252":
         phrase = "read # file(s) as Windows-1252, not UTF-8 (data.encoding overrides this)"
         reading.notes.add(phrase, reading.file.name)

@@ -1,5 +1,6 @@
 """Reads Megatron's indexed data sets: token ids in NAME.bin, and their documents in NAME.idx."""
 
+import itertools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,13 +55,13 @@ def megatron_batches(reading: Reading) -> Iterator[Batch]:
         cuts = np.flatnonzero(np.diff(starts[:-1] // data_file.BATCH_CHARS, prepend=-1))
         for start, stop in zip(cuts, [*cuts[1:], len(starts) - 1], strict=True):
             reading.share = starts[stop] / max(size, 1)
-            yield _documents(tokens, dtype, starts[start : stop + 1], first + int(start) + 1)
+            yield _documents(str(tokens), dtype, starts[start : stop + 1], first + int(start) + 1)
     if place != size:
         raise refuse(f"its documents cover {place:,} of {size:,} bytes")
 
 
-def _documents(path: Path, dtype: np.dtype, starts: np.ndarray, first: int) -> Batch:
+def _documents(path: str, dtype: np.dtype, starts: np.ndarray, first: int) -> Batch:
     ends = (starts[1:] - starts[0]) // dtype.itemsize
     ids = np.fromfile(path, dtype, ends[-1], offset=starts[0])
-    for number, own in enumerate(np.split(ids, ends[:-1]), first):
-        yield number, Piece("", ids=own, where=f"{path}, document {number}")
+    for number, (start, stop) in enumerate(itertools.pairwise([0, *ends.tolist()]), first):
+        yield number, Piece("", ids=ids[start:stop], where=f"{path}, document {number}")

@@ -117,7 +117,8 @@ def asked_wait(error: BaseException) -> float | None:
 
 
 def refuse_if_gated(error: BaseException, label: str) -> None:
-    if "GatedRepoError" in kinds_of(error):
+    # `datasets` drops the cause, and raises what it does for a name that is not found.
+    if "GatedRepoError" in kinds_of(error) or "is a gated dataset" in str(error):
         raise UsageError(
             f"{label} is gated. Accept the data set's terms on its Hub page, then log in with "
             "`hf auth login`, or set HF_TOKEN."

@@ -100,11 +100,24 @@ def _records(
 
 def _find_header(path: str, head: list[str], text_field: str | None) -> _Header:
     """Find the first line that names what we read, or else a first row that is all names."""
-    lines = [_split(number, line) for number, line in enumerate(head, 1) if line.strip()]
-    shapes = collections.Counter((line.separator, len(line.names)) for line in lines)
-    usual = max(shapes, key=lambda x: (shapes[x] > len(lines) / 4, x[1] > 1, shapes[x]))
-    first, *body = (line for line in lines if (line.separator, len(line.names)) == usual)
+    title = _title_lines(head)
+    # Of one line, `csv` may name a comma in its text. So each line is tried with all that it names.
+    separators = dict.fromkeys([*map(_separator, head), _NO_SEPARATOR])
+    lines = [
+        split
+        for number, line in enumerate(head, 1)
+        for separator in separators
+        if line.strip()
+        and (
+            len((split := _split(number, line, separator)).names) > 1 or separator == _NO_SEPARATOR
+        )
+    ]
+    lines.sort(key=lambda line: (line.line, -len(line.names)))
     named = [line for line in lines if _names_a_field(line, text_field)]
+    lines = [line for line in lines if line.line > title or line in named]
+    shapes = collections.Counter((line.separator, len(line.names)) for line in lines)
+    usual = max(shapes, key=lambda x: (shapes[x] > len(head) / 4, x[1] > 1, shapes[x]))
+    first, *body = (line for line in lines if (line.separator, len(line.names)) == usual)
     # A title may be "Text", and so may a label in a row of data.
     above = named and named[0].line < first.line and len(named[0].names) == 1
     below = named and named[0].line > first.line and first.all_names and _is_data(named[0])
@@ -130,6 +143,13 @@ def _find_header(path: str, head: list[str], text_field: str | None) -> _Header:
     )
 
 
+def _title_lines(head: list[str]) -> int:
+    """How many of the first lines are a title, which an empty row sets off from the table."""
+    filled = "".join("x" if line.strip(f" \n{_SEPARATORS}") else " " for line in head)
+    found = re.match(r" *x{1,3} +(?=xx)", filled)
+    return found.end() if found and '"' not in "".join(head[: found.end()]) else 0
+
+
 def _names_a_field(line: _Header, text_field: str | None) -> bool:
     names = set(map(fold, line.names))
     others = not text_field and (chat_fields(names) or TOKEN_FIELD in names)
@@ -140,12 +160,14 @@ def _is_data(line: _Header) -> bool:
     return any(len(cell.split()) > 2 for cell in line.names)
 
 
-def _split(number: int, line: str) -> _Header:
+def _separator(line: str) -> str:
     try:
-        separator = csv.Sniffer().sniff(line[:1000], _SEPARATORS).delimiter
+        return csv.Sniffer().sniff(line[:1000], _SEPARATORS).delimiter
     except csv.Error:
-        separator = _NO_SEPARATOR
+        return _NO_SEPARATOR
+
+
+def _split(number: int, line: str, separator: str) -> _Header:
     cells = next(csv.reader([line.rstrip("\n")], delimiter=separator))
     # After a space, csv keeps the quotes.
-    names = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells]
-    return _Header(number, separator if len(names) > 1 else _NO_SEPARATOR, names)
+    return _Header(number, separator, [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells])
