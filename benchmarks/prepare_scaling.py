@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fp8train.data.cache.workers import available_cores
 from fp8train.data.readers.locate import find_files
 
 SMALL_MODEL = ["model.layers=1", "model.width=32", "precision=bf16", "mesh=1x1", "steps=1"]
@@ -71,6 +72,24 @@ def growth(tokenizer: str, size: int) -> None:
             f"({large.seconds / small.seconds:.1f} x)   {small.megabytes:.0f} MB -> "
             f"{large.megabytes:.0f} MB ({large.megabytes / small.megabytes:.2f} x)"
         )
+
+
+def predict(tokenizer: str, size: int) -> None:
+    """The time for 100 billion tokens on 64 cores, which share the tokenizing and not the check."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(path := Path(folder, "corpus.jsonl"), 10 * size)
+        command = prepare(path, Path(folder), tokenizer)
+        whole, idle = run(command), run(command)
+        for index in Path(folder).glob("tokens/*/*.json"):
+            index.unlink()
+        checked = run(command)
+    tokens = json.loads(whole.output)["tokens"]
+    each = tokens / (whole.seconds - checked.seconds) / available_cores()
+    checking = tokens / (checked.seconds - idle.seconds)
+    print(
+        f"a core tokenizes {each / 1e6:.1f}M tokens/s, and checks {checking / 1e6:.0f}M. Predicted "
+        f"for 100B on 64 cores: {1e11 / each / 64 / 60:.1f} + {1e11 / checking / 60:.1f} minutes"
+    )
 
 
 def kill(tokenizer: str, size: int) -> None:
@@ -136,7 +155,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=100, help="of the smaller corpus")
     parser.add_argument("--documents", type=int, default=10**7, help="of the made-up cache")
     args = parser.parse_args()
-    for measure in (growth, kill):
+    for measure in (growth, predict, kill):
         measure(f"data.tokenizer={args.tokenizer}", args.megabytes * 10**6)
     start(args.documents)
 

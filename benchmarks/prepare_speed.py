@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=300, help="of text")
     parser.add_argument("--conversations", type=int, default=20_000, help="of 2 to 10 messages")
     parser.add_argument("--earlier", metavar="CHECKOUT", help="also time this one's prepare")
+    parser.add_argument("--messages", type=int, nargs="*", default=[1000, 10_000, 100_000])
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     definition = ModelFiles(args.tokenizer).find("tokenizer.json")
@@ -107,9 +108,9 @@ def main() -> None:
         rng = random.Random(0)
         write_chats(path, args.conversations, lambda: 2 * rng.randint(1, 5))
         race("conversations", preparing(path), args.rounds)
-        for turns in (1000, 10_000, 100_000):  # The earlier one refuses over 1,000.
+        for turns in args.messages:  # The earlier one refuses over 1,000.
             write_chats(path, 2, itertools.repeat(turns).__next__)
-            race(f"two of {turns:,} messages", preparing(path, earlier=turns == 1000), 1)
+            race(f"two of {turns:,} messages", preparing(path, earlier=turns <= 1000), 1)
 
 
 if __name__ == "__main__":

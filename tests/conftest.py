@@ -12,8 +12,8 @@ import tests.environment  # noqa: F401
 _scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
 os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=_scratch.name, HF_HUB_OFFLINE="1")
 os.environ["HF_HOME"] = f"{_scratch.name}/huggingface"
-# The programs are tiny, so compiling them is most of the cost. Unoptimized, and compiled in parts, a
-# kernel may fuse a multiply with an add in one program and not in the next, so there is one part.
+# The programs are tiny, so compiling them is most of the cost. Compiled in several parts, a kernel
+# may fuse a multiply with an add in one program and not in the next.
 _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}"
 # Many tests compile the same ones. The workers inherit this folder, and so share it.

@@ -4,9 +4,10 @@ import json
 import math
 import sys
 import time
+from typing import get_args
 
 from fp8train.cli.arguments import SourceParser
-from fp8train.config.data import DataConfig
+from fp8train.config.data import DataConfig, Format
 from fp8train.config.parse import Count
 from fp8train.data.readers.locate import find_files, is_hub_name
 from fp8train.errors import Failure, UsageError
@@ -20,6 +21,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--data", metavar="PATH", required=True, help="as data.path for train")
     for key in ("text_field", "encoding", "subset", "split"):
         parser.add_argument(f"--{key.replace('_', '-')}", metavar="NAME", help=f"as data.{key}")
+    parser.add_argument("--format", choices=get_args(Format), help="as data.format")
     parser.add_number(
         "--seq-len", Count, None, "tokens in a row; by default a run's, or else 1,024"
     )
@@ -42,7 +44,7 @@ def run(arguments: list[str]) -> int:
             f"{source.model.longest:,} tokens, which is all that its cache holds. Lower it."
         )
     runner = Runner(source, args.precision, args.mesh)
-    keys = ("text_field", "encoding", "subset", "split")
+    keys = ("text_field", "encoding", "subset", "split", "format")
     data = DataConfig(args.data, pack=source.packed or None, **{k: getattr(args, k) for k in keys})
     rows, seq_len = score.open_rows(source, data, args.seq_len or source.seq_len)
     batches = (

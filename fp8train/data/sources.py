@@ -138,4 +138,9 @@ class Sources:
         for key, cache in opened[1].items():
             if self.readers[key].source.path:  # The default corpus is not the user's to repair.
                 self.notes(key, cache).tell()
+            if cache.manifest.largest[0] >= opened[0].tokenizer.size:
+                log.warning(
+                    f"{self.readers[key].label} has tokens that the tokenizer lacks. For generate "
+                    "and export to work, set data.tokenizer to the one that made them."
+                )
         return opened

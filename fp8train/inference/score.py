@@ -38,7 +38,7 @@ def open_rows(source: Source, data: DataConfig, seq_len: int) -> tuple[Rows, int
         encoder, caches = sources.open()
         (reader,), (cache,) = sources.readers.values(), caches.values()
         # The end of a lone text file is where the file was cut, and no part of its text.
-        lone = cache.manifest.documents == 1 and reader.is_plain_text and not data.max_tokens
+        lone = cache.manifest.documents == 1 and reader.is_plain_text
         span = Span(cache, 0, len(cache) - len(tokenizer.end) * lone)
         seq_len = min(seq_len, len(span) + -len(span) % 16)
         rows = cut_rows(span, seq_len, reader.label, progress, packed=encoder.packed)

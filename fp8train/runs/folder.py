@@ -152,6 +152,9 @@ class RunFolder:
                 "resume. Put them back, or choose a new run_dir."
             )
         ours, keys = dataclasses.asdict(config), ("model", "data", "seq_len", "seed")
+        ours["data"]["workers"] = self.earlier.get("data", {}).get(
+            "workers"
+        )  # They change no token.
         refuse_other_run(self.path, *({k: c.get(k) for k in keys} for c in (self.earlier, ours)))
         if not self.written:
             log.warning(f"{self.path} has logs but no checkpoint, so the run starts from step 1.")

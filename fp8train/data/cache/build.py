@@ -59,7 +59,7 @@ class Builder:
         if not all(group.gather(bool(self.existing()))):
             with self._locked() if group.leads else contextlib.nullcontext():
                 if not group.decide(lambda: bool(self.existing())):  # Another command built it.
-                    self.share_files()
+                    self._share_files()
                     self._tokenize(group)
                     if group.leads:
                         self._finish()
@@ -72,7 +72,7 @@ class Builder:
         self.encoder.check_id(*self._cache.manifest.largest)
         return self._cache
 
-    def share_files(self) -> None:
+    def _share_files(self) -> None:
         """Have one process ask the Hub for the source's files, and tell the others."""
         if (reader := self.reader).on_hub:
             found = current_group().decide(lambda: list(map(dataclasses.asdict, reader.files)))

@@ -1,5 +1,6 @@
 """Divides the tokenizing of a source into tasks, and carries one out."""
 
+import ctypes
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from fp8train.data.readers.locate import COMPRESSION_SUFFIXES
 
 _TASKS_A_WORKER = 8  # about; so that none is left with much when the others are done
 _PLACES_A_CHUNK = 10  # that a note names
+_TRIM_EVERY = 32  # batches
 _COMPRESSION = 3  # about how many characters a compressed byte holds
 
 
@@ -59,6 +61,8 @@ class Tokenizing:
                 tokens = writer.write(
                     (key, number), encoded, notes.entries(), reading.notes.entries()
                 )
+                if number // task.parts % _TRIM_EVERY == _TRIM_EVERY - 1:
+                    _trim_heap()
                 share = max(reading.share, number / task.limit if task.limit else 0)
                 yield tokens, (index + share) / len(readings)
 
@@ -108,6 +112,12 @@ def _just_enough(
     # The first two rows of JSON are a batch of their own, and tell nothing of the others' size.
     more = math.ceil(missing / largest) if largest and len(runs[first]) > 1 else 2
     return [first], len(runs[first]) + more
+
+
+def _trim_heap() -> None:
+    """Have glibc give back its free pages. Long strings of many sizes would otherwise pile up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _characters(file: DataFile) -> int:

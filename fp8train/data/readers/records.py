@@ -137,12 +137,11 @@ class Records:
         self, named: dict[str, Any], fields: tuple[str, ...], where: str, notes: Notes
     ) -> Piece | None:
         found = conversation.from_row(named, fields, where, notes)  # It takes out what it uses.
+        repeats = [message.content for message in found.messages[:2]] if found else []
         for name, value in named.items() if found else ():
             counts = name in _MEANINGFUL or (name == "label" and value is False) or is_prose(value)
-            if counts and name not in _BOOKKEEPING and not is_blank(value):
-                assert found
-                if all(value != message.content for message in found.messages[:2]):
-                    self._unused(name, where, notes)
+            if counts and not (name in _BOOKKEEPING or is_blank(value) or value in repeats):
+                self._unused(name, where, notes)
         return found
 
     def _unused(self, name: str, where: str, notes: Notes) -> None:
