@@ -89,13 +89,13 @@ class Decoder:
             return table if x.ndim > 1 else x.astype(jnp.float32)
 
         ends = {n: rounded(x.place(read, None, self.layout)) for n, x in self.ends.parts.items()}
-        return Weights(ends, [layer(*each) for each in enumerate(self.kinds)])
+        return Weights(_head_transposed(ends), [layer(*each) for each in enumerate(self.kinds)])
 
     def run(
         self, weights: Weights, tokens: Int[Array, "batch seq"], places: Places, mix: Mix
     ) -> Stream:
         """What the last layer gives for these tokens."""
-        x = self.ends.assemble(weights.ends, {}).embed(tokens, places, frozen=True)
+        x = self._ends(weights).embed(tokens, places, frozen=True)
         for index, (kind, layer) in enumerate(zip(self.kinds, weights.layers, strict=True)):
             mixed = places.blank(mix(index, *as_array(kind.begin(layer, x, places)[:3])))
             x = kind.finish(layer, x, mixed, places)
@@ -103,7 +103,15 @@ class Decoder:
 
     def logits(self, weights: Weights, x: Float[Array, "batch width"]) -> Array:
         """The logits of one token of each row."""
-        return self.ends.assemble(weights.ends, {}).logits(x)
+        return self._ends(weights).logits(x)
+
+    def _ends(self, weights: Weights) -> Ends:
+        return self.ends.assemble(_head_transposed(weights.ends), {})
+
+
+def _head_transposed(ends: Arrays) -> Arrays:
+    """A CPU's dot is fastest with a row for each token, as in an embedding that is tied."""
+    return {name: x.T if name == "head" else x for name, x in ends.items()}
 
 
 class _Kind:

@@ -62,7 +62,8 @@ class Head:
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """All logits of a few tokens, in float32. `kernel` has been rounded already."""
-        left, right = (Operand(x), range(1, 2)), (Operand(kernel), range(1))
+        # A decoder holds it with a row for each token, so XLA cancels this transpose.
+        left, right = (Operand(x), range(1, 2)), (Operand(kernel.T), range(1, 2))
         return dot(self.backend, left, right, "float32", None, fast=True)
 
     def terms(self, x: Stream, kernel: HeadWeight, targets: Targets) -> dict[str, PerToken]:

@@ -95,3 +95,15 @@ def test_attention_over_an_fp8_cache_is_that_over_its_rounded_values(lowering):
     k, v = (np.float64(stored.numbers()) * np.float64(stored.scale_inv) for stored in layer)
     weights = np.exp(np.einsum("bhgd,bhkd->bhgk", q[:, 0], k) / 8**0.5) * visible[:, None, None]
     np.testing.assert_allclose(found[:, 0], weights / weights.sum(-1)[..., None] @ v, atol=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_head_is_held_as_its_dot_takes_it(tmp_path, tied):
+    """A transpose of it at each step would nearly halve a CPU's speed."""
+    source = open_source(str(write_model(tmp_path / "m", tie_word_embeddings=tied)))
+    engine = Engine(source.model, Wide(), local_mesh((1, 1)), slots=8, capacity=4)
+    weights = engine.decoder.load(*source.load(engine.layout, False))
+    vocab, width = source.model.vocab_size, source.model.width
+    x = np.ones((8, width), np.float32)
+    compiled = jax.jit(engine.decoder.logits).lower(weights, x).compile().as_text()
+    assert f"[{vocab},{width}]" in compiled and f"[{width},{vocab}]" not in compiled
