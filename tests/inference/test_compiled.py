@@ -28,6 +28,7 @@ def compiled_step(engine):
         {name: part.abstract("float32", engine.layout) for name, part in skeleton.parts.items()}
         for skeleton in (engine.decoder.ends, engine.decoder.kinds[0].block)
     )
+    ends["head"] = described(engine, ("vocab", "hidden"), ends["head"].shape[::-1])  # as it is held
     prepare = engine.decoder.kinds[0].prepare.lower(own, {}).compile()
     layer = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
