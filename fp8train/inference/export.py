@@ -19,6 +19,7 @@ from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.hub import local_path
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source
+from fp8train.models import quantized
 from fp8train.models.hub_config import family_of, to_config_json
 from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
 from fp8train.models.stored import Read
@@ -33,7 +34,10 @@ Shard = dict[str, np.ndarray]
 
 
 def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
-    """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs."""
+    """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs.
+
+    The `dtype` "fp8" is that of the layers' projections. The other tensors are then bfloat16.
+    """
     with naming_plugins(source.run):
         config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
@@ -53,6 +57,8 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
             folder, _shards(tensors(source.model, family_of(config)[1]), read, dtype)
         )
         config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
+        if dtype == "fp8":
+            config["quantization_config"], written["dtype"] = quantized.SERVED, dtype
         write_atomically(folder / "config.json", json.dumps(config, indent=2) + "\n")
         source.text.write(folder)
         files = _listing(folder)
@@ -69,16 +75,27 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
 def _shards(wanted: Iterator[HubTensor], read: Read, dtype: str | None) -> Iterator[Shard]:
     shard: Shard = {}
     for tensor in wanted:
-        stored = np.asarray(read(tensor.part.name, tensor.layer))
-        with np.errstate(over="ignore"):
-            array = tensor.theirs(stored.astype(jnp.dtype(dtype or stored.dtype), copy=False))
-        if dtype == "float16" and not np.isfinite(array).all():
-            raise UsageError(f"{tensor.name} does not fit float16. Use --dtype bfloat16.")
-        if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > SHARD_BYTES:
+        arrays = _converted(tensor, np.asarray(read(tensor.part.name, tensor.layer)), dtype)
+        if shard and sum(x.nbytes for x in (*shard.values(), *arrays.values())) > SHARD_BYTES:
             yield shard
             shard.clear()
-        shard[tensor.name] = array
+        shard |= arrays
     yield shard
+
+
+def _converted(tensor: HubTensor, stored: np.ndarray, dtype: str | None) -> Shard:
+    """A tensor as the export holds it; in FP8, with its scales."""
+    if dtype == "fp8" and tensor.part.inputs and tensor.part.layers:
+        if not np.isfinite(stored).all():
+            raise UsageError(f"{tensor.name} is not finite, so it has no scale. Use another step.")
+        values, scales = quantized.quantize_rows(tensor.theirs(stored))
+        return {tensor.name: values, tensor.name + quantized.SCALES[0]: scales}
+    wide = "bfloat16" if dtype == "fp8" else dtype or stored.dtype
+    with np.errstate(over="ignore"):
+        array = tensor.theirs(stored.astype(jnp.dtype(wide), copy=False))
+    if dtype == "float16" and not np.isfinite(array).all():
+        raise UsageError(f"{tensor.name} does not fit float16. Use --dtype bfloat16.")
+    return {tensor.name: array}
 
 
 def _write_weights(folder: Path, shards: Iterator[Shard]) -> dict[str, Any]:
@@ -96,7 +113,7 @@ def _write_weights(folder: Path, shards: Iterator[Shard]) -> dict[str, Any]:
             os.fsync(file.fileno())
         contents.append(list(shard))
         dtype = dtype or next(iter(shard.values())).dtype.name
-        parameters += sum(x.size for x in shard.values())
+        parameters += sum(x.size for n, x in shard.items() if not n.endswith(quantized.SCALES))
         size += sum(x.nbytes for x in shard.values())
     count = len(contents)
     places: dict[str, str] = {}

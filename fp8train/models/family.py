@@ -70,7 +70,6 @@ class Family:
         "use_mrope": (False,),
         "is_causal": (True,),
         "rope_type": ("default", *SCALINGS),
-        "quantization_config": (),
         "dual_chunk_attention_config": (),
         "attention_chunk_size": (),
         "attn_logit_softcapping": (),

@@ -9,6 +9,7 @@ from fp8train.config.parse import parse
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, read_json
 from fp8train.models.family import FAMILIES, Family, Values
+from fp8train.models.quantized import block_sizes
 
 
 def pretrained_model(files: ModelFiles) -> ModelConfig:
@@ -32,6 +33,7 @@ def pretrained_model(files: ModelFiles) -> ModelConfig:
 def from_config_json(given: Values) -> ModelConfig:
     """The resolved model that a config.json describes."""
     name, family = family_of(given)
+    block_sizes(given.get("quantization_config"))  # It refuses a format that we do not read.
     values = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **family.defaults, **given}
     return parse(ModelConfig, family.read(values) | {"family": name}, "model").resolved(0)
 

@@ -1,5 +1,6 @@
 """Weights in safetensors files, under Hugging Face's names, to our stored form and back."""
 
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import safetensors
 from fp8train.config.model import ModelConfig
 from fp8train.errors import UsageError, first_line
 from fp8train.hub import ModelFiles, read_json
+from fp8train.models import quantized
 from fp8train.models.family import FAMILIES, Family
 from fp8train.models.stored import Part
 from fp8train.models.transformer import stored_parts
@@ -68,6 +70,11 @@ class Safetensors:
                     entry = file.get_slice(name)
                     headers[name] = (tuple(entry.get_shape()), entry.get_dtype())
                     self._paths[name] = path
+        self._headers = dict(headers)
+        self._scaled: dict[str, tuple[str, quantized.Block]] = {}  # the scales of each FP8 weight
+        described = read_json(own) if (own := files.find("config.json")) else {}
+        if declared := described.get("quantization_config"):
+            self._find_scales(headers, quantized.block_sizes(declared))
         for tensor in sorted(self._tensors.values(), key=lambda tensor: tensor.name):
             self._check(tensor, headers.pop(tensor.name, None))
         if model.tie_embeddings and headers.pop("lm_head.weight", None):
@@ -80,11 +87,35 @@ class Safetensors:
             )
 
     def __call__(self, name: str, layer: int | None) -> np.ndarray:
-        """Read one of our stored arrays, or one layer of it, in the type that the file has."""
+        """Read one of our stored arrays, or one layer of it, in the type that the file has.
+
+        One in FP8 comes dequantized, in float32.
+        """
         tensor = self._tensors[name, layer]
         return tensor.ours(self._read(tensor.name))
 
+    def _find_scales(self, headers: dict[str, Any], blocks: set[quantized.Block]) -> None:
+        """Pair each FP8 weight with its scales, and take all scales out of `headers`."""
+        for name, (shape, dtype) in self._headers.items():
+            if name.endswith(quantized.OF_INPUTS):
+                del headers[name]
+            if dtype not in quantized.TYPES or len(shape) != 2:
+                continue
+            own = next((name + end for end in quantized.SCALES if name + end in headers), "")
+            sizes, kind = headers.pop(own, ((), None))
+            if kind not in _TYPES or not (block := quantized.block_for(shape, sizes, blocks)):
+                found = f"{own} is {kind} of the shape {sizes}" if own else "it has no scale"
+                raise UsageError(
+                    f"{name} of {self._label} is in FP8, of the shape {shape}, but {found}. It "
+                    "needs one for the tensor, each row or each block, as its config.json says."
+                )
+            self._scaled[name] = own, block
+
     def _read(self, name: str) -> np.ndarray:
+        if name in self._scaled:
+            (scales, block), (shape, dtype) = self._scaled[name], self._headers[name]
+            values = _bytes_of(self._paths[name], name).view(quantized.TYPES[dtype]).reshape(shape)
+            return quantized.dequantize(values, self._read(scales), block)
         # Opened anew each time: the pages of a mapped file count as ours until it is closed.
         with _open(self._paths[name]) as file:
             return file.get_tensor(name)
@@ -96,10 +127,10 @@ class Safetensors:
                 f"{self._label} lacks the tensor {name}, which its config.json implies. "
                 "Fetch or save the model again."
             )
-        if header[1] not in _TYPES:
+        if header[1] not in _TYPES and name not in self._scaled:
             raise UsageError(
                 f"{name} of {self._label} is stored as {header[1]}, which is not implemented. "
-                f"Use weights in {', '.join(_TYPES)}."
+                f"Use weights in {', '.join(_TYPES)}, or in FP8 with a quantization_config."
             )
         if header[0] != tensor.shape:
             raise UsageError(
@@ -144,6 +175,14 @@ def _no_weights(files: ModelFiles) -> UsageError:
             "save_pretrained, which writes safetensors."
         )
     return UsageError(f"{files.name} has neither {SINGLE} nor {INDEX}. Fetch its weights.")
+
+
+def _bytes_of(path: Path, name: str) -> np.ndarray:
+    """A tensor's bytes, in a file that has been checked. `safetensors` gives NumPy no FP8."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, stop = header[name]["data_offsets"]
+        return np.fromfile(file, np.uint8, stop - start, offset=start)
 
 
 def _open(path: Path) -> Any:

@@ -1,0 +1,108 @@
+"""FP8 weights in Hugging Face's files: the formats that we read, and the one that we write.
+
+In each, a projection's `.weight` is in FP8, outputs by inputs, and its scales multiply it. This
+module needs no JAX.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fp8train.config.parse import Count, convert
+from fp8train.errors import UsageError
+
+TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
+SCALES = ("_scale", "_scale_inv")  # after a weight's name. Despite its name, the second multiplies.
+OF_INPUTS = ("input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale")  # not used
+
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+SERVED = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": _FP8 | {"strategy": "channel", "dynamic": False},
+            "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+        }
+    },
+    "ignore": ["lm_head"],
+}
+"""The `quantization_config` of an export: a scale for each row, and one for each input token."""
+
+Block = tuple[int, ...]
+
+
+def block_sizes(config: Any) -> set[Block]:
+    """The sizes of the blocks that have a scale each. A format that is not FP8 is refused."""
+    if config is None:
+        return set()
+    config = convert(dict[str, Any], config, "quantization_config")
+    if (method := config.get("quant_method")) in ("fp8", "fbgemm_fp8"):
+        blocks = [config.get("weight_block_size")]
+    elif method == "compressed-tensors":
+        blocks = list(map(_block_of, _weights_of(config)))
+    else:
+        raise _unread(f"quant_method={method}")
+    return {convert(tuple[Count, ...], x, "a block's size") for x in blocks if x}
+
+
+def dequantize(values: np.ndarray, scales: np.ndarray, block: Block) -> np.ndarray:
+    """The weight in float32. The last blocks of each axis may be smaller than the others."""
+    scales = scales.astype(np.float32).reshape(-(-len(values) // block[0]), -1)
+    rows, columns = (np.arange(n) // size for n, size in zip(values.shape, block, strict=True))
+    return values.astype(np.float32) * scales[rows][:, columns if scales.shape[1] > 1 else [0]]
+
+
+def block_for(weight: tuple[int, ...], scales: tuple[int, ...], blocks: set[Block]) -> Block | None:
+    """The part of a weight that each scale is for: all, a row or a block. None if none fits."""
+    if scales in ((), (1,), (1, 1)):
+        return weight
+    for block in (block for block in sorted(blocks) if len(block) == 2):
+        if scales == tuple(-(-n // size) for n, size in zip(weight, block, strict=True)):
+            return block
+    return (1, weight[1]) if scales in ((weight[0],), (weight[0], 1)) else None
+
+
+def quantize_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A weight in E4M3, and a float32 scale for each row, under which nothing overflows.
+
+    Each scale is also a bfloat16 value, since `transformers` holds it in the model's type.
+    """
+    weight, narrow = weight.astype(np.float32), TYPES["F8_E4M3"]
+    exact = np.abs(weight).max(axis=1, keepdims=True) / float(ml_dtypes.finfo(narrow).max)
+    bits = np.maximum(exact, np.finfo(np.float32).tiny).view(np.uint32)
+    scales = ((bits + 0xFFFF) & 0xFFFF0000).view(np.float32)  # rounded up
+    return (weight / scales).astype(narrow), scales
+
+
+def _weights_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """How each group of a `compressed-tensors` model holds its weights."""
+    for key in ("sparsity_config", "transform_config"):
+        own = convert(dict[str, Any], config.get(key) or {}, key)
+        if own and own.get("format") != "dense":
+            raise _unread(key)
+    groups = convert(dict[str, dict[str, Any]], config.get("config_groups") or {}, "config_groups")
+    for group in groups.values():
+        if (form := group.get("format") or config.get("format")) != "float-quantized":
+            raise _unread(f"format={form}")
+    return [convert(dict[str, Any], x.get("weights") or {}, "weights") for x in groups.values()]
+
+
+def _block_of(weights: Mapping[str, Any]) -> Any:
+    for key, wanted in _FP8.items():
+        if weights.get(key, wanted) != wanted:
+            raise _unread(f"{key}={weights[key]}")
+    if (strategy := weights.get("strategy")) not in ("tensor", "channel", "block"):
+        raise _unread(f"strategy={strategy}")
+    return weights.get("block_structure")
+
+
+def _unread(what: str) -> UsageError:
+    return UsageError(
+        f"a quantization_config with {what} is not implemented. Use the model's wide weights, or "
+        "FP8 ones with a scale for each tensor, row or block."
+    )
