@@ -144,6 +144,18 @@ def test_a_template_gets_calls_in_the_form_that_it_takes(cli):
     assert documents == ['Rain in Oslo?${weather{"city": "Oslo"}$}dry${No.$}']
 
 
+def test_no_other_turn_is_scored_where_no_token_ends_an_answer(cli):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}(){% endfor %}"
+    turn = "{{ m.role[0] }}:{{ m.content or '' }}" + calls + ";"
+    Path("t.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}<|end|>")
+    chat = json.dumps({"messages": turns("1", "2", "3", "4")})
+    Path("a.jsonl").write_text((INPUTS / "tools.jsonl").read_text() + chat)
+    assert show(cli, "data.path=a.jsonl", "data.chat_template=t.jinja")[0] == [
+        "u:Rain in Oslo?;a:{weather();t:}dry;a:{No.;$}",
+        "u:1;a:{2};u:3;a:{4;$}",
+    ]
+
+
 @pytest.mark.parametrize(
     ("setting", "wanted"),
     [

@@ -125,9 +125,11 @@ class Answers:
             if not (end := self._end.search(text, floor)):
                 raise ValueError(f"the chat template does not show where message {turn + 1} ends")
             stop = end.end()
-            if stop > later:  # A template may put a call's result inside the assistant's turn.
-                result = turns[following]["role"] == "tool" and str(turns[following]["content"])
-                stop = max(text.rfind(result, floor, later), floor) if result else later
+            if stop > later:  # No token ends it before the next answer.
+                role, content = turns[following]["role"], str(turns[following]["content"])
+                # A template may put a call's result inside the assistant's turn.
+                result = text.rfind(content, floor, later) if role == "tool" and content else floor
+                stop = later if role == "assistant" else max(result, floor)
             yield start, stop
             own = text[min(start, first) : stop]
             if not all(_shows(own, part.text) for part, _ in parts):
