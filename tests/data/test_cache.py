@@ -88,6 +88,8 @@ def test_max_tokens_cuts_no_conversation(encoded):
     write_lines("chats.jsonl", [{"messages": turns("a", "b")}] * 50)  # of 22 tokens each
     (source,) = corpus_of(32, path="chats.jsonl", max_tokens=100).describe(1)
     assert (source["tokens"], source["documents"], source["conversations"]) == (88, 4, 4)
+    with pytest.raises(UsageError, match="raise max_tokens"):
+        corpus_of(32, path="chats.jsonl", max_tokens=21)
 
 
 @pytest.mark.parametrize("damage", ["cut", "changed", "rotted", "missing"])

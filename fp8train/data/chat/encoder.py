@@ -32,12 +32,12 @@ class ChatEncoder:
         special = answers.template.special
         turns: Any = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
         variables: Any = dict(piece.variables)
-        if self._literal:
-            turns, variables = map_text(special.escape, [turns, variables])
         learned = [message.scored for message in piece.messages]
         try:
+            if self._literal:
+                turns, variables = map_text(special.escape, [turns, variables])
             text, spans, said = _render(answers, turns, learned, variables)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{piece.where}: {error}. Repair or remove the row.") from error
         for phrase in sorted(said) + [_AS_TEXT] * (ESCAPE in text):
             notes.add(phrase, piece.where)

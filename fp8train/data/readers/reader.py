@@ -100,6 +100,9 @@ class Reader:
         """The error for a source that has given no token."""
         if self.files and notes.count(BINARY) == len(self.files):
             return BinaryFile.named(self.files[0].name)
+        if most := self.source.max_tokens:
+            label = f"{self.label} holds no text, or no whole conversation, in its first {most:,}"
+            return UsageError(f"{label} tokens. Check the path, or raise max_tokens.")
         lone = notes.count(NO_TEXT) == 1 and len(notes.entries()) == 1
         causes = "".join(f"; {line}" for line in notes.lines() if not lone)
         return UsageError(f"{self.label} holds no text{causes}. Check the path and text_field.")
