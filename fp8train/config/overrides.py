@@ -13,7 +13,7 @@ _TEXT_KEY = re.compile(
     r"(path|val_path|text_field|subset|split|val_split|files|revision|tokenizer|"
     r"chat_template|cache_dir))"
 )
-_LENGTHS = ("steps", "epochs", "tokens")  # Either of the last two outranks steps.
+LENGTHS = ("steps", "epochs", "tokens")  # Either of the last two outranks steps.
 _OF_ANY_RECIPE = ("precision.per_layer", "precision.bf16_reduction", "precision.fp8_head")
 
 
@@ -24,11 +24,11 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
         for key, _, value in (argument.partition("=") for argument in arguments)
         if value != "null"
     }
-    lengths = [key for key in _LENGTHS if key in keys]
+    lengths = [key for key in LENGTHS if key in keys]
     if len(lengths) > 1:
         raise UsageError(f"{lengths[0]} and {lengths[1]} both set the run's length. Pass only one.")
     # What the command line sets outranks its alternative in a YAML file.
-    cleared = [f"++{key}=null" for key in _LENGTHS[1:] if lengths and key not in lengths]
+    cleared = [f"++{key}=null" for key in LENGTHS[1:] if lengths and key not in lengths]
     if any(key.startswith("data.sources") for key in keys) and "data.path" not in keys:
         cleared.append("++data.path=null")
     # What is chosen by name may have keys that no YAML file has.

@@ -8,17 +8,17 @@ from typing import Any
 
 import yaml
 
+from fp8train.config.overrides import LENGTHS
 from fp8train.errors import UsageError
 
 _HEADER = "# @package _global_"
 _GROUPS = ("model", "precision", "rules", "data", "optimizer", "hardware")
-_LENGTHS = ("steps", "epochs", "tokens")
 
 
 def check_own_files(overrides: Sequence[str], config_dir: Path, shipped: Path) -> None:
     """Check the files in `config_dir` that `overrides` select. Those in `shipped` come first."""
     given = [override.lstrip("+").partition("=")[::2] for override in overrides]
-    has_length = any(key in _LENGTHS and value != "null" for key, value in given)
+    has_length = any(key in LENGTHS and value != "null" for key, value in given)
     for group, names in given:
         for name in names.split(",") if group in (*_GROUPS, "experiment") else ():
             path = _find(group, name, (shipped, config_dir))
@@ -110,9 +110,9 @@ def _dotted(values: Any, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
 
 def _check_length(files: list[tuple[Path, dict[Any, Any]]]) -> None:
     """Refuse a `steps` that `epochs` or `tokens`, in that file or one before it, would outrank."""
-    lengths = {key: (at, x[key]) for at, (_, x) in enumerate(files) for key in _LENGTHS if key in x}
+    lengths = {key: (at, x[key]) for at, (_, x) in enumerate(files) for key in LENGTHS if key in x}
     given = {key: at for key, (at, value) in lengths.items() if value is not None}
-    for key in _LENGTHS[1:]:
+    for key in LENGTHS[1:]:
         if key in given and given.get("steps", -1) >= given[key]:
             raise UsageError(
                 f"steps and {key} both set the run's length, in {files[given['steps']][0]}. Drop "

@@ -43,7 +43,8 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     target = local_path(out).resolve()
     _check_replaceable(target)
     read, _ = Runner(source, "fp32").load()  # It needs neither the run's recipe nor its scales.
-    if fault := family_of(config)[1].tokenizer_fault(source.text.tokenizer.definition):
+    _, family = family_of(config)
+    if fault := family.tokenizer_fault(source.text.tokenizer.definition):
         log.warning(
             f"{fault}, so AutoTokenizer may give other ids than training saw. Load this tokenizer "
             "with PreTrainedTokenizerFast.from_pretrained."
@@ -53,9 +54,7 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     try:
         folder = scratch / "new"
         folder.mkdir()
-        written = _write_weights(
-            folder, _shards(tensors(source.model, family_of(config)[1]), read, dtype)
-        )
+        written = _write_weights(folder, _shards(tensors(source.model, family), read, dtype))
         config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
         if dtype == "fp8":
             config["quantization_config"], written["dtype"] = quantized.SERVED, dtype

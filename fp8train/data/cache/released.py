@@ -15,6 +15,7 @@ import numpy as np
 from fp8train.data.cache.tokens import EXTENT, CacheManifest, TokenCache
 from fp8train.data.chat.template import DEFAULT_LABEL, with_tokens
 from fp8train.data.encoders import Encoder
+from fp8train.data.readers.data_file import key_of
 from fp8train.data.readers.locate import expanded
 from fp8train.data.readers.reader import Reader
 from fp8train.errors import Failure
@@ -41,8 +42,7 @@ def open_released(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | 
     hub = [source.path, source.subset, source.split, source.revision]
     for origin in [hub] if reader.on_hub else _listings(reader):
         read = {"from": origin, "text_field": source.text_field, "encoding": source.encoding}
-        key = hashlib.sha256(json.dumps([1, read, fingerprint]).encode()).hexdigest()
-        if cache := _open(root / "tokens" / key[:24]):
+        if cache := _open(root / "tokens" / key_of(1, read, fingerprint)):
             return cache
     return None
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fp8train.data.chat.conversation import REASONING, function_of
+from fp8train.data.chat.conversation import REASONING, function_of, with_function
 from fp8train.data.chat.template import ANSWER, QUESTION, ChatTemplate, Turns
 
 _MARK = re.compile("\ud800([0-9]+)\ud801")  # No text that has been read holds these characters.
@@ -166,9 +166,7 @@ def _marked(turns: Turns, *, blanks: bool) -> tuple[Turns, list[_Part]]:
         return f"{bare}\ud800{len(parts) - 1}\ud801{text[len(bare) :]}"
 
     def call_marked(turn: int, call: dict[str, Any]) -> dict[str, Any]:
-        own = function_of(call)
-        named = own | {"name": mark(turn, "a tool's call", own["name"])}
-        return named if own is call else call | {"function": named}
+        return with_function(call, name=mark(turn, "a tool's call", function_of(call)["name"]))
 
     def answer(turn: int, given: Mapping[str, Any]) -> Mapping[str, Any]:
         own, before = dict(given), len(parts)

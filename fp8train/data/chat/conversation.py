@@ -163,6 +163,12 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
+def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    """A copy of a tool's call, with `fields` set in the part that has its "name"."""
+    own = function_of(call)
+    return call | fields if own is call else call | {"function": own | fields}
+
+
 def _is_learned(fields: dict[str, Any], role: str, said: set[str]) -> bool:
     """Whether a turn is an answer to learn. Its marks are taken out of `fields`."""
     marks = {name: fields.pop(name) for name in _MARKS if name in fields}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fp8train.data.chat.answers import Answers, Rendered
-from fp8train.data.chat.conversation import function_of
+from fp8train.data.chat.conversation import function_of, with_function
 from fp8train.data.chat.special_text import ESCAPE
 from fp8train.data.chat.template import ChatTemplate, Turns
 from fp8train.data.notes import Notes
@@ -91,9 +91,7 @@ def _respelt(turn: Mapping[str, Any], spelling: Callable[[Any], Any]) -> dict[st
     """A turn with text as its content, and its calls' arguments in another spelling."""
 
     def respelt(call: dict[str, Any]) -> dict[str, Any]:
-        own = function_of(call)
-        given = own | {"arguments": spelling(own.get("arguments") or {})}
-        return given if own is call else call | {"function": given}
+        return with_function(call, arguments=spelling(function_of(call).get("arguments") or {}))
 
     calls = {"tool_calls": list(map(respelt, turn["tool_calls"]))} if "tool_calls" in turn else {}
     return {**turn, "content": _as_text(turn["content"] or ""), **calls}
