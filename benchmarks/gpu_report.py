@@ -1,7 +1,7 @@
 """For a GPU's owner: checks and times each kernel and recipe, and prints a table for the docs.
 
 It also times the same step in PyTorch, if that is installed. It exits 1 if a check fails.
-`--small` runs the same code at a size that a CPU can bear.
+`--small` runs the same code at a size that a CPU can bear. `--only` picks some of its parts.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -24,7 +25,8 @@ import optax
 import fp8train
 from fp8train.cli.bench import recipe_configs
 from fp8train.cli.reporting import show_notices
-from fp8train.config.schema import KernelChoice
+from fp8train.config.memory import reserve_memory
+from fp8train.config.schema import Config, KernelChoice
 from fp8train.data import flags
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
@@ -33,6 +35,7 @@ from fp8train.tools.bench.timing import interleave
 from fp8train.training.step import Program
 
 KERNELS: tuple[KernelChoice, ...] = ("xla", "pallas")
+PARTS = ("checks", "pytorch", "step", "blocks", "dense", "norm")
 Check = tuple[str, float, float]  # its name, the error, and the most that is right
 
 # For each kind of rows, the recipes whose gradients are checked.
@@ -96,8 +99,7 @@ def check_steps(size: Size) -> Iterator[Check]:
     Building the step checks each of its kernels on the card, and none may have given way.
     """
 
-    def gradient(settings: str) -> tuple[Any, frozenset[str]]:
-        config = load_config([*size.checked, *settings.split()])
+    def gradient(config: Config) -> tuple[Any, frozenset[str]]:
         program = Program(config.resolved(steps=10, tokenizer_size=256), local_mesh(None))
         rng, shape = np.random.default_rng(0), program.batch_shape.shape
         rows = rng.integers(256, size=shape, dtype=np.int32)
@@ -109,10 +111,15 @@ def check_steps(size: Size) -> Iterator[Check]:
         moments = program.step(state, program.empty_window(), batch)[0].optimizer
         return moments.mu, program.backend.kernels.fallbacks
 
+    exactly = "fp32 kernels=xla"
+    every = [f"precision={x} {rows}" for rows, some in CHECKED.items() for x in (exactly, *some)]
+    configs = [load_config([*size.checked, *settings.split()]) for settings in every]
+    with ThreadPoolExecutor() as threads:  # Compiling takes the time.
+        gradients = dict(zip(every, threads.map(gradient, configs), strict=True))
     for rows, recipes in CHECKED.items():
-        exact = gradient(f"precision=fp32 kernels=xla {rows}")[0]
+        exact = gradients[f"precision={exactly} {rows}"][0]
         for recipe in recipes:
-            found, fallbacks = gradient(f"precision={recipe} {rows}")
+            found, fallbacks = gradients[f"precision={recipe} {rows}"]
             name = f"gradient in {recipe} {rows}".strip() + ", against fp32"
             yield name, difference(found, exact), 0.03 if recipe.startswith("bf16") else 0.25
             yield from ((f"{kernel}, in that step", np.inf, 0) for kernel in sorted(fallbacks))
@@ -144,7 +151,7 @@ def against_pytorch(peer: dict[str, Any] | None, ours: float) -> Iterator[tuple[
         yield "fp8 against PyTorch's fastest", speed
 
 
-def timings(size: Size, peer: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
+def timings(size: Size, parts: list[str], peer: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
     medians: dict[str, float] = {}
 
     def rows(title: str, overrides: list[str], dim: int | None = None) -> Iterator[tuple[str, str]]:
@@ -157,12 +164,19 @@ def timings(size: Size, peer: dict[str, Any] | None) -> Iterator[tuple[str, str]
             medians[name] = result["median_seconds"]
             yield name, f"{1000 * medians[name]:.2f} ms, {speed}{share}"
 
-    yield from rows("step", size.timed)
-    if "step: fp8" in medians:  # It may not fit the card.
+    if "step" in parts:
+        yield from rows("step", size.timed)
+    if "pytorch" in parts and "step: fp8" in medians:  # It may not fit the card.
         yield from against_pytorch(peer, medians["step: fp8"])
-    yield from rows("blocks alone", [*size.timed, "model.vocab_size=256"])
-    yield from rows(f"dense {size.dim}", [], size.dim)
+    if "blocks" in parts:
+        yield from rows("blocks alone", [*size.timed, "model.vocab_size=256"])
+    if "dense" in parts:
+        yield from rows(f"dense {size.dim}", [], size.dim)
+    if "norm" in parts:
+        yield from time_rms_norm(size)
 
+
+def time_rms_norm(size: Size) -> Iterator[tuple[str, str]]:
     x = jax.random.normal(jax.random.key(0), size.norm, jnp.bfloat16)
     gain = jnp.ones(size.norm[1])
     functions: dict[str, Callable[..., Any]] = {"copy": lambda x, gain: jnp.copy(x)}
@@ -177,18 +191,22 @@ def timings(size: Size, peer: dict[str, Any] | None) -> Iterator[tuple[str, str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
-    size = SMALL if parser.parse_args().small else FULL
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    args = parser.parse_args()
+    size, start = SMALL if args.small else FULL, time.perf_counter()
     show_notices()
-    start, peer = time.perf_counter(), time_pytorch(size)
+    reserve_memory()
+    peer = time_pytorch(size) if "pytorch" in args.only else None
     device = jax.devices()[0]
     print(f"| Measured on {device.device_kind}, jax {jax.__version__} | |\n| --- | --- |")
     right = True
-    for name, error, bound in itertools.chain(check_rms_norm(), check_steps(size)):
+    checks = itertools.chain(check_rms_norm(), check_steps(size)) if "checks" in args.only else ()
+    for name, error, bound in checks:
         right &= error <= bound
         print(
             f"| {name} | error {error:.1e}: {'right' if error <= bound else 'WRONG'} |", flush=True
         )
-    for name, result in timings(size, peer):
+    for name, result in timings(size, args.only, peer):
         print(f"| {name} | {result} |", flush=True)
     print(f"| this report | {time.perf_counter() - start:.0f} s |")
     sys.exit(0 if right else 1)

@@ -1,6 +1,7 @@
 """The real training step, on random tokens."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,15 +23,23 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
     # Recipes that hold weights and moments alike take turns on one copy of them.
     shared: dict[str, tuple[Any, Any]] = {}
     room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
+    programs = {name: Program(config, mesh) for name, config in configs.items()}
+    with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
+        steps = list(threads.map(_compile, programs.values()))
     contenders = {}
-    for name, config in configs.items():
-        program = Program(config, mesh)
-        step = program.lower_step().compile()
+    for (name, program), step in zip(programs.items(), steps, strict=True):
         if peak_bytes(step) > room:
             log.warning(f"{name} is left out: its step needs {peak_bytes(step) / 2**30:.1f} GiB.")
         else:
             contenders[name] = _contender(program, step, shared)
-    return contenders, model_flops(config)
+    return contenders, model_flops(program.config)
+
+
+def _compile(program: Program) -> jax.stages.Compiled:
+    """Compile the step. JAX keeps the calibration, which is compiled here too."""
+    if program.state_shapes.scales:
+        program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
+    return program.lower_step().compile()
 
 
 def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:
