@@ -31,6 +31,12 @@ init_from: null  # RUN or RUN@STEP: start from that checkpoint's weights
 branch_from: null  # RUN or RUN@STEP: go on from that checkpoint's whole state, as a new run
 max_skipped_steps: null  # non-finite steps in a row that end the run
 
+lora:
+  rank: null  # trains adapters of this rank, and freezes the model
+  alpha: null  # null is twice the rank
+  sites: null  # such as [q,v]; null is every projection
+  base: null  # how the frozen weights are held: fp8 or bf16; null follows precision
+
 # Here null follows the run's length.
 log:
   every: null

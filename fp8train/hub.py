@@ -44,6 +44,13 @@ class ModelFiles:
                 f"there is no folder {name}. Give a folder, or a Hub name: OWNER/NAME."
             )
 
+    @property
+    def lasting_name(self) -> str:
+        """A name for these very files: an absolute path, or the commit that has been fetched."""
+        if self.folder:
+            return str(self.folder.absolute())
+        return f"{self._repository}@{self._revision}" if self._pinned else self.name
+
     def find(self, filename: str) -> Path | None:
         """The file's path, or None if the model has no such file."""
         if self.folder:

@@ -45,6 +45,7 @@ class SourceParser(Command):
             help="a run folder, a Hugging Face model folder or a Hub name",
         )
         self.add_number("--step", CountOrZero, None, "a run's checkpoint; by default its last")
+        self.add_argument("--base", metavar="MODEL", help="a LoRA run's base, if it has moved")
         self.add_plugins()
 
     def add_number(self, flag: str, hint: Any, default: float | None, help: str) -> None:

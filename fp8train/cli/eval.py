@@ -37,7 +37,7 @@ def run(arguments: list[str]) -> int:
     from fp8train.inference.runner import Runner
     from fp8train.inference.source import open_source
 
-    source = open_source(args.source, args.step)
+    source = open_source(args.source, args.step, args.base)
     if args.cache and (args.seq_len or 0) > source.model.longest:
         raise UsageError(
             f"--seq-len {args.seq_len} is longer than the model's context of "

@@ -1,18 +1,19 @@
 """Write a run, or an imported model, as a folder that `transformers` loads."""
 
 import json
-import logging
 
 from fp8train.cli.arguments import SourceParser
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 from fp8train.tracking.console import say
 
-log = logging.getLogger(__name__)
-
 _SHIFT = (
     "loss {wide:.4f} in bf16, {fp8_weights:.4f} with FP8 weights, and {fp8:.4f} with FP8 inputs "
     "too: {shift:+.2%}, over {tokens:,} tokens"
+)
+_BASE_SHIFT = (
+    "loss {trained:.4f} as trained, over the FP8 base, and {wide:.4f} over the wide base: "
+    "{shift:+.2%}, over {tokens:,} tokens"
 )
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -28,30 +29,35 @@ def run(arguments: list[str]) -> int:
     parser.add_argument(
         "--data",
         metavar="PATH",
-        help="on which fp8's loss is measured; by default a run's held-out",
+        help="on which the shift in loss is measured; by default a run's held-out",
+    )
+    parser.add_argument(
+        "--adapter",
+        action="store_true",
+        help="write a LoRA run's adapter for PEFT, and do not merge it",
     )
     args = parser.read(arguments)
     refuse_url("--out", args.out)
-    if args.data is not None and (args.dtype != "fp8" or not args.data):
-        raise UsageError("--data takes a path, on which --dtype fp8 is measured. Pass both.")
+    if args.adapter and args.dtype == "fp8":
+        raise UsageError(
+            "--adapter writes wide matrices, and --dtype fp8 a merged model. Drop one."
+        )
 
     from fp8train.inference.export import export
-    from fp8train.inference.shift import measure_shift, rows_to_score
+    from fp8train.inference.shift import Shifts
     from fp8train.inference.source import open_source
 
-    source = open_source(args.source, args.step)
-    rows = args.data and rows_to_score(source, args.data)  # Bad data is refused before any write.
-    done = export(source, args.out, _DTYPES.get(args.dtype, args.dtype))
+    source = open_source(args.source, args.step, args.base)
+    shifts = Shifts(source, args.data, served=args.dtype == "fp8")
+    done = export(source, args.out, _DTYPES.get(args.dtype, args.dtype), adapter=args.adapter)
     if not args.json:
-        say("wrote {out}: a {architecture} of {parameters:,} parameters in {dtype}".format(**done))
-    if args.dtype == "fp8":
-        try:
-            rows = rows or rows_to_score(source, None)
-        except UsageError as error:
-            log.warning(f"the shift in loss is not measured: {error} --data PATH measures it.")
-        done["loss"] = measure_shift(source, done["out"], *rows) if rows else None
+        what = "an adapter for a {architecture}," if args.adapter else "a {architecture}"
+        say(f"wrote {{out}}: {what} of {{parameters:,}} parameters in {{dtype}}".format(**done))
+    done |= shifts.measure(done["out"])
     if args.json:
         say(json.dumps(done, indent=2))
-    elif done.get("loss"):
-        say(_SHIFT.format(**done["loss"]))
+        return 0
+    for key, text in {"base_loss": _BASE_SHIFT, "loss": _SHIFT}.items():
+        if done.get(key):
+            say(text.format(**done[key]))
     return 0

@@ -38,7 +38,7 @@ def run(arguments: list[str]) -> int:
     sampling = Sampling(temperature, args.top_k, args.top_p or 1.0)
     shared = ("seed", "chat", "stop", "ignore_eos", "cache", "slots")
     options = Options(args.max_tokens, sampling, **{key: getattr(args, key) for key in shared})
-    runner = Runner(open_source(args.source, args.step), args.precision, args.mesh)
+    runner = Runner(open_source(args.source, args.step, args.base), args.precision, args.mesh)
     if sys.stderr.isatty():
         print("loading and compiling...", file=sys.stderr)
     job = Job(runner, prompts, options)

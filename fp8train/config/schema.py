@@ -8,6 +8,7 @@ from fp8train.config import limits
 from fp8train.config.data import DataConfig
 from fp8train.config.hardware import Hardware
 from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
+from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.model import MLPConfig, ModelConfig
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
@@ -142,6 +143,7 @@ class Config:
     branch_from: str | None = None
     plugins: tuple[str, ...] = ()
     trackers: tuple[str, ...] = ()
+    lora: LoraConfig = LoraConfig()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
         self._check_length()
@@ -153,6 +155,8 @@ class Config:
                 "init_from and branch_from both say where the run starts. Keep init_from for the "
                 "weights alone, or branch_from for the whole state."
             )
+        if self.lora.rank and isinstance(self.model, MLPConfig):
+            raise UsageError("lora.rank adapts a language model, and model=mlp is none. Drop it.")
         if self.batch_size % self.accumulate:
             raise UsageError(
                 f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "

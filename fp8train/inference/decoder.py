@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from fp8train.config.lora import LoraConfig
 from fp8train.config.model import ModelConfig
 from fp8train.config.rope import Rope
 from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
+from fp8train.models.base import hold
 from fp8train.models.packed import Places
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import STACK, Arrays, Read
@@ -40,7 +43,7 @@ class Layer(NamedTuple):
     """One layer's arrays."""
 
     operands: dict[str, Operand]  # each projection's, quantized once and laid out for its dot
-    small: Arrays  # gains and biases
+    small: Arrays  # gains, biases and adapters
     scales: Arrays
 
 
@@ -54,7 +57,14 @@ class Weights(NamedTuple):
 class Decoder:
     """Runs a model a layer at a time. `rows`, a step's tokens, decides how a CPU holds weights."""
 
-    def __init__(self, config: ModelConfig, recipe: Recipe, layout: Layout, rows: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        recipe: Recipe,
+        layout: Layout,
+        rows: int,
+        lora: LoraConfig | None = None,
+    ) -> None:
         self.config, self.recipe, self.layout = config, recipe, layout
         self.lowering = Lowering.for_device(layout.mesh.devices.flat[0])
         narrow = self.lowering is Lowering.CPU and _narrow_dots_run(config, recipe, layout, rows)
@@ -65,7 +75,7 @@ class Decoder:
         by_layer = list(zip(recipes, config.ropes, strict=True))
         kinds = {
             (own, rope): _Kind(
-                config, recipe, dict(zip(sites, own, strict=True)), rope, backend, layout
+                config, recipe, dict(zip(sites, own, strict=True)), rope, backend, layout, lora
             )
             for own, rope in set(by_layer)
         }
@@ -125,9 +135,10 @@ class _Kind:
         rope: Rope,
         backend: Backend,
         layout: Layout,
+        lora: LoraConfig | None,
     ) -> None:
         def create(backend: Backend) -> Block:
-            block = Block(config, recipe, backend, nnx.Rngs(0))
+            block = Block(config, recipe, backend, nnx.Rngs(0), lora)
             for site, linear in linears(block).items():
                 linear.assign([by_site[site]])
             return block
@@ -140,8 +151,10 @@ class _Kind:
         self.prepare = layout.jit(recipe.wrap(self._prepare))
 
     def _prepare(self, stored: Arrays, scales: Arrays) -> Layer:
-        fused = self.block.join({name: x.astype(jnp.float32) for name, x in stored.items()})
-        weights, _ = self._recipe.hold(fused, {})
+        wide = {name: x.astype(jnp.float32) for name, x in stored.items()}
+        weights, _ = self._recipe.hold(self.block.join(wide), {})
+        for name, parameter in self.block.frozen.items():
+            weights |= hold(self.block, name, parameter.join(wide))
         block = self.block.assemble(weights, scales, probing=True)
         operands = {}
         for name, linear in linears(block).items():
@@ -162,7 +175,7 @@ class _Kind:
 
     def _assemble(self, layer: Layer) -> Block:
         # Nothing reads a kernel whose operand is ready, so XLA drops these zeros.
-        zeros = {name: jnp.zeros(x.shape) for name, x in self.block.weight_shapes.items()}
+        zeros = optax.tree.zeros_like(self.block.weight_shapes | self.block.frozen_shapes)
         ready = {name: (operand, None) for name, operand in layer.operands.items()}
         return self.block.assemble(zeros | layer.small, layer.scales, ready, probing=True)
 

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import Rules
 from fp8train.config.model import ModelConfig
 from fp8train.inference import cache, ring
@@ -67,6 +68,7 @@ class Engine:
         sampling: Sampling = Sampling(),  # noqa: B008
         seed: int = 0,
         rules: Rules = RULES,
+        lora: LoraConfig | None = None,
     ) -> None:
         self.slots, self.capacity = slots, capacity
         self.cache_dtype = jnp.dtype(
@@ -74,10 +76,10 @@ class Engine:
         )
         self._config, self._sampling, self._seed = config, sampling, seed
         self.layout = layout = Layout(mesh, rules)
-        self.decoder = Decoder(config, recipe, layout, slots)
+        self.decoder = Decoder(config, recipe, layout, slots, lora)
         # One prompt is not split over "data". `jit` keeps traces, so it gets a decoder of its own.
         alone = Layout(mesh, replace(rules, batch=()))
-        self._prefiller = Decoder(config, recipe, alone, slots)
+        self._prefiller = Decoder(config, recipe, alone, slots, lora)
 
         def placed(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             sharding = layout.sharding(cache.AXES if x.ndim else (), x.shape)

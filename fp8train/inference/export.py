@@ -1,7 +1,8 @@
-"""Writes a source as a Hugging Face model folder, whole or not at all."""
+"""Writes a source as a Hugging Face model folder or a PEFT adapter, whole or not at all."""
 
 import json
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -17,11 +18,13 @@ import safetensors.numpy
 from fp8train.errors import Failure, UsageError, first_line
 from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.hub import local_path
+from fp8train.inference import peft
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source
 from fp8train.models import quantized
 from fp8train.models.hub_config import family_of, to_config_json
 from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
+from fp8train.models.lora import merged
 from fp8train.models.stored import Read
 from fp8train.runs.needs import naming_plugins
 
@@ -33,11 +36,14 @@ RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one m
 Shard = dict[str, np.ndarray]
 
 
-def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
+def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False) -> dict[str, Any]:
     """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs.
 
     The `dtype` "fp8" is that of the layers' projections. The other tensors are then bfloat16.
+    A LoRA run is merged into its wide base, unless only its `adapter` is asked for.
     """
+    if adapter and not source.lora:
+        raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
     with naming_plugins(source.run):
         config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
@@ -54,11 +60,18 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     try:
         folder = scratch / "new"
         folder.mkdir()
-        written = _write_weights(folder, _shards(tensors(source.model, family), read, dtype))
-        config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
-        if dtype == "fp8":
-            config["quantization_config"], written["dtype"] = quantized.SERVED, dtype
-        write_atomically(folder / "config.json", json.dumps(config, indent=2) + "\n")
+        if adapter:
+            shards = _shards(peft.tensors(source, family), read, dtype, math.inf)
+            written = _write_weights(folder, shards, peft.WEIGHTS)
+            _write_json(folder / peft.CONFIG, peft.config_of(source, family))
+        else:
+            read = merged(read, source.lora) if source.lora else read
+            shards = _shards(tensors(source.model, family), read, dtype, SHARD_BYTES)
+            written = _write_weights(folder, shards, SINGLE)
+            config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
+            if dtype == "fp8":
+                config["quantization_config"], written["dtype"] = quantized.SERVED, dtype
+            _write_json(folder / "config.json", config)
         source.text.write(folder)
         files = _listing(folder)
         write_atomically(folder / RECEIPT, json.dumps(files))
@@ -71,11 +84,17 @@ def export(source: Source, out: str, dtype: str | None) -> dict[str, Any]:
     }
 
 
-def _shards(wanted: Iterator[HubTensor], read: Read, dtype: str | None) -> Iterator[Shard]:
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(values, indent=2) + "\n")
+
+
+def _shards(
+    wanted: Iterator[HubTensor], read: Read, dtype: str | None, most: float
+) -> Iterator[Shard]:
     shard: Shard = {}
     for tensor in wanted:
         arrays = _converted(tensor, np.asarray(read(tensor.part.name, tensor.layer)), dtype)
-        if shard and sum(x.nbytes for x in (*shard.values(), *arrays.values())) > SHARD_BYTES:
+        if shard and sum(x.nbytes for x in (*shard.values(), *arrays.values())) > most:
             yield shard
             shard.clear()
         shard |= arrays
@@ -97,7 +116,7 @@ def _converted(tensor: HubTensor, stored: np.ndarray, dtype: str | None) -> Shar
     return {tensor.name: array}
 
 
-def _write_weights(folder: Path, shards: Iterator[Shard]) -> dict[str, Any]:
+def _write_weights(folder: Path, shards: Iterator[Shard], single: str) -> dict[str, Any]:
     """Write the shards and their index. A shard's name holds their count, so it comes last."""
     contents: list[list[str]] = []
     dtype, parameters, size = None, 0, 0
@@ -117,12 +136,12 @@ def _write_weights(folder: Path, shards: Iterator[Shard]) -> dict[str, Any]:
     count = len(contents)
     places: dict[str, str] = {}
     for number, names in enumerate(contents):
-        name = SINGLE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        name = single if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
         (folder / str(number)).rename(folder / name)
         places |= dict.fromkeys(names, name)
     if count > 1:
         index = {"metadata": {"total_size": size}, "weight_map": places}
-        write_atomically(folder / INDEX, json.dumps(index, indent=2) + "\n")
+        _write_json(folder / INDEX, index)
     return {"dtype": dtype, "parameters": parameters, "bytes": size}
 
 

@@ -9,13 +9,16 @@ from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.inference import ring
 from fp8train.inference.decoder import Weights
 from fp8train.inference.engine import RULES, Engine
+from fp8train.inference.served import TokenScaled
 from fp8train.inference.source import Source
 from fp8train.inference.text import capacity_for
+from fp8train.models.lora import check_recipe
 from fp8train.models.stored import Arrays, Read
 from fp8train.parallel.compiler import keep_compiles_in
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import build_recipe
+from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.needs import naming_plugins
 
 CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
@@ -31,6 +34,11 @@ class Runner:
         section = source.precision(precision)
         with naming_plugins(source.run):
             self.recipe = build_recipe(section)
+        if source.rounds_inputs and isinstance(self.recipe, Wide):
+            self.recipe = TokenScaled(dtype=self.recipe.dtype)
+        self.lora = source.lora.following() if source.lora and precision else source.lora
+        if self.lora:
+            check_recipe(self.lora, self.recipe)
         self._scaled = section == source.trained_in  # Scales suit only their own recipe.
         keep_compiles_in(default_cache_dir() / "xla")
         on_cpu = jax.default_backend() == "cpu"
@@ -58,6 +66,7 @@ class Runner:
             slots=self.rows(slots),
             capacity=capacity_for(model, model.longest, longest),
             cache_dtype=CACHES[cache],
+            lora=self.lora,
             **options,
         )
         return engine, engine.decoder.load(*self.load())

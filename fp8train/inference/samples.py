@@ -9,7 +9,9 @@ from fp8train.data.text_format import TextFormat
 from fp8train.inference.engine import Engine
 from fp8train.inference.scheduler import decode
 from fp8train.inference.text import Completion, capacity_for, prompt_ids
+from fp8train.models.base import base_reader
 from fp8train.models.stored import reader
+from fp8train.runs.base import with_adapters
 from fp8train.runs.state import TrainState
 from fp8train.scaled.array import as_array
 from fp8train.training.step import Program
@@ -28,11 +30,16 @@ class Sampler:
         # The weights stay split as the run splits them, so that their copy fits beside it.
         rules = replace(config.rules, batch=(), sequence=(), embed=())
         mesh = program.layout.mesh
-        self._engine = Engine(model, program.recipe, mesh, slots=1, capacity=capacity, rules=rules)
+        lora = config.lora if config.lora.rank else None
+        self._engine = Engine(
+            model, program.recipe, mesh, slots=1, capacity=capacity, rules=rules, lora=lora
+        )
+        self._base = base_reader(program.skeleton, program.layout)
         self._stored = program.jit(lambda held: program.skeleton.split(as_array(held, "float32")))
 
     def __call__(self, state: TrainState) -> str:
-        read = reader(self._stored(state.weights))
+        stored = self._stored(state.weights)
+        read = with_adapters(self._base(state.base), stored) if state.base else reader(stored)
         weights = self._engine.decoder.load(read, jax.device_get(state.scales))
         completion = Completion(self._text.tokenizer, self._ids, self._count, self._text.stop_ids())
         for _ in decode(self._engine, weights, [completion.request]):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from fp8train.config.data import DataConfig
+from fp8train.config.lora import LoraConfig
 from fp8train.data import flags
 from fp8train.data.cache.tokens import Span
 from fp8train.data.rows import Rows, count_targets, cut_rows, padded_batches
@@ -16,6 +17,7 @@ from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
 from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import Source
+from fp8train.models.base import load_base
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, stack
 from fp8train.models.transformer import Transformer
@@ -51,13 +53,17 @@ def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
     """Score whole rows, as training's evaluation does."""
     model, recipe, layout = runner.source.model, runner.recipe, runner.layout
     device = layout.mesh.devices.flat[0]
+    # Frozen, wide weights are held in the type that their dots take, and not in float32.
+    frozen = runner.lora or (
+        None if recipe.fp8 or recipe.per_layer or recipe.fp8_head else LoraConfig()
+    )
     skeleton = Skeleton(
-        lambda backend: Transformer(model, recipe, backend, jax.random.key(0), packed=True),
+        lambda backend: Transformer(model, recipe, backend, jax.random.key(0), True, frozen),
         Backend.plain(device),
     )
     read, saved = runner.load()
     fuse = layout.jit(recipe.wrap(lambda stored: recipe.hold(skeleton.join(stored), {})[0]))
-    weights = fuse(stack(read, skeleton.parts.values(), layout))
+    weights = fuse(stack(read, skeleton.trained_parts, layout)) | load_base(read, skeleton, layout)
     scales = skeleton.scales(saved)
     del read
 

@@ -1,10 +1,10 @@
-"""Measures how far an export in FP8 has moved a model's loss."""
+"""Measures how far an export has moved a model's loss."""
 
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from fp8train.config.data import DataConfig
 from fp8train.config.parse import parse
@@ -15,29 +15,56 @@ from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
 from fp8train.inference.score import open_rows, score_rows
 from fp8train.inference.source import Source, open_source
-from fp8train.numerics.formats import E4M3
-from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.precision.operand import Operand
-from fp8train.precision.recipe import Role, ScaleState
-from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.folder import read_config
 from fp8train.tracking.data_progress import tokenizing
 
+log = logging.getLogger(__name__)
+
+_FULLEST = 0.8  # The rest of a device is for the rows' work.
 _MOST_TOKENS = {"cpu": 2**13, "gpu": 2**18}  # The same rows are scored, so few show the shift.
 
 
-@dataclass(frozen=True, kw_only=True)
-class TokenScaled(Wide):
-    """Rounds each token's input to E4M3 under a scale of its own, as a server does."""
+class Shifts:
+    """The shifts that an export of `source` brings. Bad data is refused here, before any write.
 
-    def operand(
-        self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
-    ) -> tuple[Operand, None]:
-        if role is Role.INPUT:
-            amax = jnp.abs(x.astype(jnp.float32)).max(tuple(range(lead, x.ndim)), keepdims=True)
-            scale = scale_for(amax, E4M3.largest, 0)
-            x = quantize(x, scale, E4M3, how["lowering"].value).astype(jnp.float32) / scale
-        return Operand(x.astype(self.dtype)), None
+    Its weights are rounded if they are to be `served` in FP8. And adapters that were trained over
+    an FP8 base then meet the wide one.
+    """
+
+    def __init__(self, source: Source, data: str | None, *, served: bool) -> None:
+        self._source, self._served, self._rounded = source, served, _rounds_its_base(source)
+        if data is not None and not (data and (served or self._rounded)):
+            raise UsageError(
+                "--data takes a path, on which to measure --dtype fp8, or a LoRA run's FP8 base. "
+                "With neither, drop it."
+            )
+        self._rows = rows_to_score(source, data) if data else None
+
+    def measure(self, out: str) -> dict[str, Any]:
+        """The keys that the export's description gains. One that cannot be measured is None."""
+        source, found = self._source, dict[str, Any]()
+        rows = self._rows_that_fit() if self._served or self._rounded else None
+        if self._rounded:
+            found["base_loss"] = rows and _base_shift(source, *rows)
+        if self._served:
+            found["loss"] = rows and measure_shift(source, out, *rows)
+        return found
+
+    def _rows_that_fit(self) -> tuple[Any, int] | None:
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        if (
+            limit
+            and 2 * self._source.model.matrix_parameters > _FULLEST * limit * jax.device_count()
+        ):
+            log.warning(
+                "the shift in loss is not measured: in bfloat16 the model does not fit here."
+            )
+            return None
+        try:
+            return self._rows or rows_to_score(self._source, None)
+        except UsageError as error:
+            log.warning(f"the shift in loss is not measured: {error} --data PATH measures it.")
+            return None
 
 
 class _Spaced:
@@ -80,12 +107,34 @@ def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
 
 
 def measure_shift(source: Source, out: str, rows: Any, seq_len: int) -> dict[str, Any]:
-    """The loss in bfloat16: of `source`, of its export's weights, and with FP8 inputs too."""
-    exported = replace(source, load=open_source(out).load)
+    """The loss in bfloat16: of `source`, of its FP8 export's weights, and with FP8 inputs too."""
+    exported = replace(source, load=open_source(out).load, lora=None)
+    kinds = {
+        "wide": source,
+        "fp8_weights": replace(exported, rounds_inputs=False),
+        "fp8": replace(exported, rounds_inputs=True),
+    }
+    found = _losses({name: Runner(own, "bf16") for name, own in kinds.items()}, rows, seq_len)
+    return found | {"shift": found["fp8"] / found["wide"] - 1}
+
+
+def _rounds_its_base(source: Source) -> bool:
+    """Whether it is a LoRA run whose adapters were trained over FP8 weights."""
+    if not source.lora:
+        return False
+    recipe = Runner(source).recipe
+    return source.lora.base == "fp8" or any(own.fp8 for own in recipe.with_rules)
+
+
+def _base_shift(source: Source, rows: Any, seq_len: int) -> dict[str, Any]:
+    """The loss of a LoRA run as it was trained, and over its wide base in bfloat16."""
+    found = _losses({"trained": Runner(source), "wide": Runner(source, "bf16")}, rows, seq_len)
+    return found | {"shift": found["wide"] / found["trained"] - 1}
+
+
+def _losses(runners: dict[str, Runner], rows: Any, seq_len: int) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for name, own in {"wide": source, "fp8_weights": exported, "fp8": exported}.items():
-        runner = Runner(replace(own, trained_in=None), "bf16")
-        runner.recipe = TokenScaled() if name == "fp8" else runner.recipe
+    for name, runner in runners.items():
         total, tokens = map(sum, zip(*score_rows(runner, rows, seq_len), strict=True))
         found |= {name: total / tokens, "tokens": tokens}
-    return found | {"shift": found["fp8"] / found["wide"] - 1}
+    return found

@@ -9,28 +9,30 @@ from typing import Any
 import jax
 
 from fp8train.config.compose import shipped
+from fp8train.config.lora import LoraConfig
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import parse
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
-from fp8train.hub import ModelFiles, local_path
+from fp8train.hub import ModelFiles, local_path, read_json
+from fp8train.models import quantized
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.stored import Arrays, Read, reader
 from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import RECIPES
-from fp8train.runs.checkpoint.files import check_files, load_items
-from fp8train.runs.checkpoint.items import Survey
+from fp8train.runs.base import Base, lora_of, moved, with_adapters
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
 from fp8train.runs.checkpoint.store import choose
+from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.folder import TEXT_FILES, read_config
 
 SEQ_LEN = 1024  # of an imported model's evaluation
 
 Load = Callable[[Layout, bool], tuple[Read, Arrays]]
-"""Opens the weights; and, if asked for, a run's scales."""
+"""Opens the weights, with any adapters; and, if asked for, a run's scales."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Source:
     packed: bool = False
     chatted: bool = False  # whether it is a run that learned conversations
     run: Path | None = None
+    lora: LoraConfig | None = None
+    base: Base | None = None  # of its adapters
+    rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
 
     def precision(self, name: str | None) -> dict[str, Any]:
         """The section that `--precision` names. By default a run's own, and otherwise bf16."""
@@ -56,21 +61,32 @@ class Source:
         return known[name or "bf16"]
 
 
-def open_source(name: str, step: int | None = None) -> Source:
+def open_source(name: str, step: int | None = None, base: str | None = None) -> Source:
+    """`base` is where the base of a LoRA run lies, if it has moved."""
     path = local_path(name)
     is_run = any((path / entry).exists() for entry in ("checkpoints", "config.yaml"))
     if name and is_run and not (path / "config.json").exists():
-        return _open_run(path.absolute(), step)
+        return _open_run(path.absolute(), step, base)
+    _refuse_base(name, base)
     if step is not None:
         raise UsageError(f"--step chooses a run's checkpoint, but {name} is not a run. Drop it.")
     files = ModelFiles(name)
     model, text = pretrained_model(files), TextFormat.of_files(files)
     model = model.resolved(text.tokenizer.size)
     seq_len = min(model.context or SEQ_LEN, SEQ_LEN)
-    return Source(model, text, lambda layout, scaled: (Safetensors(files, model), {}), seq_len)
+    declared = (
+        read_json(own).get("quantization_config") if (own := files.find("config.json")) else None
+    )
+    source = Source(model, text, lambda layout, scaled: (Safetensors(files, model), {}), seq_len)
+    return replace(source, rounds_inputs=quantized.rounds_inputs(declared))
 
 
-def _open_run(run: Path, step: int | None) -> Source:
+def _refuse_base(name: Any, base: str | None) -> None:
+    if base is not None:
+        raise UsageError(f"--base is for a LoRA run whose base has moved. {name} is none. Drop it.")
+
+
+def _open_run(run: Path, step: int | None, place: str | None) -> Source:
     checkpoint = choose(run, step)
     try:
         manifest = read_manifest(checkpoint)
@@ -80,15 +96,20 @@ def _open_run(run: Path, step: int | None) -> Source:
     if "kind" in identity["model"]:
         raise UsageError(f"{run} trained model=mlp, which reads no text. Give a language model.")
     model = parse(ModelConfig, identity["model"], "model")
+    if not manifest.base or "seed" in manifest.base:
+        _refuse_base(run, place)
+    base = Base(model, moved(manifest.base, place), "--base") if manifest.base else None
     return Source(
         replace(model, context=max(model.context or 0, identity["seq_len"])),
         _text_of_run(run, identity["data"]["tokenizer"]),
-        functools.partial(_load_checkpoint, checkpoint, manifest, model),
+        functools.partial(_load_checkpoint, checkpoint, manifest, model, base),
         identity["seq_len"],
         manifest.precision,
         packed=identity["data"].get("pack", False),
         chatted=identity["data"].get("chat", False),
         run=run,
+        lora=lora_of(manifest),
+        base=base,
     )
 
 
@@ -106,21 +127,26 @@ def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
 
 
 def _load_checkpoint(
-    checkpoint: Path, manifest: Manifest, model: ModelConfig, layout: Layout, scaled: bool
+    checkpoint: Path,
+    manifest: Manifest,
+    model: ModelConfig,
+    base: Base | None,
+    layout: Layout,
+    scaled: bool,
 ) -> tuple[Read, Arrays]:
-    def shape(name: str, record: dict[str, Any]) -> Any:
-        part = stored_parts(model).get(name)
-        sharding = layout.sharding(part.axes if part else (), record["shape"])
-        return jax.ShapeDtypeStruct(record["shape"], record["dtype"], sharding=sharding)
-
-    wanted = manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
-    shapes = {item: {n: shape(n, x) for n, x in manifest.arrays[item].items()} for item in wanted}
+    wanted = {
+        item: manifest.arrays[item]
+        for item in manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
+    }
     try:
-        check_files(checkpoint)
-        items = load_items(checkpoint, manifest, Survey(layout), shapes)
+        items = read_arrays(
+            checkpoint, manifest, wanted, stored_parts(model, lora_of(manifest)), layout
+        )
     except Damaged as error:
         raise _damaged(checkpoint, error) from error
-    return reader(items["weights"]), jax.device_get(items.get("scales", {}))
+    weights = items["weights"]
+    read = with_adapters(base.reader(layout), weights) if base else reader(weights)
+    return read, jax.device_get(items.get("scales", {}))
 
 
 def _damaged(checkpoint: Path, cause: Damaged) -> UsageError:

@@ -21,16 +21,17 @@ def embed(table: Table, tokens: Tokens, dtype: Any) -> Float[Array, "batch seq w
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _embed(dtype: Any, table: Table, tokens: Tokens) -> Array:
-    return _look_up(constrain(table.astype(dtype), ("vocab", "hidden")), tokens)
+    return look_up(constrain(table.astype(dtype), ("vocab", "hidden")), tokens)
 
 
-def _look_up(table: Table, tokens: Tokens) -> Array:
+def look_up(table: Table, tokens: Tokens) -> Array:
+    """The tokens' rows, in the table's own type."""
     return constrain(constrain(table, ("vocab", None))[tokens], _ROWS)
 
 
 def _backward(_: Any, kept: tuple[Table, Tokens], g: Array) -> tuple[Table, None]:
     table, tokens = kept
-    pullback = jax.vjp(lambda table: _look_up(table, tokens), table)[1]
+    pullback = jax.vjp(lambda table: look_up(table, tokens), table)[1]
     return pullback(constrain(g, _ROWS).astype(jnp.float32))[0], None
 
 

@@ -59,6 +59,7 @@ class Head:
     recipe: Recipe
     backend: Backend
     z_loss: float = 0.0
+    frozen: bool = False  # whether the kernel has no gradient
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """All logits of a few tokens, in float32. `kernel` has been rounded already."""
@@ -78,18 +79,20 @@ class Head:
 
     def total(self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Loss:
         """The sum of the tokens' losses times their `weights`."""
-        return _total(self, x, kernel.astype(jnp.float32), targets, weights)
+        return _total(
+            self, x, kernel if self.frozen else kernel.astype("float32"), targets, weights
+        )
 
     def _total_and_gradients(
         self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken
-    ) -> tuple[Loss, tuple[Stream, HeadWeight]]:
+    ) -> tuple[Loss, tuple[Stream, HeadWeight | None]]:
         """`total` and its gradients. A chunk's are taken while its logits are at hand."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
         copies = _copies(
             self._operand(constrain(kernel, _STORED), dtype, Role.WEIGHT, kernel), len(x)
         )
 
-        def visit(dcopies: Array | None, chunk: Any) -> tuple[Array, Any]:
+        def visit(dcopies: Array | None, chunk: Any) -> tuple[Any, Any]:
             values, targets, shares = chunk
             own = inputs._replace(values=values)
             logits = self._logits(own, copies)
@@ -102,14 +105,17 @@ class Head:
                 pullback(dict.fromkeys(terms, shares))[0], dtype, Role.GRADIENT, bound
             )
             g = g.map(lambda values: constrain(values, _BY_VOCAB))
-            part = self._dot(
-                WEIGHT_GRAD, (own, range(1, 2)), (g, range(1, 2)), "float32", _BY_VOCAB
-            )
-            dcopies = part if dcopies is None else constrain(dcopies + part, _BY_VOCAB)
+            if not self.frozen:
+                sides = (own, range(1, 2)), (g, range(1, 2))
+                part = self._dot(WEIGHT_GRAD, *sides, "float32", _BY_VOCAB)
+                dcopies = part if dcopies is None else constrain(dcopies + part, _BY_VOCAB)
             dx = self._dot(INPUT_GRAD, (g, range(2, 3)), (copies, range(2, 3)), dtype, _WHOLE_ROWS)
             return dcopies, ({name: term * shares for name, term in terms.items()}, dx)
 
         chunks = _cut(kernel, inputs.values, targets, weights)
+        if self.frozen:
+            found = jax.lax.scan(visit, None, chunks)[1]
+            return _summed(found[0]), (_join(found[1], x.shape), None)
         dcopies, found = self._sum_over(visit, chunks, copies.values.shape)
         summed = dcopies.astype(self.recipe.reduction_dtype)
         dkernel = constrain(summed.sum(0, summed.dtype), _STORED).astype(jnp.float32)
@@ -165,9 +171,10 @@ def _summed(terms: dict[str, Array]) -> Loss:
     return functools.reduce(jnp.add, metrics.values()), metrics
 
 
-def _backward(_: Head, gradients: tuple[Stream, HeadWeight], cotangents: Loss) -> Any:
+def _backward(_: Head, gradients: tuple[Stream, HeadWeight | None], cotangents: Loss) -> Any:
     (dx, dkernel), g = gradients, cotangents[0]  # The metrics are only logged.
-    return (dx.astype(g.dtype) * g).astype(dx.dtype), dkernel * g, None, None
+    dkernel = None if dkernel is None else dkernel * g
+    return (dx.astype(g.dtype) * g).astype(dx.dtype), dkernel, None, None
 
 
 _total.defvjp(Head._total_and_gradients, _backward)

@@ -18,6 +18,7 @@ SCALES = ("_scale", "_scale_inv")  # after a weight's name. Despite its name, th
 OF_INPUTS = ("input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale")  # not used
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_BY_TOKEN = {"strategy": "token", "dynamic": True}
 SERVED = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
@@ -26,7 +27,7 @@ SERVED = {
         "group_0": {
             "targets": ["Linear"],
             "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+            "input_activations": _FP8 | _BY_TOKEN,
         }
     },
     "ignore": ["lm_head"],
@@ -48,6 +49,17 @@ def block_sizes(config: Any) -> set[Block]:
     else:
         raise _unread(f"quant_method={method}")
     return {convert(tuple[Count, ...], x, "a block's size") for x in blocks if x}
+
+
+def rounds_inputs(config: Any) -> bool:
+    """Whether a config that `block_sizes` accepts has each projection's input in FP8, by token."""
+    if not config or config.get("quant_method") != "compressed-tensors":
+        return False
+    wanted = _FP8 | _BY_TOKEN
+    inputs = [x.get("input_activations") for x in (config.get("config_groups") or {}).values()]
+    spared = convert(tuple[str, ...], config.get("ignore"), "quantization_config.ignore")
+    everywhere = bool(inputs) and all("lm_head" in name or "embed" in name for name in spared)
+    return everywhere and all(isinstance(x, dict) and wanted.items() <= x.items() for x in inputs)
 
 
 def dequantize(values: np.ndarray, scales: np.ndarray, block: Block) -> np.ndarray:

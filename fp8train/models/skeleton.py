@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from fp8train.models.stored import Arrays, Parameter
+from fp8train.models.stored import Arrays, Parameter, Part
 from fp8train.precision.backend import Backend
+from fp8train.precision.frozen import Frozen
 from fp8train.precision.linear import Probe, Scales
 from fp8train.precision.scales import dotted, linears
 
@@ -27,13 +28,19 @@ class Skeleton:
         self._models: dict[Backend, Any] = {}
         self.model = self._abstract(probing=backend.probing)
         self.linears = linears(self.model)
-        self.weight_shapes = named(self.model, nnx.Param)
-        self.parameters: dict[str, Parameter] = {}
-        for path, param in nnx.to_flat_state(nnx.state(self.model, nnx.Param)):
-            name, declared = dotted(path), param.get_metadata()
-            axes, stored = declared.get("axes") or (), declared.get("stored")
-            self.parameters[name] = Parameter.of(name, param.shape, axes, stored)
-        self.parts = {part.name: part for x in self.parameters.values() for part in x.parts}
+        # Those that train; and the base, whose `frozen_shapes` also cover its scales.
+        self.weight_shapes, self.parameters = (
+            named(self.model, nnx.Param),
+            self._described(nnx.Param),
+        )
+        self.frozen_shapes = named(self.model, Frozen)
+        self.frozen = {n: x for n, x in self._described(Frozen).items() if ".rounding." not in n}
+        every = self.parameters | self.frozen
+        self.parts = {part.name: part for x in every.values() for part in x.parts}
+
+    @property
+    def trained_parts(self) -> list[Part]:
+        return [part for parameter in self.parameters.values() for part in parameter.parts]
 
     def split(self, weights: Arrays) -> Arrays:
         """The weights as they are stored."""
@@ -66,7 +73,10 @@ class Skeleton:
         probing: bool = False,
         diagnosing: bool = False,
     ) -> Any:
-        """The model around these arrays. `ready` has the kernels that are quantized already."""
+        """The model around these arrays. `weights` holds the frozen ones too.
+
+        `ready` has the kernels that are quantized already.
+        """
 
         def fill(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
             if isinstance(variable, Probe):
@@ -79,6 +89,14 @@ class Skeleton:
         for site, layer in linears(model).items() if ready else ():
             layer.ready = nnx.data(ready[site])  # type: ignore[index]
         return model
+
+    def _described(self, kind: type[nnx.Variable]) -> dict[str, Parameter]:
+        found = {}
+        for path, variable in nnx.to_flat_state(nnx.state(self.model, kind)):
+            name, declared = dotted(path), variable.get_metadata()
+            axes, stored = declared.get("axes") or (), declared.get("stored")
+            found[name] = Parameter.of(name, variable.shape, axes, stored)
+        return found
 
     def _abstract(self, **how: Any) -> Any:
         """The model for one kind of pass, with shapes in place of its arrays."""

@@ -24,6 +24,7 @@ class Stored(NamedTuple):
     parts: tuple[tuple[str, int], ...] = ()  # each one's name beside its `Linear`, and its size
     axis: int | None = None  # along which they lie, from the end. It joins the axis before it.
     inputs: int = 0  # of a projection: how many of a part's axes meet the input
+    depth: int = 1  # how far below its `Linear` the parameter lies
 
 
 class Part(NamedTuple):
@@ -62,7 +63,7 @@ class Parameter:
     ) -> "Parameter":
         """Describe the array at the path `name`, from what it has declared."""
         stacked, stored = int(name.startswith(STACK)), stored or Stored()
-        axis, owner = stored.axis, name.rsplit(".", 2)[0]
+        axis, owner = stored.axis, name.rsplit(".", 1 + stored.depth)[0]
 
         def part(own: str, size: int) -> Part:
             sizes, kept = list(shape[stacked:]), list(axes)
@@ -79,6 +80,12 @@ class Parameter:
         """The description of an array that is shaped like this one, such as an Adam moment."""
         parts = tuple(part._replace(name=before + part.name + after) for part in self.parts)
         return replace(self, parts=parts)
+
+    @property
+    def of_one_layer(self) -> "Parameter":
+        """The description of one layer of a stacked array."""
+        parts = tuple(part._replace(layers=()) for part in self.parts)
+        return replace(self, shape=self.shape[1:], parts=parts, axis=self.axis - 1)
 
     def split(self, x: jax.Array) -> Arrays:
         """The parts of `x`, by name."""

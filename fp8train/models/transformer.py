@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from fp8train.config.lora import LoraConfig
 from fp8train.config.model import ModelConfig
 from fp8train.config.rope import Rope
 from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
-from fp8train.models.embedding import embed
+from fp8train.models.embedding import embed, look_up
 from fp8train.models.layers import RMSNorm, geglu, rotate, rotations
+from fp8train.models.lora import adapt, freeze, stacks_of
 from fp8train.models.loss import Head, Loss
 from fp8train.models.packed import PLAIN, Places, scored_share, unpack
 from fp8train.models.skeleton import Skeleton
@@ -23,11 +25,12 @@ from fp8train.models.stored import Part, Stored
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.precision.backend import Backend
 from fp8train.precision.fused import gated_matmuls, rotated_matmul
-from fp8train.precision.linear import Linear
+from fp8train.precision.linear import PROJECTED, Linear
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
+from fp8train.precision.scales import linears
 from fp8train.precision.stacks import assign, runs
 
 Stream = Float[Array, "batch seq width"]
@@ -36,6 +39,10 @@ STREAM: Axes = ("batch", "sequence", "embed")
 _REMAT_POLICIES = {
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
+}
+# A projection and its adapters are three dots, and only their sum is worth saving.
+_FROZEN_POLICIES = _REMAT_POLICIES | {
+    "dots": jax.checkpoint_policies.save_only_these_names(PROJECTED)
 }
 
 
@@ -147,7 +154,12 @@ class Block(nnx.Module):
     """One layer: attention and an MLP, each behind a norm and around a residual connection."""
 
     def __init__(
-        self, config: ModelConfig, recipe: Recipe, backend: Backend, rngs: nnx.Rngs
+        self,
+        config: ModelConfig,
+        recipe: Recipe,
+        backend: Backend,
+        rngs: nnx.Rngs,
+        lora: LoraConfig | None = None,
     ) -> None:
         linear = functools.partial(Linear, recipe=recipe, backend=backend, rngs=rngs)
         self.backend = backend
@@ -158,6 +170,8 @@ class Block(nnx.Module):
         self.attention_post_norm, self.mlp_post_norm = (
             nnx.data(RMSNorm(config.width, config) if config.post_norms else None) for _ in range(2)
         )
+        if lora:
+            adapt(self, lora, recipe, config.layers, rngs)
 
     def __call__(self, x: Stream, places: Places, window: int | None, rope: Rope) -> Stream:
         """Run the layer on `x`, whose padding is zeros. A token sees `window` earlier ones."""
@@ -194,7 +208,14 @@ class Block(nnx.Module):
 class Ends(nnx.Module):
     """What lies around the layers: the embedding, the final norm and the output head."""
 
-    def __init__(self, config: ModelConfig, recipe: Recipe, backend: Backend, key: Array) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        recipe: Recipe,
+        backend: Backend,
+        key: Array,
+        lora: LoraConfig | None = None,
+    ) -> None:
         assert config.vocab_size
         self.config, self.recipe, self.backend = config, recipe, backend
         embedding_key, head_key, _ = jax.random.split(key, 3)
@@ -206,6 +227,9 @@ class Ends(nnx.Module):
         kernel = normal(head_key, (config.width, config.vocab_size))
         head = nnx.Param(kernel, axes=("hidden", "vocab"), stored=Stored(inputs=1))
         self.head = nnx.data(None if config.tie_embeddings else head)
+        self.frozen = lora is not None
+        if lora:
+            freeze(self, lora, recipe)
 
     @jax.named_scope("embedding")
     def embed(
@@ -213,7 +237,10 @@ class Ends(nnx.Module):
     ) -> Stream:
         """The first layer's input. A `frozen` table is rounded already, and gets no gradient."""
         table, dtype = self.embedding[...], self.recipe.dtype
-        x = table[tokens].astype(dtype) if frozen else embed(table, tokens, dtype)
+        if frozen:
+            x = table[tokens].astype(dtype)
+        else:
+            x = look_up(table, tokens).astype(dtype) if self.frozen else embed(table, tokens, dtype)
         if self.config.scale_embedding:  # The factor is rounded too, as in `transformers`.
             x *= jnp.asarray(self.config.width**0.5, dtype)
         return places.blank(constrain(x, STREAM))
@@ -225,13 +252,14 @@ class Ends(nnx.Module):
 
     def _head(self) -> tuple[Head, Float[Array, "width vocab"]]:
         kernel = self.embedding[...].T if self.head is None else self.head[...]
-        return Head(self.recipe, self.backend, self.config.z_loss), kernel
+        return Head(self.recipe, self.backend, self.config.z_loss, self.frozen), kernel
 
 
 class Transformer(Ends):
     """Predicts each next token. The blocks follow `recipe`; all else stays wide.
 
-    If `packed`, its rows hold several documents and padding, marked as `data.flags` says.
+    If `packed`, its rows hold several documents and padding, marked as `data.flags` says. With
+    `lora` all its weights are frozen, and it has the adapters that `lora` names, if any.
     """
 
     def __init__(
@@ -241,12 +269,13 @@ class Transformer(Ends):
         backend: Backend,
         key: Array,
         packed: bool = False,
+        lora: LoraConfig | None = None,
     ) -> None:
-        super().__init__(config, recipe, backend, key)
+        super().__init__(config, recipe, backend, key, lora)
         self.packed = packed
         # One Block whose arrays are stacked along a leading layer axis.
-        self.layers = nnx.vmap(lambda key: Block(config, recipe, backend, nnx.Rngs(key)))(
-            jax.random.split(jax.random.split(key, 3)[2], config.layers)
+        self.layers = nnx.vmap(lambda key: Block(config, recipe, backend, nnx.Rngs(key), lora))(
+            layer_keys(key, config.layers)
         )
         assign(self.layers, recipe, config.layers)
 
@@ -258,7 +287,7 @@ class Transformer(Ends):
         windows = [n if n < length - 1 else None for n in self.config.reaches(length)]
         kinds = list(zip(windows, self.config.ropes, strict=True))
         for span, stack in runs(self.layers, kinds):
-            x = self._scan(stack, x, places, kinds[span.start], unroll)
+            x = self._scan(stack, span, x, places, kinds[span.start], unroll)
         return x
 
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
@@ -289,28 +318,42 @@ class Transformer(Ends):
         return self.final_norm(self(ids[:, :-1], places, unroll=unroll)), ids[:, 1:], scored
 
     def _scan(
-        self, stack: Block, x: Stream, places: Places, kind: tuple[int | None, Rope], unroll: bool
+        self,
+        stack: Block,
+        span: range,
+        x: Stream,
+        places: Places,
+        kind: tuple[int | None, Rope],
+        unroll: bool,
     ) -> Stream:
         graph, stacked = nnx.split(stack)
+        frozen = stacks_of(self.layers)
 
-        def layer(x: Stream, state: nnx.State) -> tuple[Stream, None]:
+        def layer(x: Stream, own: tuple[nnx.State, Array | None]) -> tuple[Stream, None]:
             x = constrain(x, STREAM)  # Left free, it may be saved whole for the backward pass.
-            return constrain(nnx.merge(graph, state)(x, places, *kind), STREAM), None
+            block = nnx.merge(graph, own[0])
+            for site, linear in linears(block).items() if frozen else ():
+                linear.in_stack = nnx.data((frozen[site], own[1]))
+            return constrain(block(x, places, *kind), STREAM), None
 
         if self.config.remat != "none":
             # With no loop between the passes, XLA would merge the repeated work and undo the remat.
-            alone = unroll or len(jax.tree.leaves(stacked)[0]) == 1
-            layer = jax.checkpoint(
-                layer, policy=_REMAT_POLICIES[self.config.remat], prevent_cse=alone
-            )
-        return jax.lax.scan(layer, x, stacked, unroll=unroll)[0]
+            policy = (_FROZEN_POLICIES if frozen else _REMAT_POLICIES)[self.config.remat]
+            layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or len(span) == 1)
+        numbers = jnp.arange(span.start, span.stop) if frozen else None
+        return jax.lax.scan(layer, x, (stacked, numbers), unroll=unroll)[0]
+
+
+def layer_keys(key: Array, layers: int) -> Array:
+    """The key of each layer's first weights, in a model that is made from `key`."""
+    return jax.random.split(jax.random.split(key, 3)[2], layers)
 
 
 @functools.cache
-def stored_parts(config: ModelConfig) -> dict[str, Part]:
-    """The arrays as which a resolved model is stored. No recipe or backend changes them."""
+def stored_parts(config: ModelConfig, lora: LoraConfig | None = None) -> dict[str, Part]:
+    """The arrays as which a resolved model and any adapters are stored, under every recipe."""
 
     def create(backend: Backend) -> Transformer:
-        return Transformer(config, Wide(), backend, jax.random.key(0))
+        return Transformer(config, Wide(), backend, jax.random.key(0), lora=lora)
 
     return Skeleton(create, Backend(Lowering.CPU)).parts

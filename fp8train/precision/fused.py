@@ -26,7 +26,7 @@ PrologueInput = tuple[jax.Array, Any]
 class Held(NamedTuple):
     """What a `Linear` passes to its matmul: weight, scale state, probe and any prepared weight."""
 
-    weight: jax.Array
+    weight: Any  # an array, or a `FrozenKernel`
     state: ScaleState
     probe: jax.Array | None
     ready: Prepared | None
@@ -38,10 +38,9 @@ def _forward(
     cast = functools.partial(prologue.cast, *source)
     x = spec.by_kernel(cast, prologue.shape(source[0]), Role.INPUT, held.state)
     if x is None:
-        produced = prologue.forward(*source, spec.axes.input or (), spec.backend.kernels)
-        x = spec.operand(produced, Role.INPUT, held.state)
-    weight = held.ready or spec.operand(held.weight, Role.WEIGHT, held.state)
-    y, saved = forward(spec, x, weight, held.state)
+        wide = prologue.forward(*source, spec.axes.input or (), spec.backend.kernels)
+        x = spec.operand(wide, Role.INPUT, held.state)
+    y, saved = forward(spec, x, held.weight, held.state, held.ready)
     return (y, source[0]), (source, saved)
 
 
@@ -125,6 +124,17 @@ def _gated_backward(first: Matmul, second: Matmul, norm: Norm, kept: Any, g: Any
         return *_to_source(first, norm, source, found, g[1]), Held(*down)
 
 
+def _produce(spec: Matmul, prologue: Prologue, source: PrologueInput) -> tuple[Any, Any]:
+    return (
+        prologue.forward(*source, spec.axes.input or (), spec.backend.kernels),
+        source[0],
+    ), source
+
+
+def _produce_backward(spec: Matmul, prologue: Prologue, source: PrologueInput, g: Any) -> Any:
+    return (prologue.backward(*source, g[0], g[1], spec.axes.input or (), spec.backend.kernels),)
+
+
 def _differentiable(forward: Callable[..., Any], backward: Callable[..., Any], static: int) -> Any:
     """Build a `custom_vjp` from the two passes. The first `static` arguments are not arrays."""
 
@@ -138,6 +148,9 @@ def _differentiable(forward: Callable[..., Any], backward: Callable[..., Any], s
 
 fused_matmul = _differentiable(_forward, _backward, static=2)
 """Returns `prologue(*source) @ weight`, and the input. It takes the arguments of `_forward`."""
+
+produced = _differentiable(_produce, _produce_backward, static=2)
+"""Returns `prologue(*source)` and the input, for a matmul whose adapters read the former too."""
 
 rotated_matmul = _differentiable(_rotated_forward, _rotated_backward, static=2)
 """Applies a norm, the QKV projection and RoPE. Returns queries, keys, values and the input."""

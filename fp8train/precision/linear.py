@@ -9,16 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from fp8train.numerics import observation
 from fp8train.parallel.explicit import explicit_sharding
 from fp8train.precision.backend import Backend
-from fp8train.precision.fused import Held, fused_matmul
+from fp8train.precision.frozen import Frozen, FrozenKernel, Rounding
+from fp8train.precision.fused import Held, fused_matmul, produced
 from fp8train.precision.matmul import Matmul, MatmulAxes, Prepared
+from fp8train.precision.operand import Operand
 from fp8train.precision.prologue import Prologue
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.delayed import DelayedScaling
+
+PROJECTED = "projected"
+"""Names the result of a frozen layer and its adapters, for a remat policy that saves it."""
 
 
 class Scales(nnx.Variable):
@@ -94,12 +100,16 @@ class Linear(nnx.Module):
         matrix = (math.prod(self.in_shape), math.prod(out_shape))
         kernel = kernel_init(rngs.params(), matrix, param_dtype)
         kernel = _reshaped(kernel, self.in_shape + out_shape)
-        self.kernel = nnx.Param(kernel, axes=axes.weight, **kernel_metadata or {})
+        self.kernel: nnx.Variable = nnx.Param(kernel, axes=axes.weight, **kernel_metadata or {})
         bias = bias_init(rngs.params(), out_shape, param_dtype) if use_bias else None
         self.bias = nnx.data(nnx.Param(bias, **bias_metadata or {}) if use_bias else None)
         self.scales: nnx.Dict = nnx.Dict()
         self.probe: Probe | None = nnx.data(None)
         self._equip(self.recipe)
+        # Only a layer whose kernel is `Frozen` has these.
+        self.rounding: Rounding | None = nnx.data(None)
+        self.adapters: Callable[[jax.Array], jax.Array] | None = nnx.data(None)
+        self.in_stack: tuple[jax.Array, Any] | None = nnx.data(None)  # see `FrozenKernel`
 
     def __call__(
         self,
@@ -142,13 +152,20 @@ class Linear(nnx.Module):
         A residual connection that takes the returned `x` saves a pass backward.
         """
         matmul, held = self.matmul(), self.held(mask)
-        if prologue and self.backend.kernels.fused:
+        fused = self.backend.kernels.fused
+        if prologue and fused and self.adapters is None:
             y, x = fused_matmul(matmul, prologue, (x, gain), held)
         else:
-            produced = prologue.reference(x, gain) if prologue else x
-            if produced.shape[-len(self.in_shape) :] != self.in_shape:
-                raise ValueError(f"the input's shape {produced.shape} must end in {self.in_shape}.")
-            y = matmul(produced, *held)
+            if prologue and fused:
+                inputs, x = produced(matmul, prologue, (x, gain))
+            else:
+                inputs = prologue.reference(x, gain) if prologue else x
+            if inputs.shape[-len(self.in_shape) :] != self.in_shape:
+                raise ValueError(f"the input's shape {inputs.shape} must end in {self.in_shape}.")
+            y = matmul(inputs, *held)
+            if self.adapters is not None:
+                y = y + self.adapters(inputs).astype(y.dtype)
+        y = checkpoint_name(y, PROJECTED) if self.frozen else y
         if self.bias is not None:
             y = blank(y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype), mask)
         return y.astype(self.dtype), x
@@ -156,7 +173,17 @@ class Linear(nnx.Module):
     @property
     def fusible(self) -> bool:
         """Whether a kernel may take the matmul's result, or make its gradient, as they are."""
-        return self.backend.kernels.fused and self.bias is None and self.recipe.dtype == self.dtype
+        plain = self.bias is None and not self.frozen and self.recipe.dtype == self.dtype
+        return self.backend.kernels.fused and plain
+
+    @property
+    def frozen(self) -> bool:
+        return isinstance(self.kernel, Frozen)
+
+    def frozen_kernel(self) -> FrozenKernel:
+        values, layer = self.in_stack or (self.kernel[...], None)
+        kernel = FrozenKernel(Operand(values), layer=layer)
+        return kernel if self.rounding is None else self.rounding.of(kernel)
 
     def held(self, mask: jax.Array | None) -> Held:
         """The layer's arrays, with a probe that leaves the padding out of the counts."""
@@ -164,7 +191,8 @@ class Linear(nnx.Module):
         if probe is not None and mask is not None:
             shares = jnp.where(jnp.arange(len(Role)) == Role.WEIGHT, 1, mask.mean(dtype="float32"))
             probe *= observation.discount(shares)
-        return Held(self.kernel[...], self.scale_state(), probe, self.ready)
+        weight = self.frozen_kernel() if self.frozen else self.kernel[...]
+        return Held(weight, self.scale_state(), probe, self.ready)
 
     def assign(self, recipes: Sequence[Recipe]) -> None:
         """Give each layer of the stack its recipe. The state that it has so far stays."""
@@ -197,6 +225,8 @@ class Linear(nnx.Module):
 
     def prepare_weight(self) -> Prepared:
         """The kernel as an operand. Set as `ready`, it serves many calls with one quantization."""
+        if self.frozen:
+            return self.matmul().weight_operand(self.frozen_kernel(), self.scale_state())
 
         def prepare(kernel: jax.Array, state: dict[str, jax.Array]) -> Prepared:
             return self.matmul().operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
@@ -227,8 +257,8 @@ class Linear(nnx.Module):
 
     def matmul(self, recipe: Recipe | None = None) -> Matmul:
         """How this layer multiplies under `recipe`, by default its own."""
-        contracted = len(self.in_shape)
-        return Matmul(recipe or self.recipe, self.backend, contracted, self.axes, self.wide_weight)
+        own = (self.backend, len(self.in_shape), self.axes, self.wide_weight)
+        return Matmul(recipe or self.recipe, *own, frozen=self.frozen)
 
 
 def blank(x: jax.Array, mask: jax.Array | None) -> jax.Array:

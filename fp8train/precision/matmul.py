@@ -55,11 +55,12 @@ class Matmul:
     axes: MatmulAxes = MatmulAxes()
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
     training: bool = True  # whether a backward pass will follow
+    frozen: bool = False  # whether its weight is a `FrozenKernel`, and so has no gradient
 
     def __call__(
         self,
         x: jax.Array,
-        weight: jax.Array,
+        weight: Any,
         state: ScaleState | None = None,
         probe: jax.Array | None = None,
         ready: Prepared | None = None,
@@ -69,10 +70,16 @@ class Matmul:
         `ready` is `weight` as an operand, if that has been made already.
         """
         x, weight, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
-        return _matmul(self, x, weight.astype(jnp.float32), state or {}, probe, ready)
+        weight = weight if self.frozen else weight.astype(jnp.float32)
+        return _matmul(self, x, weight, state or {}, probe, ready)
 
     def forward_only(self) -> "Matmul":
         return replace(self, training=False)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """The dots of a training step."""
+        return PASSES[:2] if self.frozen else PASSES
 
     @property
     def narrow(self) -> bool:
@@ -142,6 +149,22 @@ class Matmul:
             operand = operand.map(lambda values: values.astype(recipe.dtype))
         return operand.map(lambda values: constrain(values, axes)), seen
 
+    def weight_operand(self, weight: Any, state: ScaleState) -> Prepared:
+        """The weight as an operand. A frozen one is that already, if this recipe has rounded it."""
+        if not self.frozen:
+            return self.operand(weight, Role.WEIGHT, state)
+        held = weight.read(self.axes.weight)
+        if weight.rounded_by != self.recipe:
+            wide = held.restored() if weight.rounded_by else held.values
+            return self.operand(wide, Role.WEIGHT, state)
+        holder = self.backend.lowering.value or held.values.dtype
+        operand = held.map(lambda values: constrain(values.astype(holder), self.axes.weight))
+        if self.backend.diagnosing:  # A diagnosis needs the wide values, which are gone.
+            return operand, _unlogged(
+                self._diagnose(held.restored(), Role.WEIGHT, held, weight.seen)
+            )
+        return operand, weight.seen
+
     def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
         """The dot of the pass `name`, whose result is shaped like the tensor of `role`."""
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
@@ -166,6 +189,8 @@ class Matmul:
         axes = self.axes.of(role)
         if axes is None or (role is Role.INPUT and not self.training):
             return False
+        if self.frozen and role is not Role.WEIGHT:  # Only a weight's gradient reads them so.
+            return False
         return mesh_axes_of(shape, axes) == mesh_axes_of(shape, _whole(axes))
 
     def _diagnose(self, x: jax.Array, role: Role, operand: Operand, seen: Summary) -> jax.Array:
@@ -188,52 +213,63 @@ def _unlogged(seen: Any) -> Any:
 
 
 class _Residuals(NamedTuple):
-    x: Operand
-    weight: Operand
+    x: Operand | None  # A frozen weight's matmul keeps none.
+    weight: Any  # an operand, or the `FrozenKernel`
     state: ScaleState
     seen: list[Any]
 
 
 def forward(
-    spec: Matmul, x: Prepared, weight: Prepared, state: ScaleState
+    spec: Matmul, x: Prepared, weight: Any, state: ScaleState, ready: Prepared | None
 ) -> tuple[jax.Array, _Residuals]:
     axes, n = spec.axes, spec.contracted
-    (xq, x_seen), (wq, w_seen) = x, weight
+    (xq, x_seen), (wq, w_seen) = x, ready or spec.weight_operand(weight, state)
     left = over_columns(_gather(xq.over_columns(), Role.INPUT, axes), xq.values.ndim - n)
     right = over_rows(_gather(wq.over_rows(), Role.WEIGHT, axes), n)
     y = spec.dot(FORWARD, left, right, Role.GRADIENT)
+    if spec.frozen:
+        return y, _Residuals(None, weight, state, [x_seen, w_seen])
     # Each operand is saved only the way that the backward pass reads it, and in its shards: saving
     # a gathered weight would undo FSDP.
     return y, _Residuals(xq.over_rows(), wq.over_columns(), state, [x_seen, w_seen])
 
 
-_Gradients = tuple[jax.Array, jax.Array, None, jax.Array | None, None]
+_Gradients = tuple[jax.Array, jax.Array | None, None, jax.Array | None, None]
 """The gradients of the input, the weight, the state, the probe and the ready weight."""
 
 
 def backward(spec: Matmul, residuals: _Residuals, g: jax.Array) -> _Gradients:
-    rows = residuals.x.values.ndim - spec.contracted
+    rows = _rows(spec, residuals)
     return backward_from(spec, residuals, spec.operand(g, Role.GRADIENT, residuals.state, rows))
 
 
 def backward_from(spec: Matmul, residuals: _Residuals, g: Prepared) -> _Gradients:
     """The backward pass, given the result's gradient as an operand."""
-    (xq, wq, _, seen), (gq, g_seen) = residuals, g
-    rows = xq.values.ndim - spec.contracted
-    xq, wq, gq = (_gather(q, role, spec.axes) for q, role in zip((xq, wq, gq), Role, strict=True))
+    (xq, weight, state, seen), (gq, g_seen) = residuals, g
+    rows, dw = _rows(spec, residuals), None
+    wq = spec.weight_operand(weight, state)[0].over_columns() if spec.frozen else weight
+    xq = xq and _gather(xq, Role.INPUT, spec.axes)
+    wq, gq = _gather(wq, Role.WEIGHT, spec.axes), _gather(gq, Role.GRADIENT, spec.axes)
     dx = spec.dot(INPUT_GRAD, over_columns(gq, rows), over_columns(wq, spec.contracted), Role.INPUT)
-    dw = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
+    if xq:
+        dw = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
+        dw = dw.astype(jnp.float32)
     # All three observations leave here, because remat may run the forward pass twice.
     join: Any = jnp.stack if spec.backend.diagnosing else observe
     observations = None if g_seen is None else join([*seen, g_seen])
-    return dx, dw.astype(jnp.float32), None, observations, None
+    return dx, dw, None, observations, None
+
+
+def _rows(spec: Matmul, residuals: _Residuals) -> int:
+    """How many of the input's axes make up its rows."""
+    rank = residuals.x.values.ndim if residuals.x else len(spec.axes.input or ())
+    return rank - spec.contracted
 
 
 def _from_arrays(
-    spec: Matmul, x: jax.Array, weight: jax.Array, state: ScaleState, probe: Any, ready: Any
+    spec: Matmul, x: jax.Array, weight: Any, state: ScaleState, probe: Any, ready: Any
 ) -> tuple[jax.Array, _Residuals]:
-    prepared = spec.operand(x, Role.INPUT, state)
-    return forward(spec, prepared, ready or spec.operand(weight, Role.WEIGHT, state), state)
+    return forward(spec, spec.operand(x, Role.INPUT, state), weight, state, ready)
 
 
 _matmul = jax.custom_vjp(

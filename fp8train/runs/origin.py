@@ -15,8 +15,10 @@ from fp8train.data.dataset import Dataset
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles
 from fp8train.models.huggingface import Safetensors
-from fp8train.models.stored import stack
+from fp8train.models.lora import merged
+from fp8train.models.stored import Read, stack
 from fp8train.models.transformer import stored_parts
+from fp8train.runs.base import Base, lora_of, with_adapters
 from fp8train.runs.branch import branched, refuse_writing_in_parent
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import Items
@@ -30,6 +32,7 @@ from fp8train.runs.checkpoint.manifest import (
 )
 from fp8train.runs.checkpoint.restore import load, load_weights
 from fp8train.runs.checkpoint.store import list_checkpoints, locate, split_step
+from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.state import StateSpec, TrainState
 
 
@@ -80,7 +83,12 @@ class Beginning:
         with self._blaming_the_parent():
             self.manifest = theirs = read_manifest(self.checkpoint)
             ours = manifest_of(config, data)
-            if differences := changes(_meaning(theirs), _meaning(ours)):
+            differences = changes(_meaning(theirs), _meaning(ours))
+            if config.branch_from or (theirs.base and config.lora.rank):  # The adapters go on.
+                differences += changes(
+                    *({"lora": x.identity.get("lora", {})} for x in (theirs, ours))
+                )
+            if differences:
                 raise UsageError(
                     f"{self._parent} holds another model. Pass its settings, on the left:\n  "
                     + "\n  ".join(differences)
@@ -88,15 +96,36 @@ class Beginning:
             if config.branch_from:
                 self.progress = branched(read_progress(self.checkpoint), theirs, ours)
 
+    def base(self) -> Base | None:
+        """What a LoRA run freezes. A parent that has adapters hands its own base on."""
+        if not self._config.lora.rank:
+            return None
+        if self.manifest and self.manifest.base:
+            return Base.again(self._config, self.manifest.base)
+        return Base.new(self._config, self.checkpoint)
+
     def state(self, spec: StateSpec) -> TrainState | None:
-        """Load the first state. None if it comes from the seed."""
+        """Load the first state, but for any base. None if it comes from the seed."""
+        adapted, inherited = bool(self._config.lora.rank), self.manifest and self.manifest.base
         with self._blaming_the_parent():
             if self.checkpoint and self._config.branch_from:
                 return load(self.checkpoint, spec)[0]
-            if self.checkpoint:
+            if self.checkpoint and adapted == bool(inherited):
                 return load_weights(self.checkpoint, spec)
-        files = _pretrained(self._config)
+            if inherited:
+                return _imported(self._merged(spec), spec)
+        files = None if adapted else _pretrained(self._config)
         return _imported(files, spec) if files else None
+
+    def _merged(self, spec: StateSpec) -> Read:
+        """The parent's base, with its adapters added in."""
+        manifest, layout = self.manifest, spec.layout
+        lora = manifest and lora_of(manifest)
+        assert self.checkpoint and manifest and manifest.base and lora
+        wanted = {"weights": manifest.arrays["weights"]}
+        adapters = read_arrays(self.checkpoint, manifest, wanted, {}, layout)["weights"]
+        base = Base.again(self._config, manifest.base).reader(layout, in_order=True)
+        return merged(with_adapters(base, adapters), lora)
 
     @contextlib.contextmanager
     def _blaming_the_parent(self) -> Iterator[None]:
@@ -127,12 +156,12 @@ def fingerprint(config: Config, manifest: Manifest | None = None) -> str:
     return digest.hexdigest()[:16]
 
 
-def manifest_of(config: Config, data: Dataset) -> Manifest:
+def manifest_of(config: Config, data: Dataset, base: Base | None = None) -> Manifest:
     """The manifest of this run's checkpoints, but for their arrays."""
-    identity = {"model": config.model.identity()} | data.identity()
-    return Manifest(
-        identity, dict(config.precision), {}, optimizer=optimizer_tag(config.optimizer.name)
-    )
+    identity = {"model": config.model.identity()} | config.lora.identity() | data.identity()
+    record = base.record | {"held": config.lora.base} if base else None
+    tag = optimizer_tag(config.optimizer.name)
+    return Manifest(identity, dict(config.precision), {}, optimizer=tag, base=record)
 
 
 def _meaning(manifest: Manifest) -> dict[str, Any]:
@@ -156,7 +185,7 @@ def _pretrained(config: Config) -> Safetensors | None:
     return None
 
 
-def _imported(files: Safetensors, spec: StateSpec) -> TrainState:
+def _imported(files: Read, spec: StateSpec) -> TrainState:
     def read(shapes: Items) -> Items:
         parts = (spec.skeleton.parts[name] for name in shapes["weights"])
         return {"weights": stack(files, parts, spec.layout)}

@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 
 from fp8train.config.changes import changes
 from fp8train.config.memory import host_memory_bytes
+from fp8train.config.model import ModelConfig
 from fp8train.config.schema import CheckpointConfig, Config
 from fp8train.errors import Failure, UsageError
 from fp8train.optim.optimizer import state_copies
@@ -75,7 +76,10 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     """Refuse a run for which even the least that it must hold is more than there is."""
     model, device = config.model, mesh.local_devices[0]
     copies = 1 + state_copies(config.optimizer)
-    state = copies * model.matrix_parameters * recipe.held_bytes
+    each = copies * recipe.held_bytes
+    if config.lora.rank:
+        each = 1 if recipe.fp8 or config.lora.base == "fp8" else 2
+    state = each * model.matrix_parameters
     inputs = (
         2 * model.layers * model.width * config.seq_len * config.batch_size // config.accumulate
     )
@@ -84,6 +88,8 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
         needed, room, whose = needed * len(mesh.local_devices), host_memory_bytes(), "this machine"
     if needed > room:
         fix = "a smaller model" if state > inputs else "a higher accumulate, a lower seq_len"
+        if state > inputs and not config.lora.rank and isinstance(model, ModelConfig):
+            fix = f"lora.rank=16, {fix}"
         raise UsageError(
             f"the weights, the optimizer's state and the layers' inputs alone take "
             f"{needed / 2**30:,.1f} GiB on {whose}, which has {room / 2**30:,.1f}. Use {fix} or "

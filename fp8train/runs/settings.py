@@ -1,5 +1,6 @@
 """From a command line to a checked `Config`, with what its names stand for. Needs no JAX."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -19,6 +20,8 @@ from fp8train.models.hub_config import pretrained_model
 from fp8train.optim.registry import OPTIMIZERS
 from fp8train.runs.needs import require_plugins
 from fp8train.tracking.tracker import TRACKERS
+
+log = logging.getLogger(__name__)
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
@@ -49,6 +52,8 @@ def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
         data["tokenizer"] = f"{pretrained or 'bytes'}{revision}"
 
     config = parse(Config, values)
+    if config.lora.base == "bf16":
+        config = _plain_lora(config, typed)
     for name in config.trackers:
         TRACKERS.check(name, "trackers")
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
@@ -64,6 +69,17 @@ def _drop_inherited(precision: dict[str, Any], typed: set[str]) -> None:
         for key in own:
             if precision[key] == default[key] and f"precision.{key}" not in typed:
                 del precision[key]
+
+
+def _plain_lora(config: Config, typed: set[str]) -> Config:
+    """Over a bfloat16 base nothing is in FP8: the GEMMs would round the base again."""
+    precision = config.precision
+    if precision.get("recipe") == "wide":
+        return config
+    if any(key.partition(".")[0] == "precision" for key in typed):
+        log.warning("lora.base=bf16 is plain LoRA, with wide matmuls, so precision has no effect.")
+    wide = "fp32" if precision.get("dtype") == "float32" else "bf16"
+    return replace(config, precision=dict(shipped("precision")[wide]))
 
 
 def _as_pretrained(given: ModelConfig, typed: set[str]) -> ModelConfig:

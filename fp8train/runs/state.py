@@ -29,6 +29,12 @@ class TrainState(NamedTuple):
     optimizer: Any
     scales: Arrays
     counters: Counters
+    base: Arrays = {}  # noqa: RUF012 (LoRA's frozen weights, which no checkpoint holds)
+
+    @property
+    def model_arrays(self) -> dict[str, Any]:
+        """The weights that train, and those that do not."""
+        return self.weights | self.base
 
 
 class StateSpec(Protocol):
@@ -61,9 +67,12 @@ class Slot(NamedTuple):
 
 
 def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, Any]:
-    """Each array of `state`. One under a weight's name, and of its shape, is stored like it."""
+    """Each array of `state` but the base.
+
+    One under a weight's name, and of its shape, is stored like that weight.
+    """
     found = {}
-    for (field, *path), x in jax.tree.leaves_with_path(state, is_leaf=is_scaled):
+    for (field, *path), x in jax.tree.leaves_with_path(state._replace(base={}), is_leaf=is_scaled):
         keys = [jax.tree_util.keystr((entry,), simple=True) for entry in path]
         name, shape = ".".join(keys), x.shape + (2,) * _is_key(x)
         parameter = Parameter.of("", shape).renamed(name, "")
@@ -75,7 +84,7 @@ def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, 
 
 def from_slots(like: TrainState, arrays: list[Any]) -> TrainState:
     """The state that has these arrays, which come in the order of `slots`."""
-    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=is_scaled), arrays)
+    return jax.tree.unflatten(jax.tree.structure(like._replace(base={}), is_leaf=is_scaled), arrays)
 
 
 def is_calibrated(state: TrainState) -> bool:

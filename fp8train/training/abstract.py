@@ -21,7 +21,12 @@ class AbstractProgram(Program):
     def on_one_device(cls, config: Config) -> "AbstractProgram":
         """The config's model on one row, in bf16 and with no kernels of ours."""
         plain = replace(
-            config, precision={"recipe": "wide"}, kernels="xla", accumulate=1, batch_size=1
+            config,
+            precision={"recipe": "wide"},
+            kernels="xla",
+            accumulate=1,
+            batch_size=1,
+            lora=config.lora.following(),
         )
         return cls(plain, AbstractLayout(config.hardware, MeshShape().axes, config.rules))
 
@@ -42,7 +47,8 @@ class _Textbook(AbstractProgram):
 def model_flops(config: Config) -> int:
     """A step's useful FLOPs: three times the forward matmuls, with causal attention at half.
 
-    That is what the model needs in any recipe, on any mesh, so recomputation earns nothing.
+    That is what the model needs in any recipe, on any mesh, so recomputation earns nothing. A
+    frozen weight has no gradient, so its matmul counts twice.
     """
     program = _Textbook.on_one_device(config)
 
@@ -50,5 +56,9 @@ def model_flops(config: Config) -> int:
     def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:
         return program.skeleton.assemble(weights, {}).scores(batch[0])["loss"]
 
-    cost = roofline(forward)(program.state_shapes.weights, program.batch_shape)[1]
-    return 3 * config.batch_size * int(sum(cost.matmul_flops.values()))
+    cost = roofline(forward)(program.state_shapes.model_arrays, program.batch_shape)[1]
+    shapes = program.skeleton.frozen_shapes
+    head = shapes.get("head", shapes.get("embedding"))
+    frozen = sum(x.size for name, x in shapes.items() if name.endswith(".kernel"))
+    spared = 0 if head is None else 2 * config.seq_len * (frozen + head.size)
+    return config.batch_size * (3 * int(sum(cost.matmul_flops.values())) - spared)

@@ -1,13 +1,15 @@
 """What a run is, in words for its first lines and in figures for its summary."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any
 
+from fp8train.config.lora import SITES
 from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
-from fp8train.precision.matmul import PASSES
 from fp8train.precision.stacks import spans
+from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.preflight import versions
 from fp8train.tracking.statistics import place_of
@@ -15,10 +17,19 @@ from fp8train.training.step import Program
 
 
 def parameter_count(program: Program) -> int:
+    """All of the model's, frozen or not."""
+    return trainable_count(program) + sum(
+        math.prod(x.shape) for x in program.skeleton.frozen.values()
+    )
+
+
+def trainable_count(program: Program) -> int:
     return sum(x.size for x in program.skeleton.weight_shapes.values())
 
 
-def run_facts(program: Program, data: Dataset, start: Progress) -> list[tuple[str, str]]:
+def run_facts(
+    program: Program, data: Dataset, start: Progress, base: Base | None = None
+) -> list[tuple[str, str]]:
     """The run's first lines, each as a name and a text."""
     config, mesh, model = program.config, program.layout.mesh, program.config.model
     task = program.task
@@ -35,6 +46,7 @@ def run_facts(program: Program, data: Dataset, start: Progress) -> list[tuple[st
         ("devices", devices),
         ("mesh", str(program.layout) + " (data x model)" * (mesh.shape["replica"] == 1)),
         ("model", size + more),
+        *(_lora(program, base) if base else ()),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
         *(("data", task.source_line(source)) for source in data.describe(rows, start.rows)),
@@ -55,11 +67,31 @@ def kernels(program: Program) -> str:
     return "; ".join(parts)
 
 
+def _lora(program: Program, base: Base) -> list[tuple[str, str]]:
+    lora, skeleton = program.config.lora, program.skeleton
+    sites = "every projection" if len(lora.adapted) == len(SITES) else ", ".join(lora.adapted)
+    by_type = collections.defaultdict(list)
+    for name, layer in skeleton.linears.items():
+        by_type[layer.kernel.dtype.name if layer.rounding is None else "FP8"].append(
+            place_of(name)[0]
+        )
+    held = "; ".join(
+        f"{', '.join(some) if len(by_type) > 1 else 'projections'} in {kind}"
+        for kind, some in by_type.items()
+    )
+    size = sum(x.size * x.dtype.itemsize for x in skeleton.frozen_shapes.values())
+    return [
+        ("adapters", f"{trainable_count(program):,} parameters train: rank {lora.rank} on {sites}"),
+        ("base", f"{base}, frozen in {size / 2**30:,.2f} GiB: {held}"),
+    ]
+
+
 def _precision(program: Program) -> list[str]:
     """The recipe in words: one line, and under rules one for each run of layers that agree."""
     every = [matmul for site in program.matmuls().values() for matmul in site]
     narrow = [matmul for matmul in every if matmul.narrow]
-    line = f"{len(PASSES) * len(narrow)} of {len(PASSES) * len(every)} projection matmuls in FP8"
+    passes = len(every[0].passes)
+    line = f"{passes * len(narrow)} of {passes * len(every)} projection matmuls in FP8"
     if narrow:
         names = ", ".join(dict.fromkeys(matmul.recipe.name for matmul in narrow))
         emulated = dict.fromkeys(m.recipe.name for m in narrow if not m.native)

@@ -26,7 +26,7 @@ def _means(
     targets = 0
     for rows, lengths in batches:
         placed = put((rows, lengths), program.layout.sharding(("batch",), lengths.shape))
-        for name, total in program.evaluate(state.weights, state.scales, *placed).items():
+        for name, total in program.evaluate(state.model_arrays, state.scales, *placed).items():
             sums[name] += float(total)
         targets += count_targets(rows, lengths)
     return {name: total / targets for name, total in sums.items()}

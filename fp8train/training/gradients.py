@@ -19,7 +19,7 @@ def gradients(
 ) -> tuple[Arrays, Arrays, Observations]:
     """The mean loss's terms, its gradients in the weights' shards, and the summed observations.
 
-    `how` is the kind of pass, as `Skeleton.assemble` takes it.
+    `weights` holds any frozen ones too. `how` is the kind of pass, as `Skeleton.assemble` takes it.
     """
     # Each target weighs the same, whichever microbatch it is in.
     parts = len(batch) * skeleton.model.scored_share(batch)
@@ -27,7 +27,9 @@ def gradients(
     if len(batch) > 1:  # Each weight is quantized once a step, not once a microbatch.
         layers = linears(skeleton.assemble(weights, scales, None, **how))
         with jax.named_scope("weight_casts"):
-            ready = {name: prepare_weights(layer) for name, layer in layers.items()}
+            ready = {
+                name: prepare_weights(layer) for name, layer in layers.items() if not layer.frozen
+            }
 
     def microbatch(rows: jax.Array) -> tuple[Arrays, Arrays, Observations]:
         model = skeleton.assemble(weights, scales, ready, **how)

@@ -15,6 +15,7 @@ from fp8train.config.schema import Config
 from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
+from fp8train.models.lora import check_recipe
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compiler import keep_compiles_in
 from fp8train.parallel.devices import global_mesh
@@ -50,6 +51,7 @@ def train(
     """
     group, recipe = current_group(), build_recipe(config.precision)
     check_run_dir(config.run_dir)
+    check_recipe(config.lora, recipe)
     preflight.check_settings(config)
     reserve_memory()
     mesh = global_mesh(config.mesh_shape, group.hosts)
@@ -79,10 +81,10 @@ def train(
                 program = starter.program
                 sample = sample and sampler(program, text)
             config, progress = program.config, start.progress
-            guard.follow(program, progress.step)
+            guard.follow(program, progress.step, start.base)
             recorder = Recorder(folder.path, program, progress.step)
             writer = CheckpointWriter(
-                folder.path, program, manifest_of(config, data), config.checkpoint
+                folder.path, program, manifest_of(config, data, start.base), config.checkpoint
             )
             with watched() as watchdog:
                 loop = Loop(
@@ -159,6 +161,7 @@ def _summary(loop: Loop, folder: RunFolder, status: str) -> dict[str, Any]:
         "status": status,
         "step": progress.step,
         "parameters": describe.parameter_count(program),
+        "trainable_parameters": describe.trainable_count(program),
         "tokens": progress.tokens(program.config.seq_len),
         "skipped_steps": progress.skipped,
         **totals(folder.path),

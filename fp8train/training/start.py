@@ -12,8 +12,9 @@ from fp8train.data.text_format import TextFormat
 from fp8train.errors import UsageError
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs import preflight
+from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.items import stored_shapes
-from fp8train.runs.checkpoint.manifest import Progress
+from fp8train.runs.checkpoint.manifest import Progress, read_manifest
 from fp8train.runs.checkpoint.restore import resume
 from fp8train.runs.checkpoint.store import keep_for_good
 from fp8train.runs.folder import TEXT_FILES, RunFolder
@@ -35,6 +36,7 @@ class Start(NamedTuple):
     state: TrainState
     progress: Progress
     saved: bool  # whether the run's own folder holds this state
+    base: Base | None
 
 
 @dataclass
@@ -60,13 +62,16 @@ class Starter:
                 key = self.inputs.asked.length_key
                 say(f"{folder.path} has finished its {steps} steps. Raise {key} to go on.")
                 return None
-            return self._prepare(state, progress, None)
+            recorded = read_manifest(folder.path / "checkpoints" / str(progress.step)).base
+            base = Base.again(self.program.config, recorded) if recorded else None
+            return self._prepare(state, progress, None, base)
         group.decide(lambda: folder.check_restart(self.program.config))
         beginning = Beginning(self.program.config, data)
         if parent := self.inputs.asked.branch_from:
             check_length(self.inputs.asked, data.size, beginning.progress, parent, more=1)
         self._fit(self.inputs.last_step(beginning.progress))
-        return self._prepare(beginning.state(self.program), beginning.progress, beginning)
+        first = beginning.state(self.program)
+        return self._prepare(first, beginning.progress, beginning, beginning.base())
 
     def _config(self, steps: int) -> Config:
         return self.guard.widened(self.inputs.resolved(steps))
@@ -106,12 +111,18 @@ class Starter:
             group.decide(lambda: refuse_other_origin(folder, config))
 
     def _prepare(
-        self, state: TrainState | None, progress: Progress, beginning: Beginning | None
+        self,
+        state: TrainState | None,
+        progress: Progress,
+        beginning: Beginning | None,
+        base: Base | None,
     ) -> Start:
         program, folder, group = self.program, self.folder, current_group()
         config, data = program.config, self.inputs.data
         if not folder.written:
             self.inputs.give_notices(config)
+        if base:  # One that has changed is refused before anything is written.
+            state = base.beneath(state or program.init(), program)
         lowered, shapes = program.lower_step(), stored_shapes(program)
         group.decide(lambda: self._keep_what_was_kept(progress))
         group.decide(
@@ -120,7 +131,7 @@ class Starter:
             )
         )
 
-        facts = describe.run_facts(program, data, progress)
+        facts = describe.run_facts(program, data, progress, base)
         say_facts([*facts[:2], *self.links, *facts[2:], ("run", self._whence(progress, beginning))])
         if group.leads:
             self._write(data, beginning)
@@ -132,7 +143,7 @@ class Starter:
                 program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
         step = compiling.result()
         group.decide(folder.clear_summary)  # All have compiled before any waits in a collective.
-        return Start(step, state, progress, saved=beginning is None)
+        return Start(step, state, progress, beginning is None, base)
 
     def _keep_what_was_kept(self, progress: Progress) -> None:
         if (earlier := self.folder.earlier) and not self.folder.written:

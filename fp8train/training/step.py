@@ -17,6 +17,8 @@ from fp8train.config.schema import Config
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.proof import proven
+from fp8train.models.base import base_shapes
+from fp8train.models.lora import check_recipe
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
 from fp8train.numerics.observation import Summary, summarize
@@ -72,6 +74,7 @@ class Program:
         layout.check_batch(config.batch_size, config.accumulate)
         self.device = mesh.device if isinstance(mesh, AbstractLayout) else mesh.devices.flat[0]
         self.task, self.recipe = task_of(config), build_recipe(config.precision)
+        check_recipe(config.lora, self.recipe)
         self.optimizer = config.optimizer
         shape = (config.accumulate, config.batch_size // config.accumulate, self.task.row_length)
         self.batch_shape = jax.ShapeDtypeStruct(
@@ -86,7 +89,7 @@ class Program:
         self.shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
 
         whole, self.jit = layout.replicated, layout.jit
-        self.init = self.jit(self.new_state, out_shardings=self.shardings)
+        self.init = self.jit(self.new_state, out_shardings=self.shardings._replace(base={}))
         self.calibrate = self.jit(self._calibrate, out_shardings=whole)
         self.step = self.jit(
             self._step,
@@ -140,7 +143,7 @@ class Program:
         return window if self.recipe.observes_each_step else self.survey(state, batch)
 
     def new_state(self, weights: Any = None) -> TrainState:
-        """The state before step 1, around `weights` or the seed's. Under `jit` it is in shards."""
+        """The state before step 1, around `weights` or the seed's, and without any base."""
         model = self._new_model(self.recipe, self.backend)
         weights = named(model, nnx.Param) if weights is None else as_array(weights, jnp.float32)
         counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
@@ -170,7 +173,9 @@ class Program:
                     gradients(skeleton, weights, scales, batch[:1], probing=True)
                     skeleton.assemble(weights, scales).scores(batch[0])
 
-            jax.eval_shape(passes, skeleton.weight_shapes, self.batch_shape)
+            jax.eval_shape(
+                passes, skeleton.weight_shapes | skeleton.frozen_shapes, self.batch_shape
+            )
 
         only = backend.forms if self._hasty else None
         kernels = proven(backend.kernels, trace, device, runs=bool(present), only=only)
@@ -191,12 +196,12 @@ class Program:
 
         state = jax.eval_shape(self.new_state)
         held = slots(state, self.skeleton.parameters).items()
-        return from_slots(
-            state, [jax.tree.map(functools.partial(place, s.parameter.axes), x) for s, x in held]
-        )
+        placed = [jax.tree.map(functools.partial(place, s.parameter.axes), x) for s, x in held]
+        return from_slots(state, placed)._replace(base=base_shapes(self.skeleton, self.layout))
 
     def _updated_scales(self, state: TrainState, observations: Observations) -> Arrays:
-        model = self.skeleton.assemble(self.skeleton.weight_shapes, state.scales)  # reads no weight
+        shapes = self.skeleton.weight_shapes | self.skeleton.frozen_shapes  # It reads no weight.
+        model = self.skeleton.assemble(shapes, state.scales)
         update_scales(model, observations)
         return named(model, Scales)
 
@@ -209,7 +214,7 @@ class Program:
             )
             return terms["loss"], observations
 
-        return as_array(self.recipe.wrap(observe)(state.weights, state.scales, batch))
+        return as_array(self.recipe.wrap(observe)(state.model_arrays, state.scales, batch))
 
     def _calibrate(self, state: TrainState, batch: Batch) -> Arrays:
         """Scales from this batch's own tensors."""
@@ -225,10 +230,18 @@ class Program:
         return self._probe(state, batch, diagnosing=True)[1]
 
     def _update(
-        self, weights: Arrays, moments: Any, scales: Arrays, batch: Batch, rate: jax.Array
+        self,
+        weights: Arrays,
+        moments: Any,
+        scales: Arrays,
+        base: Arrays,
+        batch: Batch,
+        rate: jax.Array,
     ) -> tuple[Any, Any]:
         """Forward pass, backward pass and optimizer: what a recipe may transform."""
-        terms, grads, observations = gradients(self.skeleton, weights, scales, batch, probing=False)
+        terms, grads, observations = gradients(
+            self.skeleton, weights | base, scales, batch, probing=False
+        )
         grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))
         updated = apply_gradients(
             self.optimizer, weights, moments, grads, grad_norm=grad_norm, rate=rate
@@ -243,7 +256,7 @@ class Program:
         config, (step, skipped, in_a_row) = self.config, state.counters
         assert config.steps
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
-        held, results = self.recipe.wrap(self._update)(*state[:3], batch, rate)
+        held, results = self.recipe.wrap(self._update)(*state[:3], state.base, batch, rate)
         terms, grad_norm, observations = as_array(results)
         loss = terms.pop("loss")
         updated = (*held, self._updated_scales(state, observations))
@@ -255,7 +268,9 @@ class Program:
         skipped, in_a_row = skipped + ~finite, jnp.where(finite, 0, in_a_row + 1)
         seen = {name: summarize(x) for name, x in observations.items()}
         window = window | {name: window[name].merge(x) for name, x in seen.items()}
-        state = TrainState(weights, moments, scales, Counters(step + 1, skipped, in_a_row))
+        state = TrainState(
+            weights, moments, scales, Counters(step + 1, skipped, in_a_row), state.base
+        )
         watched = health({} if config.guard.action == "off" else seen)
         return state, window, Metrics(loss, grad_norm, rate, skipped, in_a_row, watched, terms)
 

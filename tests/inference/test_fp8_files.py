@@ -129,7 +129,7 @@ def test_transformers_loads_the_export(reference, cli, tmp_path, architecture):
     assert loss["wide"] == pytest.approx(reference.loss(folder, tokens), rel=3e-3)
     assert loss["fp8"] == pytest.approx(reference.loss(tmp_path / "out", tokens), rel=1e-2)
     assert len({loss["wide"], loss["fp8_weights"], loss["fp8"]}) == 3
-    assert as_json("eval", "out", "--data", "a.txt")["loss"] == loss["fp8_weights"]
+    assert as_json("eval", "out", "--data", "a.txt")["loss"] == loss["fp8"]
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from fp8train.tools.bench.timing import compare
 from fp8train.tools.bench.whole_step import step_contenders
 
 _STEP_KEYS = (
-    *("model", "precision", "rules", "optimizer", "kernels", "unroll"),
+    *("model", "precision", "rules", "optimizer", "kernels", "unroll", "lora"),
     *("steps", "batch_size", "seq_len", "accumulate"),
 )
 

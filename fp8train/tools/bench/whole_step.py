@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from fp8train.config.schema import Config
 from fp8train.parallel.memory import peak_bytes
+from fp8train.runs.base import Base
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.tools.bench.timing import Contender
 from fp8train.training.abstract import model_flops
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, Contender], float]:
     """The step of each resolved config that fits the device, and a step's FLOPs."""
     # Recipes that hold weights and moments alike take turns on one copy of them.
-    shared: dict[str, tuple[Any, Any]] = {}
+    shared: dict[str, TrainState] = {}
     room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
     programs = {name: Program(config, mesh) for name, config in configs.items()}
     with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
@@ -50,18 +51,24 @@ def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, An
         """A new batch. An old one is soon learnt, and a GPU multiplies tiny gradients faster."""
         return program.place(rng.integers(classes or 1, size=program.batch_shape.shape, dtype="i4"))
 
-    kind = str(jax.tree.map(lambda x: x.dtype, program.state_shapes[:2]))
+    shapes, config = program.state_shapes, program.config
+    kind = str(jax.tree.map(lambda x: x.dtype, shapes[:2])) + str(shapes.base)
     if kind not in shared:
-        shared[kind] = program.init()[:2]
-    own = program.jit(lambda: program.new_state()[2:], out_shardings=program.layout.replicated)()
-    state = TrainState._make((*shared[kind], *own))
-    if not is_calibrated(state):
-        own = (program.calibrate(state, batch()), state.counters)
+        shared[kind] = program.init()
+        if config.lora.rank:
+            shared[kind] = Base(config.model, {"seed": config.seed}).beneath(shared[kind], program)
+    own = program.jit(lambda: program.new_state()[2:4], out_shardings=program.layout.replicated)()
+
+    def current() -> TrainState:
+        return shared[kind]._replace(scales=own[0], counters=own[1])
+
+    if not is_calibrated(current()):
+        own = (program.calibrate(current(), batch()), own[1])
 
     def run() -> Any:
         nonlocal own, window
-        after, window, _ = step(TrainState._make((*shared[kind], *own)), window, batch())
-        shared[kind], own = after[:2], after[2:]
-        return after
+        shared[kind], window, _ = step(current(), window, batch())
+        own = shared[kind][2:4]
+        return shared[kind]
 
     return Contender(run, peak_bytes(step), emulated=program.emulated)

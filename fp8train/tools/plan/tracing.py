@@ -130,10 +130,10 @@ def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
     lowered = lower(
         traced.jaxpr, arguments, reader, riders=riders, gathered=gathered, adapt=as_on_gpu
     )
-    weights, whole = (len(jax.tree.leaves(part)) for part in (state.weights, state))
+    weights, base, whole = (len(jax.tree.leaves(x)) for x in (state.weights, state.base, state))
     inputs = lowered.graph.inputs
     uncosted = frozenset().union(*(w.uncosted for node in lowered.graph.walk() for w in node.work))
     placement = Placement.on(lowered.sizes)
-    held = inputs[:weights], inputs[weights:whole]
+    held = inputs[:weights] + inputs[whole - base : whole], inputs[weights : whole - base]
     recipe = program.emulated, program.backend.microscaling, isinstance(program.recipe, Scalify)
     return Step(lowered, placement, *held, uncosted, *recipe)

@@ -26,7 +26,7 @@ def beside_the_step(program: Program) -> dict[str, int]:
         for shape in (batch.shape[1:], (count,))
     )
     calls: dict[str, tuple[Any, ...]] = {}
-    calls["evaluation"] = program.evaluate, state.weights, state.scales, rows, lengths
+    calls["evaluation"] = program.evaluate, state.model_arrays, state.scales, rows, lengths
     if any(name.endswith(".scale") for name in state.scales):
         calls["calibration"] = program.calibrate, state, batch
     if program.window_shapes() and config.diagnostics.every:
@@ -40,7 +40,8 @@ def beside_the_step(program: Program) -> dict[str, int]:
         peaks[name] = held + _made_by(function.lower(*arguments).compile())
     if config.eval.prompt:  # The weights in float32, and the decoder's own copy of them.
         stored = shard_bytes(stored_shapes(program)["weights"])
-        peaks["sampling"] = held + stored + stored * jnp.dtype(program.recipe.dtype).itemsize // 4
+        copy = stored * jnp.dtype(program.recipe.dtype).itemsize // 4 + shard_bytes(state.base)
+        peaks["sampling"] = held + stored + copy
     return peaks
 
 

@@ -11,6 +11,7 @@ import jax
 
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
+from fp8train.models import lora
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision import microscaling
@@ -117,8 +118,11 @@ def _matmuls(
         flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
     # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
     seen = {key[:2] for key in flops} | {(s, INPUT_GRAD) for s in program.task.first_sites}
+    passes: tuple[str, ...] = PASSES
+    if program.config.lora.rank:  # No gradient goes back past the first adapter.
+        passes = PASSES[: 1 + (program.config.model.layers > 1)]
     for key in (
-        (site, phase) for site in promised for phase in PASSES if (site, phase) not in seen
+        (site, phase) for site in promised for phase in passes if (site, phase) not in seen
     ):
         flops[*key, "none", "XLA emitted no GEMM for it: an axis has size 1"] = 0
     phases = [FORWARD, "recompute", *PASSES[1:], "backward"]
@@ -149,7 +153,7 @@ def _traffic(sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]
 def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     """A kernel's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
     path = ".".join(re.findall(r"\w+", scope))
-    known = (*sites, *_OTHER_SITES)
+    known = (lora.SCOPE, *sites, *_OTHER_SITES)
     # Loops and remat may stand between the parts of a site's name.
     patterns = {site: r"\." + site.replace(".", r"\.(\w+\.)*") + r"\." for site in known}
     site = next((site for site in known if re.search(patterns[site], path)), "other")

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
+from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.checkpoint.store import agreed_checkpoints
 from fp8train.runs.origin import Beginning
@@ -26,6 +28,7 @@ class Control:
     run: Path
     program: Program  # the run's own
     data: Dataset
+    base: Base | None = None
 
     @property
     def dtype(self) -> str:
@@ -34,18 +37,20 @@ class Control:
     def survives(self, start: int, end: int, trend: Trend, *, beside: bool) -> bool | None:
         """Whether steps `start + 1` to `end` go well. `trend` is the loss's before them.
 
-        None if the run's own state stays `beside` the control's, and both do not fit.
+        None if the control does not fit: alone, or with the run's own state `beside` it.
         """
         config = replace(self.program.config, precision={"recipe": "wide", "dtype": self.dtype})
+        config = replace(config, lora=config.lora.following())
         wide = Program(config, self.program.layout.mesh)
         step = wide.lower_step().compile()
-        if beside and not all(current_group().gather(self._fits_beside(step))):
+        if not all(current_group().gather(self._fits(step, beside))):
             return None
         if start:
             state, progress = load(agreed_checkpoints(self.run)[start], wide)
         else:
             beginning = Beginning(config, self.data)
             state, progress = beginning.state(wide) or wide.init(), beginning.progress
+        state = self.base.beneath(state, wide) if self.base else state
         assert config.steps and config.max_skipped_steps
         watch = Watch(config.guard, [], trend, config.max_skipped_steps)
         window = wide.empty_window()
@@ -59,6 +64,8 @@ class Control:
                     return False
         return True
 
-    def _fits_beside(self, step: jax.stages.Compiled) -> bool:
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        return not limit or shard_bytes(self.program.state_shapes) + peak_bytes(step) < 0.9 * limit
+    def _fits(self, step: jax.stages.Compiled, beside: bool) -> bool:
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or math.inf
+        if not beside:
+            return peak_bytes(step) < limit
+        return shard_bytes(self.program.state_shapes) + peak_bytes(step) < 0.9 * limit

@@ -10,6 +10,7 @@ import numpy as np
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
 from fp8train.errors import Diverged
+from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after
 from fp8train.runs.journal import Action, Entry, Journal
 from fp8train.tracking.statistics import health, tensors
@@ -48,11 +49,11 @@ class Guard:
             return config
         return replace(config, precision=precision | {"per_layer": self._with(rules)})
 
-    def follow(self, program: Program, step: int) -> None:
+    def follow(self, program: Program, step: int, base: Base | None = None) -> None:
         """Watch `program`, from the checkpoint of `step` on."""
         config, watched = program.config, tensors(program.window_shapes())
         assert config.max_skipped_steps
-        self._control = Control(self._run, program, self._data)
+        self._control = Control(self._run, program, self._data, base)
         self._trends = {step: self._trends.get(step, Trend())}
         self._watch = Watch(config.guard, watched, self._trends[step], config.max_skipped_steps)
         self._surveyed = step
@@ -128,7 +129,10 @@ class Guard:
             return replace(cleared, message=f"{symptom} FP8 is not the cause: none is in use.")
         survives = self._replay(start, trouble.step + self._config.guard.patience)
         if survives is None:
-            self.advice = f"guard.action=stop would replay these steps in {control.dtype} to tell."
+            if not self.interrupts:
+                self.advice = (
+                    f"guard.action=stop would replay these steps in {control.dtype} to tell."
+                )
             return replace(cleared, fp8=None, message=f"{symptom} FP8 may or may not be the cause.")
         replay = f"replayed from step {start}, {control.dtype}"
         if not survives:

@@ -50,7 +50,8 @@ class LanguageModel(Task):
     def model(self, recipe: Any, backend: Any, key: Any) -> Any:
         from fp8train.models.transformer import Transformer
 
-        return Transformer(self._model, recipe, backend, key, self._packed)
+        lora = self.config.lora if self.config.lora.rank else None
+        return Transformer(self._model, recipe, backend, key, self._packed, lora)
 
     def evaluate(self, data: Corpus, rows: int, means: Means) -> dict[str, float]:
         """`val_loss` in nats, with the sources weighed as in training; and each one's own."""

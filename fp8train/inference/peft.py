@@ -1,0 +1,53 @@
+"""A LoRA run's adapters in PEFT's format."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from fp8train.inference.source import Source
+from fp8train.models.family import Family
+from fp8train.models.huggingface import HubTensor
+from fp8train.models.lora import DOWN, UP
+from fp8train.models.stored import STACK
+from fp8train.models.transformer import stored_parts
+
+log = logging.getLogger(__name__)
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_NAMES = {DOWN: "lora_A", UP: "lora_B"}
+
+
+def tensors(source: Source, family: Family) -> Iterator[HubTensor]:
+    """Each adapter's two matrices, in each layer, as PEFT names them."""
+    assert source.lora
+    parts = stored_parts(source.model, source.lora)
+    for site in source.lora.adapted:
+        for layer in range(source.model.layers):
+            module = f"base_model.model.{family.names[STACK + site].format(layer)}"
+            for ours, theirs in _NAMES.items():
+                yield HubTensor(parts[STACK + site + ours], layer, f"{module}.{theirs}.weight")
+
+
+def config_of(source: Source, family: Family) -> dict[str, Any]:
+    """The adapter's config. A base from the Hub is named with the commit that was trained over."""
+    assert source.lora and source.base
+    own, name, revision = source.lora.identity()["lora"], source.base.record.get("pretrained"), None
+    if not name:
+        log.warning(
+            f"the base, {source.base}, is no Hugging Face model, so the adapter names none. "
+            "Without --adapter, the export holds both."
+        )
+    elif not name.startswith("/"):
+        name, _, revision = name.partition("@")
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": name,
+        "revision": revision or None,
+        "r": own["rank"],
+        "lora_alpha": int(own["alpha"]) if own["alpha"] % 1 == 0 else own["alpha"],
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": [family.names[STACK + x].rpartition(".")[2] for x in own["sites"]],
+        "inference_mode": True,
+    }

@@ -1,0 +1,152 @@
+"""LoRA: freezes a model's weights, and puts low-rank adapters beside its projections."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from fp8train.config.lora import LoraConfig
+from fp8train.errors import UsageError
+from fp8train.kernels.choice import Kernels
+from fp8train.kernels.lowering import Lowering
+from fp8train.models.stored import Read, Stored
+from fp8train.parallel.layout import constrain
+from fp8train.precision.frozen import Frozen, Rounding, serves_one_byte
+from fp8train.precision.linear import PROJECTED, Linear
+from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.recipe import Recipe
+from fp8train.precision.recipes.current import CurrentScaling
+from fp8train.precision.recipes.wide import Wide
+from fp8train.precision.scales import linears
+from fp8train.precision.stacks import recipe_map
+
+SCOPE = "adapters"
+DOWN, UP = ".lora_a", ".lora_b"  # after a projection's stored name
+
+
+class Adapters(nnx.Module):
+    """One `Linear`'s adapters: a pair of matrices for each of its `parts`, which are `x @ A @ B`.
+
+    The pairs of a fused projection run as two dots, so its input and its result are read once.
+    """
+
+    def __init__(
+        self, layer: Linear, parts: Sequence[str], lora: LoraConfig, rngs: nnx.Rngs
+    ) -> None:
+        assert lora.rank and layer.axes.weight and layer.axes.input and layer.axes.output
+        stored, lead = layer.kernel.get_metadata()["stored"], len(layer.in_shape)
+        sizes, outputs = dict(stored.parts), layer.kernel.shape[lead:]
+        fused = len(sizes) > 1  # Otherwise any axis that `stored` names is one of the input's.
+        self.gain, self.input_axes, self.output_axes = (
+            lora.gain,
+            layer.axes.input,
+            layer.axes.output,
+        )
+        down_axes, up_axes = (*layer.axes.weight[:lead], None), (None, *layer.axes.weight[lead:])
+        wide, plain = Wide(dtype=layer.recipe.dtype), replace(layer.backend, kernels=Kernels.XLA)
+        if plain.lowering is Lowering.CPU_NARROW:  # These dots are too small for it.
+            plain = replace(plain, lowering=Lowering.CPU)
+        self.down = Matmul(wide, plain, lead, MatmulAxes(weight=down_axes))
+        self.up = Matmul(wide, plain, 1, MatmulAxes(weight=up_axes))
+        self.margins: tuple[tuple[str, tuple[tuple[int, int], ...]], ...] = ()
+
+        bound = math.prod(layer.in_shape) ** -0.5  # as in PEFT
+        for part in parts:
+            shape, margins = [lora.rank, *outputs], [(0, 0)] * (1 + len(outputs))
+            if fused:
+                before = sum(list(sizes.values())[: list(sizes).index(part)])
+                margins[stored.axis] = before, shape[stored.axis] - before - sizes[part]
+                shape[stored.axis] = sizes[part]
+            self.margins += ((part, tuple(margins)),)
+            a = jax.random.uniform(rngs.params(), (*layer.in_shape, lora.rank), "f4", -bound, bound)
+            of_a = Stored(
+                ((part + DOWN, sizes[part]),), None if fused else stored.axis, stored.inputs
+            )
+            of_b = Stored(((part + UP, sizes[part]),), stored.axis if fused else None, 1)
+            for name, x, axes, own in (
+                ("a", a, down_axes, of_a),
+                ("b", jnp.zeros(shape), up_axes, of_b),
+            ):
+                setattr(
+                    self, f"{part}_{name}", nnx.Param(x, axes=axes, stored=own._replace(depth=2))
+                )
+
+    @jax.named_scope(SCOPE)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """What the adapters add to the projection of `x`."""
+        a = [getattr(self, f"{part}_a")[...] for part, _ in self.margins]
+        b = [jnp.pad(getattr(self, f"{part}_b")[...], margins) for part, margins in self.margins]
+        low = self.down(constrain(x, self.input_axes), jnp.concatenate(a, axis=-1))
+        # Each dot runs where its wide operand lies. Only `low` crosses the mesh between them.
+        for axes in (self.input_axes, self.output_axes):
+            low = constrain(low, (*axes[:2], None))
+        added = self.up(checkpoint_name(low, PROJECTED), self.gain * jnp.concatenate(b))
+        return constrain(added, self.output_axes)
+
+
+def adapt(block: nnx.Module, lora: LoraConfig, recipe: Recipe, depth: int, rngs: nnx.Rngs) -> None:
+    """Freeze one layer of a stack of `depth`, and add its adapters."""
+    layers = linears(block)
+    by_layer = recipe_map(recipe, list(layers), depth)
+    freeze(block, lora, recipe)
+    for site, layer in layers.items():
+        if rounded_by := _rounded_by(lora, recipe, by_layer[site]):
+            layer.rounding = Rounding(rounded_by, layer.kernel.shape, len(layer.in_shape))
+            layer.kernel = _frozen(layer.kernel, layer.rounding.dtype)
+        owner, stored = site.partition(".")[0], layer.kernel.get_metadata()["stored"]
+        if parts := [part for part, _ in stored.parts if f"{owner}.{part}" in lora.adapted]:
+            layer.adapters = Adapters(layer, parts, lora, rngs)
+
+
+def freeze(model: nnx.Module, lora: LoraConfig, recipe: Recipe) -> None:
+    """Make each parameter `Frozen`. Matrices take the base's wide type; the rest stay float32."""
+    wide = "bfloat16" if lora.base == "bf16" else recipe.dtype
+    for _, module in list(nnx.iter_modules(model)):
+        for name, x in list(vars(module).items()):
+            if isinstance(x, nnx.Param):
+                setattr(module, name, _frozen(x, wide if x.ndim > 1 and name != "bias" else "f4"))
+
+
+def check_recipe(lora: LoraConfig, recipe: Recipe) -> None:
+    """Refuse an FP8 recipe that cannot use a one-byte base."""
+    if lora.rank and recipe.fp8 and not serves_one_byte(recipe):
+        raise UsageError(
+            f"the recipe {recipe.name} cannot use a one-byte base: one FP8 copy of a weight does "
+            "not serve both of its passes. With lora.rank, use precision=fp8, fp8_current, "
+            "fp8_block or bf16."
+        )
+
+
+def merged(read: Read, lora: LoraConfig) -> Read:
+    """A `Read` of the base with its adapters added in, in float32. `read` serves both."""
+
+    def one(name: str, layer: int | None) -> jax.Array:
+        wide = jnp.asarray(read(name, layer), jnp.float32)
+        if name.partition(".")[2] not in lora.adapted:
+            return wide
+        a, b = (read(name + end, layer) for end in (DOWN, UP))
+        return wide + jnp.tensordot(a, lora.gain * b, 1, precision="highest")
+
+    return one
+
+
+def stacks_of(layers: nnx.Module) -> Mapping[str, jax.Array]:
+    """The frozen kernels of a stack of layers, by site."""
+    return {site: x.kernel[...] for site, x in linears(layers).items() if x.frozen}
+
+
+def _rounded_by(lora: LoraConfig, main: Recipe, by_layer: Sequence[Recipe]) -> Recipe | None:
+    """The recipe in whose FP8 form a site is held. Its layers share one array, and so one form."""
+    agreed = by_layer[0] if len(set(by_layer)) == 1 and serves_one_byte(by_layer[0]) else None
+    if lora.base != "fp8":
+        return None if lora.base else agreed
+    return agreed or (replace(main, per_layer=()) if main.fp8 else CurrentScaling())
+
+
+def _frozen(variable: nnx.Variable, dtype: str) -> Frozen:
+    declared = {k: v for k, v in variable.get_metadata().items() if k in ("axes", "stored")}
+    return Frozen(variable[...].astype(dtype), **declared)

@@ -1,0 +1,95 @@
+"""Weights that do not train, and how a projection's are held at one byte each."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from fp8train.kernels.lowering import Lowering
+from fp8train.numerics.observation import Summary
+from fp8train.parallel.layout import Axes
+from fp8train.parallel.manual import per_shard
+from fp8train.precision.operand import Operand
+from fp8train.precision.recipe import Recipe, Role
+
+
+class Frozen(nnx.Variable):
+    """An array of the base. Not an `nnx.Param`, so it has no gradient and no optimizer state."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FrozenKernel:
+    """A frozen kernel, as a matmul takes it.
+
+    In a loop over layers, `operand.values` is the whole stack. Each pass then reads its `layer`
+    from there: a slice that was saved for the backward pass would be a second copy of the base.
+    """
+
+    operand: Operand
+    seen: Summary | None = None  # what rounding it showed
+    layer: jax.Array | None = None
+    rounded_by: Recipe | None = field(default=None, metadata={"static": True})
+
+    def read(self, axes: Axes) -> Operand:
+        """This layer's values and scales. `axes` are those of one layer."""
+        if self.layer is None:
+            return self.operand
+
+        def take(stack: jax.Array, layer: jax.Array) -> tuple[jax.Array]:
+            values = jax.lax.dynamic_index_in_dim(
+                stack, layer, keepdims=False, allow_negative_indices=False
+            )
+            # Left free, XLA transposes the whole stack for the forward GEMMs, before the loop.
+            return (with_layout_constraint(values, Layout(tuple(range(values.ndim)))),)
+
+        stack = self.operand.values
+        (values,) = per_shard(take, [(stack, axes), (self.layer, ())], [(stack.shape[1:], axes)])
+        return self.operand._replace(values=values)
+
+
+class Rounding(nnx.Module):
+    """What goes with a kernel that is held in FP8: its scales, and what rounding it showed."""
+
+    def __init__(self, recipe: Recipe, shape: tuple[int, ...], lead: int) -> None:
+        self.recipe, self.lead = recipe, lead
+        operand = operand_shapes(recipe, shape, lead)
+        assert operand.scale_inv is not None
+        self.form, self.dtype = nnx.static(operand.form), operand.values.dtype.name
+        self.scale_inv = Frozen(jnp.ones(operand.scale_inv.shape))
+        self.seen = Frozen(jnp.zeros(len(Summary._fields)))
+
+    def apply(self, wide: jax.Array, lowering: Lowering) -> tuple[jax.Array, dict[str, Any]]:
+        """One layer's kernel in FP8, and this module's arrays for it."""
+        operand, seen = _rounded(self.recipe, wide, self.lead, lowering)
+        own = {"scale_inv": operand.scale_inv, "seen": jnp.stack(seen)}
+        return operand.values.astype(self.dtype), own
+
+    def of(self, kernel: FrozenKernel) -> FrozenKernel:
+        """`kernel`, whose values are in FP8, with its scales."""
+        operand = Operand(kernel.operand.values, self.scale_inv[...], self.form)
+        seen = Summary(*jnp.unstack(self.seen[...], axis=-1))
+        return replace(kernel, operand=operand, seen=seen, rounded_by=self.recipe)
+
+
+def operand_shapes(recipe: Recipe, shape: tuple[int, ...], lead: int) -> Operand:
+    """The shapes of what `recipe` makes of a kernel, whose first `lead` axes meet the input."""
+    kernel = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.eval_shape(lambda x: _rounded(recipe, x, lead, Lowering.NATIVE)[0], kernel)
+
+
+def serves_one_byte(recipe: Recipe) -> bool:
+    """Whether one FP8 copy of a weight serves the recipe's forward and backward dots alike."""
+    if not (recipe.fp8 and recipe.allows_kernels):
+        return False
+    operand = operand_shapes(recipe, (256, 256), 1)
+    return operand.by_rows is None and operand.scale_inv is not None
+
+
+def _rounded(recipe: Recipe, wide: jax.Array, lead: int, lowering: Lowering) -> tuple[Operand, Any]:
+    """With no state yet, a recipe takes its scales from the tensor."""
+    how: Any = {"lowering": lowering, "probing": True}
+    return recipe.operand(wide.astype(jnp.float32), Role.WEIGHT, recipe.init(), lead, **how)

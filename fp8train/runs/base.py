@@ -1,0 +1,153 @@
+"""A LoRA run's base: where its frozen weights come from, and whether they are still the same."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8train.config.lora import LoraConfig
+from fp8train.config.model import ModelConfig
+from fp8train.config.parse import parse
+from fp8train.config.schema import Config
+from fp8train.errors import UsageError
+from fp8train.hub import ModelFiles
+from fp8train.models.base import load_base
+from fp8train.models.huggingface import Safetensors
+from fp8train.models.seeded import seeded
+from fp8train.models.stored import Read
+from fp8train.models.transformer import stored_parts
+from fp8train.parallel.layout import Layout
+from fp8train.runs.checkpoint.checksum import checksum
+from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
+from fp8train.runs.checkpoint.store import choose, split_step
+from fp8train.runs.checkpoint.weights import read_arrays
+from fp8train.runs.state import StateSpec, TrainState
+
+_FUSED = 3  # the most stored arrays that make one weight
+
+
+class Base:
+    """The frozen weights of `model`, as a manifest's `base` describes them.
+
+    `record` has one of "pretrained", "run" (with "step") and "seed". Once the weights have been
+    read it also has each tensor's checksum, to which every later read is held. `key` is the setting
+    by which the user can say where they are now.
+    """
+
+    def __init__(self, model: Any, record: Mapping[str, Any], key: str = "") -> None:
+        assert isinstance(model, ModelConfig)
+        self._model, self.record = model, dict(record)
+        self._key = key or ("init_from" if "run" in record else "model.pretrained")
+        self._checksums = self.record.setdefault("checksums", {})
+
+    @classmethod
+    def new(cls, config: Config, checkpoint: Path | None) -> "Base":
+        """The base of a new run: its parent's checkpoint, a pretrained model or the seed."""
+        record: dict[str, Any] = {"seed": config.seed}
+        if checkpoint:
+            record = {"run": str(checkpoint.parents[1]), "step": int(checkpoint.name)}
+        elif source := getattr(config.model, "source", None):
+            record = {"pretrained": source}
+        return cls(config.model, record)
+
+    @classmethod
+    def again(cls, config: Config, record: Mapping[str, Any]) -> "Base":
+        """The base that a checkpoint has recorded, wherever `config` says that it lies now."""
+        place = getattr(config.model, "source", None) if "pretrained" in record else None
+        if place and record["pretrained"].startswith(f"{place}@"):  # the Hub's, at that commit
+            place = None
+        if "run" in record and not Path(record["run"]).exists():
+            place = config.init_from
+        return cls(config.model, moved(record, place))
+
+    def reader(self, layout: Layout, *, in_order: bool = False) -> Read:
+        """A `Read` of the wide weights, which refuses any that has changed.
+
+        If they will be read `in_order`, a weight after another, few are held at a time.
+        """
+        if "seed" in self.record:  # Its last bits may differ from one kind of device to another.
+            return seeded(self._model, self.record["seed"], layout)
+        opened = functools.cache(lambda: self._open(layout, in_order))  # Adapters alone need none.
+        parts = stored_parts(self._model)
+        # In float32, so that the file's type does not count.
+        summed = layout.jit(
+            lambda x: checksum(x.astype(jnp.float32)), "checksums", out_shardings=layout.replicated
+        )
+
+        def checked(name: str, layer: int | None) -> jax.Array:
+            tensor = parts[name].place(opened(), layer, layout)
+            label, found = name if layer is None else f"{name}[{layer}]", int(summed(tensor))
+            if self._checksums.setdefault(label, found) != found:
+                raise UsageError(
+                    f"the base has changed: {label} of {self} is not the one over which the "
+                    f"adapters were trained. Restore it, or point {self._key} at the original."
+                )
+            return tensor
+
+        return checked
+
+    def beneath(self, state: TrainState, spec: StateSpec) -> TrainState:
+        """`state` with this base loaded."""
+        read = self.reader(spec.layout, in_order=True)
+        return state._replace(base=load_base(read, spec.skeleton, spec.layout))
+
+    def __str__(self) -> str:
+        if "run" in self.record:
+            return "{run}@{step}".format(**self.record)
+        return self.record.get("pretrained") or f"seed {self.record['seed']}"
+
+    def _open(self, layout: Layout, in_order: bool) -> Read:
+        try:
+            if "run" in self.record:
+                return self._open_run(layout, in_order)
+            files = ModelFiles(self.record["pretrained"])
+            read = Safetensors(files, self._model)
+        except UsageError as error:
+            if not self._checksums:
+                raise
+            raise UsageError(
+                f"the adapters need their base, {self}. If it has moved, point {self._key} at "
+                f"it. It did not open: {error}"
+            ) from error
+        self.record["pretrained"] = files.lasting_name
+        return read
+
+    def _open_run(self, layout: Layout, in_order: bool) -> Read:
+        checkpoint = choose(Path(self.record["run"]), self.record["step"])
+        parts = stored_parts(self._model)
+
+        @functools.lru_cache(_FUSED if in_order else None)
+        def whole(name: str) -> jax.Array:
+            try:
+                manifest = read_manifest(checkpoint)
+                if name not in manifest.arrays["weights"]:
+                    raise Damaged(f"it has no {name}")
+                return read_arrays(checkpoint, manifest, {"weights": [name]}, parts, layout)[
+                    "weights"
+                ][name]
+            except Damaged as error:
+                raise UsageError(f"the base, {self}, is damaged: {error}. Restore it.") from error
+
+        return lambda name, layer: whole(name) if layer is None else whole(name)[layer]
+
+
+def moved(record: Mapping[str, Any], place: str | None) -> dict[str, Any]:
+    """`record`, for a base that now lies at `place`, if one is given."""
+    if place and "run" in record:
+        return {**record, "run": str(split_step(place)[0])}
+    return {**record, "pretrained": place} if place and "pretrained" in record else dict(record)
+
+
+def lora_of(manifest: Manifest) -> LoraConfig | None:
+    """The settings under which a checkpoint's adapters were trained, if it has any."""
+    if manifest.base is None:
+        return None
+    return parse(LoraConfig, manifest.identity["lora"] | {"base": manifest.base["held"]}, "lora")
+
+
+def with_adapters(base: Read, adapters: Mapping[str, jax.Array]) -> Read:
+    """A `Read` of a base and of its adapters."""
+    return lambda name, layer: adapters[name][layer] if name in adapters else base(name, layer)
