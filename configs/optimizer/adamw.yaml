@@ -9,3 +9,4 @@ b1: 0.9
 b2: 0.95
 eps: 1.0e-8
 clip_norm: 1.0  # null turns clipping off
+offload: false  # true keeps its state in host memory

@@ -6,3 +6,4 @@ warmup_steps: 0
 decay_steps: null
 weight_decay: 0.0
 clip_norm: null
+offload: false  # true keeps its state in host memory

@@ -15,6 +15,7 @@ _TEXT_KEY = re.compile(
 )
 LENGTHS = ("steps", "epochs", "tokens")  # Either of the last two outranks steps.
 _OF_ANY_RECIPE = ("precision.per_layer", "precision.bf16_reduction", "precision.fp8_head")
+_OPTIONAL = (*_OF_ANY_RECIPE, "optimizer.offload")
 
 
 def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
@@ -45,7 +46,7 @@ def _rewrite(argument: str, sweep: bool, free: tuple[str, ...]) -> str:
     if _TEXT_KEY.fullmatch(key) and not _is_quoted(value):
         several = sweep and not Path(value).expanduser().exists()
         value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
-    if key.startswith(("data.sources", *free)) or key in _OF_ANY_RECIPE:  # No YAML has these keys.
+    if key.startswith(("data.sources", *free)) or key in _OPTIONAL:  # A YAML may lack these keys.
         key = f"++{key}"
     return f"{key}={value}"
 

@@ -35,6 +35,7 @@ class OptimizerConfig:
     b2: Share = 0.95
     eps: Positive = 1e-8
     clip_norm: Positive | None = 1.0
+    offload: bool = False
 
     def __post_init__(self) -> None:
         if self.min_lr is not None and self.min_lr > self.lr:

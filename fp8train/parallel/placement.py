@@ -10,6 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+HOST = "pinned_host"
+"""The kind of memory in which the host keeps arrays for a device."""
+
 
 def put(tree: Any, sharding: Sharding) -> Any:
     """Place a tree of host arrays, which are the same on every process, under `sharding`."""

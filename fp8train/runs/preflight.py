@@ -75,7 +75,10 @@ def _require_same(what: str, values: Mapping[str, Any], fix: str) -> None:
 def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     """Refuse a run for which even the least that it must hold is more than there is."""
     model, device = config.model, mesh.local_devices[0]
-    copies = 1 + state_copies(config.optimizer)
+    offloaded = config.optimizer.offload and device.platform != "cpu"
+    copies = 1 + state_copies(config.optimizer) * (not offloaded)
+    if offloaded and not config.lora.rank:
+        _check_host(config, mesh)
     each = copies * recipe.held_bytes
     if config.lora.rank:
         each = 1 if recipe.fp8 or config.lora.base == "fp8" else 2
@@ -94,6 +97,17 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
             f"the weights, the optimizer's state and the layers' inputs alone take "
             f"{needed / 2**30:,.1f} GiB on {whose}, which has {room / 2**30:,.1f}. Use {fix} or "
             "more devices. `fp8train plan` says what fits."
+        )
+
+
+def _check_host(config: Config, mesh: Mesh) -> None:
+    """Refuse an offload that the host cannot hold, beside a save's copy of the state."""
+    each = 4 * (1 + 2 * state_copies(config.optimizer)) * len(mesh.local_devices) / mesh.size
+    if (needed := each * config.model.matrix_parameters) > (room := host_memory_bytes()):
+        raise UsageError(
+            f"with optimizer.offload, the optimizer's state and a save take {needed / 2**30:,.1f} "
+            f"GiB of this host's memory, which has {room / 2**30:,.1f}. Use lora.rank=16, or a "
+            "larger host."
         )
 
 

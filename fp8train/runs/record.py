@@ -64,6 +64,7 @@ def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that may decide a result: all that are not known to be harmless."""
     kept = {key: v for key, v in settings.items() if key not in (*_HOW, *_AROUND, *_BY_CONTENT)}
     kept["eval"] = {"max_tokens": settings.get("eval", {}).get("max_tokens")}
+    kept["optimizer"] = {k: v for k, v in settings["optimizer"].items() if k != "offload"}
     kept["model.z_loss"] = settings["model"].get("z_loss", 0.0)
     guard = settings.get("guard", {})  # Only one that recovers changes the training.
     kept["guard"] = guard if guard.get("action") == "recover" else {}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fp8train.config.schema import OptimizerConfig
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, Parameter
+from fp8train.optim.offload import is_pieces
 from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import Recipe
 from fp8train.scaled.array import as_array, is_scaled
@@ -72,7 +73,7 @@ def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, 
     One under a weight's name, and of its shape, is stored like that weight.
     """
     found = {}
-    for (field, *path), x in jax.tree.leaves_with_path(state._replace(base={}), is_leaf=is_scaled):
+    for (field, *path), x in jax.tree.leaves_with_path(state._replace(base={}), is_leaf=_is_one):
         keys = [jax.tree_util.keystr((entry,), simple=True) for entry in path]
         name, shape = ".".join(keys), x.shape + (2,) * _is_key(x)
         parameter = Parameter.of("", shape).renamed(name, "")
@@ -84,7 +85,7 @@ def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, 
 
 def from_slots(like: TrainState, arrays: list[Any]) -> TrainState:
     """The state that has these arrays, which come in the order of `slots`."""
-    return jax.tree.unflatten(jax.tree.structure(like._replace(base={}), is_leaf=is_scaled), arrays)
+    return jax.tree.unflatten(jax.tree.structure(like._replace(base={}), is_leaf=_is_one), arrays)
 
 
 def is_calibrated(state: TrainState) -> bool:
@@ -105,6 +106,11 @@ def _storable(x: Any) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return as_array(x, "float32").astype("float32")
     return x.astype("uint8") if x.dtype == bool else x
+
+
+def _is_one(x: Any) -> bool:
+    """Whether several arrays stand for one."""
+    return is_scaled(x) or is_pieces(x)
 
 
 def _is_key(x: Any) -> bool:

@@ -17,6 +17,12 @@ from fp8train.training.step import Program
 class AbstractProgram(Program):
     """A program that can be traced anywhere, and not compiled."""
 
+    def __init__(self, config: Config, layout: AbstractLayout) -> None:
+        """Its optimizer's state lies on the device. `plan` counts an offload apart."""
+        super().__init__(
+            replace(config, optimizer=replace(config.optimizer, offload=False)), layout
+        )
+
     @classmethod
     def on_one_device(cls, config: Config) -> "AbstractProgram":
         """The config's model on one row, in bf16 and with no kernels of ours."""

@@ -22,11 +22,12 @@ from fp8train.models.lora import check_recipe
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
 from fp8train.numerics.observation import Summary, summarize
+from fp8train.optim.offload import Offloading, check_offload, is_pieces
 from fp8train.optim.optimizer import apply_gradients, transformation
 from fp8train.optim.schedule import schedule_for
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.layout import Layout
-from fp8train.parallel.placement import zeros
+from fp8train.parallel.placement import HOST, zeros
 from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Scales
 from fp8train.precision.matmul import Matmul
@@ -34,7 +35,7 @@ from fp8train.precision.microscaling import microscaling_compiles
 from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, update_scales
-from fp8train.runs.state import Counters, TrainState, from_slots, slots
+from fp8train.runs.state import Counters, Slot, TrainState, from_slots, slots
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
 from fp8train.tracking.statistics import health
@@ -76,6 +77,8 @@ class Program:
         self.task, self.recipe = task_of(config), build_recipe(config.precision)
         check_recipe(config.lora, self.recipe)
         self.optimizer = config.optimizer
+        if self.optimizer.offload:
+            check_offload(self.optimizer, self.recipe)
         shape = (config.accumulate, config.batch_size // config.accumulate, self.task.row_length)
         self.batch_shape = jax.ShapeDtypeStruct(
             shape, jnp.int32, sharding=layout.sharding(("batch", None), shape)
@@ -83,6 +86,7 @@ class Program:
         self.backend = self._checked(self.task.backend(self.recipe, self.device, layout.mesh.size))
         self.native = self.backend.lowering is Lowering.NATIVE
         self.skeleton = self._skeleton(self.recipe, self.backend)
+        self.offloading = Offloading(self.weight_shapes()) if self.optimizer.offload else None
         self.step_traces = 0
 
         self.state_shapes = self._state_shapes()
@@ -125,6 +129,15 @@ class Program:
         """A step's rows, split into microbatches and sent to their devices."""
         return jax.device_put(rows.reshape(self.batch_shape.shape), self.batch_shape.sharding)
 
+    def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Each weight that trains, in float32 and with its sharding."""
+        return {
+            name: jax.ShapeDtypeStruct(
+                x.shape, "f4", sharding=self.layout.sharding(x.axes, x.shape)
+            )
+            for name, x in self.skeleton.parameters.items()
+        }
+
     def window_shapes(self) -> Window:
         def summary(probe: Any) -> Summary:
             shape: Any = jax.ShapeDtypeStruct(
@@ -149,6 +162,7 @@ class Program:
         counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
         moments = transformation(self.optimizer).init(weights)
         weights, moments = self.recipe.wrap(self.recipe.hold)(weights, moments)
+        moments = self.offloading.to_host(moments) if self.offloading else moments
         return TrainState(weights, moments, named(model, Scales), counters)
 
     def _checked(self, backend: Backend) -> Backend:
@@ -190,14 +204,17 @@ class Program:
     def _state_shapes(self) -> TrainState:
         """The state's shapes and shardings. What is shaped like a weight is sharded like it."""
 
-        def place(axes: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            sharding = self.layout.sharding(axes if x.ndim else (), x.shape)
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        def placed(slot: Slot, held: Any) -> Any:
+            def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+                sharding = self.layout.sharding(slot.parameter.axes if x.ndim else (), x.shape)
+                sharding = sharding.with_memory_kind(HOST) if is_pieces(held) else sharding
+                return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+            return jax.tree.map(place, held)
 
         state = jax.eval_shape(self.new_state)
-        held = slots(state, self.skeleton.parameters).items()
-        placed = [jax.tree.map(functools.partial(place, s.parameter.axes), x) for s, x in held]
-        return from_slots(state, placed)._replace(base=base_shapes(self.skeleton, self.layout))
+        arrays = [placed(*each) for each in slots(state, self.skeleton.parameters).items()]
+        return from_slots(state, arrays)._replace(base=base_shapes(self.skeleton, self.layout))
 
     def _updated_scales(self, state: TrainState, observations: Observations) -> Arrays:
         shapes = self.skeleton.weight_shapes | self.skeleton.frozen_shapes  # It reads no weight.
@@ -243,11 +260,20 @@ class Program:
             self.skeleton, weights | base, scales, batch, probing=False
         )
         grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))
-        updated = apply_gradients(
-            self.optimizer, weights, moments, grads, grad_norm=grad_norm, rate=rate
-        )
         seen = observations if self.recipe.observes_each_step else {}
-        return self.recipe.hold(*updated), (terms, grad_norm, seen)
+
+        def update(*arrays: Any) -> Any:
+            return apply_gradients(self.optimizer, *arrays, grad_norm=grad_norm, rate=rate)
+
+        def update_if_finite(*arrays: Any) -> Any:
+            return optax.tree.where(_finite(terms["loss"], grad_norm), update(*arrays), arrays[:2])
+
+        if self.offloading:
+            with jax.named_scope("optimizer"):
+                updated = self.offloading.update(update_if_finite, weights, moments, grads)
+        else:
+            updated = self.recipe.hold(*update(weights, moments, grads))
+        return updated, (terms, grad_norm, seen)
 
     def _step(
         self, state: TrainState, window: Window, batch: Batch
@@ -259,12 +285,14 @@ class Program:
         held, results = self.recipe.wrap(self._update)(*state[:3], state.base, batch, rate)
         terms, grad_norm, observations = as_array(results)
         loss = terms.pop("loss")
-        updated = (*held, self._updated_scales(state, observations))
+        scales = self._updated_scales(state, observations)
 
         # The scales are held back too: beside a NaN, even the finite amaxes are suspect.
-        finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+        finite = _finite(loss, grad_norm)
         with jax.named_scope("optimizer"):
-            weights, moments, scales = optax.tree.where(finite, updated, state[:3])
+            if not self.offloading:  # which has held each piece back on its way
+                held = optax.tree.where(finite, held, state[:2])
+            (weights, moments), scales = held, optax.tree.where(finite, scales, state.scales)
         skipped, in_a_row = skipped + ~finite, jnp.where(finite, 0, in_a_row + 1)
         seen = {name: summarize(x) for name, x in observations.items()}
         window = window | {name: window[name].merge(x) for name, x in seen.items()}
@@ -293,3 +321,7 @@ class Program:
             return {name: score.sum(where=counted) for name, score in scores.items()}
 
         return as_array(recipe.wrap(totals)(weights, scales, rows, lengths))
+
+
+def _finite(loss: jax.Array, grad_norm: jax.Array) -> jax.Array:
+    return jnp.isfinite(loss) & jnp.isfinite(grad_norm)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from fp8train.models.stored import Arrays
+from fp8train.optim.offload import device_bytes, is_pieces
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint.items import Items, stored_shapes, stored_slots
 from fp8train.runs.state import Slot, StateSpec, TrainState, from_slots, restored, slots
@@ -25,6 +26,8 @@ class Assembly:
 
     def __init__(self, spec: StateSpec) -> None:
         self._spec, self._slots, self.shapes = spec, stored_slots(spec), stored_shapes(spec)
+        every = slots(spec.state_shapes, spec.skeleton.parameters)
+        self.offloaded = {slot: x for slot, x in every.items() if is_pieces(x)}
 
     def __call__(self, read: Read, items: Collection[str]) -> TrainState:
         """The state that holds these of the items. What they lack is as at the start of a run."""
@@ -32,13 +35,16 @@ class Assembly:
         held = {s: scales[s.name] for s in self._slots if s.item == "scales" and scales}
         for some in self.rounds(items):
             held |= jax.block_until_ready(self.joining(some)(read(self.stored(some)), scales))
+            held |= {s: self.offloaded[s].like(held[s]) for s in some if s in self.offloaded}
         return self._complete(held)
 
     def rounds(self, items: Collection[str]) -> Iterator[list[Slot]]:
         """The slots of these items but the scales, in groups that fit beside the state."""
         items = set(items) - {"scales"}
         size = {slot: shard_bytes(x) for slot, x in self._slots.items() if slot.item in items}
-        room = _FULLEST * shard_bytes(self._spec.state_shapes)
+        for slot in (slot for slot in self.offloaded if size.pop(slot, None)):
+            yield [slot]  # It leaves the devices before the next one comes.
+        room = _FULLEST * device_bytes(self._spec.state_shapes)
         some: list[Slot] = []
         for slot in sorted(size, key=lambda slot: -size[slot]):
             if some and size[slot] + shard_bytes(self.stored([*some, slot])) > room:

@@ -1,6 +1,7 @@
 """The named arrays of a checkpoint, and which of a `TrainState`'s arrays each one comes from."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 
 from fp8train.config.mesh import Rules
 from fp8train.models.stored import Arrays
+from fp8train.optim.offload import is_pieces
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
 from fp8train.runs.state import Slot, StateSpec, TrainState, slots
@@ -23,9 +25,17 @@ Records = dict[str, dict[str, Any]]
 
 
 def stored_slots(spec: StateSpec, state: TrainState | None = None) -> dict[Slot, Any]:
-    """The arrays of `state` that go into items; by default their shapes."""
+    """The arrays of `state` that go into items; by default their shapes on the devices."""
     every = slots(state or spec.state_shapes, spec.skeleton.parameters)
+    if state is None:
+        every = {slot: x.whole_shape() if is_pieces(x) else x for slot, x in every.items()}
     return {slot: x for slot, x in every.items() if slot.item != "counters" and 0 not in x.shape}
+
+
+def on_the_devices(held: dict[Slot, Any]) -> Iterator[dict[Slot, Any]]:
+    """Those that lie there; and then each that lies in host memory, fetched when its turn comes."""
+    yield {slot: x for slot, x in held.items() if not is_pieces(x)}
+    yield from ({slot: x.fetch()} for slot, x in held.items() if is_pieces(x))
 
 
 def own_scales(held: dict[Slot, Any]) -> Arrays:
@@ -66,7 +76,8 @@ class Survey:
         def record(x: jax.Array, total: np.ndarray) -> dict[str, Any]:
             return {"shape": list(x.shape), "dtype": x.dtype.name, "checksum": int(total)}
 
-        return jax.tree.map(record, shapes, sums), bool(finite)
+        own = {item: {name: shapes[item][name] for name in some} for item, some in sums.items()}
+        return jax.tree.map(record, own, sums), bool(finite)
 
 
 @functools.cache  # A run surveys as it loads and as it saves, and a sweep makes many runs.

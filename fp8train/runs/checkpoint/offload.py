@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
-from fp8train.parallel.placement import shard_bytes
+from fp8train.optim.offload import device_bytes
+from fp8train.parallel.placement import HOST, shard_bytes
 from fp8train.runs.checkpoint.items import Items, own_scales, stored_shapes, stored_slots
 from fp8train.runs.state import Slot, StateSpec
 from fp8train.scaled.array import is_scaled
 
-_HOST = "pinned_host"  # where Orbax itself stages a GPU's arrays
 _LARGEST_SLAB = 0.09  # of what a device holds of the state
 
 
@@ -34,7 +34,7 @@ class Offload:
 
     def __init__(self, spec: StateSpec) -> None:
         self.shapes, self.slab = stored_shapes(spec), spec.layout.jit(_slab, static_argnums=0)
-        self._room = _LARGEST_SLAB * shard_bytes(spec.state_shapes)
+        self._room = _LARGEST_SLAB * device_bytes(spec.state_shapes)
         self.cuts = {slot: list(self._cut(slot)) for slot in stored_slots(spec)}
 
     def __call__(self, held: dict[Slot, Any]) -> Items:
@@ -93,7 +93,7 @@ def _copied(x: jax.Array) -> jax.Array:
 
 def _on_host(shards: dict[Any, Any], like: Any, sharding: NamedSharding) -> jax.Array:
     def copy(device: Any) -> jax.Array:
-        place = SingleDeviceSharding(device, memory_kind=_HOST)
+        place = SingleDeviceSharding(device, memory_kind=HOST)
         return jax.device_put(shards[device], place, may_alias=False)
 
     own = [copy(device) for device in sharding.mesh.local_devices]
@@ -117,4 +117,4 @@ def _few_replicas(sharding: Any) -> NamedSharding:
     if mesh.is_multi_process and len({device.process_index for device in devices.flat}) == 1:
         devices = replicas(0, -1)
     fewer = Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
-    return NamedSharding(fewer, sharding.spec, memory_kind=_HOST)
+    return NamedSharding(fewer, sharding.spec, memory_kind=HOST)

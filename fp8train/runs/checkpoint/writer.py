@@ -11,7 +11,7 @@ from fp8train.files import flush
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint import files, store
 from fp8train.runs.checkpoint.inventory import write_inventory
-from fp8train.runs.checkpoint.items import Items, Survey, stored_slots
+from fp8train.runs.checkpoint.items import Items, Records, Survey, on_the_devices, stored_slots
 from fp8train.runs.checkpoint.manifest import (
     Damaged,
     Manifest,
@@ -44,14 +44,19 @@ class CheckpointWriter:
     def save(self, state: TrainState, progress: Progress, spare: int | None = None) -> None:
         """Start saving `state`. `spare` is a step whose checkpoint stays, however old."""
         self.wait()
-        held = stored_slots(self._spec, state)
-        arrays, finite = self._survey(held, self._offload.shapes)
-        if not finite:
-            raise Diverged(f"the weights are not finite after step {progress.step}")
+        arrays: Records = {item: {} for item in self._offload.shapes}
+        items: Items = {item: {} for item in arrays}
+        for held in on_the_devices(stored_slots(self._spec, state)):
+            found, finite = self._survey(held, self._offload.shapes)
+            if not finite:
+                raise Diverged(f"the weights are not finite after step {progress.step}")
+            for item, copies in self._offload(held).items():
+                items[item] |= copies
+                arrays[item] |= found.get(item, {})
+            del held  # before the next is fetched
         manifest = dataclasses.replace(self._manifest, arrays=arrays)
         path = self._run / "checkpoints" / str(progress.step)
         path.parent.mkdir(exist_ok=True)
-        items = self._offload(held)
         records = {"manifest": seal(manifest), "position": seal(progress)}
         response = files.start_writing(path.with_suffix(".tmp"), items, records)
         self._pending = self._thread.submit(self._finish, response, path, items, spare)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fp8train.optim.offload import device_bytes
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint.assembly import Assembly
@@ -16,7 +17,7 @@ from fp8train.training.step import Program
 def beside_the_step(program: Program) -> dict[str, int]:
     """The peak of each other program that a run calls.
 
-    A save and a load are left out: the step's gradients alone take more than either adds.
+    A plain save and a load are left out: the step's gradients alone take more than either adds.
     """
     config, state, batch = program.config, program.state_shapes, program.batch_shape
     count = batch.shape[1]
@@ -34,10 +35,13 @@ def beside_the_step(program: Program) -> dict[str, int]:
     if not program.recipe.observes_each_step:
         calls["statistics"] = program.survey, state, batch
 
-    held = shard_bytes([state, batch])
+    held = device_bytes([state, batch])
     peaks = {"start": peak_bytes(program.init.lower().compile())}
     for name, (function, *arguments) in calls.items():
         peaks[name] = held + _made_by(function.lower(*arguments).compile())
+    if config.optimizer.offload:  # A save fetches one moment after another, and joins its pieces.
+        moments = (x for slot, x in stored_slots(program).items() if slot.item == "optimizer")
+        peaks["save"] = held + 2 * max(map(shard_bytes, moments), default=0)
     if config.eval.prompt:  # The weights in float32, and the decoder's own copy of them.
         stored = shard_bytes(stored_shapes(program)["weights"])
         copy = stored * jnp.dtype(program.recipe.dtype).itemsize // 4 + shard_bytes(state.base)

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 
 from fp8train.data.dataset import Dataset
+from fp8train.optim.offload import device_bytes
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.memory import peak_bytes
-from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.checkpoint.store import agreed_checkpoints
@@ -68,4 +68,4 @@ class Control:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or math.inf
         if not beside:
             return peak_bytes(step) < limit
-        return shard_bytes(self.program.state_shapes) + peak_bytes(step) < 0.9 * limit
+        return device_bytes(self.program.state_shapes) + peak_bytes(step) < 0.9 * limit
