@@ -33,6 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--experiment", choices=["finetune", "lora"], default="finetune")
     parser.add_argument("--recipes", default="bf16,fp8")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--export", action="store_true", help="needs the reference extra")
@@ -41,7 +42,11 @@ def main() -> None:
     lines = speeches()
     data = write_dialogue(args.runs / "train.jsonl", lines[:-HELD_OUT], LONGEST)
     held_out = write_dialogue(args.runs / "val.jsonl", lines[-HELD_OUT:], LONGEST)
-    common = ["experiment=finetune", f"model.pretrained={args.model}", f"seq_len={SEQ_LEN}"]
+    common = [
+        f"experiment={args.experiment}",
+        f"model.pretrained={args.model}",
+        f"seq_len={SEQ_LEN}",
+    ]
     common += [f"data.path={data}", f"data.val_path={held_out}"]
     common += [f"{key}={args.steps}" for key in ("steps", "eval.every", "checkpoint.every")]
 
@@ -53,7 +58,7 @@ def main() -> None:
     if not args.export:
         print(f"before     validation loss {score(args.model)}", flush=True)
     for recipe in args.recipes.split(","):
-        run = args.runs / "_".join([*args.overrides, recipe, str(args.steps)])
+        run = args.runs / "_".join([args.experiment, *args.overrides, recipe, str(args.steps)])
         loss = train(run, *common, *args.overrides, f"precision={recipe}")["val_loss"]
         baseline = baseline or loss
         print(f"{recipe:<10} validation loss {loss:.4f} {loss / baseline - 1:+.2%}", flush=True)

@@ -39,10 +39,9 @@ def main() -> None:
     fastest = min(x for x in peer["results"].values() if not isinstance(x, str))
     for result in report["results"]:
         ratio = f"{fastest / result['median_seconds']:.2f} x PEFT's fastest"
-        print(
-            f"| ours, {result['recipe']} | {result['tokens_per_second']:,.0f} tokens/s, "
-            f"{'emulated' if result['emulated'] else ratio}, {result['peak_bytes'] / 2**30:.1f} GiB |"
-        )
+        speed = "emulated" if result["emulated"] else ratio
+        figures = f"{result['tokens_per_second']:,.0f} tokens/s, {speed}"
+        print(f"| ours, {result['recipe']} | {figures}, {result['peak_bytes'] / 2**30:.1f} GiB |")
 
 
 if __name__ == "__main__":

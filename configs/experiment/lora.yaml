@@ -15,5 +15,5 @@ batch_size: 8
 seq_len: 512
 
 optimizer:
-  lr: 3.0e-4
+  lr: 1.0e-3  # for models of a few billion parameters, use 1e-4 to 2e-4
   weight_decay: 0.0

@@ -16,6 +16,7 @@ fp8_tflops: null
 gpus_per_node: 8
 link_bytes_per_second: 300.0e+9  # NVLink
 network_bytes_per_second: 25.0e+9  # assumes a 200 Gb/s adapter for each GPU
+host_bytes_per_second: 32.0e+9  # PCIe 4.0 x16
 # One step of a ring, in NCCL's tuning model (src/graph/tuning.cc, protocol LL128).
 link_hop_seconds: 1.9e-6
 network_hop_seconds: 4.0e-6

@@ -16,6 +16,7 @@ fp8_tflops: 1979
 gpus_per_node: 8
 link_bytes_per_second: 450.0e+9  # NVLink
 network_bytes_per_second: 50.0e+9  # assumes a 400 Gb/s adapter for each GPU
+host_bytes_per_second: 64.0e+9  # PCIe 5.0 x16
 # One step of a ring, in NCCL's tuning model (src/graph/tuning.cc, protocol LL128).
 link_hop_seconds: 1.9e-6
 network_hop_seconds: 4.0e-6

@@ -16,6 +16,7 @@ fp8_tflops: 242
 gpus_per_node: 8
 link_bytes_per_second: 32.0e+9  # PCIe 4.0 x16
 network_bytes_per_second: 1.5e+9  # assumes 100 Gb/s for each node
+host_bytes_per_second: 32.0e+9  # PCIe 4.0 x16
 # One step of a ring, in NCCL's tuning model (src/graph/tuning.cc, protocol LL128).
 link_hop_seconds: 2.5e-6
 network_hop_seconds: 4.0e-6

@@ -137,6 +137,7 @@ def _show_best(report: dict[str, Any], card: Hardware, price: float | None) -> N
     for part in report["parts"]:
         kinds[part["kind"]] = kinds.get(part["kind"], 0) + part["seconds"]
     kinds["waiting for collectives"] = report["waiting_seconds"]
+    kinds["transfers to and from the host"] = best["host_seconds"]
     shares = sorted(((x / best["step_seconds"], kind) for kind, x in kinds.items()), reverse=True)
     speed = best["tokens_per_second"] / report["devices"]
     facts = [
@@ -146,6 +147,9 @@ def _show_best(report: dict[str, Any], card: Hardware, price: float | None) -> N
         ("FP8", _gain(report["fp8"], card)),
         ("run", _whole_run(report, price)),
     ]
+    if moved := best["host_bytes"]:
+        held = f"{moved / 2 / GIB:,.1f} GiB a GPU lie in host memory"
+        facts.insert(3, ("offload", f"{held}, and cross its link both ways in each step"))
     if compiled := best.get("compiled_peak_bytes"):
         facts.append(("memory", f"{compiled / GIB:,.1f} GiB a device, read from a compile"))
     say("The best candidate, as predicted:\n")
@@ -200,6 +204,11 @@ def _nothing_fits(report: dict[str, Any], request: Request) -> str:
         else "No number of devices would do with this batch and these settings. Lower seq_len, "
         "raise batch_size to allow more devices, set fewer keys, or choose a larger card."
     )
+    for x in report["remedies"]:
+        remedy += (
+            f" With {x['override']} {settings(x)} it would take "
+            f"{x['peak_bytes'] / GIB:,.1f} GiB, at {x['tokens_per_second']:,.0f} tokens/s."
+        )
     return (
         f"nothing fits on {report['devices']:,} x {report['hardware']}. The nearest, "
         f"{settings(nearest)}, needs {needs / GIB:,.2f} GiB of "

@@ -44,6 +44,7 @@ class Hardware:
     network_bytes_per_second: Positive | None = None  # between nodes: likewise
     network_hop_seconds: NonNegative | None = None
     efficiency: Efficiency | None = None
+    host_bytes_per_second: Positive = 32e9  # to or from host memory; by default PCIe 4.0 x16
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[0-9]+\.[0-9]", self.compute_capability):

@@ -21,7 +21,7 @@ from fp8train.parallel.placement import shard_bytes
 from fp8train.precision.recipe import Recipe
 
 IN_FLIGHT = 2  # rounds on the device at one time, so that one arrives while another leaves
-_MOST_PIECES = 16  # of a table
+MOST_PIECES = 16  # of a table
 
 Update = Callable[[Weights, Any, Weights], tuple[Weights, Any]]
 """Given some weights, their optimizer state and their gradients: the next weights and state."""
@@ -82,18 +82,11 @@ class Offloading:
     """
 
     def __init__(self, weights: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-        self._shapes = weights
         self._stacked = [n for n, x in weights.items() if n.startswith(STACK) and x.ndim > 2]
         self._cuts = {
             name: Cut(len(x)) if name in self._stacked else _cut_of_table(name, x)
             for name, x in weights.items()
         }
-
-    @property
-    def largest_round(self) -> float:
-        """One device's bytes of the weights that are updated together."""
-        size = {n: shard_bytes(x) / self._cuts[n].parts for n, x in self._shapes.items()}
-        return max(sum(size[name] for name in names) for names, _ in self.rounds())
 
     def rounds(self) -> Iterator[tuple[list[str], int]]:
         """The weights that are updated together, and which piece of them."""
@@ -155,6 +148,8 @@ def device_bytes(tree: Any) -> int:
 
 def check_offload(config: OptimizerConfig, recipe: Recipe) -> None:
     """Refuse a recipe that holds the state its own way, or an optimizer that needs it whole."""
+    if not config.offload:
+        return
     if type(recipe).hold is not Recipe.hold or type(recipe).wrap is not Recipe.wrap:
         raise UsageError(
             f"optimizer.offload does not work under {recipe.name}, which holds the optimizer's "
@@ -199,7 +194,7 @@ def _cut_of_table(name: str, x: jax.ShapeDtypeStruct) -> Cut:
     local = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
     for axis, size in enumerate(x.shape if x.ndim == 2 and not name.startswith(STACK) else ()):
         if local[axis] == size:
-            return Cut(max(n for n in range(1, _MOST_PIECES + 1) if size % n == 0), axis)
+            return Cut(max(n for n in range(1, MOST_PIECES + 1) if size % n == 0), axis)
     return Cut()
 
 

@@ -13,7 +13,7 @@ from fp8train.kernels.rounding import Cast
 from fp8train.numerics.diagnosis import diagnose
 from fp8train.numerics.observation import Summary, observe
 from fp8train.parallel.layout import Axes, constrain
-from fp8train.parallel.manual import mesh_axes_of, vary_alike
+from fp8train.parallel.manual import mesh_axes_of, shard_shape, vary_alike
 from fp8train.precision.backend import Backend
 from fp8train.precision.casting import Casting
 from fp8train.precision.dot import Side, dot, over_columns, over_rows
@@ -165,6 +165,20 @@ class Matmul:
             )
         return operand, weight.seen
 
+    def in_turn(self, weight: Any, other: Operand) -> tuple[Any, Operand]:
+        """A frozen weight that is not read from its stack until `other` has been made.
+
+        Among unrolled layers XLA would read each early, and keep it. One that must be gathered is
+        left free, so that its gather can run beside the layer before.
+        """
+        if not (self.frozen and self.backend.unroll):
+            return weight, other
+        shape, axes = weight.operand.values.shape, self.axes.weight or ()
+        if shard_shape(shape, axes) != shard_shape(shape, _whole(axes)):
+            return weight, other
+        layer, values = lax.optimization_barrier((weight.layer, other.values))
+        return replace(weight, layer=layer), other._replace(values=values)
+
     def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
         """The dot of the pass `name`, whose result is shaped like the tensor of `role`."""
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
@@ -223,7 +237,8 @@ def forward(
     spec: Matmul, x: Prepared, weight: Any, state: ScaleState, ready: Prepared | None
 ) -> tuple[jax.Array, _Residuals]:
     axes, n = spec.axes, spec.contracted
-    (xq, x_seen), (wq, w_seen) = x, ready or spec.weight_operand(weight, state)
+    (due, xq), x_seen = spec.in_turn(weight, x[0]), x[1]
+    wq, w_seen = ready or spec.weight_operand(due, state)
     left = over_columns(_gather(xq.over_columns(), Role.INPUT, axes), xq.values.ndim - n)
     right = over_rows(_gather(wq.over_rows(), Role.WEIGHT, axes), n)
     y = spec.dot(FORWARD, left, right, Role.GRADIENT)
@@ -247,6 +262,7 @@ def backward_from(spec: Matmul, residuals: _Residuals, g: Prepared) -> _Gradient
     """The backward pass, given the result's gradient as an operand."""
     (xq, weight, state, seen), (gq, g_seen) = residuals, g
     rows, dw = _rows(spec, residuals), None
+    weight, gq = spec.in_turn(weight, gq)
     wq = spec.weight_operand(weight, state)[0].over_columns() if spec.frozen else weight
     xq = xq and _gather(xq, Role.INPUT, spec.axes)
     wq, gq = _gather(wq, Role.WEIGHT, spec.axes), _gather(gq, Role.GRADIENT, spec.axes)

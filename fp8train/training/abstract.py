@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import jax
 
+from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape
 from fp8train.config.schema import Config
 from fp8train.costs.api import roofline
@@ -56,15 +57,18 @@ def model_flops(config: Config) -> int:
     That is what the model needs in any recipe, on any mesh, so recomputation earns nothing. A
     frozen weight has no gradient, so its matmul counts twice.
     """
-    program = _Textbook.on_one_device(config)
+    program = _Textbook.on_one_device(replace(config, lora=LoraConfig()))
 
     @program.layout.active()
     def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:
         return program.skeleton.assemble(weights, {}).scores(batch[0])["loss"]
 
-    cost = roofline(forward)(program.state_shapes.model_arrays, program.batch_shape)[1]
-    shapes = program.skeleton.frozen_shapes
-    head = shapes.get("head", shapes.get("embedding"))
-    frozen = sum(x.size for name, x in shapes.items() if name.endswith(".kernel"))
-    spared = 0 if head is None else 2 * config.seq_len * (frozen + head.size)
-    return config.batch_size * (3 * int(sum(cost.matmul_flops.values())) - spared)
+    cost = roofline(forward)(program.state_shapes.weights, program.batch_shape)[1]
+    flops = 3 * int(sum(cost.matmul_flops.values()))
+    if config.lora.rank:
+        shapes = program.skeleton.weight_shapes
+        frozen = sum(x.size for name, x in shapes.items() if name.endswith(".kernel"))
+        frozen += shapes.get("head", shapes["embedding"]).size
+        adapters = _Textbook.on_one_device(config).skeleton.weight_shapes.values()
+        flops += 2 * config.seq_len * (3 * sum(x.size for x in adapters) - frozen)
+    return config.batch_size * flops

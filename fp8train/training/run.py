@@ -16,6 +16,7 @@ from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
 from fp8train.models.lora import check_recipe
+from fp8train.optim.offload import check_offload
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compiler import keep_compiles_in
 from fp8train.parallel.devices import global_mesh
@@ -52,6 +53,7 @@ def train(
     group, recipe = current_group(), build_recipe(config.precision)
     check_run_dir(config.run_dir)
     check_recipe(config.lora, recipe)
+    check_offload(config.optimizer, recipe)
     preflight.check_settings(config)
     reserve_memory()
     mesh = global_mesh(config.mesh_shape, group.hosts)

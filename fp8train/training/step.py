@@ -77,8 +77,7 @@ class Program:
         self.task, self.recipe = task_of(config), build_recipe(config.precision)
         check_recipe(config.lora, self.recipe)
         self.optimizer = config.optimizer
-        if self.optimizer.offload:
-            check_offload(self.optimizer, self.recipe)
+        check_offload(self.optimizer, self.recipe)
         shape = (config.accumulate, config.batch_size // config.accumulate, self.task.row_length)
         self.batch_shape = jax.ShapeDtypeStruct(
             shape, jnp.int32, sharding=layout.sharding(("batch", None), shape)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from fp8train.config.memory import users_share
+from fp8train.optim.offload import check_offload
 from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.request import Request
-from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank
+from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank, remedies
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.training.abstract import AbstractProgram, model_flops
@@ -27,7 +28,7 @@ def plan(
     """Rank the candidates. `price` is a GPU-hour's; `compiling` confirms the best's memory."""
     space, config = request.space, request.space.config
     card = config.hardware
-    build_recipe(config.precision)
+    check_offload(config.optimizer, build_recipe(config.precision))
     if compiling:
         compile_only_mesh(card, (1, 1))  # A missing extra is reported before the search.
     ranked = rank(space, space.require_candidates(request.devices))
@@ -49,7 +50,11 @@ def plan(
     if not best.fits:
         enough = fewest_devices(space)
         return report | {
-            "fewest_devices": enough and {"devices": enough.devices, **enough.settings()}
+            "fewest_devices": enough and {"devices": enough.devices, **enough.settings()},
+            "remedies": [
+                {"override": override, **_candidate(own, found, model_flops(own.config))}
+                for override, own, found in remedies(space, request.devices)
+            ],
         }
     peak = best.compiled_bytes or best.memory.peak * _MARGIN
     if peak > best.room:
@@ -87,6 +92,8 @@ def _candidate(space: Space, found: Estimate, useful: float) -> dict[str, Any]:
         "busy_seconds": timing.busy,
         "collective_bytes": {kind: round(size) for kind, size in timing.collective_bytes.items()},
         "traffic_bytes": round(timing.traffic_bytes),
+        "host_bytes": round(timing.host_bytes),
+        "host_seconds": timing.host_seconds,
         "sketched": found.sketched,
     }
 
@@ -106,7 +113,7 @@ def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
         recipe = request.recipes[name]
         if recipe == space.config.precision:
             return best
-        config = replace(space.config, precision=recipe)
+        config = replace(space.config, precision=recipe, lora=space.config.lora.following())
         return estimate(replace(space, config=config), best.candidate)
 
     recipe = build_recipe(space.config.precision)

@@ -1,11 +1,18 @@
 """Ranks the candidates, and finds how many devices a run needs."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from fp8train.config.lora import LoraConfig
 from fp8train.config.memory import usable_bytes
+from fp8train.errors import UsageError
+from fp8train.optim.offload import check_offload
 from fp8train.parallel.memory import peak_bytes
+from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.memory import Memory, memory_of
+from fp8train.tools.plan.offload import offloaded
 from fp8train.tools.plan.rates import Rates
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.plan.timing import Timing, timing_of
@@ -13,6 +20,7 @@ from fp8train.tools.plan.tracing import Sketches, Step, trace
 from fp8train.tools.verify.report import compile_step
 
 _COMPILES = 3  # the most that `confirm` tries
+_RANK = 16  # of the adapters that `remedies` suggests
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = Non
     step: Step = sketches(candidate) if sketches else trace(space.configure(candidate))
     card = space.config.hardware
     memory, timing = memory_of(step), timing_of(step, Rates(card))
+    if space.config.optimizer.offload:
+        memory, timing = offloaded(step, memory, timing, card)
     room, caveats = usable_bytes(card), tuple(_caveats(step, candidate))
     return Estimate(candidate, memory, timing, room, bool(sketches), step.emulated, caveats)
 
@@ -89,11 +99,35 @@ def fewest_devices(space: Space) -> Candidate | None:
         lean = [
             x for x in candidates if space.accumulate or x.accumulate == 1 or _most(x, candidates)
         ]
-        peaks = {candidate: memory_of(sketches(candidate)).peak for candidate in lean}
+        peaks = {candidate: _peak(thrifty, sketches(candidate)) for candidate in lean}
         smallest = min(peaks, key=peaks.__getitem__)
         if peaks[smallest] <= room and estimate(thrifty, smallest).fits:
             return smallest
     return None
+
+
+def remedies(space: Space, devices: int) -> Iterator[tuple[str, Space, Estimate]]:
+    """The overrides with which the run would fit on these devices, each with its best candidate."""
+    config = space.config
+    if config.lora.rank:
+        return
+    changes: dict[str, dict[str, Any]] = {f"lora.rank={_RANK}": {"lora": LoraConfig(_RANK)}}
+    if not config.optimizer.offload:  # It comes first, since it trains the same model.
+        moving = {"optimizer": replace(config.optimizer, offload=True)}
+        changes = {"optimizer.offload=true": moving} | changes
+    for override, values in changes.items():
+        with contextlib.suppress(UsageError):  # The recipe, optimizer or model rules it out.
+            own = replace(space, config=replace(config, **values))
+            check_offload(own.config.optimizer, build_recipe(config.precision))
+            if (best := rank(own, own.candidates(devices))[0]).fits:
+                yield override, own, best
+
+
+def _peak(space: Space, step: Step) -> int:
+    memory = memory_of(step)
+    if space.config.optimizer.offload:
+        memory, _ = offloaded(step, memory, Timing(), space.config.hardware)
+    return memory.peak
 
 
 def _most(candidate: Candidate, others: Sequence[Candidate]) -> bool:

@@ -124,7 +124,7 @@ class Space:
         card = self.config.hardware
         node, state = (
             card.gpus_per_node or devices,
-            _STATE_BYTES * self.config.model.matrix_parameters,
+            (2 if self.config.lora.rank else _STATE_BYTES) * self.config.model.matrix_parameters,
         )
         groups = [
             n for n in _divisors(devices)[:-1] if n % node == 0 and state / n < card.memory_bytes

@@ -39,6 +39,8 @@ class Timing:
         default_factory=lambda: collections.defaultdict(Part)
     )
     collective_bytes: dict[str, float] = field(default_factory=lambda: collections.defaultdict(int))
+    host_bytes: float = 0  # to and from host memory, under `optimizer.offload`
+    host_seconds: float = 0
 
     @property
     def bound(self) -> str:
@@ -53,7 +55,7 @@ class Timing:
     @property
     def waiting(self) -> float:
         """The time in which only collectives run."""
-        return max(self.seconds - self.busy["compute"] - self.busy["memory"], 0)
+        return max(self.seconds - self.host_seconds - self.busy["compute"] - self.busy["memory"], 0)
 
 
 def timing_of(step: Step, rates: Rates) -> Timing:

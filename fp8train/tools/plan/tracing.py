@@ -47,6 +47,8 @@ class Step:
     emulated: bool  # whether any dot on FP8 values runs in a wider type
     microscaled: bool  # whether any runs in an MXFP8 GEMM
     scalified: bool
+    trained: dict[str, Value]  # the weights that have gradients
+    moments: list[Value]  # the part of `optimizer` that an offload would move
 
 
 def trace(config: Config) -> Step:
@@ -136,4 +138,6 @@ def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
     placement = Placement.on(lowered.sizes)
     held = inputs[:weights] + inputs[whole - base : whole], inputs[weights : whole - base]
     recipe = program.emulated, program.backend.microscaling, isinstance(program.recipe, Scalify)
-    return Step(lowered, placement, *held, uncosted, *recipe)
+    trained = dict(zip(sorted(state.weights), inputs, strict=False))
+    moments = [x for x in inputs[weights:][: len(jax.tree.leaves(state.optimizer))] if x.shape]
+    return Step(lowered, placement, *held, uncosted, *recipe, trained, moments)

@@ -1,0 +1,101 @@
+"""`optimizer.offload` changes where the optimizer's state lies, and no result."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from fp8train.config.schema import OptimizerConfig
+from fp8train.errors import UsageError
+from fp8train.optim import offload
+from fp8train.precision.recipes.wide import Wide
+from fp8train.runs.checkpoint.manifest import read_manifest
+from tests.helpers import batch_for, read_metrics, small_program, started, train_steps
+from tests.inference.test_bad_input import refused
+from tests.pretrained import as_json
+
+ON = "optimizer.offload=true"
+
+
+@pytest.mark.parametrize(
+    "settings", ["mesh=2x1", pytest.param("mesh=2x2 accumulate=2", marks=pytest.mark.slow)]
+)
+def test_the_same_losses(settings):
+    common = ["precision=fp32", *settings.split()]
+    (_, plain), (state, moved) = (train_steps(small_program(*common, *x), 6) for x in ([], [ON]))
+    np.testing.assert_allclose(moved, plain, rtol=1e-6)
+    moments = jax.tree.leaves((state.optimizer.mu, state.optimizer.nu))
+    assert {x.sharding.memory_kind for x in moments} == {"pinned_host"}
+    assert int(state.optimizer.count) == 6
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    program = small_program("precision=fp32", "mesh=2x1", ON)
+    state = program.step(started(program), program.empty_window(), batch_for(program))[0]
+    weights = state.weights | {"final_norm.weight": state.weights["final_norm.weight"] * np.inf}
+    state = state._replace(weights=weights)
+    before = jax.tree.map(np.array, state[:2])
+    after = program.step(state, program.empty_window(), batch_for(program))[0]
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.map(np.array, after[:2]), before)
+    assert int(after.counters.skipped) == 1
+
+
+def test_a_checkpoint_is_the_same_either_way(cli, tiny, original, halfway):
+    assert cli(*tiny, ON, "steps=6", f"run_dir={halfway}").code == 0
+    assert cli(*tiny, "steps=6", f"run_dir={halfway}").out.endswith("Raise steps to go on.\n")
+    assert cli(*tiny, "steps=8", f"run_dir={halfway}").code == 0
+    assert cli(*tiny, "steps=8", f"branch_from={original}", "run_dir=plain").code == 0
+    found, wanted = (read_metrics(run)[-1]["val_loss"] for run in (halfway, "plain"))
+    assert found == pytest.approx(wanted, rel=1e-6)
+    moved, plain = (read_manifest(run / "checkpoints/6").arrays for run in (halfway, original))
+    assert moved["optimizer"].keys() == plain["optimizer"].keys()
+    assert all(x["shape"] == plain["optimizer"][n]["shape"] for n, x in moved["optimizer"].items())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "works"),
+    [
+        (optax.lion(0.1), True),
+        (optax.sgd(0.1, momentum=0.9), True),
+        (optax.lamb(0.1), False),  # It takes each weight's norm.
+        (optax.adafactor(0.1, min_dim_size_to_factor=2), False),
+    ],
+)
+def test_an_optimizer_that_needs_whole_weights_is_refused(monkeypatch, optimizer, works):
+    for module in ("offload", "optimizer"):
+        monkeypatch.setattr(f"fp8train.optim.{module}.transformation", lambda *_: optimizer)
+    config = OptimizerConfig(lr=0.1, offload=True)
+    if works:
+        return offload.check_offload(config, Wide())
+    with pytest.raises(UsageError, match="a piece of a weight"):
+        offload.check_offload(config, Wide())
+
+
+def test_scalify_is_refused(cli):
+    refused(cli("train", ON, "precision=scalify"), "optimizer.offload", "scalify")
+
+
+@pytest.mark.slow
+def test_plan_suggests_what_would_fit_and_counts_the_transfers(cli):
+    settings = ["model=llama_8b", "batch_size=1", "seq_len=2048", "model.remat=full"]
+    outcome = cli("plan", *settings, "--json")
+    report = json.loads(outcome.out)
+    moved, adapted = report["remedies"]
+    assert (moved["override"], adapted["override"]) == (ON, "lora.rank=16")
+    assert outcome.code == 1 and ON in outcome.err and "lora.rank=16" in outcome.err
+    assert moved["host_bytes"] == 16 * report["parameters"] and adapted["host_bytes"] == 0
+    extra = moved["step_seconds"] - report["candidates"][0]["step_seconds"]
+    assert extra == pytest.approx(moved["host_bytes"] / (0.82 * 64e9))
+    on_an_l4 = json.loads(cli("plan", *settings, "hardware=l4", "--json").out)
+    assert [x["override"] for x in on_an_l4["remedies"]] == ["lora.rank=16"]
+
+
+@pytest.mark.slow
+def test_an_h100_is_spared_the_states_size(cli, cuda_extra):
+    settings = ["model=llama_1b", "model.layers=4", "batch_size=1", "seq_len=2048", "kernels=xla"]
+    plain, moved = (as_json("verify", *settings, *x)["peak_bytes"] for x in ([], [ON]))
+    planned = as_json("plan", *settings, "model.remat=dots", ON)
+    assert plain - moved > 0.95 * 8 * planned["parameters"]
+    assert planned["candidates"][0]["peak_bytes"] == pytest.approx(moved, rel=0.15)
