@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import STACK, Arrays, Parameter, Read
+from fp8train.models.stored import STACK, Arrays, Read
 from fp8train.parallel.layout import Layout
 from fp8train.precision.operand import Operand
 
@@ -34,39 +34,33 @@ def hold(skeleton: Skeleton, name: str, wide: jax.Array) -> Arrays:
 
 
 def load_base(read: Read, skeleton: Skeleton, layout: Layout) -> Arrays:
-    """Read each frozen weight into its shards."""
+    """Read each frozen weight into its shards. The tables, which are the largest, come first."""
     found: Arrays = {}
-    for name in skeleton.frozen:
-        found |= _load(read, skeleton, layout, name)
+    for name, parameter in sorted(skeleton.frozen.items(), key=lambda x: x[0].startswith(STACK)):
+        fill, shapes = filling(skeleton, layout, name)
+        held = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+        for layer in range(parameter.shape[0]) if name.startswith(STACK) else [None]:
+            parts = {part.name: part.place(read, layer, layout) for part in parameter.parts}
+            # Unless the host waits, it reads ahead, and holds every tensor that is in flight.
+            held = jax.block_until_ready(fill(held, parts, layer))
+        found |= held
     return found
 
 
-def _load(read: Read, skeleton: Skeleton, layout: Layout, name: str) -> Arrays:
-    whole, stacked = skeleton.frozen[name], name.startswith(STACK)
-    parameter: Parameter = whole.of_one_layer if stacked else whole
-    shapes = base_shapes(skeleton, layout)
-    names = jax.eval_shape(
-        functools.partial(hold, skeleton, name), jax.ShapeDtypeStruct(parameter.shape, "f4")
-    )
-    shardings = {own: shapes[own].sharding for own in names}
+def filling(skeleton: Skeleton, layout: Layout, name: str) -> tuple[Any, dict[str, Any]]:
+    """The program that puts one layer's parts into a frozen weight's arrays, and their shapes."""
+    site, whole = name.removesuffix(".kernel"), skeleton.frozen[name]
+    every = base_shapes(skeleton, layout).items()
+    shapes = {n: x for n, x in every if n == name or n.startswith(f"{site}.rounding.")}
 
-    def parts(layer: int | None) -> Arrays:
-        return {part.name: part.place(read, layer, layout) for part in parameter.parts}
+    def fill(held: Arrays, parts: Arrays, layer: jax.Array | None) -> Arrays:
+        if layer is None:
+            return hold(skeleton, name, whole.join(parts))
+        new = hold(skeleton, name, whole.of_one_layer.join(parts))
+        return {own: held[own].at[layer].set(x) for own, x in new.items()}
 
-    def held(stored: Arrays) -> Arrays:
-        return hold(skeleton, name, parameter.join(stored))
-
-    def fill(stacks: Arrays, stored: Arrays, layer: jax.Array) -> Arrays:
-        return {own: stacks[own].at[layer].set(x) for own, x in held(stored).items()}
-
-    if not stacked:
-        return jax.block_until_ready(layout.jit(held, out_shardings=shardings)(parts(None)))
-    stacks = {n: jnp.zeros(shapes[n].shape, shapes[n].dtype, device=shardings[n]) for n in names}
-    filling = layout.jit(fill, out_shardings=shardings, donate_argnums=0)
-    for layer in range(whole.shape[0]):
-        # Unless the host waits, it reads ahead, and holds every tensor that is in flight.
-        stacks = jax.block_until_ready(filling(stacks, parts(layer), layer))
-    return stacks
+    shardings = {own: x.sharding for own, x in shapes.items()}
+    return layout.jit(fill, out_shardings=shardings, donate_argnums=0, keep_unused=True), shapes
 
 
 def base_reader(skeleton: Skeleton, layout: Layout) -> Callable[[Arrays], Read]:

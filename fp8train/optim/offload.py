@@ -111,7 +111,9 @@ class Offloading:
             some = _for_weights(functools.partial(_pick, index), state, self._cuts, only=names)
             # Left free, XLA would fetch every piece before the forward pass, and keep it.
             waited = done[-IN_FLIGHT] if len(done) >= IN_FLIGHT else None
-            some, grads, waited = jax.lax.optimization_barrier((some, grads, waited))
+            slopes = {name: grads[name] for name in names}
+            some, slopes, waited = jax.lax.optimization_barrier((some, slopes, waited))
+            grads = grads | slopes
             if waited is not None:
                 done[-IN_FLIGHT] = waited
             own, slopes = (self.pieces(x, names, index) for x in (weights, grads))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from fp8train.config.schema import Config
 from fp8train.config.stored import identity_today
 from fp8train.data.dataset import Dataset
 from fp8train.errors import UsageError
+from fp8train.files import read_object
 from fp8train.hub import ModelFiles
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.lora import merged
@@ -31,9 +33,11 @@ from fp8train.runs.checkpoint.manifest import (
     read_progress,
 )
 from fp8train.runs.checkpoint.restore import load, load_weights
-from fp8train.runs.checkpoint.store import list_checkpoints, locate, split_step
+from fp8train.runs.checkpoint.store import KEEP, list_checkpoints, locate, split_step
 from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.state import StateSpec, TrainState
+
+log = logging.getLogger(__name__)
 
 
 class Origin(NamedTuple):
@@ -102,6 +106,15 @@ class Beginning:
             return None
         if self.manifest and self.manifest.base:
             return Base.again(self._config, self.manifest.base)
+        if self.checkpoint and not _lasts(self.checkpoint):
+            log.warning(
+                f"the adapters will always need {self.checkpoint}, which its run may prune. "
+                f"To keep it, put an empty file named {KEEP} in it.",
+                extra={"once": True},
+            )
+        if not (self.checkpoint or getattr(self._config.model, "pretrained", None)):
+            notice = "with no model.pretrained or init_from, the frozen base is random weights."
+            log.warning(notice, extra={"once": True})
         return Base.new(self._config, self.checkpoint)
 
     def state(self, spec: StateSpec) -> TrainState | None:
@@ -172,6 +185,13 @@ def _meaning(manifest: Manifest) -> dict[str, Any]:
     )
     model = {key: v for key, v in identity_today(identity)["model"].items() if key not in free}
     return {"model": model, "data.tokenizer": identity["data"].get("tokenizer")}
+
+
+def _lasts(checkpoint: Path) -> bool:
+    """Whether no pruning will take it: it is marked, or the end of a finished run."""
+    summary = read_object(checkpoint.parents[1] / "summary.json")
+    ends = (summary.get("status"), summary.get("step")) == ("finished", int(checkpoint.name))
+    return ends or (checkpoint / KEEP).exists()
 
 
 def _parent(config: Config) -> Origin | None:

@@ -49,6 +49,7 @@ def run_facts(
         *(_lora(program, base) if base else ()),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
+        *[("optimizer", "its state lies in host memory")] * config.optimizer.offload,
         *(("data", task.source_line(source)) for source in data.describe(rows, start.rows)),
         *lines,
         ("training", f"{config.steps:,} steps of {batch}"),
@@ -82,7 +83,7 @@ def _lora(program: Program, base: Base) -> list[tuple[str, str]]:
     size = sum(x.size * x.dtype.itemsize for x in skeleton.frozen_shapes.values())
     return [
         ("adapters", f"{trainable_count(program):,} parameters train: rank {lora.rank} on {sites}"),
-        ("base", f"{base}, frozen in {size / 2**30:,.2f} GiB: {held}"),
+        ("base", f"{base}, frozen in {size / 2**20:,.1f} MiB: {held}"),
     ]
 
 

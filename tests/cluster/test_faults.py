@@ -231,3 +231,18 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(start, command, unbroken, s
 
     assert "damaged" not in finish(start(command))
     assert curve(run) == curve(unbroken) and weights(run) == weights(unbroken)
+
+
+def test_adapters_with_an_offloaded_state_resume_exactly_after_a_kill(start, command, tmp_path):
+    plain = [x for x in command if not x.startswith(("model.", "precision="))]
+    plain += [f"model.pretrained={write_model(tmp_path / 'base')}", "mesh=2x1"]
+    plain += ["lora.rank=2", "optimizer.offload=true"]
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    finish(start([*plain, f"run_dir={whole}"], 2))
+    processes = start([*plain, f"run_dir={run}"], 2)
+    processes[0].wait_until(lambda: list_checkpoints(run))
+    for process in processes:
+        process.signal(signal.SIGKILL)
+        process.wait()
+    assert "resumed at step" in finish(start([*plain, f"run_dir={run}"], 2))
+    assert curve(run) == curve(whole) and weights(run) == weights(whole)

@@ -48,3 +48,17 @@ def test_its_32_greedy_tokens(reference, smol, cli):
     tokenizer = reference.tokenizer(smol)
     assert ours["tokens"] == reference.greedy(smol, tokenizer(PROMPT)["input_ids"], 32)
     assert ours["text"] == tokenizer.decode(ours["tokens"])
+
+
+@pytest.mark.long
+def test_its_adapters_against_peft(smol, corpus, cli, tmp_path):
+    from benchmarks.peft_agreement import agreement
+
+    settings = ["experiment=lora", f"model.pretrained={smol}", f"data.path={corpus}", "mesh=1x1"]
+    settings += ["precision=fp32", "lora.base=bf16", "steps=3", "batch_size=1", "seq_len=32"]
+    assert cli("train", *settings, "eval.max_tokens=32", "run_dir=run").code == 0
+    found = agreement(tmp_path / "run", PROMPT, 32, tmp_path)
+    assert max(found["logits"], found["gradients"]) < 1e-3 < found["adapter's effect on the logits"]
+    assert found["ours"] == found["PEFT"] == found["merged"]
+    size = sum(x.stat().st_size for x in Path("run/checkpoints/3").rglob("*") if x.is_file())
+    assert size <= 13 * json.loads(Path("run/summary.json").read_text())["trainable_parameters"]

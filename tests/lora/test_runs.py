@@ -127,12 +127,13 @@ def test_the_cache_scores_as_the_trainer_does(cli, trained):
     assert cached["loss"] == pytest.approx(whole["loss"], rel=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
         ("qwen2", []),
-        pytest.param("llama3", ["lora.sites=[k,up,out]", "lora.alpha=3.5"], marks=pytest.mark.slow),
-        pytest.param("gemma3", ["mesh=2x2"], marks=pytest.mark.slow),
+        ("llama3", ["lora.sites=[k,up,out]", "lora.alpha=3.5"]),
+        ("gemma3", ["mesh=2x2"]),
     ],
 )
 def test_against_peft(reference, cli, adapting, tmp_path, architecture, settings):
@@ -172,6 +173,7 @@ def test_a_run_can_be_the_base_and_adapters_can_be_inherited(cli, tiny, original
     for settings in (["branch_from=parent", "lora.rank=2"], ["init_from=a", "lora.rank=3"]):
         outcome = cli(*tiny, *settings, "steps=9", "run_dir=f")
         assert outcome.code == 2 and "lora.rank" in outcome.err
+    assert "may prune" in cli(*tiny, "init_from=parent@4", "lora.rank=2", "steps=1").err
     Path("parent").rename("elsewhere")
     refused(cli("generate", "a", *PROMPT), "parent", "--base")
     first_loss("a", "init_from=elsewhere", "lora.rank=2", "steps=5")

@@ -87,6 +87,20 @@ def test_a_warning_comes_once_and_changes_nothing(cli, planted):
 
 
 @pytest.mark.slow
+def test_under_lora_recovery_reads_that_site_of_the_base_again_wide(cli, planted):
+    outcome = cli(*planted, "lora.rank=2", "guard.action=recover", "run_dir=run")
+    (entry,) = journal("run")
+    assert (outcome.code, entry["rules"], entry["suspects"][0]["tensor"]) == (0, [RULE], TENSOR)
+    assert outcome.out.index("projections in FP8") < outcome.out.index("mlp.down in bfloat16")
+
+
+@pytest.mark.slow
+def test_under_lora_the_control_replays_over_a_wide_base(cli, healthy):
+    outcome = cli(*healthy, "lora.rank=2", "optimizer.lr=1e30", "guard.action=stop", "run_dir=run")
+    assert outcome.code == 3 and "bfloat16 fails too" in outcome.err
+
+
+@pytest.mark.slow
 def test_retries_are_bounded(cli, planted):
     outcome = cli(*planted, "guard.action=recover", "guard.retries=0", "run_dir=run")
     assert (outcome.code, "used up guard.retries=0" in outcome.err) == (3, True)

@@ -10,8 +10,12 @@ import pytest
 from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
 from fp8train.optim import offload
+from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.checkpoint.manifest import read_manifest
+from fp8train.runs.settings import load_config
+from fp8train.tools.verify.report import compile_step
+from fp8train.training.inputs import without_data
 from tests.helpers import batch_for, read_metrics, small_program, started, train_steps
 from tests.inference.test_bad_input import refused
 from tests.pretrained import as_json
@@ -94,8 +98,9 @@ def test_plan_suggests_what_would_fit_and_counts_the_transfers(cli):
 
 @pytest.mark.slow
 def test_an_h100_is_spared_the_states_size(cli, cuda_extra):
-    settings = ["model=llama_1b", "model.layers=4", "batch_size=1", "seq_len=2048", "kernels=xla"]
-    plain, moved = (as_json("verify", *settings, *x)["peak_bytes"] for x in ([], [ON]))
-    planned = as_json("plan", *settings, "model.remat=dots", ON)
+    settings = ["model=llama_1b", "model.remat=full", "batch_size=1", "seq_len=2048", "kernels=xla"]
+    configs = (without_data(load_config([*settings, *x])) for x in ([], [ON]))
+    plain, moved = (peak_bytes(compile_step(config)[1]) for config in configs)
+    planned = as_json("plan", *settings, ON)
     assert plain - moved > 0.95 * 8 * planned["parameters"]
-    assert planned["candidates"][0]["peak_bytes"] == pytest.approx(moved, rel=0.15)
+    assert planned["candidates"][0]["peak_bytes"] == pytest.approx(moved, rel=0.1)

@@ -1,10 +1,12 @@
 """A device's memory in each part of a run, read from compiles."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fp8train.models.base import filling
 from fp8train.optim.offload import device_bytes
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
@@ -37,6 +39,8 @@ def beside_the_step(program: Program) -> dict[str, int]:
 
     held = device_bytes([state, batch])
     peaks = {"start": peak_bytes(program.init.lower().compile())}
+    if state.base:
+        peaks["start"] = held + _loading_the_base(program)
     for name, (function, *arguments) in calls.items():
         peaks[name] = held + _made_by(function.lower(*arguments).compile())
     if config.optimizer.offload:  # A save fetches one moment after another, and joins its pieces.
@@ -47,6 +51,17 @@ def beside_the_step(program: Program) -> dict[str, int]:
         copy = stored * jnp.dtype(program.recipe.dtype).itemsize // 4 + shard_bytes(state.base)
         peaks["sampling"] = held + stored + copy
     return peaks
+
+
+def _loading_the_base(program: Program) -> int:
+    """The bytes beside the state while the largest projection is read in float32, and rounded."""
+    frozen, layout = program.skeleton.frozen, program.layout
+    name = max(
+        (n for n in frozen if n.endswith(".kernel")), key=lambda n: math.prod(frozen[n].shape)
+    )
+    fill, shapes = filling(program.skeleton, layout, name)
+    parts = {x.name: x.abstract(jnp.float32, layout) for x in frozen[name].of_one_layer.parts}
+    return shard_bytes(parts) + _made_by(fill.lower(shapes, parts, 0).compile())
 
 
 def save_bytes(program: Program) -> int:
