@@ -32,6 +32,7 @@ from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
 from fp8train.tools.bench.report import bench
 from fp8train.tools.bench.timing import interleave
+from fp8train.tools.bench.whole_step import compile_ahead
 from fp8train.training.step import Program
 
 KERNELS: tuple[KernelChoice, ...] = ("xla", "pallas")
@@ -99,8 +100,12 @@ def check_steps(size: Size) -> Iterator[Check]:
     Building the step checks each of its kernels on the card, and none may have given way.
     """
 
-    def gradient(config: Config) -> tuple[Any, frozenset[str]]:
+    def built(config: Config) -> tuple[Program, jax.stages.Compiled]:
         program = Program(config.resolved(steps=10, tokenizer_size=256), local_mesh(None))
+        return program, compile_ahead(program)
+
+    def gradient(program: Program, step: jax.stages.Compiled) -> tuple[Any, frozenset[str]]:
+        config = program.config
         rng, shape = np.random.default_rng(0), program.batch_shape.shape
         rows = rng.integers(256, size=shape, dtype=np.int32)
         if config.data.pack:  # Each row holds about four documents.
@@ -108,18 +113,18 @@ def check_steps(size: Size) -> Iterator[Check]:
         state, batch = program.init(), program.place(rows)
         if state.scales:
             state = state._replace(scales=program.calibrate(state, batch))
-        moments = program.step(state, program.empty_window(), batch)[0].optimizer
+        moments = step(state, program.empty_window(), batch)[0].optimizer
         return moments.mu, program.backend.kernels.fallbacks
 
     exactly = "fp32 kernels=xla"
     every = [f"precision={x} {rows}" for rows, some in CHECKED.items() for x in (exactly, *some)]
     configs = [load_config([*size.checked, *settings.split()]) for settings in every]
-    with ThreadPoolExecutor() as threads:  # Compiling takes the time.
-        gradients = dict(zip(every, threads.map(gradient, configs), strict=True))
+    with ThreadPoolExecutor() as threads:  # Only the compiles: collectives must run in one order.
+        programs = dict(zip(every, threads.map(built, configs), strict=True))
     for rows, recipes in CHECKED.items():
-        exact = gradients[f"precision={exactly} {rows}"][0]
+        exact = gradient(*programs[f"precision={exactly} {rows}"])[0]
         for recipe in recipes:
-            found, fallbacks = gradients[f"precision={recipe} {rows}"]
+            found, fallbacks = gradient(*programs[f"precision={recipe} {rows}"])
             name = f"gradient in {recipe} {rows}".strip() + ", against fp32"
             yield name, difference(found, exact), 0.03 if recipe.startswith("bf16") else 0.25
             yield from ((f"{kernel}, in that step", np.inf, 0) for kernel in sorted(fallbacks))

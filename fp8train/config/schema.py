@@ -49,6 +49,8 @@ class OptimizerConfig:
         for key in ("min_lr", "decay_steps"):
             if self.schedule == "constant" and getattr(self, key) is not None:
                 yield f"optimizer.{key} has no effect with optimizer.schedule=constant."
+        if self.offload and self.name == "sgd":
+            yield "optimizer.offload has no effect with SGD, which keeps no state."
         if (self.warmup_steps or 0) > steps:
             yield f"optimizer.warmup_steps={self.warmup_steps} outlasts the run's {steps} steps."
 

@@ -54,9 +54,8 @@ def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
     model, recipe, layout = runner.source.model, runner.recipe, runner.layout
     device = layout.mesh.devices.flat[0]
     # Frozen, wide weights are held in the type that their dots take, and not in float32.
-    frozen = runner.lora or (
-        None if recipe.fp8 or recipe.per_layer or recipe.fp8_head else LoraConfig()
-    )
+    wide = not (recipe.fp8 or recipe.per_layer)
+    frozen = runner.lora or (LoraConfig() if wide else None)
     skeleton = Skeleton(
         lambda backend: Transformer(model, recipe, backend, jax.random.key(0), True, frozen),
         Backend.plain(device),

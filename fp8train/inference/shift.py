@@ -1,6 +1,7 @@
 """Measures how far an export has moved a model's loss."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from fp8train.tracking.data_progress import tokenizing
 
 log = logging.getLogger(__name__)
 
+_NOT_MEASURED = "the shift in loss is not measured:"
 _FULLEST = 0.8  # The rest of a device is for the rows' work.
 _MOST_TOKENS = {"cpu": 2**13, "gpu": 2**18}  # The same rows are scored, so few show the shift.
 
@@ -38,6 +40,8 @@ class Shifts:
                 "--data takes a path, on which to measure --dtype fp8, or a LoRA run's FP8 base. "
                 "With neither, drop it."
             )
+        if self._rounded:
+            Runner(source)  # It refuses a run whose recipe comes from a plugin that is not loaded.
         self._rows = rows_to_score(source, data) if data else None
 
     def measure(self, out: str) -> dict[str, Any]:
@@ -52,18 +56,14 @@ class Shifts:
 
     def _rows_that_fit(self) -> tuple[Any, int] | None:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        if (
-            limit
-            and 2 * self._source.model.matrix_parameters > _FULLEST * limit * jax.device_count()
-        ):
-            log.warning(
-                "the shift in loss is not measured: in bfloat16 the model does not fit here."
-            )
+        room = _FULLEST * (limit or math.inf) * jax.device_count()
+        if 2 * self._source.model.matrix_parameters > room:
+            log.warning(f"{_NOT_MEASURED} in bfloat16 the model does not fit these devices.")
             return None
         try:
             return self._rows or rows_to_score(self._source, None)
         except UsageError as error:
-            log.warning(f"the shift in loss is not measured: {error} --data PATH measures it.")
+            log.warning(f"{_NOT_MEASURED} {error} --data PATH measures it.")
             return None
 
 
@@ -110,7 +110,7 @@ def measure_shift(source: Source, out: str, rows: Any, seq_len: int) -> dict[str
     """The loss in bfloat16: of `source`, of its FP8 export's weights, and with FP8 inputs too."""
     exported = replace(source, load=open_source(out).load, lora=None)
     kinds = {
-        "wide": source,
+        "wide": replace(source, rounds_inputs=False),
         "fp8_weights": replace(exported, rounds_inputs=False),
         "fp8": replace(exported, rounds_inputs=True),
     }
@@ -120,10 +120,9 @@ def measure_shift(source: Source, out: str, rows: Any, seq_len: int) -> dict[str
 
 def _rounds_its_base(source: Source) -> bool:
     """Whether it is a LoRA run whose adapters were trained over FP8 weights."""
-    if not source.lora:
+    if not (source.lora and source.trained_in):
         return False
-    recipe = Runner(source).recipe
-    return source.lora.base == "fp8" or any(own.fp8 for own in recipe.with_rules)
+    return source.lora.base == "fp8" or source.trained_in["recipe"] != "wide"
 
 
 def _base_shift(source: Source, rows: Any, seq_len: int) -> dict[str, Any]:

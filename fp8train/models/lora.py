@@ -38,42 +38,34 @@ class Adapters(nnx.Module):
         self, layer: Linear, parts: Sequence[str], lora: LoraConfig, rngs: nnx.Rngs
     ) -> None:
         assert lora.rank and layer.axes.weight and layer.axes.input and layer.axes.output
+        self.gain = lora.gain
+        self.input_axes, self.output_axes = layer.axes.input, layer.axes.output
         stored, lead = layer.kernel.get_metadata()["stored"], len(layer.in_shape)
-        sizes, outputs = dict(stored.parts), layer.kernel.shape[lead:]
-        fused = len(sizes) > 1  # Otherwise any axis that `stored` names is one of the input's.
-        self.gain, self.input_axes, self.output_axes = (
-            lora.gain,
-            layer.axes.input,
-            layer.axes.output,
-        )
         down_axes, up_axes = (*layer.axes.weight[:lead], None), (None, *layer.axes.weight[lead:])
         wide, plain = Wide(dtype=layer.recipe.dtype), replace(layer.backend, kernels=Kernels.XLA)
         if plain.lowering is Lowering.CPU_NARROW:  # These dots are too small for it.
             plain = replace(plain, lowering=Lowering.CPU)
         self.down = Matmul(wide, plain, lead, MatmulAxes(weight=down_axes))
         self.up = Matmul(wide, plain, 1, MatmulAxes(weight=up_axes))
-        self.margins: tuple[tuple[str, tuple[tuple[int, int], ...]], ...] = ()
 
+        # Several parts lie along an axis of the output. A single one may join two of the input's.
+        sizes = dict(stored.parts)
+        down_axis, up_axis = (None, stored.axis) if len(sizes) > 1 else (stored.axis, None)
         bound = math.prod(layer.in_shape) ** -0.5  # as in PEFT
+        self.margins: tuple[tuple[str, Any], ...] = ()  # the zeros around each part's B
         for part in parts:
-            shape, margins = [lora.rank, *outputs], [(0, 0)] * (1 + len(outputs))
-            if fused:
+            shape = [lora.rank, *layer.kernel.shape[lead:]]
+            margins = [(0, 0)] * len(shape)
+            if up_axis is not None:
                 before = sum(list(sizes.values())[: list(sizes).index(part)])
-                margins[stored.axis] = before, shape[stored.axis] - before - sizes[part]
-                shape[stored.axis] = sizes[part]
+                margins[up_axis] = before, shape[up_axis] - before - sizes[part]
+                shape[up_axis] = sizes[part]
             self.margins += ((part, tuple(margins)),)
             a = jax.random.uniform(rngs.params(), (*layer.in_shape, lora.rank), "f4", -bound, bound)
-            of_a = Stored(
-                ((part + DOWN, sizes[part]),), None if fused else stored.axis, stored.inputs
-            )
-            of_b = Stored(((part + UP, sizes[part]),), stored.axis if fused else None, 1)
-            for name, x, axes, own in (
-                ("a", a, down_axes, of_a),
-                ("b", jnp.zeros(shape), up_axes, of_b),
-            ):
-                setattr(
-                    self, f"{part}_{name}", nnx.Param(x, axes=axes, stored=own._replace(depth=2))
-                )
+            of_a = Stored(((part + DOWN, sizes[part]),), down_axis, stored.inputs, depth=2)
+            of_b = Stored(((part + UP, sizes[part]),), up_axis, 1, depth=2)
+            setattr(self, f"{part}_a", nnx.Param(a, axes=down_axes, stored=of_a))
+            setattr(self, f"{part}_b", nnx.Param(jnp.zeros(shape), axes=up_axes, stored=of_b))
 
     @jax.named_scope(SCOPE)
     def __call__(self, x: jax.Array) -> jax.Array:

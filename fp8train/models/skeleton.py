@@ -29,10 +29,8 @@ class Skeleton:
         self.model = self._abstract(probing=backend.probing)
         self.linears = linears(self.model)
         # Those that train; and the base, whose `frozen_shapes` also cover its scales.
-        self.weight_shapes, self.parameters = (
-            named(self.model, nnx.Param),
-            self._described(nnx.Param),
-        )
+        self.weight_shapes = named(self.model, nnx.Param)
+        self.parameters = self._described(nnx.Param)
         self.frozen_shapes = named(self.model, Frozen)
         self.frozen = {n: x for n, x in self._described(Frozen).items() if ".rounding." not in n}
         every = self.parameters | self.frozen

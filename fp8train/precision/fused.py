@@ -125,10 +125,8 @@ def _gated_backward(first: Matmul, second: Matmul, norm: Norm, kept: Any, g: Any
 
 
 def _produce(spec: Matmul, prologue: Prologue, source: PrologueInput) -> tuple[Any, Any]:
-    return (
-        prologue.forward(*source, spec.axes.input or (), spec.backend.kernels),
-        source[0],
-    ), source
+    wide = prologue.forward(*source, spec.axes.input or (), spec.backend.kernels)
+    return (wide, source[0]), source
 
 
 def _produce_backward(spec: Matmul, prologue: Prologue, source: PrologueInput, g: Any) -> Any:

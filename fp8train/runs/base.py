@@ -125,9 +125,8 @@ class Base:
                 manifest = read_manifest(checkpoint)
                 if name not in manifest.arrays["weights"]:
                     raise Damaged(f"it has no {name}")
-                return read_arrays(checkpoint, manifest, {"weights": [name]}, parts, layout)[
-                    "weights"
-                ][name]
+                items = read_arrays(checkpoint, manifest, {"weights": [name]}, parts, layout)
+                return items["weights"][name]
             except Damaged as error:
                 raise UsageError(f"the base, {self}, is damaged: {error}. Restore it.") from error
 

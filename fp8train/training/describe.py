@@ -18,9 +18,8 @@ from fp8train.training.step import Program
 
 def parameter_count(program: Program) -> int:
     """All of the model's, frozen or not."""
-    return trainable_count(program) + sum(
-        math.prod(x.shape) for x in program.skeleton.frozen.values()
-    )
+    frozen = program.skeleton.frozen.values()
+    return trainable_count(program) + sum(math.prod(x.shape) for x in frozen)
 
 
 def trainable_count(program: Program) -> int:
@@ -73,9 +72,8 @@ def _lora(program: Program, base: Base) -> list[tuple[str, str]]:
     sites = "every projection" if len(lora.adapted) == len(SITES) else ", ".join(lora.adapted)
     by_type = collections.defaultdict(list)
     for name, layer in skeleton.linears.items():
-        by_type[layer.kernel.dtype.name if layer.rounding is None else "FP8"].append(
-            place_of(name)[0]
-        )
+        kind = layer.kernel.dtype.name if layer.rounding is None else "FP8"
+        by_type[kind].append(place_of(name)[0])
     held = "; ".join(
         f"{', '.join(some) if len(by_type) > 1 else 'projections'} in {kind}"
         for kind, some in by_type.items()

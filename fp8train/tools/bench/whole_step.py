@@ -26,7 +26,7 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
     room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
     programs = {name: Program(config, mesh) for name, config in configs.items()}
     with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
-        steps = list(threads.map(_compile, programs.values()))
+        steps = list(threads.map(compile_ahead, programs.values()))
     contenders = {}
     for (name, program), step in zip(programs.items(), steps, strict=True):
         if peak_bytes(step) > room:
@@ -36,8 +36,9 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
     return contenders, model_flops(program.config)
 
 
-def _compile(program: Program) -> jax.stages.Compiled:
-    """Compile the step. JAX keeps the calibration, which is compiled here too."""
+def compile_ahead(program: Program) -> jax.stages.Compiled:
+    """Compile the step. JAX keeps what comes before it, which is compiled here too."""
+    program.init.lower().compile()
     if program.state_shapes.scales:
         program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
     return program.lower_step().compile()
