@@ -4,9 +4,6 @@ It takes overrides, and prints a JSON object: each way's median seconds, or why 
 The model has random weights. `model.remat=full` turns gradient checkpointing on.
 """
 
-import argparse
-import gc
-import json
 import statistics
 import time
 from dataclasses import replace
@@ -15,11 +12,10 @@ import peft
 import torch
 import transformers
 
+from benchmarks.torch_step import time_each_way
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
-from fp8train.errors import first_line
 from fp8train.models.hub_config import to_config_json
-from fp8train.runs.settings import load_config
 
 _WARM_UP_ROUNDS = 3
 WAYS = {
@@ -62,22 +58,5 @@ def step_seconds(config: Config, rounds: int, *, float32_adapters: bool, compile
     return statistics.median(seconds[_WARM_UP_ROUNDS:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--rounds", type=int, default=10)
-    args = parser.parse_args()
-    config = load_config(args.overrides).resolved(steps=100_000, tokenizer_size=256)
-    results: dict[str, float | str] = {}
-    for name, way in WAYS.items():
-        try:
-            results[name] = step_seconds(config, args.rounds, **way)
-        except RuntimeError as error:  # no compiler, or too little memory
-            results[name] = first_line(error)
-        gc.collect()
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-    print(json.dumps({"device": device, "peft": peft.__version__, "results": results}))
-
-
 if __name__ == "__main__":
-    main()
+    time_each_way(step_seconds, WAYS, __doc__, peft=peft.__version__)

@@ -5,10 +5,12 @@ As in our step, weights and moments are float32, activations bfloat16, and the h
 """
 
 import argparse
+import gc
 import importlib
 import json
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -123,24 +125,25 @@ def step_seconds(config: Config, rounds: int, *, compiled: bool, float8: bool) -
     return statistics.median(seconds[_WARM_UP_ROUNDS:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def time_each_way(
+    seconds: Callable[..., float], ways: dict[str, dict[str, bool]], about: str, **versions: str
+) -> None:
+    """Read the command line, time each way, and print the JSON object."""
+    parser = argparse.ArgumentParser(description=about)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     config = load_config(args.overrides).resolved(steps=100_000, tokenizer_size=256)
     results: dict[str, float | str] = {}
-    for name, way in WAYS.items():
+    for name, way in ways.items():
         try:
-            results[name] = step_seconds(config, args.rounds, **way)
-        except (
-            ImportError,
-            RuntimeError,
-        ) as error:  # no torchao, no compiler, or too little memory
+            results[name] = seconds(config, args.rounds, **way)
+        except (ImportError, RuntimeError) as error:  # no torchao, no compiler, or no memory
             results[name] = first_line(error)
+        gc.collect()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-    print(json.dumps({"device": device, "torch": torch.__version__, "results": results}))
+    print(json.dumps({"device": device, **versions, "results": results}))
 
 
 if __name__ == "__main__":
-    main()
+    time_each_way(step_seconds, WAYS, __doc__, torch=torch.__version__)
