@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 import peft
 import torch
 import transformers
@@ -75,7 +76,7 @@ def theirs(model: Any, tokens: Sequence[int]) -> Passes:
 
 
 def agreement(run: Path, text: str, new_tokens: int, scratch: Path) -> dict[str, Any]:
-    """The largest errors, and each side's greedy tokens. A gradient's error is relative."""
+    """The largest errors, and each side's greedy tokens."""
     source = open_source(str(run))
     export(source, str(scratch / "adapter"), None, adapter=True)
     export(source, str(scratch / "merged"), None)
@@ -84,6 +85,7 @@ def agreement(run: Path, text: str, new_tokens: int, scratch: Path) -> dict[str,
     (logits, grads), (wanted, slopes) = ours(source, tokens), theirs(model, tokens)
     if grads.keys() != slopes.keys():
         raise ValueError(f"only one side has {sorted(grads.keys() ^ slopes.keys())[0]}")
+    errors = optax.tree.sub(grads, slopes)
     job = Job(Runner(source, "fp32"), [(text, "the text")], Options(new_tokens))
     job.run()
     ids = torch.tensor([tokens])
@@ -93,8 +95,12 @@ def agreement(run: Path, text: str, new_tokens: int, scratch: Path) -> dict[str,
     return {
         "logits": float(np.abs(logits - wanted).max()),
         "adapter's effect on the logits": float(np.abs(unadapted - wanted).max()),
-        "gradients": max(
-            float(np.abs(grads[n] - x).max() / np.abs(x).max()) for n, x in slopes.items()
+        "gradients": max(float(np.abs(x).max()) for x in errors.values()),
+        "gradients, relative in the L2 norm": float(
+            optax.tree.norm(errors) / optax.tree.norm(slopes)
+        ),
+        "the worst matrix's, over its largest element": max(
+            float(np.abs(errors[name]).max() / np.abs(x).max()) for name, x in slopes.items()
         ),
         "ours": job.completions[0].request.tokens,
         "PEFT": model.generate(ids, do_sample=False, **options)[0, len(tokens) :].tolist(),

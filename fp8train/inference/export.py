@@ -20,6 +20,7 @@ from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.hub import local_path
 from fp8train.inference import peft
 from fp8train.inference.runner import Runner
+from fp8train.inference.served import quantize_rows
 from fp8train.inference.source import Source
 from fp8train.models import quantized
 from fp8train.models.hub_config import family_of, to_config_json
@@ -106,7 +107,7 @@ def _converted(tensor: HubTensor, stored: np.ndarray, dtype: str | None) -> Shar
     if dtype == "fp8" and tensor.part.inputs and tensor.part.layers:
         if not np.isfinite(stored).all():
             raise UsageError(f"{tensor.name} is not finite, so it has no scale. Use another step.")
-        values, scales = quantized.quantize_rows(tensor.theirs(stored))
+        values, scales = map(np.asarray, quantize_rows(tensor.theirs(stored)))
         return {tensor.name: values, tensor.name + quantized.SCALES[0]: scales}
     wide = "bfloat16" if dtype == "fp8" else dtype or stored.dtype
     with np.errstate(over="ignore"):

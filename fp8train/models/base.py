@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import STACK, Arrays, Read
 from fp8train.parallel.layout import Layout
+from fp8train.precision.frozen import with_gains
 from fp8train.precision.operand import Operand
 
 
@@ -77,6 +78,8 @@ def base_reader(skeleton: Skeleton, layout: Layout) -> Callable[[Arrays], Read]:
         if (scales := base.get(f"{site}.rounding.scale_inv")) is not None:
             rounding: Any = skeleton.linears[site].rounding
             x = Operand(x, scales[layer], rounding.form).restored()
+        if (gains := base.get(f"{site}.rounding.gains")) is not None:
+            x = with_gains(x, gains[layer])
         return parameter.split(x)[part]
 
     return lambda base: lambda name, layer: wide(name, base, layer)

@@ -79,18 +79,6 @@ def block_for(weight: tuple[int, ...], scales: tuple[int, ...], blocks: set[Bloc
     return (1, weight[1]) if scales in ((weight[0],), (weight[0], 1)) else None
 
 
-def quantize_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A weight in E4M3, and a float32 scale for each row, under which nothing overflows.
-
-    Each scale is also a bfloat16 value, since `transformers` holds it in the model's type.
-    """
-    weight, narrow = weight.astype(np.float32), TYPES["F8_E4M3"]
-    exact = np.abs(weight).max(axis=1, keepdims=True) / float(ml_dtypes.finfo(narrow).max)
-    bits = np.maximum(exact, np.finfo(np.float32).tiny).view(np.uint32)
-    scales = ((bits + 0xFFFF) & 0xFFFF0000).view(np.float32)  # rounded up
-    return (weight / scales).astype(narrow), scales
-
-
 def _weights_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """How each group of a `compressed-tensors` model holds its weights."""
     for key in ("sparsity_config", "transform_config"):

@@ -9,11 +9,14 @@ from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from fp8train.kernels.lowering import Lowering
+from fp8train.numerics.fitting import fitted_steps
 from fp8train.numerics.observation import Summary
 from fp8train.parallel.layout import Axes
 from fp8train.parallel.manual import per_shard
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Recipe, Role
+
+_LEAST_GAIN = 2.0**-40  # An output whose weights are all zeros must not be divided by zero.
 
 
 class Frozen(nnx.Variable):
@@ -52,7 +55,11 @@ class FrozenKernel:
 
 
 class Rounding(nnx.Module):
-    """What goes with a kernel that is held in FP8: its scales, and what rounding it showed."""
+    """What goes with a kernel that is held in FP8: its scales, and what rounding it showed.
+
+    Where the recipe has one scale for a tensor, each output also has a gain, which multiplies the
+    GEMM's result. Fitted to that output's weights, it nearly halves what their rounding costs.
+    """
 
     def __init__(self, recipe: Recipe, shape: tuple[int, ...], lead: int) -> None:
         self.recipe, self.lead = recipe, lead
@@ -60,19 +67,34 @@ class Rounding(nnx.Module):
         assert operand.scale_inv is not None
         self.form, self.dtype = nnx.static(operand.form), operand.values.dtype.name
         self.scale_inv = Frozen(jnp.ones(operand.scale_inv.shape))
+        self.gains = nnx.data(None if recipe.tiled else Frozen(jnp.ones(shape[lead:])))
         self.seen = Frozen(jnp.zeros(len(Summary._fields)))
 
     def apply(self, wide: jax.Array, lowering: Lowering) -> tuple[jax.Array, dict[str, Any]]:
         """One layer's kernel in FP8, and this module's arrays for it."""
+        own: dict[str, Any] = {}
+        if self.gains is not None:
+            steps = fitted_steps(wide, range(self.lead))
+            gains = jnp.maximum(steps / steps.max(), _LEAST_GAIN)
+            wide, own["gains"] = wide / gains, gains.reshape(wide.shape[self.lead :])
         operand, seen = _rounded(self.recipe, wide, self.lead, lowering)
-        own = {"scale_inv": operand.scale_inv, "seen": jnp.stack(seen)}
+        own |= {"scale_inv": operand.scale_inv, "seen": jnp.stack(seen)}
         return operand.values.astype(self.dtype), own
+
+    def gained(self, y: jax.Array) -> jax.Array:
+        """The result of a matmul with the rounded values, as that with the weights."""
+        return y if self.gains is None else with_gains(y, self.gains[...]).astype(y.dtype)
 
     def of(self, kernel: FrozenKernel) -> FrozenKernel:
         """`kernel`, whose values are in FP8, with its scales."""
         operand = Operand(kernel.operand.values, self.scale_inv[...], self.form)
         seen = Summary(*jnp.unstack(self.seen[...], axis=-1))
         return replace(kernel, operand=operand, seen=seen, rounded_by=self.recipe)
+
+
+def with_gains(x: jax.Array, gains: jax.Array) -> jax.Array:
+    """`x`, whose last axes are the outputs, times their gains, in float32."""
+    return x.astype(jnp.float32) * jnp.broadcast_to(gains, x.shape)
 
 
 def operand_shapes(recipe: Recipe, shape: tuple[int, ...], lead: int) -> Operand:

@@ -163,8 +163,10 @@ class Linear(nnx.Module):
             if inputs.shape[-len(self.in_shape) :] != self.in_shape:
                 raise ValueError(f"the input's shape {inputs.shape} must end in {self.in_shape}.")
             y = matmul(inputs, *held)
-            if self.adapters is not None:
-                y = y + self.adapters(inputs).astype(y.dtype)
+        if self.rounding is not None:
+            y = self.rounding.gained(y)
+        if self.adapters is not None:
+            y = y + self.adapters(inputs).astype(y.dtype)
         y = checkpoint_name(y, PROJECTED) if self.frozen else y
         if self.bias is not None:
             y = blank(y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype), mask)

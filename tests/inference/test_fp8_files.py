@@ -11,6 +11,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fp8train.inference.served import quantize_rows
 from fp8train.inference.source import open_source
 from fp8train.models import quantized
 from tests.helpers import prose
@@ -97,14 +98,21 @@ def test_a_weight_with_no_scale(cli, tmp_path):
 
 
 @given(st.integers(0, 999), st.floats(-30, 30))
-def test_each_row_fills_the_format_and_is_rounded_to_the_nearest(seed, exponent):
+def test_each_row_is_rounded_to_the_nearest_under_its_best_scale(seed, exponent):
     weight = np.float32(np.random.default_rng(seed).normal(size=(4, 9)) * 10**exponent)
     weight[0] = 0
-    values, scales = quantized.quantize_rows(weight)
+    values, scales = map(np.asarray, quantize_rows(weight))
     assert (scales.astype(ml_dtypes.bfloat16) == scales).all() and (scales > 0).all()
-    assert np.abs(values.astype(float)).max(1).tolist() == [0, 448, 448, 448]
+    assert (
+        not values[0].astype(float).any() and (np.abs(values[1:].astype(float)).max(1) >= 240).all()
+    )
     error = np.abs(values.astype(float) * scales - weight)
     assert (error <= np.maximum(np.abs(weight) / 16, scales / 1024)).all()
+    for row, own in zip(weight[1:].astype(float), error[1:], strict=True):
+        bits = np.float32(np.abs(row).max() / 448).view(np.uint32)
+        filling = float(np.uint32((bits + 0xFFFF) & 0xFFFF0000).view(np.float32))
+        plain = (row / filling).astype(E4M3).astype(float) * filling - row
+        assert own @ own <= 1.03 * plain @ plain
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", pytest.param("gemma3", marks=pytest.mark.slow)])

@@ -59,6 +59,7 @@ def test_its_adapters_against_peft(smol, corpus, cli, tmp_path):
     assert cli("train", *settings, "eval.max_tokens=32", "run_dir=run").code == 0
     found = agreement(tmp_path / "run", PROMPT, 32, tmp_path)
     assert max(found["logits"], found["gradients"]) < 1e-3 < found["adapter's effect on the logits"]
+    assert found["gradients, relative in the L2 norm"] < 1e-3
     assert found["ours"] == found["PEFT"] == found["merged"]
     size = sum(x.stat().st_size for x in Path("run/checkpoints/3").rglob("*") if x.is_file())
     assert size <= 13 * json.loads(Path("run/summary.json").read_text())["trainable_parameters"]

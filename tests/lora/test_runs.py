@@ -143,7 +143,7 @@ def test_against_peft(reference, cli, adapting, tmp_path, architecture, settings
     wide = ["model.pretrained=in", "precision=fp32", "lora.base=bf16", "optimizer.lr=0.01"]
     assert cli(*adapting, *wide, *settings, "steps=4", "run_dir=run").code == 0
     found = agreement(tmp_path / "run", prose(24), 12, tmp_path)
-    assert found["logits"] < 1e-4 and found["gradients"] < 1e-4
+    assert found["logits"] < 1e-4 and found["the worst matrix's, over its largest element"] < 1e-4
     assert found["adapter's effect on the logits"] > 0.05
     assert found["ours"] == found["PEFT"] == found["merged"]
 

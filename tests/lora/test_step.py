@@ -10,7 +10,7 @@ from flax import nnx
 
 from fp8train.config.lora import SITES, LoraConfig
 from fp8train.kernels.lowering import Lowering
-from fp8train.models.base import base_reader, hold
+from fp8train.models.base import base_reader, hold, load_base
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.transformer import Block, stored_parts
 from fp8train.precision.backend import Backend
@@ -51,6 +51,15 @@ def rounded(x, dtype):
     return (x * scale).astype(dtype).astype(np.float64) / scale
 
 
+def fitted(w):
+    """Each output's weights in E4M3, with the largest on the value that leaves the least error."""
+    tops = np.float32([448, 416, 384, 352, 320, 288, 256, 240])
+    steps = np.abs(w).max(0) / tops[:, None, None, None]
+    tried = (w / steps).astype(E4M3).astype(np.float64) * steps
+    best = np.square(tried - w).sum(1, keepdims=True).argmin(0)[None]
+    return np.take_along_axis(tried, best, 0)[0], np.take_along_axis(steps, best, 0)[0]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_projection_against_numpy(seed):
     """The base's two dots take FP8 values, and the adapter's take the wide ones."""
@@ -67,11 +76,11 @@ def test_a_projection_against_numpy(seed):
         return block.assemble(base | adapters, {}).mlp.gate_up(x)
 
     y, pullback = jax.vjp(project, x, a, b)
-    w8, gain, b, up = rounded(w, E4M3), 5 / 3, b[:, 0], g[:, :, 1]
+    (w8, steps), gain, b, up = fitted(w), 5 / 3, b[:, 0], g[:, :, 1]
     want = np.einsum("btw,wkm->btkm", rounded(x, E4M3), w8)
     want[:, :, 1] += gain * x @ a @ b
     low = gain * up @ b.T
-    dx = np.einsum("btkm,wkm->btw", rounded(g, E5M2), w8) + low @ a.T
+    dx = np.einsum("btkm,wkm->btw", rounded(np.float32(g * steps), E5M2) / steps, w8) + low @ a.T
     da, db = np.einsum("btw,btr->wr", x, low), gain * np.einsum("btr,btm->rm", x @ a, up)
     for got, wanted in zip((y, *pullback(g)), (want, dx, da, db[:, None]), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-3, rtol=1e-4)
@@ -127,6 +136,9 @@ def test_the_base_reads_back_with_its_rounding(recipe):
     held = base_reader(program.skeleton, program.layout)(base.beneath(program.init(), program).base)
     wide = base.reader(program.layout)("layers.attention.k", 1)
     assert 0.01 < distance(held("layers.attention.k", 1), wide) < 0.04
+    again = load_base(held, program.skeleton, program.layout)  # as the decoder does, for a sample
+    twice = base_reader(program.skeleton, program.layout)(again)
+    assert distance(twice("layers.attention.k", 1), held("layers.attention.k", 1)) < 1e-6
 
 
 @pytest.fixture(scope="module")
