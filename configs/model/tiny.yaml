@@ -29,3 +29,11 @@ scale_embedding: false  # by the square root of the width
 query_scalar: null  # attention's scores are divided by its square root; null: head_dim
 context: null  # the longest text that it reads when it generates; null: seq_len
 family: null  # what it is exported as; null: the first family that fits
+
+experts: null  # in each layer, in place of its one MLP
+experts_per_token: null
+expert_width: null  # null: mlp_width
+shared_width: null  # of an MLP beside the experts, which every token passes
+raw_gates: false  # true does not make the chosen experts' weights sum to 1
+balance_loss: null  # the weight of the load-balancing loss; null: 0.01
+balance_pooled: false  # true pools the layers in that loss, as transformers does

@@ -18,6 +18,7 @@ Vocabulary = Annotated[int, _up_to(2**24)]
 Length = Annotated[int, _up_to(2**24)]  # of a row, in tokens
 BatchSize = Annotated[int, _up_to(2**24)]
 Microbatches = Annotated[int, _up_to(2**16)]
+Experts = Annotated[int, _up_to(2**12)]
 Rank = Annotated[int, _up_to(2**12)]  # of an adapter
 Tokens = Annotated[int, _up_to(10**17)]  # of a whole run
 

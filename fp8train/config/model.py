@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from fp8train.config import limits
-from fp8train.config.limits import Features, Heads, Layers, Vocabulary, Width
+from fp8train.config.limits import Experts, Features, Heads, Layers, Vocabulary, Width
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive
 from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
 
-_FREE = ("remat", "z_loss", "pretrained", "revision")
+_OF_BALANCE = ("balance_loss", "balance_pooled")
+_FREE = ("remat", "z_loss", "pretrained", "revision", *_OF_BALANCE)
+_OF_EXPERTS = ("experts_per_token", "expert_width", "shared_width", "raw_gates")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class ModelConfig:
     scale_embedding: bool = False  # whether it is multiplied by the square root of the width
     query_scalar: Count | None = None  # scores are divided by its root; by default head_dim
     local_rope_theta: Positive | None = None  # of the layers that slide, which then have no scaling
+    experts: Experts | None = None  # in each layer, in place of its one MLP
+    experts_per_token: Experts | None = None
+    expert_width: Features | None = None  # by default mlp_width
+    shared_width: Features | None = None  # of an MLP beside the experts, which every token passes
+    raw_gates: bool = False  # whether the chosen experts' weights are not made to sum to 1
+    balance_loss: NonNegative | None = None  # the weight of the load-balancing loss
+    balance_pooled: bool = False  # whether that loss pools the layers, as `transformers` does
 
     def __post_init__(self) -> None:
         if self.kv_heads and self.heads % self.kv_heads:
@@ -70,7 +79,26 @@ class ModelConfig:
                 raise UsageError(f"model.{key} has no effect without model.{needs}. Set both.")
         if self.rope_scaling and self.rope_scaling.kind == "yarn" and self.rope_theta <= 1:
             raise UsageError(f"YaRN needs a rope_theta above 1, and it is {self.rope_theta}.")
+        self._check_experts()
         _check_size(self.matrix_parameters)
+
+    def _check_experts(self) -> None:
+        keys = _OF_EXPERTS + _OF_BALANCE * (not self.pretrained)  # which may bring the experts
+        for key in (key for key in keys if getattr(self, key) and not self.experts):
+            raise UsageError(f"model.{key} has no effect without model.experts. Set both.")
+        if not self.experts:
+            return
+        if not self.experts_per_token or self.experts_per_token > self.experts:
+            raise UsageError(
+                f"model.experts_per_token={self.experts_per_token or 'null'} cannot work with "
+                f"model.experts={self.experts}. Use a number from 1 to {self.experts}."
+            )
+        if self.mlp_bias:
+            raise UsageError("model.mlp_bias is not implemented for experts. Drop it.")
+
+    @property
+    def balance_weight(self) -> float:
+        return 0.01 if self.balance_loss is None else self.balance_loss
 
     @property
     def source(self) -> str | None:
@@ -95,8 +123,9 @@ class ModelConfig:
     def matrix_parameters(self) -> int:
         """How many parameters its matrices hold, for a check of its size before JAX loads."""
         heads = 2 * (self.heads + (self.kv_heads or self.heads)) * self._head_dim
+        features = (self.experts or 1) * self._mlp_width + (self.shared_width or 0)
         tables = (self.vocab_size or 0) * (1 if self.tie_embeddings else 2)
-        return self.width * (self.layers * (heads + 3 * self._mlp_width) + tables)
+        return self.width * (self.layers * (heads + 3 * features) + tables)
 
     @property
     def _head_dim(self) -> int:
@@ -104,7 +133,7 @@ class ModelConfig:
 
     @property
     def _mlp_width(self) -> int:
-        return self.mlp_width or -(-self.width // 12) * 32
+        return self.expert_width or self.mlp_width or -(-self.width // 12) * 32
 
     @property
     def slides(self) -> list[bool]:
@@ -142,6 +171,7 @@ class ModelConfig:
             kv_heads=self.kv_heads or self.heads,
             head_dim=self._head_dim,
             mlp_width=self._mlp_width,
+            expert_width=self.experts and self._mlp_width,
             vocab_size=self.vocab_size or tokenizer_size,
         )
 

@@ -160,6 +160,8 @@ class Config:
             )
         if self.lora.rank and isinstance(self.model, MLPConfig):
             raise UsageError("lora.rank adapts a language model, and model=mlp is none. Drop it.")
+        if self.lora.rank and getattr(self.model, "experts", None):
+            raise UsageError("lora.rank is not implemented for a mixture of experts. Drop it.")
         if self.batch_size % self.accumulate:
             raise UsageError(
                 f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "

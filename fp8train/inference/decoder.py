@@ -26,6 +26,7 @@ from fp8train.models.stored import STACK, Arrays, Read
 from fp8train.models.transformer import Block, Ends, Stream
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
+from fp8train.precision.expert_linear import ExpertLinear
 from fp8train.precision.linear import Scales
 from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.recipe import Recipe
@@ -147,7 +148,7 @@ class _Kind:
         self.begin = jax.jit(
             recipe.wrap(lambda own, x, places: self._assemble(own).begin(x, places, rope))
         )
-        self.finish = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).finish(*args)))
+        self.finish = jax.jit(recipe.wrap(lambda own, *args: self._assemble(own).finish(*args)[0]))
         self.prepare = layout.jit(recipe.wrap(self._prepare))
 
     def _prepare(self, stored: Arrays, scales: Arrays) -> Layer:
@@ -159,6 +160,9 @@ class _Kind:
         operands = {}
         for name, linear in linears(block).items():
             operand = linear.prepare_weight()[0].over_rows()  # as the forward pass reads it
+            if isinstance(linear, ExpertLinear):  # Its loop over tiles takes it as it is.
+                operands[name] = operand
+                continue
             if linear.recipe.tiled:  # Its dot runs wide, so the scales go in once, and exactly.
                 operand = Operand(operand.restored().astype(linear.recipe.dtype))
             operands[name] = operand.map(self._dots.operand)
@@ -184,6 +188,8 @@ def _narrow_dots_run(config: ModelConfig, recipe: Recipe, layout: Layout, rows: 
     """Whether bfloat16 dots run, and pay, on this CPU. One row is faster in float32."""
     assert config.mlp_width and config.head_dim
     size = min(config.width, config.mlp_width, config.heads * config.head_dim)
+    if config.experts:  # A tile's dots are too small.
+        return False
     if rows == 1 or size < _NARROW_FROM or layout.mesh.size > 1 or recipe.dtype != "bfloat16":
         return False
     x, weight = (np.zeros((n, _NARROW_FROM), jnp.bfloat16) for n in (2, _NARROW_FROM))

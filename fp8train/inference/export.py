@@ -1,5 +1,6 @@
 """Writes a source as a Hugging Face model folder or a PEFT adapter, whole or not at all."""
 
+import functools
 import json
 import logging
 import math
@@ -45,6 +46,8 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     """
     if adapter and not source.lora:
         raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
+    if dtype == "fp8" and source.model.experts:
+        raise UsageError("--dtype fp8 is not implemented for a mixture of experts. Use bfloat16.")
     with naming_plugins(source.run):
         config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
@@ -93,8 +96,12 @@ def _shards(
     wanted: Iterator[HubTensor], read: Read, dtype: str | None, most: float
 ) -> Iterator[Shard]:
     shard: Shard = {}
+    whole = functools.lru_cache(1)(lambda *which: np.asarray(read(*which)))  # for all its experts
     for tensor in wanted:
-        arrays = _converted(tensor, np.asarray(read(tensor.part.name, tensor.layer)), dtype)
+        stored = whole(tensor.part.name, tensor.layer)
+        arrays = _converted(
+            tensor, stored[tensor.expert] if tensor.part.by_expert else stored, dtype
+        )
         if shard and sum(x.nbytes for x in (*shard.values(), *arrays.values())) > most:
             yield shard
             shard.clear()

@@ -114,6 +114,33 @@ def register_family(name: str, family: Family) -> None:
     FAMILIES.add(name, family)
 
 
+def read_experts(values: Values, count: str, width: str) -> dict[str, Any]:
+    """The `model` keys of a mixture, whose config.json has its sizes under these two keys."""
+    inner = convert(Features, values[width], width)
+    return {
+        "experts": convert(Count, values[count], count),
+        "experts_per_token": convert(Count, values["num_experts_per_tok"], "num_experts_per_tok"),
+        "expert_width": inner,
+        "mlp_width": inner,
+    }
+
+
+def write_experts(model: ModelConfig, count: str, width: str) -> dict[str, Any]:
+    """The inverse of `read_experts`."""
+    if not model.experts:
+        raise UsageError("this family's layers are mixtures of experts.")
+    sizes = {count: model.experts, width: model.expert_width}
+    return sizes | {"num_experts_per_tok": model.experts_per_token}
+
+
+def expert_names(module: str, gate: str, up: str, down: str) -> dict[str, str]:
+    """The `names` of a router and its experts, in the layer's `module`."""
+    own = f"model.layers.{{}}.{module}"
+    theirs = {"gate": gate, "up": up, "down": down}
+    experts = {f"layers.mlp.experts.{x}": f"{own}.experts.{{}}.{theirs[x]}" for x in theirs}
+    return {"layers.mlp.router": f"{own}.gate", **experts}
+
+
 def read_window(window: Any, kinds: Any, layers: int) -> dict[str, Any]:
     """The `model` keys for a sliding window in the layers that the `layer_types` `kinds` name."""
     kinds = convert(_LayerTypes, kinds, "layer_types")

@@ -1,5 +1,6 @@
 """Weights in safetensors files, under Hugging Face's names, to our stored form and back."""
 
+import collections
 import json
 import math
 from collections.abc import Iterator
@@ -30,17 +31,23 @@ class HubTensor(NamedTuple):
     part: Part
     layer: int | None
     name: str  # theirs
+    expert: int | None = None
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Its shape in our form: that of one layer, and of one expert."""
+        return self.part.shape[self.part.by_expert :]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Its shape in their files. A projection is outputs by inputs, and heads have no axis."""
-        ours, inputs = self.part.shape, self.part.inputs
+        ours, inputs = self.own_shape, self.part.inputs
         if inputs:
             return math.prod(ours[inputs:]), math.prod(ours[:inputs])
         return (math.prod(ours),) if self.name.endswith(".bias") else ours
 
     def ours(self, array: np.ndarray) -> np.ndarray:
-        return (array.T if self.part.inputs else array).reshape(self.part.shape)
+        return (array.T if self.part.inputs else array).reshape(self.own_shape)
 
     def theirs(self, array: np.ndarray) -> np.ndarray:
         matrix = array.reshape(self.shape[::-1]).T if self.part.inputs else array
@@ -52,7 +59,9 @@ def tensors(model: ModelConfig, family: Family) -> Iterator[HubTensor]:
     for name, part in stored_parts(model).items():
         module, _, kind = (name, "", "weight") if name in family.names else name.rpartition(".")
         for layer in range(*part.layers) if part.layers else [None]:
-            yield HubTensor(part, layer, f"{family.names[module].format(layer)}.{kind}")
+            for expert in range(part.shape[0]) if part.by_expert else [None]:
+                theirs = family.names[module].format(layer, expert)
+                yield HubTensor(part, layer, f"{theirs}.{kind}", expert)
 
 
 class Safetensors:
@@ -61,7 +70,9 @@ class Safetensors:
     def __init__(self, files: ModelFiles, model: ModelConfig) -> None:
         family = FAMILIES.find(str(model.family), "model.family")
         self._label = files.name
-        self._tensors = {(x.part.name, x.layer): x for x in tensors(model, family)}
+        self._tensors = collections.defaultdict[Any, list[HubTensor]](list)  # one for each expert
+        for tensor in (every := list(tensors(model, family))):
+            self._tensors[tensor.part.name, tensor.layer].append(tensor)
         self._paths: dict[str, Path] = {}
         headers: dict[str, Any] = {}
         for path in _weight_files(files):
@@ -75,7 +86,7 @@ class Safetensors:
         described = read_json(own) if (own := files.find("config.json")) else {}
         if declared := described.get("quantization_config"):
             self._find_scales(headers, quantized.block_sizes(declared))
-        for tensor in sorted(self._tensors.values(), key=lambda tensor: tensor.name):
+        for tensor in sorted(every, key=lambda tensor: tensor.name):
             self._check(tensor, headers.pop(tensor.name, None))
         if model.tie_embeddings and headers.pop("lm_head.weight", None):
             self._check_tied()
@@ -91,8 +102,9 @@ class Safetensors:
 
         One in FP8 comes dequantized, in float32.
         """
-        tensor = self._tensors[name, layer]
-        return tensor.ours(self._read(tensor.name))
+        some = self._tensors[name, layer]
+        arrays = [tensor.ours(self._read(tensor.name)) for tensor in some]
+        return np.stack(arrays) if some[0].part.by_expert else arrays[0]
 
     def _find_scales(self, headers: dict[str, Any], blocks: set[quantized.Block]) -> None:
         """Pair each FP8 weight with its scales, and take all scales out of `headers`."""

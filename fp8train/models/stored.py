@@ -25,6 +25,7 @@ class Stored(NamedTuple):
     axis: int | None = None  # along which they lie, from the end. It joins the axis before it.
     inputs: int = 0  # of a projection: how many of a part's axes meet the input
     depth: int = 1  # how far below its `Linear` the parameter lies
+    by_expert: bool = False  # whether a layer of it has a leading axis of experts
 
 
 class Part(NamedTuple):
@@ -35,6 +36,7 @@ class Part(NamedTuple):
     axes: Axes
     layers: tuple[int, ...]  # their count, if it is stacked
     inputs: int = 0
+    by_expert: bool = False
 
     def abstract(self, dtype: Any, layout: Layout) -> jax.ShapeDtypeStruct:
         """The whole array's shape, type and sharding."""
@@ -70,7 +72,9 @@ class Parameter:
             if axis is not None:
                 sizes[max(len(sizes) + axis - 1, 0)] *= size
                 del sizes[axis], kept[axis : axis + 1]
-            return Part(own, tuple(sizes), tuple(kept), shape[:stacked], stored.inputs)
+            return Part(
+                own, tuple(sizes), tuple(kept), shape[:stacked], stored.inputs, stored.by_expert
+            )
 
         parts = tuple(part(f"{owner}.{own}", size) for own, size in stored.parts)
         sizes = tuple(size for _, size in stored.parts)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,10 +17,12 @@ from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
 from fp8train.models.embedding import embed, look_up
+from fp8train.models.experts import Mixture
 from fp8train.models.layers import RMSNorm, geglu, rotate, rotations
 from fp8train.models.lora import adapt, freeze, stacks_of
 from fp8train.models.loss import Head, Loss
 from fp8train.models.packed import PLAIN, Places, scored_share, unpack
+from fp8train.models.routing import Load, imbalance
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part, Stored
 from fp8train.parallel.layout import Axes, constrain
@@ -166,14 +169,22 @@ class Block(nnx.Module):
         self.attention_norm = RMSNorm(config.width, config)
         self.attention = Attention(config, linear)
         self.mlp_norm = RMSNorm(config.width, config)
-        self.mlp = FeedForward(config, linear)
+        self.mlp: FeedForward | Mixture
+        if config.experts:
+            width = config.shared_width
+            shared = FeedForward(replace(config, mlp_width=width), linear) if width else None
+            self.mlp = Mixture(config, recipe, backend, rngs, shared)
+        else:
+            self.mlp = FeedForward(config, linear)
         self.attention_post_norm, self.mlp_post_norm = (
             nnx.data(RMSNorm(config.width, config) if config.post_norms else None) for _ in range(2)
         )
         if lora:
             adapt(self, lora, recipe, config.layers, rngs)
 
-    def __call__(self, x: Stream, places: Places, window: int | None, rope: Rope) -> Stream:
+    def __call__(
+        self, x: Stream, places: Places, window: int | None, rope: Rope
+    ) -> tuple[Stream, Load | None]:
         """Run the layer on `x`, whose padding is zeros. A token sees `window` earlier ones."""
         # Scopes repeat the attribute names: `verify` finds a layer's matmuls by its path.
         with jax.named_scope("attention"):
@@ -185,14 +196,15 @@ class Block(nnx.Module):
         """The layer up to attention. A decoder puts its cache between this and `finish`."""
         return self.attention.project(x, self.attention_norm, places, rope)
 
-    def finish(self, x: Stream, mixed: Queries, places: Places) -> Stream:
-        """The rest of the layer, given attention's result."""
+    def finish(self, x: Stream, mixed: Queries, places: Places) -> tuple[Stream, Load | None]:
+        """The rest of the layer, given attention's result; and the load on any experts."""
         with jax.named_scope("attention/out"):
             y = self.attention.out.project(mixed, None, None, places.real)[0]
             x = self._add(x, y, self.attention_post_norm)
         with jax.named_scope("mlp"):
-            y, x = self.mlp(x, self.mlp_norm, places)
-            return self._add(x, y, self.mlp_post_norm)
+            found: Any = self.mlp(x, self.mlp_norm, places)
+            y, x, *load = found
+            return self._add(x, y, self.mlp_post_norm), next(iter(load), None)
 
     def _add(self, x: Stream, branch: Stream, norm: RMSNorm | None) -> Stream:
         """Add a branch to the residual stream, in the pass that sums the next norm's squares.
@@ -283,39 +295,52 @@ class Transformer(Ends):
         self, tokens: Int[Array, "batch seq"], places: Places = PLAIN, *, unroll: bool = False
     ) -> Stream:
         """What the last layer gives."""
-        x, length = self.embed(tokens, places), tokens.shape[1]
+        return self._layers(tokens, places, unroll)[0]
+
+    def _layers(self, tokens: Array, places: Places, unroll: bool) -> tuple[Stream, Load | None]:
+        """What the last layer gives, and each layer's load on any experts."""
+        x, length, loads = self.embed(tokens, places), tokens.shape[1], []
         windows = [n if n < length - 1 else None for n in self.config.reaches(length)]
         kinds = list(zip(windows, self.config.ropes, strict=True))
         for span, stack in runs(self.layers, kinds):
-            x = self._scan(stack, span, x, places, kinds[span.start], unroll)
-        return x
+            x, load = self._scan(stack, span, x, places, kinds[span.start], unroll)
+            loads.append(load)
+        return x, jax.tree.map(lambda *some: jnp.concatenate(some), *loads)
 
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
         """The loss of each token but a row's first. It is 0 for one that is not scored."""
-        x, targets, scored = self._read(rows, unroll=False)
+        x, targets, scored, _ = self._read(rows, unroll=False)
         with jax.named_scope("head"):
             head, kernel = self._head()
             return {"loss": jnp.where(scored, head.terms(x, kernel, targets)["loss"], 0)}
 
     def loss(self, rows: Int[Array, "batch seq_plus_one"], share: float) -> Loss:
         """`share` times the mean loss: what training differentiates, and its terms."""
-        x, targets, scored = self._read(
+        x, targets, scored, load = self._read(
             rows, unroll=self.backend.unroll and not self.backend.probing
         )
         weights = jnp.full(targets.shape, share / targets.size)
         weights = jnp.where(scored, weights, 0) if self.packed else weights
         with jax.named_scope("head"):
             head, kernel = self._head()
-            return head.total(x, kernel, targets, weights)
+            total, terms = head.total(x, kernel, targets, weights)
+        if load is None:
+            return total, terms
+        weight = self.config.balance_weight * share * self.scored_share(rows)
+        balance = weight * imbalance(load, self.config)
+        return total + balance, terms | {"balance_loss": balance, "expert_tokens": load.tokens}
 
     def scored_share(self, rows: Array) -> Array | int:
         """The share of these rows' targets that the loss counts."""
         return scored_share(rows) if self.packed else 1
 
-    def _read(self, rows: Array, *, unroll: bool) -> tuple[Stream, Array, Array | bool]:
-        """What the head reads, its targets, and which of them are scored."""
+    def _read(
+        self, rows: Array, *, unroll: bool
+    ) -> tuple[Stream, Array, Array | bool, Load | None]:
+        """What the head reads, its targets, which of them are scored, and the experts' load."""
         ids, places, scored = unpack(rows) if self.packed else (rows, PLAIN, True)
-        return self.final_norm(self(ids[:, :-1], places, unroll=unroll)), ids[:, 1:], scored
+        x, load = self._layers(ids[:, :-1], places, unroll)
+        return self.final_norm(x), ids[:, 1:], scored, load
 
     def _scan(
         self,
@@ -325,23 +350,24 @@ class Transformer(Ends):
         places: Places,
         kind: tuple[int | None, Rope],
         unroll: bool,
-    ) -> Stream:
+    ) -> tuple[Stream, Load | None]:
         graph, stacked = nnx.split(stack)
         frozen = stacks_of(self.layers)
 
-        def layer(x: Stream, own: tuple[nnx.State, Array | None]) -> tuple[Stream, None]:
+        def layer(x: Stream, own: tuple[nnx.State, Array | None]) -> tuple[Stream, Load | None]:
             x = constrain(x, STREAM)  # Left free, it may be saved whole for the backward pass.
             block = nnx.merge(graph, own[0])
             for site, linear in linears(block).items() if frozen else ():
                 linear.in_stack = nnx.data((frozen[site], own[1]))
-            return constrain(block(x, places, *kind), STREAM), None
+            x, load = block(x, places, *kind)
+            return constrain(x, STREAM), load
 
         if self.config.remat != "none":
             # With no loop between the passes, XLA would merge the repeated work and undo the remat.
             policy = (_FROZEN_POLICIES if frozen else _REMAT_POLICIES)[self.config.remat]
             layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or len(span) == 1)
         numbers = jnp.arange(span.start, span.stop) if frozen else None
-        return jax.lax.scan(layer, x, (stacked, numbers), unroll=unroll)[0]
+        return jax.lax.scan(layer, x, (stacked, numbers), unroll=unroll)
 
 
 def layer_keys(key: Array, layers: int) -> Array:

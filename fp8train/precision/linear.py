@@ -207,14 +207,14 @@ class Linear(nnx.Module):
 
     def by_layer(self, depth: int | None = None) -> tuple[Recipe, ...]:
         """Each stacked layer's recipe."""
-        return self.recipes or (self.recipe,) * (depth or math.prod(self._stack))
+        return self.recipes or (self.recipe,) * (depth or math.prod(self._layers))
 
     def update(self, observations: jax.Array) -> None:
         """Update the scales, once a step. A layer whose recipe keeps no state has all ones."""
         state, recipes = self.scale_state(), self.by_layer()
         new = {name: jnp.ones_like(x) for name, x in state.items()}
         for recipe in (r for r in dict.fromkeys(recipes) if jax.eval_shape(r.init)):
-            mine = np.reshape([own == recipe for own in recipes], self._stack)
+            mine = np.reshape([own == recipe for own in recipes], self._layers)
             for name, x in recipe.update(state, observations).items():
                 rest = tuple(range(mine.ndim, x.ndim))
                 new[name] = x if mine.all() else jnp.where(np.expand_dims(mine, rest), x, new[name])
@@ -242,12 +242,17 @@ class Linear(nnx.Module):
 
         for _ in self._stack:
             prepare = mapped(prepare)
-        return prepare(self.kernel[...], self.scale_state())
+        return prepare(jax.lax.stop_gradient(self.kernel[...]), self.scale_state())
 
     @property
     def _stack(self) -> tuple[int, ...]:
-        """The axes of stacked layers."""
+        """The axes along which it is stacked."""
         return self.kernel.shape[: self.kernel.ndim - self._rank]
+
+    @property
+    def _layers(self) -> tuple[int, ...]:
+        """Those of them that count layers."""
+        return self._stack
 
     def _equip(self, recipe: Recipe) -> None:
         if not self.scales:

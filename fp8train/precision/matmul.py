@@ -179,6 +179,10 @@ class Matmul:
         layer, values = lax.optimization_barrier((weight.layer, other.values))
         return replace(weight, layer=layer), other._replace(values=values)
 
+    def observed(self, seen: list[Any]) -> jax.Array:
+        """What was measured of some tensors, as the rows of a probe's gradient."""
+        return jnp.stack(seen) if self.backend.diagnosing else observe(seen)
+
     def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
         """The dot of the pass `name`, whose result is shaped like the tensor of `role`."""
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
@@ -226,7 +230,9 @@ def _unlogged(seen: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, seen)
 
 
-class _Residuals(NamedTuple):
+class Residuals(NamedTuple):
+    """What the forward pass keeps for the backward pass."""
+
     x: Operand | None  # A frozen weight's matmul keeps none.
     weight: Any  # an operand, or the `FrozenKernel`
     state: ScaleState
@@ -235,7 +241,7 @@ class _Residuals(NamedTuple):
 
 def forward(
     spec: Matmul, x: Prepared, weight: Any, state: ScaleState, ready: Prepared | None
-) -> tuple[jax.Array, _Residuals]:
+) -> tuple[jax.Array, Residuals]:
     axes, n = spec.axes, spec.contracted
     (due, xq), x_seen = spec.in_turn(weight, x[0]), x[1]
     wq, w_seen = ready or spec.weight_operand(due, state)
@@ -243,22 +249,22 @@ def forward(
     right = over_rows(_gather(wq.over_rows(), Role.WEIGHT, axes), n)
     y = spec.dot(FORWARD, left, right, Role.GRADIENT)
     if spec.frozen:
-        return y, _Residuals(None, weight, state, [x_seen, w_seen])
+        return y, Residuals(None, weight, state, [x_seen, w_seen])
     # Each operand is saved only the way that the backward pass reads it, and in its shards: saving
     # a gathered weight would undo FSDP.
-    return y, _Residuals(xq.over_rows(), wq.over_columns(), state, [x_seen, w_seen])
+    return y, Residuals(xq.over_rows(), wq.over_columns(), state, [x_seen, w_seen])
 
 
 _Gradients = tuple[jax.Array, jax.Array | None, None, jax.Array | None, None]
 """The gradients of the input, the weight, the state, the probe and the ready weight."""
 
 
-def backward(spec: Matmul, residuals: _Residuals, g: jax.Array) -> _Gradients:
+def backward(spec: Matmul, residuals: Residuals, g: jax.Array) -> _Gradients:
     rows = _rows(spec, residuals)
     return backward_from(spec, residuals, spec.operand(g, Role.GRADIENT, residuals.state, rows))
 
 
-def backward_from(spec: Matmul, residuals: _Residuals, g: Prepared) -> _Gradients:
+def backward_from(spec: Matmul, residuals: Residuals, g: Prepared) -> _Gradients:
     """The backward pass, given the result's gradient as an operand."""
     (xq, weight, state, seen), (gq, g_seen) = residuals, g
     rows, dw = _rows(spec, residuals), None
@@ -271,12 +277,11 @@ def backward_from(spec: Matmul, residuals: _Residuals, g: Prepared) -> _Gradient
         dw = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
         dw = dw.astype(jnp.float32)
     # All three observations leave here, because remat may run the forward pass twice.
-    join: Any = jnp.stack if spec.backend.diagnosing else observe
-    observations = None if g_seen is None else join([*seen, g_seen])
+    observations = None if g_seen is None else spec.observed([*seen, g_seen])
     return dx, dw, None, observations, None
 
 
-def _rows(spec: Matmul, residuals: _Residuals) -> int:
+def _rows(spec: Matmul, residuals: Residuals) -> int:
     """How many of the input's axes make up its rows."""
     rank = residuals.x.values.ndim if residuals.x else len(spec.axes.input or ())
     return rank - spec.contracted
@@ -284,7 +289,7 @@ def _rows(spec: Matmul, residuals: _Residuals) -> int:
 
 def _from_arrays(
     spec: Matmul, x: jax.Array, weight: Any, state: ScaleState, probe: Any, ready: Any
-) -> tuple[jax.Array, _Residuals]:
+) -> tuple[jax.Array, Residuals]:
     return forward(spec, spec.operand(x, Role.INPUT, state), weight, state, ready)
 
 

@@ -66,6 +66,8 @@ def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
     kept["eval"] = {"max_tokens": settings.get("eval", {}).get("max_tokens")}
     kept["optimizer"] = {k: v for k, v in settings["optimizer"].items() if k != "offload"}
     kept["model.z_loss"] = settings["model"].get("z_loss", 0.0)
+    for key in ("balance_loss", "balance_pooled"):
+        kept[f"model.{key}"] = settings["model"].get(key)
     guard = settings.get("guard", {})  # Only one that recovers changes the training.
     kept["guard"] = guard if guard.get("action") == "recover" else {}
     return json.loads(json.dumps(kept))

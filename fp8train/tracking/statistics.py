@@ -14,6 +14,8 @@ from fp8train.numerics.observation import Summary
 from fp8train.precision.recipe import Role
 from fp8train.tracking.tensors import Tensor, TensorStats
 
+_BY_EXPERT = 3  # the axes of a statistic of experts: layers, experts and roles
+
 
 def place_of(name: str) -> tuple[str, int]:
     """Return the site of the `Linear` at this path, and its first layer.
@@ -42,9 +44,9 @@ def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
 def tensors(window: Mapping[str, Summary]) -> list[Tensor]:
     """Return the tensor that each row of `health` describes."""
     return [
-        Tensor(place_of(name)[0], role.name.lower(), place_of(name)[1] + layer)
+        Tensor(place_of(name)[0], role.name.lower(), place_of(name)[1] + layer, *expert)
         for name, x in sorted(window.items())
-        for layer in range(x.amax.size // len(Role))
+        for layer, *expert in np.ndindex(x.amax.shape[:-1] or (1,))
         for role in Role
     ]
 
@@ -52,7 +54,7 @@ def tensors(window: Mapping[str, Summary]) -> list[Tensor]:
 def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -> TensorStats:
     kept = {site: scales.get(f"{site}.scales.scale") for site in window}
     window, kept = jax.device_get((window, kept))
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for site, seen in window.items():
         elements = np.where(seen.elements > 0, seen.elements, np.nan)
         used = np.exp2(np.round(seen.log_scales / elements))
@@ -64,11 +66,17 @@ def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -
             "overflow": seen.overflows / elements,
             "underflow": seen.underflows / elements,
         }
+        if elements.ndim == _BY_EXPERT:  # A layer is as well off as its worst expert.
+            worst = {name: np.fmin if name == "scale" else np.fmax for name in found[site]}
+            found[site] = {name: worst[name].reduce(x, axis=1) for name, x in found[site].items()}
     return _by_kind(found)
 
 
 def diagnostics(found: Mapping[str, Any]) -> TensorStats:
-    read = {site: diagnosis.read(x) for site, x in jax.device_get(found).items()}
+    by_layer = {
+        site: x.sum(1) if x.ndim > _BY_EXPERT else x for site, x in jax.device_get(found).items()
+    }
+    read = {site: diagnosis.read(x) for site, x in by_layer.items()}
     return _by_kind(
         {
             site: {"error": x.error, "outrun": x.outrun, "exponents": x.histogram}

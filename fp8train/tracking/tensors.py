@@ -22,17 +22,24 @@ class Tensor(NamedTuple):
     site: str
     role: str
     layer: int
+    expert: int | None = None
 
     def __str__(self) -> str:
         """Return the name that follows the statistic in TensorBoard's tags."""
         if self.site == "dense":  # A classifier's layers are not stacked.
             return f"dense.{self.layer}/{self.role}/layer_00"
-        return f"{self.site}/{self.role}/layer_{self.layer:02d}"
+        expert = "" if self.expert is None else f"/expert_{self.expert:03d}"
+        return f"{self.site}/{self.role}/layer_{self.layer:02d}{expert}"
 
     @classmethod
     def parse(cls, name: str) -> "Tensor | None":
-        match = re.fullmatch(r"([\w.]+?)(?:\.([0-9]{1,6}))?/(\w+)/layer_([0-9]{1,6})", name)
-        return cls(match[1], match[3], int(match[2] or match[4])) if match else None
+        number = "([0-9]{1,6})"
+        pattern = rf"([\w.]+?)(?:\.{number})?/(\w+)/layer_{number}(?:/expert_{number})?"
+        if not (match := re.fullmatch(pattern, name)):
+            return None
+        return cls(
+            match[1], match[3], int(match[2] or match[4]), int(match[5]) if match[5] else None
+        )
 
 
 class Suspect(NamedTuple):

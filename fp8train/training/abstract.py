@@ -1,11 +1,13 @@
 """The step builder for an abstract GPU, and the FLOPs by which a run's speed is judged."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 
 from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape
+from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.costs.api import roofline
 from fp8train.kernels.attention_forms import CUDNN, abstract_form
@@ -57,14 +59,21 @@ def model_flops(config: Config) -> int:
     That is what the model needs in any recipe, on any mesh, so recomputation earns nothing. A
     frozen weight has no gradient, so its matmul counts twice.
     """
-    program = _Textbook.on_one_device(replace(config, lora=LoraConfig()))
+    model, routers = config.model, 0
+    if isinstance(model, ModelConfig) and model.experts:  # The chosen experts make one wide MLP.
+        assert model.experts_per_token and model.expert_width
+        routers = model.layers * model.width * model.experts
+        width = model.experts_per_token * model.expert_width + (model.shared_width or 0)
+        none: Any = dict.fromkeys(("experts", "experts_per_token", "expert_width", "shared_width"))
+        model = replace(model, mlp_width=width, raw_gates=False, **none)
+    program = _Textbook.on_one_device(replace(config, model=model, lora=LoraConfig()))
 
     @program.layout.active()
     def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:
         return program.skeleton.assemble(weights, {}).scores(batch[0])["loss"]
 
     cost = roofline(forward)(program.state_shapes.weights, program.batch_shape)[1]
-    flops = 3 * int(sum(cost.matmul_flops.values()))
+    flops = 3 * (int(sum(cost.matmul_flops.values())) + 2 * config.seq_len * routers)
     if config.lora.rank:
         shapes = program.skeleton.weight_shapes
         frozen = sum(x.size for name, x in shapes.items() if name.endswith(".kernel"))

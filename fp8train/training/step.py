@@ -18,6 +18,7 @@ from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.proof import proven
 from fp8train.models.base import base_shapes
+from fp8train.models.experts import reported
 from fp8train.models.lora import check_recipe
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
@@ -57,7 +58,7 @@ class Metrics(NamedTuple):
     skipped: jax.Array
     skipped_in_a_row: jax.Array
     health: jax.Array  # this step's `tracking.statistics.health`, for the guard
-    others: dict[str, jax.Array]  # the terms that training adds to `loss`, such as "z_loss"
+    others: dict[str, jax.Array]  # what training adds to `loss`, such as "z_loss"; "expert_load"
 
 
 class Program:
@@ -283,7 +284,7 @@ class Program:
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
         held, results = self.recipe.wrap(self._update)(*state[:3], state.base, batch, rate)
         terms, grad_norm, observations = as_array(results)
-        loss = terms.pop("loss")
+        loss, terms = terms.pop("loss"), reported(terms)
         scales = self._updated_scales(state, observations)
 
         # The scales are held back too: beside a NaN, even the finite amaxes are suspect.

@@ -1,0 +1,180 @@
+"""The mixture of experts: its seating, its FP8 matmuls against NumPy, and its whole step."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8train.data import flags
+from fp8train.kernels.lowering import Lowering
+from fp8train.models.experts import Experts
+from fp8train.models.routing import Seating
+from fp8train.precision.backend import Backend
+from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.precision.scales import update_scales, value_and_grad
+from fp8train.runs.state import is_calibrated
+from fp8train.tracking.statistics import health, tensors
+from fp8train.tracking.tensors import Tensor
+from fp8train.training.abstract import model_flops
+from tests.helpers import batch_for, small_config, small_program, started, train_steps
+from tests.inference.test_bad_input import refused
+
+MOE = ["model=tiny_moe", "model.experts=4", "model.expert_width=16"]
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 999), st.floats(0.05, 5))
+def test_every_pair_has_a_row_of_its_own_in_a_tile_of_its_expert(seed, evenness):
+    rng = np.random.default_rng(seed)
+    chosen = rng.choice(6, (50, 2), p=rng.dirichlet([evenness] * 6))  # The sixth is padding.
+    row, pair, tiles = jax.device_get(jax.jit(Seating.of, static_argnums=1)(chosen, 5))
+    real, height = chosen < 5, pair.shape[1]
+    assert (pair.ravel()[row[real]] == np.flatnonzero(real)).all()
+    assert (tiles.expert[row[real] // height] == chosen[real]).all()
+    assert (row[~real] >= pair.size).all() and tiles.filled.sum() * height == real.sum()
+
+
+def rounded(x, scale, dtype):
+    top = float(ml_dtypes.finfo(dtype).max)
+    return np.clip(np.float32(x) * scale, -top, top).astype(dtype).astype(np.float64) / scale
+
+
+def by_numpy(experts, x, chosen, gates, g):
+    """A token at a time. Returns the result, and the gradients of `x` and of both weights."""
+    layers = (experts.gate_up, experts.down)
+    w1, w2 = (np.asarray(layer.kernel[...]) for layer in layers)
+    s1, s2 = (np.asarray(layer.scale_state()["scale"]) for layer in layers)
+    y, dx, dw1, dw2 = map(np.zeros_like, (x, x, w1, w2))
+    for (token, slot), e in np.ndenumerate(chosen):
+        first, second = rounded(w1[e], s1[e, 1], E4M3), rounded(w2[e], s2[e, 1], E4M3)
+        row = rounded(x[token], s1[e, 0], E4M3)
+        gate, up = np.einsum("w,wkm->km", row, first)
+        sigmoid = 1 / (1 + np.exp(-gate))
+        inner = rounded(gate * sigmoid * up, s2[e, 0], E4M3)
+        y[token] += gates[token, slot] * inner @ second
+        outer = rounded(gates[token, slot] * g[token], s2[e, 2], E5M2)
+        slopes = np.stack([up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid])
+        halves = rounded(slopes * (second @ outer), s1[e, 2], E5M2)
+        dx[token] += np.einsum("km,wkm->w", halves, first)
+        dw1[e] += row[:, None, None] * halves
+        dw2[e] += np.outer(inner, outer)
+    return y, dx, dw1, dw2
+
+
+@pytest.mark.parametrize("routing", ["uneven", "all to one"])
+def test_three_passes_in_fp8_with_scales_for_each_expert(routing):
+    recipe, rng = DelayedScaling(dtype="float32", history=2), np.random.default_rng(0)
+    experts = Experts(small_config(*MOE).model, recipe, Backend(Lowering.CPU), nnx.Rngs(0))
+    x, g = rng.standard_normal((2, 40, 32), np.float32)
+    chosen = rng.choice(3, (40, 1), p=[0.7, 0.2, 0.1]) * (routing == "uneven")
+    x *= 4.0**chosen  # Each expert needs another scale, and the last gets no token.
+    gates = rng.random((40, 1), np.float32)
+
+    def run(experts, x):
+        return experts(x[None], chosen[None], gates[None])[0]
+
+    passes = nnx.jit(value_and_grad(lambda experts: (run(experts, x) * g).sum()))
+    update_scales(experts, passes(experts)[2])
+    scales = np.asarray(experts.gate_up.scale_state()["scale"])
+    assert np.isfinite(scales).all() and (scales > 0).all()
+    for e in range(4):  # One that is idle takes its layer's. An amax is rounded up to its bin.
+        seen = x[chosen[:, 0] == e] if (chosen == e).any() else x
+        assert 1 / 1.125 <= scales[e, 0] * np.abs(seen).max() / 448 <= 1
+
+    y, pullback = jax.vjp(jax.jit(lambda x: run(experts, x)), x)
+    grads = passes(experts)[1]
+    found = (y, pullback(g)[0], grads["gate_up"]["kernel"][...], grads["down"]["kernel"][...])
+    for got, want in zip(found, by_numpy(experts, x, chosen, gates, g), strict=True):
+        assert np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return train_steps(small_program(*MOE, "precision=fp32", "model.shared_width=24"), 20)[1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "mesh=2x2 model.remat=full",
+        pytest.param("mesh=4x2 rules=embed_tp model.remat=dots", marks=pytest.mark.slow),
+    ],
+)
+def test_a_mesh_gives_the_same_losses(exact, settings):
+    program = small_program(*MOE, "precision=fp32", "model.shared_width=24", *settings.split())
+    np.testing.assert_allclose(train_steps(program, 20)[1], exact, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "precision=fp8 accumulate=2 mesh=2x1",
+        "precision=fp8_block mesh=2x2",
+        "precision=mxfp8",
+        "precision=fp8_current kernels=pallas",
+        "precision.per_layer=[{layers:0,sites:experts.down,precision:bf16}] accumulate=2",
+    ],
+)
+def test_fp8_follows_the_exact_losses(exact, settings):
+    state, losses = train_steps(small_program(*MOE, "model.shared_width=24", *settings.split()), 8)
+    assert is_calibrated(state) and losses != exact[:8]
+    np.testing.assert_allclose(losses, exact[:8], rtol=0.02)
+
+
+def test_padding_is_not_routed_and_counts_toward_nothing():
+    def first_step(length):
+        program = small_program(
+            *MOE, "model.layers=1", "precision.dtype=float32", "data.pack=true", f"seq_len={length}"
+        )
+        rows = np.full((8, length + 1), flags.PADDING, np.int32)
+        rows[:, :12] = np.random.default_rng(0).integers(256, size=(8, 12))
+        state, batch = program.init(), program.place(rows)
+        state = state._replace(scales=program.calibrate(state, batch))
+        _, window, metrics = program.step(state, program.empty_window(), batch)
+        return metrics.others, window["layers.mlp.experts.down"].elements[..., 0]
+
+    (short, counted), (long, also) = first_step(16), first_step(32)
+    assert optax.tree.allclose(short, long, rtol=1e-4) and short.keys() == {
+        "balance_loss",
+        "expert_load",
+    }
+    np.testing.assert_allclose(counted, also, rtol=1e-5)
+    np.testing.assert_allclose(counted.sum(1), 8 * 12 * 2 * 16, rtol=1e-5)
+
+
+def test_the_guard_can_name_an_experts_tensor():
+    program, name = small_program(*MOE), "layers.mlp.experts.down.kernel"
+    state = started(program)
+    state = state._replace(weights=state.weights | {name: state.weights[name].at[1, 2].mul(9)})
+    _, window, metrics = program.step(state, program.empty_window(), batch_for(program))
+    np.testing.assert_array_equal(metrics.health, health(window))
+    found = tensors(window)[int(jnp.argmax(metrics.health[:, 0]))]
+    assert str(found) == "mlp.experts.down/weight/layer_01/expert_002"
+    assert Tensor.parse(str(found)) == found
+
+
+def test_the_models_flops_are_those_of_the_chosen_experts():
+    dense = model_flops(small_config("model.mlp_width=32"))
+    router = 6 * 8 * 16 * 2 * 32 * 4
+    assert model_flops(small_config(*MOE)) == dense + router
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("model=tiny_moe model.experts_per_token=9", "from 1 to 8"),
+        ("model.experts=4", "experts_per_token=null"),
+        ("model.expert_width=64", "without model.experts"),
+        ("model=tiny_moe precision=scalify", "cannot serve experts"),
+        ("model=tiny_moe lora.rank=4", "not implemented"),
+    ],
+)
+def test_bad_settings(cli, corpus, settings, cause):
+    refused(cli("train", f"data.path={corpus}", *settings.split()), cause)
