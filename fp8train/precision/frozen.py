@@ -58,7 +58,7 @@ class Rounding(nnx.Module):
     """What goes with a kernel that is held in FP8: its scales, and what rounding it showed.
 
     Where the recipe has one scale for a tensor, each output also has a gain, which multiplies the
-    GEMM's result. Fitted to that output's weights, it nearly halves what their rounding costs.
+    GEMM's result. It is fitted to that output's weights, which lowers their rounding error.
     """
 
     def __init__(self, recipe: Recipe, shape: tuple[int, ...], lead: int) -> None:
