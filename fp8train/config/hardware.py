@@ -44,7 +44,7 @@ class Hardware:
     network_bytes_per_second: Positive | None = None  # between nodes: likewise
     network_hop_seconds: NonNegative | None = None
     efficiency: Efficiency | None = None
-    host_bytes_per_second: Positive = 32e9  # to or from host memory; by default PCIe 4.0 x16
+    host_bytes_per_second: Positive | None = None  # to or from host memory, for an offload
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[0-9]+\.[0-9]", self.compute_capability):
@@ -66,8 +66,9 @@ class Hardware:
         known = self.describes(device_kind) and self.bf16_tflops
         return count * known * 1e12 if known else None
 
-    def check_plannable(self) -> None:
-        needed = [key for key in vars(self) if self.has_fp8_units or key != "fp8_tflops"]
+    def check_plannable(self, *, offload: bool = False) -> None:
+        used = {"fp8_tflops": self.has_fp8_units, "host_bytes_per_second": offload}
+        needed = [key for key in vars(self) if used.get(key, True)]
         if missing := [f"hardware.{key}" for key in needed if getattr(self, key) is None]:
             raise UsageError(
                 f"the file of {self.name} gives no {', '.join(missing)}, which plan needs. "

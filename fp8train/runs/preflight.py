@@ -92,7 +92,7 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     if needed > room:
         fix = "a smaller model" if state > inputs else "a higher accumulate, a lower seq_len"
         if state > inputs and not config.lora.rank and isinstance(model, ModelConfig):
-            fix = f"lora.rank=16, {fix}"
+            fix = f"{fix}, lora.rank=16"
         raise UsageError(
             f"the weights, the optimizer's state and the layers' inputs alone take "
             f"{needed / 2**30:,.1f} GiB on {whose}, which has {room / 2**30:,.1f}. Use {fix} or "

@@ -130,8 +130,10 @@ def test_a_card_that_lacks_a_figure(cli, tmp_path, key):
     del figures[key]
     (tmp_path / "hardware").mkdir()
     (tmp_path / "hardware/mine.yaml").write_text(yaml.safe_dump(figures))
-    outcome = cli("plan", "hardware=mine", "--config-dir", tmp_path)
+    outcome = cli("plan", "hardware=mine", "optimizer.offload=true", "--config-dir", tmp_path)
     assert (outcome.code, f"hardware.{key}" in outcome.err) == (2, True)
+    if key == "host_bytes_per_second":  # Only an offload needs it.
+        load_config(["hardware=mine"], str(tmp_path)).hardware.check_plannable()
 
 
 def test_a_card_is_not_mistaken_for_one_with_a_longer_name():

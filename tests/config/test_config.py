@@ -10,7 +10,7 @@ from fp8train.runs.settings import load_config
 
 @pytest.mark.parametrize("path", sorted(CONFIG_DIR.glob("*/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_config_composes(path):
-    offline = ["model.pretrained=null"] * (path.stem == "finetune")
+    offline = ["model.pretrained=null"] * (path.stem in ("finetune", "lora"))
     config = load_config([f"{path.parent.name}={path.stem}", "data.path=somewhere", *offline])
     assert build_recipe(config.precision).dtype
 

@@ -12,7 +12,7 @@ from fp8train.tools.plan.tracing import Step
 
 def offloaded(step: Step, memory: Memory, timing: Timing, card: Hardware) -> tuple[Memory, Timing]:
     """The state leaves the device, and crosses the host's link twice a step, with no overlap."""
-    assert card.efficiency
+    assert card.efficiency and card.host_bytes_per_second
     size = step.placement.bytes
     moved, gradients = sum(map(size, step.moments)), sum(map(size, step.trained.values()))
     layer = sum(size(x) / x.shape[0] for name, x in step.trained.items() if name.startswith(STACK))

@@ -37,7 +37,7 @@ def read_request(
     freed = {_key(x) for x in overrides if _key(x) in SEARCHED and x.endswith("=auto")}
     overrides = [x for x in overrides if _key(x) not in freed]
     config = load_config(overrides, config_dir)
-    config.hardware.check_plannable()
+    config.hardware.check_plannable(offload=config.optimizer.offload)
     given = {_key(x): x.partition("=")[2] for x in overrides}
     folders = [CONFIG_DIR, *([Path(config_dir)] if config_dir else [])]
     settings = _experiment(given.get("experiment"), folders) | given

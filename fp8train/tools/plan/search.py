@@ -116,8 +116,9 @@ def remedies(space: Space, devices: int) -> Iterator[tuple[str, Space, Estimate]
         moving = {"optimizer": replace(config.optimizer, offload=True)}
         changes = {"optimizer.offload=true": moving} | changes
     for override, values in changes.items():
-        with contextlib.suppress(UsageError):  # The recipe, optimizer or model rules it out.
+        with contextlib.suppress(UsageError):  # Another setting, or the card's file, rules it out.
             own = replace(space, config=replace(config, **values))
+            config.hardware.check_plannable(offload=own.config.optimizer.offload)
             check_offload(own.config.optimizer, build_recipe(config.precision))
             if (best := rank(own, own.candidates(devices))[0]).fits:
                 yield override, own, best
