@@ -52,13 +52,13 @@ def train(
     """
     group, recipe = current_group(), build_recipe(config.precision)
     check_run_dir(config.run_dir)
-    check_recipe(config.lora, recipe)
-    check_offload(config.optimizer, recipe)
     preflight.check_settings(config)
     reserve_memory()
     mesh = global_mesh(config.mesh_shape, group.hosts)
     _keep_compiles(config.compile_cache)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
+    check_recipe(config.lora, recipe)
+    check_offload(config.optimizer, recipe)  # It computes, so it comes after the mesh.
     preflight.check_memory(config, recipe, mesh)
     links = check_links(mesh, config.timeout.step)
     with group.leader_first():  # It downloads what the others then only read.
