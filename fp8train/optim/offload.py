@@ -64,9 +64,8 @@ class Pieces:
 
     def fetch(self) -> jax.Array:
         """Copy the whole array to the devices."""
-        sharding = self.whole_shape().sharding
-        pieces = jax.device_put(self.pieces, sharding)
-        return jax.jit(_concatenate, out_shardings=sharding, static_argnums=1)(pieces, self.axis)
+        joined = jax.jit(_fetch, out_shardings=self.whole_shape().sharding, static_argnums=1)
+        return joined(self.pieces, self.axis)
 
     def like(self, x: jax.Array) -> "Pieces":
         """`x`, cut and placed as this is."""
@@ -204,8 +203,8 @@ def _split(x: jax.Array, cut: Cut) -> Pieces:
     return Pieces(tuple(jnp.split(x, cut.parts, cut.axis)), cut.axis)
 
 
-def _concatenate(pieces: tuple[jax.Array, ...], axis: int) -> jax.Array:
-    return jnp.concatenate(pieces, axis)
+def _fetch(pieces: tuple[jax.Array, ...], axis: int) -> jax.Array:
+    return jnp.concatenate(jax.device_put(pieces, jax.memory.Space.Device), axis)
 
 
 def _pick(index: int, name: str, x: Pieces) -> jax.Array:

@@ -164,6 +164,8 @@ class RunFolder:
         values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
         now = flatten(values)  # A recipe's key that an earlier release lacked has not changed.
         before = flatten(self.earlier or {}) | {"run_dir": values["run_dir"]}
+        # Nor has a figure that the card's file did not give then.
+        before = {k: v for k, v in before.items() if v is not None or not k.startswith("hardware.")}
         if not self.written and (differences := changes(now | before, now)):
             log.warning("these settings differ from the run's so far: " + "; ".join(differences))
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

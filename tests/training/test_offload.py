@@ -101,6 +101,7 @@ def test_an_h100_is_spared_the_states_size(cli, cuda_extra):
     settings = ["model=llama_1b", "model.remat=full", "batch_size=1", "seq_len=2048", "kernels=xla"]
     configs = (without_data(load_config([*settings, *x])) for x in ([], [ON]))
     plain, moved = (peak_bytes(compile_step(config)[1]) for config in configs)
-    planned = as_json("plan", *settings, ON)
-    assert plain - moved > 0.95 * 8 * planned["parameters"]
-    assert planned["candidates"][0]["peak_bytes"] == pytest.approx(moved, rel=0.1)
+    plans = [as_json("plan", *settings, *x) for x in ([], [ON])]
+    before, after = (plan["candidates"][0]["peak_bytes"] for plan in plans)
+    assert plain - moved > 0.95 * 8 * plans[0]["parameters"]
+    assert before - after == pytest.approx(plain - moved, rel=0.1)
