@@ -65,7 +65,8 @@ def model_flops(config: Config) -> int:
         routers = model.layers * model.width * model.experts
         width = model.experts_per_token * model.expert_width + (model.shared_width or 0)
         none: Any = dict.fromkeys(("experts", "experts_per_token", "expert_width", "shared_width"))
-        model = replace(model, mlp_width=width, raw_gates=False, **none)
+        none |= {"raw_gates": False, "balance_loss": None, "balance_pooled": False}
+        model = replace(model, mlp_width=width, **none)
     program = _Textbook.on_one_device(replace(config, model=model, lora=LoraConfig()))
 
     @program.layout.active()

@@ -164,6 +164,8 @@ def test_the_models_flops_are_those_of_the_chosen_experts():
     dense = model_flops(small_config("model.mlp_width=32"))
     router = 6 * 8 * 16 * 2 * 32 * 4
     assert model_flops(small_config(*MOE)) == dense + router
+    balanced = small_config(*MOE, "model.balance_loss=0.02", "model.balance_pooled=true")
+    assert model_flops(balanced) == dense + router
 
 
 @pytest.mark.parametrize(
