@@ -10,7 +10,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mesh: null  # DATAxMODEL, such as 4x2, or {replica: 2, data: 8}; null puts every device on "data"
+mesh: null  # DATAxMODEL, such as 4x2, or {data: 2, expert: 8}; null puts every device on "data"
 kernels: auto  # auto, pallas or xla
 unroll: null  # true compiles each layer by itself, false loops over them; null suits the device
 profile: false  # true traces a few steps, for TensorBoard and Perfetto

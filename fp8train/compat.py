@@ -26,6 +26,11 @@ def load_tile(ref: Any, layout: Any) -> jax.Array:
     return mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
 
 
+def mosaic_mixes_fp8_formats() -> bool:
+    """Whether a Mosaic GPU kernel can multiply E5M2 by E4M3."""
+    return jax.__version_info__ >= (0, 12)
+
+
 def coordination_store() -> Any:
     """The key-value store of `jax.distributed`. JAX has no public way to it; Orbax takes this."""
     return importlib.import_module("jax._src.distributed").global_state.client

@@ -35,5 +35,8 @@ experts_per_token: null
 expert_width: null  # null: mlp_width
 shared_width: null  # of an MLP beside the experts, which every token passes
 raw_gates: false  # true does not make the chosen experts' weights sum to 1
-balance_loss: null  # the weight of the load-balancing loss; null: 0.01
+balance_loss: null  # the weight of the load-balancing loss; null: 0.01, or 0 with router_bias
 balance_pooled: false  # true pools the layers in that loss, as transformers does
+router_bias: false  # true balances the loads by a bias on each expert's logit
+bias_rate: null  # how far a step moves that bias; null: 0.01
+expert_capacity: null  # such as 1.25, times an even share of a row; null drops no token

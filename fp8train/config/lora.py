@@ -43,6 +43,15 @@ class LoraConfig:
         chosen = {site for pattern in self.sites or ["*"] for site in _matching(pattern)}
         return [site for site in SITES if site in chosen and self.rank]
 
+    def adapts(self, name: str) -> bool:
+        """Whether a layer's stored projection has an adapter. Experts go with the MLP.
+
+        >>> LoraConfig(8, sites=("down",)).adapts("mlp.experts.down")
+        True
+        """
+        parts = name.split(".")
+        return f"{parts[0]}.{parts[-1]}" in self.adapted
+
     @property
     def gain(self) -> float:
         """What multiplies an adapter's product."""

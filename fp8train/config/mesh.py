@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from fp8train.errors import UsageError, suggest
 
-AXES = ("replica", "data", "model")
+AXES = ("replica", "data", "expert", "model")
 """Neighbouring devices, whose links are the fastest, share the last."""
 
 _SIZE = "[1-9][0-9]{0,5}"
@@ -22,6 +22,7 @@ class MeshShape(NamedTuple):
     data: int = 1
     model: int = 1
     replica: int = 1  # the copies of the weights, each of which is split over the other axes
+    expert: int = 1  # splits a layer's experts; and all else as "data" does
 
     @classmethod
     def parse(cls, given: Any) -> "MeshShape":
@@ -60,14 +61,33 @@ class MeshShape(NamedTuple):
         return math.prod(self)
 
     def __str__(self) -> str:
-        if self.replica == 1:
+        if self.replica == self.expert == 1:
             return f"{self.data}x{self.model}"
-        return "{" + ",".join(f"{name}:{size}" for name, size in self.axes.items()) + "}"
+        shown = ((name, n) for name, n in self.axes.items() if n > 1 or name in ("data", "model"))
+        return "{" + ",".join(f"{name}:{size}" for name, size in shown) + "}"
+
+    def check_experts(self, experts: int | None) -> None:
+        """Refuse an "expert" axis that does not suit a model with so many experts in a layer."""
+        if self.expert > 1 and not experts:
+            raise UsageError(
+                f'mesh={self} has an "expert" axis, but the model has no experts. Move its '
+                'devices to "data".'
+            )
+        if experts and experts % self.expert:
+            sizes = ", ".join(str(n) for n in range(1, experts + 1) if experts % n == 0)
+            raise UsageError(
+                f'the "expert" axis of mesh={self} does not divide the {experts} experts of a '
+                f"layer. Use one of {sizes}."
+            )
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The mesh axes over which each logical axis is split. "replica" always splits the batch."""
+    """The mesh axes over which each logical axis is split.
+
+    "replica" and "expert" always split the batch, and "expert" always splits the logical axis
+    "experts". An array with no such axis has its "hidden" one split by "expert" too, if by "data".
+    """
 
     batch: MeshAxes = ()
     sequence: MeshAxes = ()  # of the residual stream
@@ -85,17 +105,22 @@ class Rules:
                     'Use "data" or "model".'
                 )
 
-    def split(self, axis: str, size: int, mesh: Mapping[str, int]) -> tuple[str, ...]:
+    def split(
+        self, axis: str, size: int, mesh: Mapping[str, int], *, of_experts: bool = False
+    ) -> tuple[str, ...]:
         """The mesh axes that really split a logical axis: as many of its own as divide `size`."""
-        own = dict.fromkeys(("replica",) * (axis == "batch") + getattr(self, axis))
-        used = tuple(name for name in own if mesh.get(name, 1) > 1)
+        own = ("expert",) if axis == "experts" else getattr(self, axis)
+        if axis == "batch" or (axis == "hidden" and "data" in own and not of_experts):
+            after = own.index("data") + 1 if "data" in own else 0
+            own = (*("replica",) * (axis == "batch"), *own[:after], "expert", *own[after:])
+        used = tuple(name for name in dict.fromkeys(own) if mesh.get(name, 1) > 1)
         while size % math.prod(mesh[name] for name in used):
             used = used[:-1]
         return used
 
     def batch_fault(self, batch_size: int, accumulate: int, mesh: Mapping[str, int]) -> str | None:
-        """Why a microbatch does not split over the replicas and its first axis, if it does not."""
-        needed = ["replica", *[name for name in self.batch if name != "replica"][:1]]
+        """Why a microbatch does not split over the mesh axes that it must, if it does not."""
+        needed = ["replica", *[name for name in self.batch if name != "replica"][:1], "expert"]
         sizes = {f'"{name}"': mesh[name] for name in needed if mesh.get(name, 1) > 1}
         devices = math.prod(sizes.values())
         if batch_size % (unit := devices * accumulate) == 0:

@@ -10,9 +10,14 @@ from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive
 from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
 
-_OF_BALANCE = ("balance_loss", "balance_pooled")
+_OF_BALANCE = ("balance_loss", "balance_pooled", "bias_rate", "expert_capacity")
 _FREE = ("remat", "z_loss", "pretrained", "revision", *_OF_BALANCE)
-_OF_EXPERTS = ("experts_per_token", "expert_width", "shared_width", "raw_gates")
+_OF_EXPERTS = ("experts_per_token", "expert_width", "shared_width", "raw_gates", "router_bias")
+_NEEDS = {
+    "revision": "pretrained",
+    "local_rope_theta": "sliding_window",
+    "bias_rate": "router_bias",
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class ModelConfig:
     raw_gates: bool = False  # whether the chosen experts' weights are not made to sum to 1
     balance_loss: NonNegative | None = None  # the weight of the load-balancing loss
     balance_pooled: bool = False  # whether that loss pools the layers, as `transformers` does
+    router_bias: bool = False  # whether a bias on each expert's logit balances the loads
+    bias_rate: Positive | None = None  # how far a step moves that bias
+    expert_capacity: Positive | None = None  # in training, as a multiple of an even share
 
     def __post_init__(self) -> None:
         if self.kv_heads and self.heads % self.kv_heads:
@@ -74,7 +82,7 @@ class ModelConfig:
                 f"model.full_attention_layers names layer {outside[0]}, but the layers run from "
                 f"0 to {self.layers - 1}. Drop it."
             )
-        for key, needs in {"revision": "pretrained", "local_rope_theta": "sliding_window"}.items():
+        for key, needs in _NEEDS.items():
             if getattr(self, key) and not getattr(self, needs):
                 raise UsageError(f"model.{key} has no effect without model.{needs}. Set both.")
         if self.rope_scaling and self.rope_scaling.kind == "yarn" and self.rope_theta <= 1:
@@ -98,7 +106,17 @@ class ModelConfig:
 
     @property
     def balance_weight(self) -> float:
-        return 0.01 if self.balance_loss is None else self.balance_loss
+        return 0.01 * (not self.router_bias) if self.balance_loss is None else self.balance_loss
+
+    @property
+    def bias_step(self) -> float:
+        return self.bias_rate or 0.01
+
+    def dense(self) -> "ModelConfig":
+        """A resolved model with one MLP in each layer, as wide as all that a token passes."""
+        width = (self.experts_per_token or 0) * (self.expert_width or 0) + (self.shared_width or 0)
+        plain = {key: getattr(ModelConfig, key) for key in ("experts", *_OF_EXPERTS, *_OF_BALANCE)}
+        return replace(self, mlp_width=width or self.mlp_width, **plain)
 
     @property
     def source(self) -> str | None:

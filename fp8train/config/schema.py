@@ -160,14 +160,15 @@ class Config:
             )
         if self.lora.rank and isinstance(self.model, MLPConfig):
             raise UsageError("lora.rank adapts a language model, and model=mlp is none. Drop it.")
-        if self.lora.rank and getattr(self.model, "experts", None):
-            raise UsageError("lora.rank is not implemented for a mixture of experts. Drop it.")
         if self.batch_size % self.accumulate:
             raise UsageError(
                 f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "
                 f"microbatches. Use a batch_size that is a multiple of {self.accumulate}."
             )
-        _ = self.mesh_shape  # Raises if the mesh is misspelt.
+        experts, mesh = getattr(self.model, "experts", None), self.mesh_shape
+        # A pretrained model may yet bring experts. Its sizes are known once it has a vocabulary.
+        if mesh and (not getattr(self.model, "pretrained", None) or self.model.axis_sizes["vocab"]):
+            mesh.check_experts(experts)
 
     def _check_length(self) -> None:
         if not (self.steps or self.epochs or self.tokens):

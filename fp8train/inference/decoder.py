@@ -26,7 +26,7 @@ from fp8train.models.stored import STACK, Arrays, Read
 from fp8train.models.transformer import Block, Ends, Stream
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
-from fp8train.precision.expert_linear import ExpertLinear
+from fp8train.precision.experts.linear import ExpertLinear
 from fp8train.precision.linear import Scales
 from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.recipe import Recipe

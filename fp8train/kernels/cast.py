@@ -1,17 +1,18 @@
 """Casts each row to FP8 and measures it, while it is in registers."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fp8train.kernels import rounding
+from fp8train.kernels.block_cast import block_kernel
 from fp8train.kernels.kernel import Kernel, Sample, fewer_rows
 from fp8train.kernels.rounding import Cast, Tally, magnitude, saturate
 from fp8train.kernels.rows import RowGrid
-from fp8train.kernels.tiles import Elementwise, cast_tiles
+from fp8train.kernels.tiles import Elementwise, TileSource, cast_tiles
 from fp8train.numerics.formats import Format
 
 _BLOCK_ROWS = 16
@@ -89,7 +90,18 @@ def _row_width(x: Any) -> int:
 
 
 def cast_both_ways(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    return cast_tiles(Elementwise(lambda x: [x], x), scale, fmt, interpret)
+    return cast_tiles(_as_it_is(x), scale, fmt, interpret)
+
+
+def _as_it_is(x: jax.Array) -> TileSource:
+    return Elementwise(lambda x: [x], x)
+
+
+@dataclass(frozen=True)
+class CastingKernel(Kernel):
+    """A cast under one scale, with its counterpart that has a scale for each block."""
+
+    in_blocks: Kernel = field(kw_only=True)
 
 
 def casting_kernel(
@@ -97,10 +109,12 @@ def casting_kernel(
     source: Callable[..., jax.Array],
     by_rows: Callable[..., Any] | None,
     by_tiles: Callable[..., Any],
-) -> Kernel:
+    squares: Callable[..., TileSource],
+) -> CastingKernel:
     """A kernel that casts the matrix which `source` makes in plain JAX, of the same arrays.
 
-    Its last array is the scale. It works `by_tiles` if the option `both_ways` is set.
+    Its last array is the scale. It works `by_tiles` if the option `both_ways` is set. `squares`
+    describes the matrix to the cast in blocks.
     """
 
     def fast(*arrays: Any, both_ways: bool, **options: Any) -> Any:
@@ -111,7 +125,7 @@ def casting_kernel(
     def reference(*arrays: Any, fmt: Format, both_ways: bool, **options: Any) -> Any:
         return rounding.reference(source(*arrays[:-1], **options), arrays[-1], fmt, both_ways)
 
-    return Kernel(name, fast, reference)
+    return CastingKernel(name, fast, reference, in_blocks=block_kernel(name, source, squares))
 
 
 def _sample(x: Any, scale: Any, **options: Any) -> Sample:
@@ -120,4 +134,4 @@ def _sample(x: Any, scale: Any, **options: Any) -> Sample:
     return fewer_rows(jax.ShapeDtypeStruct((x.size // width, width), x.dtype), scale, **options)
 
 
-CAST = replace(casting_kernel("cast", lambda x: x, cast, cast_both_ways), sample=_sample)
+CAST = replace(casting_kernel("cast", lambda x: x, cast, cast_both_ways, _as_it_is), sample=_sample)

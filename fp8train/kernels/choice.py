@@ -61,6 +61,10 @@ class Kernels:
     def __str__(self) -> str:
         return "Pallas" + ", interpreted" * (not self.on_gpu) if self.fused else "XLA"
 
+    def has(self, *kernels: Kernel) -> bool:
+        """Whether all of these run their fast paths."""
+        return self.fused and not any(kernel.name in self.fallbacks for kernel in kernels)
+
     def run(self, kernel: Kernel, *arrays: jax.Array | None, **options: Any) -> Any:
         if kernel.name in self.fallbacks:
             return kernel.reference(*arrays, **options)

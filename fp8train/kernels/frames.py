@@ -20,6 +20,8 @@ Stream = tuple[Any, Callable[[jax.Array], tuple[Any, ...]], tuple[Any, ...]]
 """An array's reference, the index of the block that each step reads, and a block's shape."""
 
 _STAGES = 2  # A step's tiles arrive while the step before it computes.
+_TEAM_STAGES = 3  # A team has a core to itself, so no other block fills its waits.
+_FETCHER_REGISTERS = 40  # for each thread of the warpgroup that only starts a team's copies
 
 
 def frame_for(interpret: Any) -> "Frame":
@@ -40,6 +42,19 @@ class Frame:
     ) -> Any:
         """Run `body` on references to the arrays and the results. A GPU adds the `scratch`."""
         return pl.pallas_call(body, _types(arrays, results), grid=grid, interpret=True)(*arrays)
+
+    def launch_teams(
+        self,
+        body: Callable[..., None],
+        arrays: Sequence[jax.Array],
+        result: tuple[tuple[int, ...], Any],
+        grid: tuple[int, int],
+        cost: pl.CostEstimate,
+        **scratch: Any,
+    ) -> jax.Array:
+        """`launch`, where the warpgroups along the grid's second axis make one block: a team."""
+        (shape,) = _types(arrays, [result])
+        return pl.pallas_call(body, shape, grid=grid, cost_estimate=cost, interpret=True)(*arrays)
 
     def shared(self, shape: tuple[int, ...], dtype: Any, run: int) -> Any:
         """Scratch for a tile, of which `run` columns are read at one time."""
@@ -72,9 +87,21 @@ class Frame:
 
         return lax.fori_loop(0, steps, body, carry)
 
+    def fold_in_team(
+        self,
+        visit: Callable[..., Any],
+        steps: jax.Array,
+        streams: Sequence[Stream],
+        around: Callable[[Callable[[Any], Any]], None],
+        members: int,
+    ) -> None:
+        """`fold`, with tiles that a team shares. Each member runs `around`, on a function that
+        takes the first carry and returns the last."""
+        around(functools.partial(self.fold, visit, steps, streams))
+
     def dot_transposed(self, a: Any, b: Any) -> jax.Array:
         """`a @ b.T` of two fetched tiles, in float32."""
-        return a[...].astype(jnp.float32) @ b[...].astype(jnp.float32).T
+        return lax.dot(a[...], b[...].T, preferred_element_type=jnp.float32)
 
     def add_dot(self, total: jax.Array, a: jax.Array, b: Any) -> jax.Array:
         """`total + a @ b`, where `b` is a fetched tile."""
@@ -120,6 +147,17 @@ class _Mosaic(Frame):
         self.layout = self.gpu.Layout.WGMMA
 
     def launch(self, body: Any, arrays: Any, results: Any, grid: Any, **scratch: Any) -> Any:
+        return self._kernel(body, arrays, results, grid, scratch)
+
+    def launch_teams(
+        self, body: Any, arrays: Any, result: Any, grid: Any, cost: Any, **scratch: Any
+    ) -> jax.Array:
+        team = {"num_threads": grid[1] + 1, "thread_name": "axis_1"}  # The last one fetches.
+        return self._kernel(body, arrays, [result], grid[:1], scratch, **team)[0]
+
+    def _kernel(
+        self, body: Any, arrays: Any, results: Any, grid: Any, scratch: Any, **team: Any
+    ) -> Any:
         return self.gpu.kernel(
             body,
             out_type=_types(arrays, results),
@@ -130,6 +168,7 @@ class _Mosaic(Frame):
             compiler_params=self.gpu.CompilerParams(
                 lowering_semantics=self.gpu.LoweringSemantics.Lane
             ),
+            **team,
         )(*arrays)
 
     def shared(self, shape: tuple[int, ...], dtype: Any, run: int) -> Any:
@@ -157,16 +196,31 @@ class _Mosaic(Frame):
         return lambda *at: self.load(tile.at[at])
 
     def fold(self, visit: Any, steps: jax.Array, streams: Sequence[Stream], carry: Any) -> Any:
-        specs = [
-            self.gpu.BlockSpec(shape, index, transforms=self._transforms(ref.dtype, shape[-1]))
-            for ref, index, shape in streams
-        ]
         return self.gpu.emit_pipeline(
             lambda step, *rest: visit(*step, *rest),
             grid=(steps,),
-            in_specs=specs,
+            in_specs=self._specs(streams),
             max_concurrent_steps=_STAGES,
             init_carry=carry,
+        )(*(ref for ref, *_ in streams))
+
+    def fold_in_team(
+        self, visit: Any, steps: jax.Array, streams: Sequence[Stream], around: Any, members: int
+    ) -> None:
+        def fenced(step: tuple[jax.Array], *rest: Any) -> Any:
+            carry = visit(*step, *rest)
+            self.gpu.commit_smem()  # What threads have read must be ordered before the next copy.
+            return carry
+
+        self.gpu.emit_pipeline_warp_specialized(
+            fenced,
+            grid=(steps,),
+            in_specs=self._specs(streams),
+            max_concurrent_steps=_TEAM_STAGES,
+            memory_registers=_FETCHER_REGISTERS,
+            wg_axis="axis_1",
+            num_compute_wgs=members,
+            compute_context=around,
         )(*(ref for ref, *_ in streams))
 
     # Both dots wait for the tensor cores, so their tiles may be overwritten afterwards.
@@ -208,6 +262,16 @@ class _Mosaic(Frame):
         yield
         # When a block ends, another may take its shared memory.
         self.gpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _specs(self, streams: Sequence[Stream]) -> list[Any]:
+        """A matrix's tiles are laid out for the tensor cores. A vector's stay as they are."""
+
+        def spec(ref: Any, index: Any, shape: Any) -> Any:
+            matrix = sum(size is not None for size in shape) > 1
+            transforms = self._transforms(ref.dtype, shape[-1]) if matrix else ()
+            return self.gpu.BlockSpec(shape, index, transforms=transforms)
+
+        return [spec(*stream) for stream in streams]
 
     def _transforms(self, dtype: Any, run: int) -> tuple[Any, ...]:
         size = jnp.dtype(dtype).itemsize

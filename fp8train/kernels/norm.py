@@ -64,14 +64,7 @@ class NormKernels:
     def cast_both_ways(
         self, x: jax.Array, weight: jax.Array, scale: jax.Array | None, fmt: Format
     ) -> Any:
-        """A tile holds no whole row, so XLA sums the squares beforehand."""
-        inverse = lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=1) + self.eps)
-
-        def produce(tile: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array]:
-            return [(tile * inverse * gain).astype(x.dtype).astype(jnp.float32)]
-
-        source = Elementwise(produce, x, by_row=[inverse], by_column=[weight.astype(jnp.float32)])
-        return cast_tiles(source, scale, fmt, self.interpret)
+        return cast_tiles(_tiles(x, weight, self.eps), scale, fmt, self.interpret)
 
     def backward(
         self, x: jax.Array, weight: jax.Array, g: jax.Array, residual: jax.Array | None = None
@@ -134,6 +127,16 @@ class NormKernels:
             yield _as(x * inverse * _as(rows.load(weight_ref, tile), self.products), x_ref.dtype)
 
 
+def _tiles(x: jax.Array, weight: jax.Array, eps: float) -> Elementwise:
+    """A tile holds no whole row, so XLA sums the squares beforehand."""
+    inverse = lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=1) + eps)
+
+    def produce(tile: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array]:
+        return [(tile * inverse * gain).astype(x.dtype).astype(jnp.float32)]
+
+    return Elementwise(produce, x, by_row=[inverse], by_column=[weight.astype(jnp.float32)])
+
+
 def _backward_reference(
     x: jax.Array, weight: jax.Array, g: jax.Array, residual: jax.Array, eps: float
 ) -> tuple[jax.Array, jax.Array]:
@@ -152,7 +155,11 @@ def _with_options(method: Callable[..., Any]) -> Callable[..., Any]:
 FORWARD = Kernel("norm", _with_options(NormKernels.forward), reference)
 BACKWARD = Kernel("norm's gradient", _with_options(NormKernels.backward), _backward_reference)
 CAST = casting_kernel(
-    "norm + cast", reference, *map(_with_options, (NormKernels.cast, NormKernels.cast_both_ways))
+    "norm + cast",
+    reference,
+    _with_options(NormKernels.cast),
+    _with_options(NormKernels.cast_both_ways),
+    _tiles,
 )
 
 

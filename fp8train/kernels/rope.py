@@ -84,4 +84,6 @@ def _backward_of_matrices(dq: Array, dk: Array, dv: Array, cos: Array, sin: Arra
     return backward(dq.reshape(*dk.shape[:2], -1, dim), dk, dv, cos, sin).reshape(rows, -1)
 
 
-BACKWARD_CAST = casting_kernel("RoPE's gradient + cast", _backward_of_matrices, None, cast_backward)
+BACKWARD_CAST = casting_kernel(
+    "RoPE's gradient + cast", _backward_of_matrices, None, cast_backward, _Gradients
+)

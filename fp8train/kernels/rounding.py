@@ -61,5 +61,5 @@ class Tally(NamedTuple):
         counts = (self.overflows + other.overflows, self.underflows + other.underflows)
         return Tally(jnp.maximum(self.amax, other.amax), *counts)
 
-    def reduce(self, axis: int | None = None) -> "Tally":
+    def reduce(self, axis: int | tuple[int, ...] | None = None) -> "Tally":
         return Tally(self.amax.max(axis), self.overflows.sum(axis), self.underflows.sum(axis))

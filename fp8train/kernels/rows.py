@@ -63,13 +63,22 @@ class RowGrid:
         first = self.block * self.block_rows
         return lax.fori_loop(first, jnp.minimum(first + self.block_rows, self.count), visit, totals)
 
-    def launch(self, body: Callable[..., None], results: Sequence[Any], *arrays: jax.Array) -> Any:
+    def launch(
+        self,
+        body: Callable[..., None],
+        results: Sequence[Any],
+        *arrays: jax.Array,
+        cost: pl.CostEstimate | None = None,
+    ) -> Any:
         """Run `body` on references to `arrays`, then to the `results`, given as (shape, dtype)."""
         varying = jax.typeof(arrays[0]).manual_axis_type  # for a caller inside shard_map
         types = [jax.ShapeDtypeStruct(*result, manual_axis_type=varying) for result in results]
         if self.interpret is True:
             # Mosaic's own interpreter has side effects, which remat and a mesh do not allow.
-            return pl.pallas_call(body, types, grid=(self.blocks,), interpret=True)(*arrays)
+            grid = (self.blocks,)
+            return pl.pallas_call(body, types, grid=grid, cost_estimate=cost, interpret=True)(
+                *arrays
+            )
         plgpu = compat.mosaic_gpu()
         kernel = plgpu.kernel(
             body,

@@ -48,12 +48,16 @@ def cast(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: An
 
 
 def cast_both_ways(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    """Of a matrix whose left half is the gate."""
+    return cast_tiles(_tiles(gate_up), scale, fmt, interpret)
 
-    def produce(gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-        return [_rounded(_gated(gate, up), gate_up.dtype)]
 
-    return cast_tiles(Elementwise(produce, gate_up, parts=2), scale, fmt, interpret)
+def _tiles(gate_up: jax.Array, *weights: jax.Array) -> Elementwise:
+    """Of a matrix whose left half is the gate. Any `weights`, a column, multiply its rows."""
+
+    def produce(gate: jax.Array, up: jax.Array, *by_row: jax.Array) -> list[jax.Array]:
+        return [_weighed(_rounded(_gated(gate, up), gate_up.dtype), by_row, gate_up.dtype)]
+
+    return Elementwise(produce, gate_up, parts=2, by_row=[x[:, 0] for x in weights])
 
 
 def backward_kernel(gate_up: jax.Array, g: jax.Array, interpret: Any) -> jax.Array:
@@ -81,12 +85,24 @@ def cast_backward(
     gate_up: jax.Array, g: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any
 ) -> Any:
     """The gradient of the matrix `gate_up`, cast both ways. It never reaches memory in 16 bits."""
+    return cast_tiles(_gradient_tiles(gate_up, g, square=False), scale, fmt, interpret)
 
-    def produce(*tiles: jax.Array) -> list[jax.Array]:
-        return [_rounded(half, gate_up.dtype) for half in _gradients(*tiles)]
 
-    source = Elementwise(produce, gate_up, parts=2, beside=[g], results=2)
-    return cast_tiles(source, scale, fmt, interpret)
+def _gradient_tiles(
+    gate_up: jax.Array, g: jax.Array, *weights: jax.Array, square: bool = True
+) -> Elementwise:
+    def produce(
+        gate: jax.Array, up: jax.Array, g: jax.Array, *by_row: jax.Array
+    ) -> list[jax.Array]:
+        found = _gradients(gate, up, _weighed(g, by_row, gate_up.dtype))
+        return [_rounded(half, gate_up.dtype) for half in found]
+
+    by_row = [x[:, 0] for x in weights]
+    return Elementwise(produce, gate_up, 2, [g], by_row, results=2, square=square)
+
+
+def _weighed(x: jax.Array, weights: tuple[jax.Array, ...], dtype: Any) -> jax.Array:
+    return _rounded(x.astype(jnp.float32) * weights[0], dtype).astype(x.dtype) if weights else x
 
 
 def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -107,14 +123,17 @@ def _halves(gate_up: jax.Array) -> jax.Array:
     return gate_up.reshape(len(gate_up), 2, -1)
 
 
-def _backward_of_matrices(gate_up: jax.Array, g: jax.Array) -> jax.Array:
+def _of_matrices(gate_up: jax.Array, *weights: jax.Array) -> jax.Array:
+    return _weighed(reference(_halves(gate_up)[None])[0], weights, gate_up.dtype)
+
+
+def _backward_of_matrices(gate_up: jax.Array, g: jax.Array, *weights: jax.Array) -> jax.Array:
+    g = _weighed(g, weights, gate_up.dtype)
     return backward(_halves(gate_up)[None], g[None])[0].reshape(gate_up.shape)
 
 
-CAST = casting_kernel(
-    "SwiGLU + cast", lambda x: reference(_halves(x)[None])[0], cast, cast_both_ways
-)
+CAST = casting_kernel("SwiGLU + cast", _of_matrices, cast, cast_both_ways, _tiles)
 BACKWARD = Kernel("SwiGLU's gradient", backward_kernel, _backward_of_matrices)
 BACKWARD_CAST = casting_kernel(
-    "SwiGLU's gradient + cast", _backward_of_matrices, None, cast_backward
+    "SwiGLU's gradient + cast", _backward_of_matrices, None, cast_backward, _gradient_tiles
 )

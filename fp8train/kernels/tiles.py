@@ -70,16 +70,17 @@ class Elementwise:
     matrix: jax.Array
     parts: int = 1  # matrices that lie side by side in it
     beside: Sequence[jax.Array] = ()  # further ones, each shaped like a part
-    by_row: Sequence[jax.Array] = ()  # float32 vectors
+    by_row: Sequence[jax.Array] = ()  # float32 vectors; or matrices, with one for each column tile
     by_column: Sequence[jax.Array] = ()
     results: int = 1
+    square: bool = False  # whether a block must make whole tiles of `HEIGHT` by `WIDTH`
 
     def arrays(self) -> Sequence[jax.Array]:
         return self.matrix, *self.beside, *self.by_row, *self.by_column
 
     def cut(self) -> Cut:
         # Shared memory must hold two blocks or more, so that one moves data while one computes.
-        across = WIDTH if self.results == 1 else _STRIP
+        across = WIDTH if self.results == 1 or self.square else _STRIP
         height, width = len(self.matrix), self.matrix.shape[1] // self.parts
         fetched = [self.matrix.dtype] * self.parts + [x.dtype for x in self.beside]
         return Cut(height, width, self.results, across, _STRIP, fetched)
@@ -89,14 +90,14 @@ class Elementwise:
         places = [(refs[0], part) for part in range(self.parts)]
         places += [(ref, 0) for ref in refs[1:matrices]]
         rows = own_rows(frame)
-        tiles = frame.fetch([x.at[rows, _columns(frame, cut, n)] for x, n in places], scratch)
+        tiles = frame.fetch([x.at[rows, own_columns(frame, cut, n)] for x, n in places], scratch)
         for band, left in itertools.product(bands(), range(0, cut.across, _STRIP)):
             strip, columns = pl.ds(left, _STRIP), pl.ds(frame.place(1) * cut.across + left, _STRIP)
             spans = [(0, own_rows(frame, band))] * len(self.by_row)
             spans += [(1, columns)] * len(self.by_column)
             operands = [frame.load(tile.at[band, strip]).astype(jnp.float32) for tile in tiles]
             for ref, (axis, span) in zip(refs[matrices:], spans, strict=True):
-                vector = frame.load_vector(ref.at[span], axis)
+                vector = frame.load_vector(ref.at[*[frame.place(1)] * (ref.ndim - 1), span], axis)
                 operands.append(frame.spread(vector, axis, (_BAND, _STRIP)))
             yield band, strip, self.produce(*operands)
 
@@ -117,7 +118,7 @@ def cast_tiles(source: TileSource, scale: jax.Array | None, fmt: Format, interpr
     def fused_cast_transpose(*refs: Any, fetched: Any = None, staged: Any = None) -> None:
         *inputs, scale_ref, out, out_t, statistics = refs
         multiplier, tally, rows = scale_ref[0], None, own_rows(frame)
-        parts = [_columns(frame, cut, part) for part in range(cut.parts)]
+        parts = [own_columns(frame, cut, part) for part in range(cut.parts)]
         results = [ref for part in parts for ref in (out.at[rows, part], out_t.at[part, rows])]
         staged = staged or results
         for band, strip, ys in source.pieces(frame, inputs, fetched):
@@ -148,5 +149,6 @@ def cast_tiles(source: TileSource, scale: jax.Array | None, fmt: Format, interpr
     return Cast(values, seen[0].max(), seen[1:].sum((1, 2)), transposed)
 
 
-def _columns(frame: Frame, cut: Cut, part: int) -> Any:
+def own_columns(frame: Frame, cut: Cut, part: int) -> Any:
+    """Of the whole matrix: those of this block's tile in one of its parts."""
     return pl.ds(part * cut.width + frame.place(1) * cut.across, cut.across)

@@ -11,7 +11,6 @@ from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import STACK, Arrays, Read
 from fp8train.parallel.layout import Layout
 from fp8train.precision.frozen import with_gains
-from fp8train.precision.operand import Operand
 
 
 def base_shapes(skeleton: Skeleton, layout: Layout) -> dict[str, Any]:
@@ -77,7 +76,7 @@ def base_reader(skeleton: Skeleton, layout: Layout) -> Callable[[Arrays], Read]:
         site = name.removesuffix(".kernel")
         if (scales := base.get(f"{site}.rounding.scale_inv")) is not None:
             rounding: Any = skeleton.linears[site].rounding
-            x = Operand(x, scales[layer], rounding.form).restored()
+            x = rounding.restored(x, scales[layer])
         if (gains := base.get(f"{site}.rounding.gains")) is not None:
             x = with_gains(x, gains[layer])
         return parameter.split(x)[part]

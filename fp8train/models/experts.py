@@ -1,43 +1,40 @@
 """A layer's mixture of experts, which stands in for its MLP."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from fp8train.config.model import ModelConfig
 from fp8train.errors import UsageError
 from fp8train.kernels import swiglu
-from fp8train.kernels.choice import Kernels
 from fp8train.models.layers import RMSNorm, geglu
 from fp8train.models.packed import Places
-from fp8train.models.routing import Load, Seating, route
-from fp8train.models.stored import Stored
-from fp8train.parallel.layout import Axes
-from fp8train.parallel.manual import per_shard
+from fp8train.models.routing import Load, nudged, route
+from fp8train.models.stored import Arrays, Stored
+from fp8train.parallel.layout import Axes, constrain
 from fp8train.precision.backend import Backend
-from fp8train.precision.expert_linear import ExpertLinear
-from fp8train.precision.grouped import grouped_matmul
+from fp8train.precision.experts.exchange import BY_TOKEN, Routed, Stream, expert_mlp
+from fp8train.precision.experts.linear import ExpertLinear
+from fp8train.precision.experts.rounds import ExpertMLP
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.recipe import Recipe
 
-Stream = Float[Array, "batch seq width"]
-_BY_TOKEN: Axes = ("batch", "sequence", None)
+_BIAS = "layers.mlp.bias"
 
 
 class Experts(nnx.Module):
-    """The experts' gated MLPs. Each device gathers them all, and runs its own tokens."""
+    """The experts' gated MLPs."""
 
     def __init__(
         self, config: ModelConfig, recipe: Recipe, backend: Backend, rngs: nnx.Rngs
     ) -> None:
         assert config.experts and config.expert_width
         self.count, self.swiglu = config.experts, config.activation == "silu"
-        plain = replace(backend, kernels=Kernels.XLA)
 
         def stacked(sizes: tuple[Any, Any], gain: float, axes: Axes, stored: Stored) -> Any:
             def one(key: Array) -> ExpertLinear:
@@ -45,9 +42,9 @@ class Experts(nnx.Module):
                     *sizes,
                     rngs=nnx.Rngs(key),
                     recipe=recipe,
-                    backend=plain,
+                    backend=backend,
                     kernel_init=nnx.initializers.variance_scaling(gain, "fan_in", "normal"),
-                    axes=MatmulAxes(weight=axes),
+                    axes=MatmulAxes(weight=("experts", *axes)),
                     kernel_metadata={"stored": stored._replace(inputs=1, by_expert=True)},
                 )
 
@@ -61,26 +58,10 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Stream, chosen: Array, gates: Array) -> Stream:
         """The sum of each token's `chosen` experts' results, times their `gates`."""
-        first, second = self.gate_up.local_matmul(), self.down.local_matmul()
-        arrays, tree = jax.tree.flatten((self.gate_up.gathered(), self.down.gathered()))
-
-        def local(x: Array, chosen: Array, gates: Array, *arrays: Array) -> tuple[Array]:
-            gate_up, down = jax.tree.unflatten(tree, arrays)
-            seating = Seating.of(chosen.reshape(-1, chosen.shape[-1]), self.count)
-            rows = seating.dispatch(x.reshape(-1, x.shape[-1])).astype(first.recipe.dtype)
-            with jax.named_scope("gate_up"):
-                halves = grouped_matmul(first, rows, gate_up, seating.tiles)
-            with jax.named_scope("down"):
-                gated = swiglu.reference(halves) if self.swiglu else geglu(halves)
-                rows = grouped_matmul(
-                    second, gated.astype(second.recipe.dtype), down, seating.tiles
-                )
-            y = seating.combine(rows, gates.reshape(seating.row.shape))
-            return (y.reshape(x.shape).astype(x.dtype),)
-
-        by_token = [(own, _BY_TOKEN) for own in (x, chosen, gates)]
-        whole = [(own, ()) for own in arrays]
-        return per_shard(local, [*by_token, *whole], [(x.shape, _BY_TOKEN)])[0]
+        matmuls = self.gate_up.matmul(), self.down.matmul()
+        spec = ExpertMLP(matmuls, swiglu.reference if self.swiglu else geglu, self.count)
+        layers = [self.gate_up.projection(), self.down.projection()]
+        return expert_mlp(spec, Routed(x, chosen, gates), layers)
 
 
 class Mixture(nnx.Module):
@@ -103,13 +84,18 @@ class Mixture(nnx.Module):
         self.config, self.shared = config, nnx.data(shared)
         router = nnx.initializers.normal(0.02)(rngs.params(), (config.experts, config.width))
         self.router = nnx.Param(router, axes=(None, None))
+        self.bias = nnx.data(nnx.Param(jnp.zeros(config.experts)) if config.router_bias else None)
         self.experts = Experts(config, recipe, backend, rngs)
 
     def __call__(self, x: Stream, norm: RMSNorm, places: Places) -> tuple[Stream, Stream, Load]:
         """The result; `x`, for the residual connection; and how the tokens were routed."""
-        normed = norm(x)
+        normed = constrain(norm(x), BY_TOKEN)
         with jax.named_scope("router"):
-            chosen, gates, load = route(normed, self.router[...], places.real, self.config)
+            logits, bias = (
+                _logits(normed, self.router[...]),
+                None if self.bias is None else self.bias[...],
+            )
+            chosen, gates, load = route(logits, bias, places.real, self.config, places.capacity)
         with jax.named_scope("experts"):
             y = self.experts(normed, chosen, gates)
         if self.shared is not None:
@@ -119,10 +105,23 @@ class Mixture(nnx.Module):
         return y, x, load
 
 
-def reported(terms: dict[str, Array]) -> dict[str, Array]:
-    """A step's terms, with its count of each expert's tokens turned into what is logged."""
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Only the narrow input is saved.
+def _logits(x: Stream, router: Array) -> Array:
+    return jnp.einsum("bsw,ew->bse", x.astype(jnp.float32), router, precision="highest")
+
+
+def rebalanced(before: Arrays, after: Arrays, terms: Arrays, config: Any, finite: Array) -> Arrays:
+    """The weights `after` a step, with any routers' biases set by its loads and by nothing else."""
+    if _BIAS not in before:
+        return after
+    rate = jnp.where(finite, config.bias_step, 0)
+    return after | {_BIAS: nudged(before[_BIAS], terms["expert_tokens"], rate)}
+
+
+def reported(terms: Arrays) -> tuple[Arrays, Array | None]:
+    """A step's terms as they are logged; and any experts' loads, each over an even share."""
     if (tokens := terms.get("expert_tokens")) is None:
-        return terms
+        return terms, None
     others = {name: x for name, x in terms.items() if name != "expert_tokens"}
-    busiest = tokens.max(-1) / jnp.maximum(tokens.mean(-1), 1e-9)
-    return others | {"expert_load": busiest.max()}
+    loads = tokens / jnp.maximum(tokens.mean(-1, keepdims=True), 1e-9)
+    return others | {"expert_load": loads.max()}, loads

@@ -1,5 +1,6 @@
 """LoRA: freezes a model's weights, and puts low-rank adapters beside its projections."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +15,9 @@ from fp8train.config.lora import LoraConfig
 from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
-from fp8train.models.stored import Read, Stored
+from fp8train.models.stored import STACK, Read
 from fp8train.parallel.layout import constrain
+from fp8train.precision.experts.rounds import ADAPTERS
 from fp8train.precision.frozen import Frozen, Rounding, serves_one_byte
 from fp8train.precision.linear import PROJECTED, Linear
 from fp8train.precision.matmul import Matmul, MatmulAxes
@@ -25,7 +27,6 @@ from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import linears
 from fp8train.precision.stacks import recipe_map
 
-SCOPE = "adapters"
 DOWN, UP = ".lora_a", ".lora_b"  # after a projection's stored name
 
 
@@ -38,11 +39,17 @@ class Adapters(nnx.Module):
     def __init__(
         self, layer: Linear, parts: Sequence[str], lora: LoraConfig, rngs: nnx.Rngs
     ) -> None:
-        assert lora.rank and layer.axes.weight and layer.axes.input and layer.axes.output
+        assert lora.rank and layer.axes.weight
         self.gain = lora.gain
-        self.input_axes, self.output_axes = layer.axes.input, layer.axes.output
+        self.input_axes, self.output_axes = layer.axes.input or (), layer.axes.output or ()
         stored, lead = layer.kernel.get_metadata()["stored"], len(layer.in_shape)
-        down_axes, up_axes = (*layer.axes.weight[:lead], None), (None, *layer.axes.weight[lead:])
+        first, axes = int(stored.by_expert), layer.axes.weight  # Each expert has its own.
+        down_axes, up_axes = (
+            (*axes[: first + lead], None),
+            (*axes[:first], None, *axes[first + lead :]),
+        )
+        experts, outputs = layer.kernel.shape[:first], layer.kernel.shape[first + lead :]
+        self.rank_axis = first  # of B
         wide, plain = Wide(dtype=layer.recipe.dtype), replace(layer.backend, kernels=Kernels.XLA)
         if plain.lowering is Lowering.CPU_NARROW:  # These dots are too small for it.
             plain = replace(plain, lowering=Lowering.CPU)
@@ -55,29 +62,36 @@ class Adapters(nnx.Module):
         bound = math.prod(layer.in_shape) ** -0.5  # as in PEFT
         self.margins: tuple[tuple[str, Any], ...] = ()  # the zeros around each part's B
         for part in parts:
-            shape = [lora.rank, *layer.kernel.shape[lead:]]
+            shape = [*experts, lora.rank, *outputs]
             margins = [(0, 0)] * len(shape)
             if up_axis is not None:
                 before = sum(list(sizes.values())[: list(sizes).index(part)])
                 margins[up_axis] = before, shape[up_axis] - before - sizes[part]
                 shape[up_axis] = sizes[part]
             self.margins += ((part, tuple(margins)),)
-            a = jax.random.uniform(rngs.params(), (*layer.in_shape, lora.rank), "f4", -bound, bound)
-            of_a = Stored(((part + DOWN, sizes[part]),), down_axis, stored.inputs, depth=2)
-            of_b = Stored(((part + UP, sizes[part]),), up_axis, 1, depth=2)
+            of_inputs = (*experts, *layer.in_shape, lora.rank)
+            a = jax.random.uniform(rngs.params(), of_inputs, "f4", -bound, bound)
+            own = stored._replace(depth=2)
+            of_a = own._replace(parts=((part + DOWN, sizes[part]),), axis=down_axis)
+            of_b = own._replace(parts=((part + UP, sizes[part]),), axis=up_axis, inputs=1)
             setattr(self, f"{part}_a", nnx.Param(a, axes=down_axes, stored=of_a))
             setattr(self, f"{part}_b", nnx.Param(jnp.zeros(shape), axes=up_axes, stored=of_b))
 
-    @jax.named_scope(SCOPE)
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """What the adapters add to the projection of `x`."""
+    def matrices(self) -> tuple[jax.Array, jax.Array]:
+        """A and B of all parts together. B has the gain in it."""
         a = [getattr(self, f"{part}_a")[...] for part, _ in self.margins]
         b = [jnp.pad(getattr(self, f"{part}_b")[...], margins) for part, margins in self.margins]
-        low = self.down(constrain(x, self.input_axes), jnp.concatenate(a, axis=-1))
+        return jnp.concatenate(a, axis=-1), self.gain * jnp.concatenate(b, self.rank_axis)
+
+    @jax.named_scope(ADAPTERS)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """What the adapters add to the projection of `x`."""
+        a, b = self.matrices()
+        low = self.down(constrain(x, self.input_axes), a)
         # Each dot runs where its wide operand lies. Only `low` crosses the mesh between them.
         for axes in (self.input_axes, self.output_axes):
             low = constrain(low, (*axes[:2], None))
-        added = self.up(checkpoint_name(low, PROJECTED), self.gain * jnp.concatenate(b))
+        added = self.up(checkpoint_name(low, PROJECTED), b)
         return constrain(added, self.output_axes)
 
 
@@ -87,21 +101,24 @@ def adapt(block: nnx.Module, lora: LoraConfig, recipe: Recipe, depth: int, rngs:
     by_layer = recipe_map(recipe, list(layers), depth)
     freeze(block, lora, recipe)
     for site, layer in layers.items():
+        stored = layer.kernel.get_metadata()["stored"]
         if rounded_by := _rounded_by(lora, recipe, by_layer[site]):
-            layer.rounding = Rounding(rounded_by, layer.kernel.shape, len(layer.in_shape))
+            shape, lead = layer.kernel.shape, len(layer.in_shape)
+            layer.rounding = Rounding(rounded_by, shape, lead, by_expert=stored.by_expert)
             layer.kernel = _frozen(layer.kernel, layer.rounding.dtype)
-        owner, stored = site.partition(".")[0], layer.kernel.get_metadata()["stored"]
-        if parts := [part for part, _ in stored.parts if f"{owner}.{part}" in lora.adapted]:
+        owner = site.rpartition(".")[0]
+        if parts := [part for part, _ in stored.parts if lora.adapts(f"{owner}.{part}")]:
             layer.adapters = Adapters(layer, parts, lora, rngs)
 
 
 def freeze(model: nnx.Module, lora: LoraConfig, recipe: Recipe) -> None:
-    """Make each parameter `Frozen`. Matrices take the base's wide type; the rest stay float32."""
+    """Make each parameter `Frozen`. Matrices but a router's take the base's wide type."""
     wide = "bfloat16" if lora.base == "bf16" else recipe.dtype
     for _, module in list(nnx.iter_modules(model)):
         for name, x in list(vars(module).items()):
             if isinstance(x, nnx.Param):
-                setattr(module, name, _frozen(x, wide if x.ndim > 1 and name != "bias" else "f4"))
+                matrix = x.ndim > 1 and name not in ("bias", "router")
+                setattr(module, name, _frozen(x, wide if matrix else "f4"))
 
 
 def check_recipe(lora: LoraConfig, recipe: Recipe) -> None:
@@ -119,10 +136,11 @@ def merged(read: Read, lora: LoraConfig) -> Read:
 
     def one(name: str, layer: int | None) -> jax.Array:
         wide = jnp.asarray(read(name, layer), jnp.float32)
-        if name.partition(".")[2] not in lora.adapted:
+        if not lora.adapts(name.removeprefix(STACK)):
             return wide
         a, b = (read(name + end, layer) for end in (DOWN, UP))
-        return wide + jnp.tensordot(a, lora.gain * b, 1, precision="highest")
+        product = functools.partial(jnp.tensordot, axes=1, precision="highest")
+        return wide + (jax.vmap(product) if ".experts." in name else product)(a, lora.gain * b)
 
     return one
 

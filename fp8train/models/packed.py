@@ -13,6 +13,7 @@ from fp8train.precision.linear import blank
 class Places(NamedTuple):
     positions: Int[Array, "batch seq"] | None  # each token's, within its document
     real: Bool[Array, "batch seq"] | None  # False for padding
+    capacity: float | None = None  # of each expert, in a pass that may drop tokens
 
     def positions_in(self, x: Array) -> Int[Array, "#batch seq"]:
         return jnp.arange(x.shape[1])[None] if self.positions is None else self.positions

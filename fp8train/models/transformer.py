@@ -27,20 +27,23 @@ from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part, Stored
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.precision.backend import Backend
+from fp8train.precision.experts.exchange import Stream
 from fp8train.precision.fused import gated_matmuls, rotated_matmul
 from fp8train.precision.linear import PROJECTED, Linear
-from fp8train.precision.matmul import MatmulAxes
+from fp8train.precision.matmul import MULTIPLIED, MatmulAxes
 from fp8train.precision.prologue import SwiGLU
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import linears
 from fp8train.precision.stacks import assign, runs
 
-Stream = Float[Array, "batch seq width"]
 STREAM: Axes = ("batch", "sequence", "embed")
 
 _REMAT_POLICIES = {
-    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "dots": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(MULTIPLIED),
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 # A projection and its adapters are three dots, and only their sum is worth saving.
@@ -202,9 +205,11 @@ class Block(nnx.Module):
             y = self.attention.out.project(mixed, None, None, places.real)[0]
             x = self._add(x, y, self.attention_post_norm)
         with jax.named_scope("mlp"):
-            found: Any = self.mlp(x, self.mlp_norm, places)
-            y, x, *load = found
-            return self._add(x, y, self.mlp_post_norm), next(iter(load), None)
+            if isinstance(self.mlp, Mixture):
+                y, x, load = self.mlp(x, self.mlp_norm, places)
+            else:
+                (y, x), load = self.mlp(x, self.mlp_norm, places), None
+            return self._add(x, y, self.mlp_post_norm), load
 
     def _add(self, x: Stream, branch: Stream, norm: RMSNorm | None) -> Stream:
         """Add a branch to the residual stream, in the pass that sums the next norm's squares.
@@ -309,16 +314,14 @@ class Transformer(Ends):
 
     def scores(self, rows: Int[Array, "batch seq_plus_one"]) -> dict[str, Array]:
         """The loss of each token but a row's first. It is 0 for one that is not scored."""
-        x, targets, scored, _ = self._read(rows, unroll=False)
+        x, targets, scored, _ = self._read(rows, training=False)
         with jax.named_scope("head"):
             head, kernel = self._head()
             return {"loss": jnp.where(scored, head.terms(x, kernel, targets)["loss"], 0)}
 
     def loss(self, rows: Int[Array, "batch seq_plus_one"], share: float) -> Loss:
         """`share` times the mean loss: what training differentiates, and its terms."""
-        x, targets, scored, load = self._read(
-            rows, unroll=self.backend.unroll and not self.backend.probing
-        )
+        x, targets, scored, load = self._read(rows, training=True)
         weights = jnp.full(targets.shape, share / targets.size)
         weights = jnp.where(scored, weights, 0) if self.packed else weights
         with jax.named_scope("head"):
@@ -328,17 +331,20 @@ class Transformer(Ends):
             return total, terms
         weight = self.config.balance_weight * share * self.scored_share(rows)
         balance = weight * imbalance(load, self.config)
-        return total + balance, terms | {"balance_loss": balance, "expert_tokens": load.tokens}
+        routing = {"expert_tokens": load.tokens, "dropped_tokens": load.dropped.sum()}
+        return total + balance, terms | {"balance_loss": balance} | routing
 
     def scored_share(self, rows: Array) -> Array | int:
         """The share of these rows' targets that the loss counts."""
         return scored_share(rows) if self.packed else 1
 
     def _read(
-        self, rows: Array, *, unroll: bool
+        self, rows: Array, *, training: bool
     ) -> tuple[Stream, Array, Array | bool, Load | None]:
         """What the head reads, its targets, which of them are scored, and the experts' load."""
         ids, places, scored = unpack(rows) if self.packed else (rows, PLAIN, True)
+        unroll = training and self.backend.unroll and not self.backend.probing
+        places = places._replace(capacity=self.config.expert_capacity if training else None)
         x, load = self._layers(ids[:, :-1], places, unroll)
         return self.final_norm(x), ids[:, 1:], scored, load
 

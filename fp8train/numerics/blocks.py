@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from jaxtyping import Array, Float
 
 from fp8train.numerics.formats import Format
 from fp8train.numerics.observation import STATISTICS_SCOPE
+
+BLOCK = 128
+"""The side of a tile under blockwise scaling, for which our GEMM is written."""
 
 _MANTISSA = (1 << 23) - 1
 
@@ -41,6 +45,21 @@ class Tiling:
         whole = lax.broadcast_in_dim(by_tile, split, range(0, len(split), 2)).reshape(padded)
         return whole[tuple(map(slice, flat))].reshape(shape)
 
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of an array that has an entry for each tile of a tensor of this shape."""
+        return tuple(self._shapes(shape)[2][::2])
+
+    def split(self, shape: tuple[int, ...], shard: tuple[int, ...], spec: Any) -> Any:
+        """The mesh axes of such an array, given the tensor's. None if a tile lies in two shards."""
+        found: list[Any] = []
+        for side, tile in ((slice(self.lead), self.height), (slice(self.lead, None), self.width)):
+            first, sizes, own = len(_merged(shape[side], tile)) - 1, shape[side], shard[side]
+            uneven = own[first] != sizes[first] and math.prod(own[first:]) % tile
+            if uneven or own[first + 1 :] != sizes[first + 1 :]:
+                return None
+            found += tuple(spec)[side][: first + 1]
+        return jax.P(*found)
+
     def _shapes(self, shape: tuple[int, ...]) -> tuple[list[int], list[int], list[int]]:
         """With axes merged; padded to whole tiles; and with each axis split into tiles x size."""
         sides = ((shape[: self.lead], self.height), (shape[self.lead :], self.width))
@@ -59,10 +78,11 @@ def _merged(sizes: tuple[int, ...], tile: int) -> list[tuple[int, int]]:
 
 def exponent_for(amax: Float[Array, "..."], fmt: Format) -> Array:
     """The largest k, within ±126, for which amax * 2^k does not overflow. It is 0 for no amax."""
-    bits, top = lax.bitcast_convert_type(amax, jnp.int32), np.float32(fmt.largest).view(np.int32)
-    beyond = ((bits & _MANTISSA) > (top & _MANTISSA)).astype(jnp.int32)
+    bits = lax.bitcast_convert_type(amax, jnp.int32)
+    top = int(np.float32(fmt.largest).view(np.int32))
+    beyond = jnp.where((bits & _MANTISSA) > (top & _MANTISSA), 1, 0)
     exponent = jnp.clip((top >> 23) - (bits >> 23 & 0xFF) - beyond, -126, 126)
-    return jnp.where((amax > 0) & jnp.isfinite(amax), exponent, 0)
+    return jnp.where((amax > 0) & (amax < jnp.inf), exponent, 0)
 
 
 def power_of_two(exponent: Array) -> Array:

@@ -37,7 +37,8 @@ class Layout:
         """The sharding of an array. `axes` name its last dimensions, so layers need no name."""
         self._check_distinct(axes)
         padded = (None,) * (len(shape) - len(axes)) + axes
-        spec = [self._split(a, size) if a else None for a, size in zip(padded, shape, strict=True)]
+        sizes = zip(padded, shape, strict=True)
+        spec = [self._split(a, size, "experts" in axes) if a else None for a, size in sizes]
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def check_batch(self, batch_size: int, accumulate: int) -> None:
@@ -59,10 +60,13 @@ class Layout:
         chosen = compiler_options(self.mesh.devices.flat[0].platform, kind)
         return jax.jit(self.active()(function), compiler_options=chosen, **options)
 
-    def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
+    def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:
         """The mesh axes that split `axis`. One that does not divide `size` gets a notice."""
-        wanted, used = (self.rules.split(axis, n, self.mesh.shape) for n in (0, size))
-        if used != wanted and getattr(self.rules, axis) and (axis, size) not in self._noticed:
+        wanted, used = (
+            self.rules.split(axis, n, self.mesh.shape, of_experts=of_experts) for n in (0, size)
+        )
+        asked = axis == "experts" or getattr(self.rules, axis)
+        if used != wanted and asked and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
             log.warning(
                 f'the "{axis}" axis, of size {size}, does not split evenly on mesh={self}, '
@@ -74,7 +78,7 @@ class Layout:
     def _check_distinct(self, axes: Axes) -> None:
         owners: dict[str, str] = {}
         for axis in filter(None, axes):
-            for name in getattr(self.rules, axis):
+            for name in getattr(self.rules, axis, ()):
                 if name in owners:
                     raise UsageError(
                         f'rules.{owners[name]} and rules.{axis} both use mesh axis "{name}", '

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from fp8train.kernels import cast, tiles
+from fp8train.kernels.block_cast import BOTH, BlockCast
+from fp8train.kernels.cast import CastingKernel
 from fp8train.kernels.choice import Kernels
-from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rounding import Cast
+from fp8train.numerics.blocks import BLOCK, Tiling
 from fp8train.numerics.formats import Format
+from fp8train.numerics.observation import Summary
 from fp8train.parallel.layout import Axes
-from fp8train.parallel.manual import mesh_axes_of, per_shard, shard_shape
+from fp8train.parallel.manual import mesh_axes_of, per_shard, shard_shape, spec_of
+from fp8train.precision.operand import Operand, Transposed
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Casting:
         """Cast a tensor that is in memory already, with no producer fused in."""
         return self.run(cast.CAST, (x, self.axes))
 
-    def run(self, kernel: Kernel, *arguments: tuple[jax.Array, Axes], **options: Any) -> Any:
+    def run(self, kernel: CastingKernel, *arguments: tuple[jax.Array, Axes], **options: Any) -> Any:
         """Run a casting kernel on each shard. Returns a `Cast`, or the amax if `scale` is None.
 
         The kernel takes each array but a vector as a matrix.
@@ -49,9 +54,7 @@ class Casting:
         options |= {"fmt": self.fmt, "both_ways": both_ways}
 
         def call(scale: jax.Array | None, *arrays: jax.Array) -> Any:
-            height = math.prod(local[:lead])
-            matrices = (x.reshape(height, -1) if x.ndim > 1 else x for x in arrays)
-            return self.kernels.run(kernel, *matrices, scale, **options)
+            return self.kernels.run(kernel, *_matrices(arrays, local[:lead]), scale, **options)
 
         def measure(*arrays: jax.Array) -> tuple[jax.Array]:
             return (jax.lax.pmax(call(None, *arrays), split),)
@@ -67,6 +70,58 @@ class Casting:
         results = [(shape, axes), ((), ()), ((2,), ())]
         results += [(rows_last(shape, lead), rows_last(axes, lead))] * both_ways
         return Cast(*per_shard(quantize, [(self.scale, ()), *arguments], results))
+
+
+@dataclass(frozen=True)
+class BlockCasting(Casting):
+    """A request to cast one tensor with a scale for each 128 values.
+
+    If `transposed`, a second copy has its scales along the rows.
+    """
+
+    @property
+    def tilings(self) -> list[Tiling]:
+        return [Tiling(self.lead, 1, BLOCK), Tiling(self.lead, BLOCK, 1)][: 1 + self.transposed]
+
+    @property
+    def serves(self) -> bool:
+        """Whether each shard is made of whole squares of blocks."""
+        local, spec = shard_shape(self.shape, self.axes), spec_of(self.shape, self.axes)
+        whole = tiles.fits(*map(math.prod, (local[: self.lead], local[self.lead :])))
+        return whole and all(x.split(self.shape, local, spec) is not None for x in self.tilings)
+
+    def run(self, kernel: CastingKernel, *arguments: tuple[jax.Array, Axes], **options: Any) -> Any:
+        """Run the kernel's counterpart on each shard. Returns an `Operand`, and its `Summary`."""
+        shape, lead, tilings = self.shape, self.lead, self.tilings
+        local, spec = shard_shape(shape, self.axes), spec_of(shape, self.axes)
+        split, ways = mesh_axes_of(shape, self.axes), BOTH[: len(tilings)]
+
+        def quantize(*arrays: jax.Array) -> tuple[Any, ...]:
+            matrices = _matrices(arrays, local[:lead])
+            found: BlockCast = self.kernels.run(kernel.in_blocks, *matrices, ways=ways, **options)
+            (values, scales), *others = found.copies
+            own = [values.reshape(local), scales.T.reshape(grids[0])]
+            for values, scales in others:
+                own += [values.reshape(rows_last(local, lead)), scales.reshape(grids[1])]
+            amax, *counts = found.summary()
+            return (
+                *own,
+                jax.lax.pmax(amax.max(), split),
+                jax.lax.psum(jnp.stack(counts).sum(1), split),
+            )
+
+        grids = [x.grid(local) for x in tilings]
+        layouts = [(shape, spec), (rows_last(shape, lead), jax.P(*rows_last(tuple(spec), lead)))]
+        results: list[Any] = []
+        for tiling, layout in zip(tilings, layouts, strict=False):
+            results += [layout, (tiling.grid(shape), tiling.split(shape, local, spec))]
+        *arrays, amax, counts = per_shard(quantize, arguments, [*results, ((), ()), ((4,), ())])
+        by_rows = Operand(arrays[2], arrays[3], Transposed(tilings[1])) if self.transposed else None
+        return Operand(arrays[0], arrays[1], tilings[0], by_rows), Summary(amax, *counts)
+
+
+def _matrices(arrays: tuple[jax.Array, ...], rows: tuple[int, ...]) -> list[jax.Array]:
+    return [x.reshape(math.prod(rows), -1) if x.ndim > 1 else x for x in arrays]
 
 
 def rows_last(per_axis: tuple[Any, ...], lead: int) -> tuple[Any, ...]:

@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 
 from fp8train.kernels import gemm
 from fp8train.kernels.lowering import Lowering
-from fp8train.numerics.blocks import Tiling
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.precision.backend import Backend
 from fp8train.precision.operand import Operand, Transposed
@@ -47,9 +46,8 @@ def dot(
     `fast` allows the tensor cores' lossy accumulation, which only the forward pass bears.
     If `batched`, the operands share their first axis.
     """
-    (a, a_contracted), (b, b_contracted) = left, right
     lowering, kernels = backend.lowering, backend.kernels
-    a, b = _untiled(a, lowering), _untiled(b, lowering)
+    (a, a_contracted), (b, b_contracted) = _untiled(*left, lowering), _untiled(*right, lowering)
     # On float32 operands DEFAULT would be TF32.
     careful = a.values.dtype == jnp.float32 or (a.values.dtype.itemsize == 1 and not fast)
     shared = (0,) * batched
@@ -75,11 +73,12 @@ def _suits_gemm(operand: Operand, contracted: range) -> bool:
     return operand.values.dtype.itemsize == 1 and operand.scale_inv is not None and aligned
 
 
-def _untiled(operand: Operand, lowering: Lowering) -> Operand:
+def _untiled(operand: Operand, contracted: range, lowering: Lowering) -> Side:
     """Dequantize an operand that has a scale for each tile.
 
     Scales that vary along the contracted axis cannot wait, so the dot runs wide.
     """
-    if not isinstance(operand.form, Tiling):
-        return operand
-    return Operand(operand.restored().astype(lowering.value or jnp.bfloat16))
+    if not operand.tiling:
+        return operand, contracted
+    contracted = range(len(contracted)) if isinstance(operand.form, Transposed) else contracted
+    return Operand(operand.upright().restored().astype(lowering.value or jnp.bfloat16)), contracted

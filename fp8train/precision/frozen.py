@@ -61,14 +61,19 @@ class Rounding(nnx.Module):
     GEMM's result. It is fitted to that output's weights, which lowers their rounding error.
     """
 
-    def __init__(self, recipe: Recipe, shape: tuple[int, ...], lead: int) -> None:
-        self.recipe, self.lead = recipe, lead
+    def __init__(
+        self, recipe: Recipe, shape: tuple[int, ...], lead: int, *, by_expert: bool = False
+    ) -> None:
+        """If `by_expert`, the kernel's first axis is that of experts, which have no gains."""
+        self.recipe, self.lead, self.by_expert = recipe, lead, by_expert
+        experts, shape = shape[:by_expert], shape[by_expert:]
         operand = operand_shapes(recipe, shape, lead)
         assert operand.scale_inv is not None
         self.form, self.dtype = nnx.static(operand.form), operand.values.dtype.name
-        self.scale_inv = Frozen(jnp.ones(operand.scale_inv.shape))
-        self.gains = nnx.data(None if recipe.tiled else Frozen(jnp.ones(shape[lead:])))
-        self.seen = Frozen(jnp.zeros(len(Summary._fields)))
+        self.scale_inv = Frozen(jnp.ones(experts + operand.scale_inv.shape))
+        plain = recipe.tiled or by_expert
+        self.gains = nnx.data(None if plain else Frozen(jnp.ones(shape[lead:])))
+        self.seen = Frozen(jnp.zeros((*experts, len(Summary._fields))))
 
     def apply(self, wide: jax.Array, lowering: Lowering) -> tuple[jax.Array, dict[str, Any]]:
         """One layer's kernel in FP8, and this module's arrays for it."""
@@ -77,9 +82,16 @@ class Rounding(nnx.Module):
             steps = fitted_steps(wide, range(self.lead))
             gains = jnp.maximum(steps / steps.max(), _LEAST_GAIN)
             wide, own["gains"] = wide / gains, gains.reshape(wide.shape[self.lead :])
-        operand, seen = _rounded(self.recipe, wide, self.lead, lowering)
-        own |= {"scale_inv": operand.scale_inv, "seen": jnp.stack(seen)}
+        operand, seen = self._each(lambda x: _rounded(self.recipe, x, self.lead, lowering))(wide)
+        own |= {"scale_inv": operand.scale_inv, "seen": jnp.stack(seen, axis=-1)}
         return operand.values.astype(self.dtype), own
+
+    def restored(self, values: jax.Array, scale_inv: jax.Array) -> jax.Array:
+        """One layer's rounded kernel in float32, without its gains."""
+        return self._each(Operand.restored)(Operand(values, scale_inv, self.form))
+
+    def _each(self, function: Any) -> Any:
+        return jax.vmap(function) if self.by_expert else function
 
     def gained(self, y: jax.Array) -> jax.Array:
         """The result of a matmul with the rounded values, as that with the weights."""

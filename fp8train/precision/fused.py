@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.kernels import rope, swiglu
+from fp8train.numerics.blocks import BLOCK
 from fp8train.parallel.layout import Axes
-from fp8train.precision.casting import Casting
+from fp8train.precision.casting import BlockCasting, Casting
 from fp8train.precision.matmul import Matmul, Prepared, backward, backward_from, forward
 from fp8train.precision.prologue import Norm, Prologue, SwiGLU
 from fp8train.precision.recipe import Role, ScaleState
@@ -85,6 +86,8 @@ def _rotated_backward(spec: Matmul, norm: Norm, kept: Any, g: Any) -> Any:
     shape = (*dq.shape[:-2], dq.shape[-2] + 2, dq.shape[-1])
 
     def cast(casting: Casting) -> Any:
+        if isinstance(casting, BlockCasting) and dq.shape[-1] != BLOCK:  # A tile is one head.
+            return casting.plain(rope.backward(dq, dk, dv, *tables))
         keys: Axes = casting.axes[:-1]
         by_token = [
             (jnp.broadcast_to(x, (len(dq), *x.shape[1:])), (*keys[:2], None)) for x in tables

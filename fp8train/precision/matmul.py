@@ -1,5 +1,6 @@
 """The scaled matmul under `Linear`: three dots, their casts and their shardings."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
+from fp8train.kernels import block_gemm
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rounding import Cast
 from fp8train.numerics.diagnosis import diagnose
@@ -15,15 +18,27 @@ from fp8train.numerics.observation import Summary, observe
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.parallel.manual import mesh_axes_of, shard_shape, vary_alike
 from fp8train.precision.backend import Backend
-from fp8train.precision.casting import Casting
+from fp8train.precision.block_dot import Factor, block_dot
+from fp8train.precision.casting import BlockCasting, Casting
 from fp8train.precision.dot import Side, dot, over_columns, over_rows
 from fp8train.precision.microscaling import microscaled_dot
 from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.recipe import Recipe, Role, ScaleState
 
+log = logging.getLogger(__name__)
+
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
 # These mark each dot that a recipe puts in FP8, so that `verify` can hold it to that.
 FP8_SCOPE, TILED_SCOPE = "in_fp8", "in_fp8_tiles"
+
+_FACTORS = {
+    FORWARD: (Role.INPUT, Role.WEIGHT),
+    INPUT_GRAD: (Role.GRADIENT, Role.WEIGHT),
+    WEIGHT_GRAD: (Role.INPUT, Role.GRADIENT),
+}
+
+MULTIPLIED = "multiplied"
+"""Names a forward GEMM of our own, which a remat policy does not know for a dot."""
 
 # Arrays are stored split along these axes, and gathered along them for a matmul.
 _GATHERED = ("hidden", "sequence", "embed")
@@ -91,7 +106,18 @@ class Matmul:
         """Whether its dots are meant for FP8 tensor cores."""
         if not self.narrow or self.backend.lowering is not Lowering.NATIVE:
             return False
-        return not self.recipe.tiled or (self.recipe.microscaled and self.backend.microscaling)
+        return not self.recipe.tiled or self.in_blocks or self.microscaled
+
+    @property
+    def microscaled(self) -> bool:
+        """Whether its dots are MXFP8 GEMMs."""
+        return self.narrow and self.recipe.microscaled and self.backend.microscaling
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether its dots are our block-scaled GEMMs."""
+        works = self.backend.kernels.has(*block_gemm.KERNELS)
+        return self.narrow and self.recipe.block_scaled and works
 
     def by_kernel(
         self,
@@ -106,6 +132,11 @@ class Matmul:
         if self.backend.probing or not self.backend.kernels.fused:
             return None
         axes, fmt, lead = self.axes.of(role), self.recipe.format(role), self._lead(len(shape), role)
+        if self.recipe.tiled:
+            both = not self.frozen and (self.training or role is not Role.INPUT)
+            blocks = BlockCasting(self.backend.kernels, fmt, shape, axes or (), lead, both)
+            serves = self.in_blocks and role is not Role.WEIGHT and axes and blocks.serves
+            return cast(blocks) if serves else None
         casting = Casting(
             self.backend.kernels, fmt, shape, axes or (), lead, self._transposes(shape, role)
         )
@@ -187,11 +218,35 @@ class Matmul:
         """The dot of the pass `name`, whose result is shaped like the tensor of `role`."""
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
         axes = self.axes.of(role)
-        promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
-        with jax.named_scope(f"{promise}/{name}"):
-            if self.native and self.recipe.tiled:
+        with self.scope(name):
+            if self.microscaled:
                 return constrain(microscaled_dot(left[0], right[0], dtype), axes)
+            if factors := self._factors(name, left, right):
+                y = block_dot(self.backend.kernels, *factors, dtype, axes)
+                return checkpoint_name(y, MULTIPLIED) if name == FORWARD else y
             return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD)
+
+    def scope(self, name: str) -> Any:
+        """The named scope by which `verify` knows a pass's dot, and what the recipe promises."""
+        promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
+        return jax.named_scope(f"{promise}/{name}")
+
+    def _factors(self, name: str, *sides: Side) -> tuple[Factor, Factor] | None:
+        """The operands of a pass as our GEMM takes them, if it does."""
+        if not self.in_blocks:
+            return None
+        left, right = (
+            Factor.of(side, _whole(self.axes.of(role) or ()))
+            for side, role in zip(sides, _FACTORS[name], strict=True)
+        )
+        if left.scales is not None and right.scales is not None:
+            return left, right
+        log.warning(
+            "the mesh cuts through the tiles of 128 in some projections, so those are emulated. "
+            "`fp8train verify` names them. Use a mesh that leaves each device a multiple of 128.",
+            extra={"once": True},
+        )
+        return None
 
     def _lead(self, rank: int, role: Role) -> int:
         """How many axes make up the tensor's rows. For a gradient, this needs the logical axes."""

@@ -15,6 +15,8 @@ from fp8train.numerics.blocks import Tiling
 class Transposed:
     """Marks values that are stored transposed: the axes of the tensor's rows come last."""
 
+    tiling: Tiling | None = None  # of the scales, which lie as for the tensor itself
+
 
 class Operand(NamedTuple):
     """A matmul's operand, quantized or wide. `values * scale_inv` approximates the original.
@@ -27,6 +29,18 @@ class Operand(NamedTuple):
     scale_inv: jax.Array | None = None  # a scalar, or one for each tile
     form: Tiling | Transposed | None = None
     by_rows: "Operand | None" = None
+
+    @property
+    def tiling(self) -> Tiling | None:
+        return self.form.tiling if isinstance(self.form, Transposed) else self.form
+
+    def upright(self) -> "Operand":
+        """A tiled operand with its values laid out like the original."""
+        if not (isinstance(self.form, Transposed) and self.tiling):
+            return self
+        rows = range(-self.tiling.lead, 0)
+        values = jnp.moveaxis(self.values, rows, range(len(rows)))
+        return Operand(values, self.scale_inv, self.tiling)
 
     def over_columns(self) -> "Operand":
         return self._replace(by_rows=None)

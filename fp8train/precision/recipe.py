@@ -109,6 +109,11 @@ class Recipe:
         return self, *(own for _, own in self.per_layer)
 
     @property
+    def block_scaled(self) -> bool:
+        """Whether its tiles are those of our block-scaled GEMM."""
+        return False
+
+    @property
     def reduction_dtype(self) -> str:
         """The type in which a weight's gradient is summed over the devices."""
         return "bfloat16" if self.bf16_reduction else "float32"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax
 
 from fp8train.kernels.lowering import Lowering
-from fp8train.numerics.blocks import Tiling, exponent_for, power_of_two
+from fp8train.numerics.blocks import BLOCK, Tiling, exponent_for, power_of_two
 from fp8train.numerics.formats import E4M3, Format
 from fp8train.numerics.observation import Summary, measure
 from fp8train.numerics.quantize import quantize
@@ -32,6 +32,10 @@ class TiledRecipe(Recipe, abc.ABC):
     def tile(self, role: Role) -> tuple[int, int]:
         """Return a tile's size across the contracted axis, and along it."""
 
+    @property
+    def block_scaled(self) -> bool:
+        return list(map(self.tile, Role)) == [(1, BLOCK), (BLOCK, BLOCK), (1, BLOCK)]
+
     def format(self, role: Role) -> Format:
         return E4M3
 
@@ -39,20 +43,21 @@ class TiledRecipe(Recipe, abc.ABC):
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary]:
         """Quantize `x` in tiles, for a dot over its last axis."""
-        return _quantize(x, Tiling(x.ndim - 1, *self.tile(role)), lowering)
+        return quantize_tiles(x, Tiling(x.ndim - 1, *self.tile(role)), lowering)
 
     def operand(
         self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
     ) -> tuple[Operand, Summary]:
         across, along = self.tile(role)
-        operand, measured = _quantize(x, Tiling(lead, across, along), how["lowering"])
+        operand, measured = quantize_tiles(x, Tiling(lead, across, along), how["lowering"])
         if across == along:
             return operand, measured
-        by_rows, also = _quantize(x, Tiling(lead, along, across), how["lowering"])
+        by_rows, also = quantize_tiles(x, Tiling(lead, along, across), how["lowering"])
         return operand._replace(by_rows=by_rows), measured.merge(also)
 
 
-def _quantize(x: jax.Array, tiling: Tiling, lowering: Lowering) -> tuple[Operand, Summary]:
+def quantize_tiles(x: jax.Array, tiling: Tiling, lowering: Lowering) -> tuple[Operand, Summary]:
+    """`x` in E4M3, with a power of two for each tile; and what that did to it."""
     exponents = exponent_for(tiling.amax(x), E4M3)
     scales = tiling.spread(power_of_two(exponents), x.shape)
     operand = Operand(quantize(x, scales, E4M3, lowering.value), power_of_two(-exponents), tiling)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from fp8train.numerics import diagnosis
 from fp8train.numerics.observation import Summary
 from fp8train.precision.recipe import Role
+from fp8train.tracking.tags import WORST_EXPERT
 from fp8train.tracking.tensors import Tensor, TensorStats
 
 _BY_EXPERT = 3  # the axes of a statistic of experts: layers, experts and roles
@@ -68,8 +69,16 @@ def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -
         }
         if elements.ndim == _BY_EXPERT:  # A layer is as well off as its worst expert.
             worst = {name: np.fmin if name == "scale" else np.fmax for name in found[site]}
+            which = {tag: _worst_expert(found[site][cause]) for cause, tag in WORST_EXPERT.items()}
             found[site] = {name: worst[name].reduce(x, axis=1) for name, x in found[site].items()}
+            found[site] |= which
     return _by_kind(found)
+
+
+def _worst_expert(shares: np.ndarray) -> np.ndarray:
+    """For each layer and role, the expert with the largest share. NaN if none has any."""
+    shares = np.nan_to_num(shares)
+    return np.where(shares.any(axis=1), shares.argmax(axis=1), np.nan)
 
 
 def diagnostics(found: Mapping[str, Any]) -> TensorStats:

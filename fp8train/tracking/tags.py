@@ -25,6 +25,24 @@ def of_metrics(row: Mapping[str, float]) -> dict[str, float]:
     }
 
 
+LOAD = "expert_load"
+WORST_EXPERT = {"overflow": "overflow_expert", "underflow": "underflow_expert"}
+"""The statistics that say which of a layer's experts its share is that of."""
+
+
+def of_loads(loads: np.ndarray | None) -> dict[str, float]:
+    """Each expert's load, over an even share.
+
+    >>> of_loads(np.array([[1.5, 0.5]]))
+    {'expert_load/layer_00/expert_000': 1.5, 'expert_load/layer_00/expert_001': 0.5}
+    """
+    return {
+        f"{LOAD}/layer_{layer:02d}/expert_{expert:03d}": load
+        for layer, own in enumerate([] if loads is None else loads.tolist())
+        for expert, load in enumerate(own)
+    }
+
+
 def of_tensors(tensors: TensorStats) -> dict[str, float]:
     """The quantized tensors' statistics: each layer's, and their spread over the layers."""
     each = {
@@ -50,6 +68,8 @@ def _over_layers(tensors: TensorStats) -> dict[str, float]:
     scalars: dict[str, float] = {}
     for kind, stats in tensors.items():
         for statistic, by_layer in stats.items():
+            if statistic in WORST_EXPERT.values():
+                continue
             ordered = np.sort(by_layer[~np.isnan(by_layer)])
             spread = ordered[[round((len(ordered) - 1) / 2), 0, -1]]
             scalars |= zip(band(statistic, kind), spread.tolist(), strict=True)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fp8train.config.registry import Registry
 from fp8train.tracking import tags, trackers
 from fp8train.tracking.tensors import TensorStats
@@ -29,10 +31,15 @@ class Record:
     step: int
     metrics: dict[str, Any]  # its row of metrics.jsonl
     tensors: TensorStats = field(default_factory=dict)
+    loads: np.ndarray | None = None  # layers by experts: each one's tokens, over an even share
 
     def scalars(self) -> dict[str, float]:
         """Every number, under TensorBoard's tags, such as "train/loss"."""
-        return tags.of_metrics(self.metrics) | tags.of_tensors(self.tensors)
+        return (
+            tags.of_metrics(self.metrics)
+            | tags.of_tensors(self.tensors)
+            | tags.of_loads(self.loads)
+        )
 
 
 class Tracker:

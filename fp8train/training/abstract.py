@@ -1,5 +1,6 @@
 """The step builder for an abstract GPU, and the FLOPs by which a run's speed is judged."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.costs.api import roofline
 from fp8train.kernels.attention_forms import CUDNN, abstract_form
+from fp8train.models.stored import Part
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.devices import compute_capability
 from fp8train.precision.backend import Backend
@@ -60,13 +62,8 @@ def model_flops(config: Config) -> int:
     frozen weight has no gradient, so its matmul counts twice.
     """
     model, routers = config.model, 0
-    if isinstance(model, ModelConfig) and model.experts:  # The chosen experts make one wide MLP.
-        assert model.experts_per_token and model.expert_width
-        routers = model.layers * model.width * model.experts
-        width = model.experts_per_token * model.expert_width + (model.shared_width or 0)
-        none: Any = dict.fromkeys(("experts", "experts_per_token", "expert_width", "shared_width"))
-        none |= {"raw_gates": False, "balance_loss": None, "balance_pooled": False}
-        model = replace(model, mlp_width=width, **none)
+    if isinstance(model, ModelConfig) and model.experts:
+        routers, model = model.layers * model.width * model.experts, model.dense()
     program = _Textbook.on_one_device(replace(config, model=model, lora=LoraConfig()))
 
     @program.layout.active()
@@ -79,6 +76,13 @@ def model_flops(config: Config) -> int:
         shapes = program.skeleton.weight_shapes
         frozen = sum(x.size for name, x in shapes.items() if name.endswith(".kernel"))
         frozen += shapes.get("head", shapes["embedding"]).size
-        adapters = _Textbook.on_one_device(config).skeleton.weight_shapes.values()
-        flops += 2 * config.seq_len * (3 * sum(x.size for x in adapters) - frozen)
+        adapters = _Textbook.on_one_device(config).skeleton.trained_parts
+        met = sum(_met(part, config.model) for part in adapters)
+        flops += 2 * config.seq_len * (3 * met - frozen - routers)
     return config.batch_size * flops
+
+
+def _met(part: Part, model: Any) -> int:
+    """How many of a stored array's numbers one token is multiplied by."""
+    size = math.prod(part.layers + part.shape)
+    return size // model.experts * model.experts_per_token if part.by_expert else size

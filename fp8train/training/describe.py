@@ -8,6 +8,7 @@ from typing import Any
 from fp8train.config.lora import SITES
 from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
+from fp8train.precision.experts.grouped import GroupedMatmul
 from fp8train.precision.stacks import spans
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.manifest import Progress
@@ -43,8 +44,9 @@ def run_facts(
         devices += f", in {group.count} processes on {hosts} host{'s' * (hosts > 1)}"
     return [
         ("devices", devices),
-        ("mesh", str(program.layout) + " (data x model)" * (mesh.shape["replica"] == 1)),
+        ("mesh", str(program.layout) + " (data x model)" * ("{" not in str(program.layout))),
         ("model", size + more),
+        *_experts(program),
         *(_lora(program, base) if base else ()),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
@@ -65,6 +67,24 @@ def kernels(program: Program) -> str:
     if failed := backend.kernels.fallbacks:
         parts.append(f"fallback for {', '.join(sorted(failed))}")
     return "; ".join(parts)
+
+
+def _experts(program: Program) -> list[tuple[str, str]]:
+    model: Any = program.config.model
+    every = [x for site in program.matmuls().values() for x in site if isinstance(x, GroupedMatmul)]
+    if not every:
+        return []
+    parts = [f"{model.experts_per_token} of {model.experts} for each token"]
+    parts += [
+        f"a capacity of {model.expert_capacity:g}x" if model.expert_capacity else "none dropped"
+    ]
+    if all(matmul.on_kernels for matmul in every):
+        parts.append("grouped GEMMs")
+    else:
+        parts.append("a loop of plain matmuls")
+        if program.backend.kernels.on_gpu:
+            parts[-1] += ", which is slow. fp8_block and bf16 have grouped GEMMs"
+    return [("experts", "; ".join(parts))]
 
 
 def _lora(program: Program, base: Base) -> list[tuple[str, str]]:

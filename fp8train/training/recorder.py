@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fp8train.files import read_steps
 from fp8train.models.stored import Arrays
 from fp8train.parallel.cluster.group import current_group
@@ -40,6 +42,7 @@ class Recorder:
         self._logged = self._seen = start
         self._clock = time.perf_counter()  # when step `_logged` ended, pauses aside
         self._step_seconds = 0.0
+        self._dropped = 0  # tokens past an expert's capacity, since step `_logged`
 
     def starting(self, step: int) -> None:
         with self.paused():
@@ -48,6 +51,7 @@ class Recorder:
     def completed(self, step: int, metrics: Metrics) -> None:
         """Note that `step` is done, with its metrics on the host."""
         self._seen = step
+        self._dropped += round(float(metrics.others.get("dropped_tokens", 0)))
         self._step_seconds = (time.perf_counter() - self._clock) / (step - self._logged)
         with self.paused():
             self._tell("advance", step, float(metrics.loss), self._step_seconds)
@@ -82,7 +86,10 @@ class Recorder:
         }
         if self._seconds_at_peak:
             row["peak_share"] = self._seconds_at_peak / self._step_seconds
-        self._tell("log", Record(self._seen, row, scale_statistics(window, scales)))
+        if "dropped_tokens" in row:
+            row["dropped_tokens"], self._dropped = self._dropped, 0
+        loads = None if metrics.loads is None else np.asarray(metrics.loads)
+        self._tell("log", Record(self._seen, row, scale_statistics(window, scales), loads))
         self._clock += self._step_seconds * (self._seen - self._logged)
         self._logged = self._seen
 

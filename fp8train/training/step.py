@@ -18,7 +18,7 @@ from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.proof import proven
 from fp8train.models.base import base_shapes
-from fp8train.models.experts import reported
+from fp8train.models.experts import rebalanced, reported
 from fp8train.models.lora import check_recipe
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
@@ -59,6 +59,7 @@ class Metrics(NamedTuple):
     skipped_in_a_row: jax.Array
     health: jax.Array  # this step's `tracking.statistics.health`, for the guard
     others: dict[str, jax.Array]  # what training adds to `loss`, such as "z_loss"; "expert_load"
+    loads: jax.Array | None = None  # of each layer's experts, over an even share
 
 
 class Program:
@@ -284,7 +285,7 @@ class Program:
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
         held, results = self.recipe.wrap(self._update)(*state[:3], state.base, batch, rate)
         terms, grad_norm, observations = as_array(results)
-        loss, terms = terms.pop("loss"), reported(terms)
+        loss = terms.pop("loss")
         scales = self._updated_scales(state, observations)
 
         # The scales are held back too: beside a NaN, even the finite amaxes are suspect.
@@ -293,6 +294,7 @@ class Program:
             if not self.offloading:  # which has held each piece back on its way
                 held = optax.tree.where(finite, held, state[:2])
             (weights, moments), scales = held, optax.tree.where(finite, scales, state.scales)
+            weights = rebalanced(state.weights, weights, terms, config.model, finite)
         skipped, in_a_row = skipped + ~finite, jnp.where(finite, 0, in_a_row + 1)
         seen = {name: summarize(x) for name, x in observations.items()}
         window = window | {name: window[name].merge(x) for name, x in seen.items()}
@@ -300,7 +302,8 @@ class Program:
             weights, moments, scales, Counters(step + 1, skipped, in_a_row), state.base
         )
         watched = health({} if config.guard.action == "off" else seen)
-        return state, window, Metrics(loss, grad_norm, rate, skipped, in_a_row, watched, terms)
+        figures = (loss, grad_norm, rate, skipped, in_a_row, watched)
+        return state, window, Metrics(*figures, *reported(terms))
 
     def _evaluate(
         self,

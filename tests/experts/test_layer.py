@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from fp8train.data import flags
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.experts import Experts
-from fp8train.models.routing import Seating
 from fp8train.precision.backend import Backend
+from fp8train.precision.experts.seating import Room, Seating
 from fp8train.precision.recipes.delayed import DelayedScaling
 from fp8train.precision.scales import update_scales, value_and_grad
 from fp8train.runs.state import is_calibrated
@@ -31,13 +31,18 @@ E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 @settings(max_examples=25)
 @given(st.integers(0, 999), st.floats(0.05, 5))
 def test_every_pair_has_a_row_of_its_own_in_a_tile_of_its_expert(seed, evenness):
-    rng = np.random.default_rng(seed)
-    chosen = rng.choice(6, (50, 2), p=rng.dirichlet([evenness] * 6))  # The sixth is padding.
-    row, pair, tiles = jax.device_get(jax.jit(Seating.of, static_argnums=1)(chosen, 5))
-    real, height = chosen < 5, pair.shape[1]
-    assert (pair.ravel()[row[real]] == np.flatnonzero(real)).all()
-    assert (tiles.expert[row[real] // height] == chosen[real]).all()
-    assert (row[~real] >= pair.size).all() and tiles.filled.sum() * height == real.sum()
+    rng, room = np.random.default_rng(seed), Room.of(200, 2, experts=3, among=12, height=16)
+    odds = rng.dirichlet([evenness] * 5) + 1e-9  # The last two are other devices' experts.
+    chosen = np.stack([rng.choice(5, 2, False, odds / odds.sum()) for _ in range(200)])
+    seating, seated = Seating.of(jnp.asarray(chosen), 3, room), np.zeros_like(chosen)
+    assert seating.rounds <= room.rounds
+    for seats in map(seating.round, range(seating.rounds)):
+        row, pair = np.asarray(seats.row), np.ravel(seats.pair)
+        seated += (here := row < pair.size)
+        assert (pair[row[here]] == np.flatnonzero(here)).all()
+        assert (seats.expert[row[here] // 16] == chosen[here]).all()
+        assert seats.filled.sum() * 16 == here.sum()
+    np.testing.assert_array_equal(seated, chosen < 3)
 
 
 def rounded(x, scale, dtype):
@@ -56,11 +61,11 @@ def by_numpy(experts, x, chosen, gates, g):
         row = rounded(x[token], s1[e, 0], E4M3)
         gate, up = np.einsum("w,wkm->km", row, first)
         sigmoid = 1 / (1 + np.exp(-gate))
-        inner = rounded(gate * sigmoid * up, s2[e, 0], E4M3)
-        y[token] += gates[token, slot] * inner @ second
-        outer = rounded(gates[token, slot] * g[token], s2[e, 2], E5M2)
+        inner = rounded(gates[token, slot] * gate * sigmoid * up, s2[e, 0], E4M3)
+        y[token] += inner @ second
+        outer = rounded(g[token], s2[e, 2], E5M2)
         slopes = np.stack([up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid])
-        halves = rounded(slopes * (second @ outer), s1[e, 2], E5M2)
+        halves = rounded(gates[token, slot] * slopes * (second @ outer), s1[e, 2], E5M2)
         dx[token] += np.einsum("km,wkm->w", halves, first)
         dw1[e] += row[:, None, None] * halves
         dw2[e] += np.outer(inner, outer)
@@ -102,7 +107,8 @@ def exact():
 @pytest.mark.parametrize(
     "settings",
     [
-        "mesh=2x2 model.remat=full",
+        "mesh={data:2,expert:4}",
+        pytest.param("mesh={replica:2,expert:2,model:2} model.remat=full", marks=pytest.mark.slow),
         pytest.param("mesh=4x2 rules=embed_tp model.remat=dots", marks=pytest.mark.slow),
     ],
 )
@@ -116,7 +122,8 @@ def test_a_mesh_gives_the_same_losses(exact, settings):
     "settings",
     [
         "precision=fp8 accumulate=2 mesh=2x1",
-        "precision=fp8_block mesh=2x2",
+        "precision=fp8_block mesh={expert:2,model:2}",
+        "precision=fp8 mesh={data:2,expert:2}",
         "precision=mxfp8",
         "precision=fp8_current kernels=pallas",
         "precision.per_layer=[{layers:0,sites:experts.down,precision:bf16}] accumulate=2",
@@ -143,6 +150,7 @@ def test_padding_is_not_routed_and_counts_toward_nothing():
     (short, counted), (long, also) = first_step(16), first_step(32)
     assert optax.tree.allclose(short, long, rtol=1e-4) and short.keys() == {
         "balance_loss",
+        "dropped_tokens",
         "expert_load",
     }
     np.testing.assert_allclose(counted, also, rtol=1e-5)
@@ -175,7 +183,10 @@ def test_the_models_flops_are_those_of_the_chosen_experts():
         ("model.experts=4", "experts_per_token=null"),
         ("model.expert_width=64", "without model.experts"),
         ("model=tiny_moe precision=scalify", "cannot serve experts"),
-        ("model=tiny_moe lora.rank=4", "not implemented"),
+        ("model=tiny_moe mesh={expert:3}", "Use one of 1, 2, 4, 8"),
+        ("mesh={data:2,expert:2}", "the model has no experts"),
+        ("model=tiny_moe mesh={data:2,expert:4} batch_size=4", 'axes "data" and "expert"'),
+        ("model=tiny_moe model.bias_rate=0.1", "without model.router_bias"),
     ],
 )
 def test_bad_settings(cli, corpus, settings, cause):

@@ -19,7 +19,7 @@ def suspects(runs: Sequence[Run], *, harmful: bool) -> list[Standing]:
     for standing in (standing for run in runs for standing in standings(run)):
         records[standing.tensor, standing.cause].append(standing)
     means = [
-        own[0]._replace(
+        max(own, key=lambda x: x.mean)._replace(  # Seeds may differ in their worst expert.
             mean=sum(x.mean for x in own) / len(runs),
             severity=sum(x.severity for x in own) / len(runs),
         )

@@ -92,7 +92,7 @@ def _result(
         "seeds": len(pairs),
         "seeds_needed": judgement.seeds_needed,
         "pairs": list(map(asdict, pairs)),
-        "suspects": [{"tensor": str(x.tensor), "cause": x.cause, "share": x.mean} for x in found],
+        "suspects": [{"tensor": x.name, "cause": x.cause, "share": x.mean} for x in found],
         "override": remedy(config.precision, found, runs[0].history.tensors) if worse else None,
     }
 

@@ -13,6 +13,9 @@ from fp8train.costs.placement import Transfer
 LAUNCH_SECONDS = 2e-6
 """What a kernel takes that does nothing."""
 
+OWN_GEMMS = 0.85
+"""The rate of our GEMMs over cuBLASLt's. It is an assumption: they have not been timed."""
+
 
 class Rates:
     """The sustained rates of a card that has passed `check_plannable`."""

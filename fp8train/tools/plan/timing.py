@@ -11,8 +11,9 @@ from fp8train.costs.fusion import Fusion, Schedule
 from fp8train.costs.graph import Work
 from fp8train.costs.liveness import is_free
 from fp8train.costs.placement import Placement
+from fp8train.costs.primitives import KERNELS
 from fp8train.costs.reading import scope_of
-from fp8train.tools.plan.rates import LAUNCH_SECONDS, Rates
+from fp8train.tools.plan.rates import LAUNCH_SECONDS, OWN_GEMMS, Rates
 from fp8train.tools.plan.tracing import Step
 
 BOUNDS = ("compute", "memory", "interconnect")
@@ -99,7 +100,8 @@ class _Clock:
             for work in node.work:
                 count = work.flops * self.placement.share(node.split)
                 flops += count
-                computing += count / self.rates.flops(work)
+                own = node.name in KERNELS and work.unit == "matmul"
+                computing += count / self.rates.flops(work) / (OWN_GEMMS if own else 1)
                 kind = _kind(work) or kind
         moved = kernel_bytes(kernel, self.placement)
         seconds = LAUNCH_SECONDS + max(computing, moved / self.rates.memory)

@@ -21,6 +21,7 @@ from fp8train.costs.propagation import Riders
 from fp8train.costs.reading import JaxprReader, spec_of
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.precision.backend import Backend
+from fp8train.precision.experts.rounds import LATER_ROUNDS
 from fp8train.precision.recipes.scalify import Scalify
 from fp8train.tools.plan.gpu import as_on_gpu
 from fp8train.tools.plan.space import Candidate, Space
@@ -29,6 +30,7 @@ from fp8train.training.abstract import AbstractProgram
 # A sketch splits its batch in two, so that what has a row for each data shard stays distinct.
 _GROUPS = 2
 _TOKENS = 16_384  # on a device of a sketch: enough for the step to work in chunks, as at scale
+_EVEN = {LATER_ROUNDS: 0}  # Times are those of even routing. Memory is that of any.
 _RIDERS = {"rows": "batch", "microbatches": None}
 # A `Linear` stores its operands split along these, and multiplies them whole. On a real mesh they
 # share an axis with the batch or the heads, which forces that. A sketch must be told.
@@ -104,7 +106,7 @@ class _LogicalLayout(AbstractLayout):
             config.hardware, dict.fromkeys(names, 1) | {"batch": _GROUPS}, Rules(**rules)
         )
 
-    def _split(self, axis: str, size: int) -> tuple[str, ...] | None:
+    def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:
         return getattr(self.rules, axis) or None
 
 
@@ -127,7 +129,7 @@ def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
     ]
     if riders:
         arguments[-1] = replace(arguments[-1], spec=[("microbatches",), ("batch", "rows"), ()])
-    reader = (_SketchReader if riders else JaxprReader)(sizes=dict(program.layout.mesh.shape))
+    reader = (_SketchReader if riders else JaxprReader)(_EVEN, dict(program.layout.mesh.shape))
     gathered = _GATHERED if riders else ()
     lowered = lower(
         traced.jaxpr, arguments, reader, riders=riders, gathered=gathered, adapt=as_on_gpu

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -82,6 +83,24 @@ def heat_maps(history: History) -> str:
         axes.set_ylabel("layer")
         axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=both, format=_PERCENT, label="share of a tensor's values")
+    return _embed(figure)
+
+
+def loads(history: History, colour: str) -> str:
+    """Draw the extremes of the experts' loads by step, and each load over the last steps."""
+    assert history.loads is not None
+    last = history.steps >= 0.9 * history.steps[-1]
+    figure, (course, each) = _figure("Busiest and idlest expert", "Each expert, in the last tenth")
+    for extreme in (np.max, np.min):
+        _draw(course, (history.steps, extreme(history.loads, axis=(1, 2))), colour)
+    course.axhline(1, color="black", linewidth=0.8)
+    course.set_ylim(bottom=0)
+    how: Any = {"cmap": "RdBu_r", "vmin": 0, "vmax": 2, "aspect": "auto", "origin": "lower"}
+    image = each.imshow(history.loads[last].mean(0), interpolation="none", **how)
+    each.set(xlabel="expert", ylabel="layer")
+    each.grid(False)
+    each.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.colorbar(image, ax=each, extend="max", label="load")
     return _embed(figure)
 
 

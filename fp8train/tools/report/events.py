@@ -1,8 +1,9 @@
 """Reads the tensors' statistics back from TensorBoard's files, which may be huge or cut short."""
 
 import collections
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event
 
+from fp8train.tracking.tags import LOAD, WORST_EXPERT
 from fp8train.tracking.tensors import Tensor
 
 MOST_STEPS, MOST_BYTES = 2000, 300 * 2**20
 """Beyond either, an even sample of the logged steps is read."""
 
 SHARES = ("overflow", "underflow")
+_LOAD = rf"{LOAD}/layer_([0-9]{{1,6}})/expert_([0-9]{{1,6}})"
 _SUMMARY, _RESTART = 0x2A, 0x3A  # the keys of an Event's fields `summary` and `session_log`
 
 
@@ -28,6 +31,8 @@ class History:
     tensors: list[Tensor]
     shares: dict[str, np.ndarray]  # each of `SHARES`, steps by tensors; NaN where none is logged
     logged: int  # how many steps there were to choose from
+    experts: dict[str, np.ndarray] = field(default_factory=dict)  # whose each of `shares` is
+    loads: np.ndarray | None = None  # steps by layers by experts
     diagnosed: int | None = None  # the step of the last diagnostics, which follow
     error: dict[Tensor, float] = field(default_factory=dict)
     outrun: dict[Tensor, float] = field(default_factory=dict)
@@ -64,11 +69,27 @@ def read_history(folder: Path) -> History:
 
     named = {_name(tag): column for tag, column in columns.items()}
     tensors = sorted({tensor for statistic, tensor in named if tensor and statistic in SHARES})
-    shares = {s: table[:, [named.get((s, tensor), -1) for tensor in tensors]] for s in SHARES}
-    history = History(steps, tensors, shares, len(by_step))
+
+    def by_tensor(statistic: str) -> np.ndarray:
+        return table[:, [named.get((statistic, tensor), -1) for tensor in tensors]]
+
+    shares, experts = (
+        {s: by_tensor(tag) for s, tag in zip(SHARES, own, strict=True)}
+        for own in (SHARES, WORST_EXPERT.values())
+    )
+    history = History(steps, tensors, shares, len(by_step), experts, _loads(columns, table))
     for record in [record for record in records if record.diagnostics][-1:]:
         _read_diagnostics(record, history)
     return history
+
+
+def _loads(columns: Mapping[str, int], table: np.ndarray) -> np.ndarray | None:
+    found = ((re.fullmatch(_LOAD, tag), column) for tag, column in columns.items())
+    places = {(int(match[1]), int(match[2])): column for match, column in found if match}
+    shape = np.max([*places, (0, 0)], axis=0) + 1
+    if not places or len(places) != shape.prod():
+        return None
+    return table[:, [places[at] for at in sorted(places)]].reshape(-1, *shape)
 
 
 def _read_diagnostics(record: _Record, history: History) -> None:

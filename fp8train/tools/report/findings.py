@@ -21,6 +21,11 @@ class Standing(NamedTuple):
     worst: float
     severity: float  # the mean over the guard's limit
     since: int | None  # the first logged step beyond that limit
+    expert: int | None = None  # the one of its layer's that has most of the share
+
+    @property
+    def name(self) -> str:
+        return str(self.tensor._replace(expert=self.expert))
 
 
 def standings(run: Run) -> list[Standing]:
@@ -33,14 +38,27 @@ def standings(run: Run) -> list[Standing]:
             means, worst = np.nanmean(shares, axis=0), np.nanmax(shares, axis=0)
         beyond = shares > limit
         first = np.where(beyond.any(axis=0), history.steps[beyond.argmax(axis=0)], 0)
+        experts = map(_blamed, shares.T, history.experts[cause].T)
         found += [
-            Standing(tensor, cause, mean, most, mean / limit, step or None)
-            for tensor, mean, most, step in zip(
-                history.tensors, means.tolist(), worst.tolist(), first.tolist(), strict=True
+            Standing(tensor, cause, mean, most, mean / limit, step or None, expert)
+            for tensor, mean, most, step, expert in zip(
+                history.tensors,
+                means.tolist(),
+                worst.tolist(),
+                first.tolist(),
+                experts,
+                strict=True,
             )
             if most > 0
         ]
     return sorted(found, key=lambda standing: -standing.severity)
+
+
+def _blamed(shares: np.ndarray, experts: np.ndarray) -> int | None:
+    """The expert whose shares add up to the most, of those that were the worst at some step."""
+    named = np.isfinite(experts + shares)
+    known, which = np.unique(experts[named], return_inverse=True)
+    return int(known[np.bincount(which, shares[named]).argmax()]) if named.any() else None
 
 
 def pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:

@@ -36,6 +36,7 @@ def write_report(runs: Sequence[Run], out: Path, verdict: dict[str, Any] | None 
     # Runs that differ only in the seed share a column of settings.
     distinct = [runs[arms.index(arm)] for arm in sorted(set(arms))]
     quantized = [run for run in runs if run.history.tensors]
+    mixtures = [run for run in runs if run.history.loads is not None][:DETAILED_RUNS]
     page = _template().render(
         folder=common,
         runs=runs,
@@ -47,6 +48,7 @@ def write_report(runs: Sequence[Run], out: Path, verdict: dict[str, Any] | None 
         gaps=gaps and charts.gaps(gaps, verdict["tolerance"] if verdict else None),
         ranges=[_ranges(run) for run in quantized[:DETAILED_RUNS]],
         left_out=max(len(quantized) - DETAILED_RUNS, 0),
+        mixtures=[(run, charts.loads(run.history, colours[run.path])) for run in mixtures],
         distinct=distinct,
         differences=findings.differences(distinct),
     )

@@ -33,6 +33,7 @@ class Run:
     history: History
     guard: list[Entry]
     samples: list[dict[str, Any]]
+    dropped: float = 0  # tokens past an expert's capacity
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -47,6 +48,7 @@ class Run:
             read_history(path / "tensorboard"),
             Journal(path).entries,
             list(read_steps(path / "samples.jsonl")),
+            float(np.nansum(_curve(rows, "dropped_tokens")[1])),
         )
 
     @property

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fp8train.kernels import block_gemm
+from fp8train.precision.experts.rounds import LATER_ROUNDS
+
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
@@ -52,7 +55,13 @@ class Instruction:
 
     @property
     def is_matmul(self) -> bool:
-        return self.opcode == "dot" or self.target.startswith(("__cublas$", _MX)) or self._dots > 0
+        library = self.target.startswith(("__cublas$", _MX))
+        return self.opcode == "dot" or library or self.is_own_gemm or self._dots > 0
+
+    @property
+    def is_own_gemm(self) -> bool:
+        """Whether it is one of our GEMMs, which never widen their operands."""
+        return self.target.startswith("mosaic_gpu") and self.kernel in block_gemm.NAMES
 
     @property
     def kernel(self) -> str:
@@ -74,6 +83,8 @@ class Instruction:
         if self._dots:  # As if causal, on batch x length x the rest. Skipped tiles are not known.
             queries = self.operands[0].shape
             return self._dots * math.prod(queries) * queries[1] * self.runs
+        if self.is_own_gemm:  # As if every tile had rows. It skips those that have none.
+            return 2 * math.prod(self.operands[0].shape) * self.results[0].shape[-1] * self.runs
         if self.target == _MX:
             axes = ["-1"]
         elif self.opcode == "dot":
@@ -121,6 +132,8 @@ def instructions(text: str) -> Iterator[Instruction]:
             own, _, opcode, text, attributes = match.groups()
             arguments = re.findall(r"%([^\s,]+)", text)
             trips = int(_find(r'"known_trip_count":\{"n":"([0-9]+)"', attributes) or 1)
+            if opcode == "while" and LATER_ROUNDS in attributes:  # Even routing needs none.
+                trips = 0
             callees = re.findall(r"%([^\s,}]+)", " ".join(_CALLEES.findall(attributes)))
             fused = list(read(callees[0], runs, False)) if opcode == "fusion" else []
             if not fused:

@@ -11,10 +11,11 @@ import jax
 
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
-from fp8train.models import lora
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision import microscaling
+from fp8train.precision.experts.exchange import TOKENS
+from fp8train.precision.experts.rounds import ADAPTERS
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.verify.footprint import beside_the_step
@@ -30,7 +31,8 @@ T = TypeVar("T")
 
 _FP8_GEMMS = ("__cublas$lt$matmul$f8", microscaling.TARGET)
 _OTHER_SITES = (
-    *("attention.scores", "attention.values", "attention.flash", "attention", "mlp"),
+    *("attention.scores", "attention.values", "attention.flash", "attention"),
+    *("mlp.router", "mlp.experts", "mlp"),
     *("head", "embedding", "accumulation", "optimizer", "weight_casts"),
 )
 _ROUNDED = "XLA rounded its scale to bfloat16, which biases every result. Use kernels=xla"
@@ -114,8 +116,9 @@ def _matmuls(
     for matmul in found:
         site, phase = _place(matmul.scope, sites)
         dtype = " x ".join(dict.fromkeys(operand.dtype for operand in matmul.operands[:2]))
-        reason = "" if matmul.target in _FP8_GEMMS else _why_wide(program, matmul.scope)
-        flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
+        reason = "" if _on_fp8_units(matmul) else _why_wide(program, matmul.scope)
+        if matmul.runs or reason not in ("", _KEPT_WIDE):  # A later round is listed if it fails.
+            flops[site, phase, dtype, reason] += matmul.flops * program.layout.mesh.size
     # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
     seen = {key[:2] for key in flops} | {(s, INPUT_GRAD) for s in program.task.first_sites}
     passes: tuple[str, ...] = PASSES
@@ -132,6 +135,11 @@ def _matmuls(
         | ({"reason": reason} if reason else {})
         for site, phase, dtype, reason in order
     ]
+
+
+def _on_fp8_units(matmul: Instruction) -> bool:
+    narrow = all(operand.dtype.startswith("f8") for operand in matmul.operands[:2])
+    return matmul.target in _FP8_GEMMS or (matmul.is_own_gemm and narrow)
 
 
 def _traffic(sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]:
@@ -153,7 +161,7 @@ def _traffic(sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]
 def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     """A kernel's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
     path = ".".join(re.findall(r"\w+", scope))
-    known = (lora.SCOPE, *sites, *_OTHER_SITES)
+    known = (ADAPTERS, *sites, *_OTHER_SITES)
     # Loops and remat may stand between the parts of a site's name.
     patterns = {site: r"\." + site.replace(".", r"\.(\w+\.)*") + r"\." for site in known}
     site = next((site for site in known if re.search(patterns[site], path)), "other")
@@ -174,7 +182,7 @@ def _why_wide(program: Program, scope: str) -> str:
             f"{hardware.compute_capability}; FP8 needs 8.9)"
         )
     if TILED_SCOPE in scope:
-        return f"emulated on {hardware.name}, where XLA has no FP8 GEMM with these tiles' scales"
+        return f"emulated on {hardware.name}, where no FP8 GEMM takes these tiles' scales"
     return "XLA widened its operands, and chose no FP8 GEMM"
 
 
@@ -194,6 +202,7 @@ def _collectives(found: list[Instruction], mesh: Mapping[str, int]) -> list[dict
         roles = [r.name.lower() + "s" for r in Role if f"gather_{r.name.lower()}" in op.scope]
         owner = "head" if re.search(r"\bhead\b", op.scope) else "block"
         carries = f"{owner} {' and '.join(roles)}" if roles else "other"
+        carries = "routed tokens" if TOKENS in op.scope else carries
         over = "+".join(axes_spanned(op.attributes, mesh))
         for array in op.payload:
             key = {"op": str(op.collective), "carries": carries, "dtype": array.dtype}

@@ -54,6 +54,10 @@ class Console(Tracker):
             line += f"  val_loss {row['val_loss']:.4f}"
         if "val_accuracy" in row:
             line += f"  accuracy {row['train_accuracy']:.2%} train, {row['val_accuracy']:.2%} test"
+        if "expert_load" in row:
+            line += f"  busiest expert {row['expert_load']:.2f}x"
+        if row.get("dropped_tokens"):
+            line += f"  dropped {row['dropped_tokens']:,}"
         if row["skipped_steps"]:
             line += f"  skipped {row['skipped_steps']}"
         say(line)

@@ -80,11 +80,6 @@ class LanguageModel(Task):
         config, model, lines = self.config, self._model, []
         imported = model.pretrained and not (config.init_from or config.branch_from)
         size = f", vocabulary {model.vocab_size:,}" + f", from {model.source}" * bool(imported)
-        if model.experts:
-            chosen = f"{model.experts_per_token} of {model.experts} for each token"
-            lines.append(
-                ("experts", f"{chosen}, in a loop of plain matmuls, which is slow on a GPU")
-            )
         if packed := [
             p.train_rows for p in data.parts.values() if isinstance(p.train_rows, PackedRows)
         ]:

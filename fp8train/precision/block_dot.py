@@ -1,0 +1,99 @@
+"""A dot on two operands with blockwise scales, by our own GEMM on each device's shards."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fp8train.kernels import block_gemm
+from fp8train.kernels.block_cast import Blocks
+from fp8train.kernels.choice import Kernels
+from fp8train.numerics.blocks import BLOCK, Tiling
+from fp8train.numerics.formats import E4M3
+from fp8train.parallel.layout import Axes
+from fp8train.parallel.manual import device_count, per_shard, shard_shape, spec_of, summed
+from fp8train.precision.casting import rows_last
+from fp8train.precision.dot import Side
+from fp8train.precision.operand import Operand, Transposed
+
+
+class Factor(NamedTuple):
+    """One side of a dot, and how the mesh splits it."""
+
+    operand: Operand
+    tiling: Tiling
+    shape: tuple[int, ...]  # of the tensor, before any transposition
+    spec: tuple[Any, ...]
+    scales: jax.P | None  # None if a tile lies in two shards
+    over_rows: bool
+
+    @classmethod
+    def of(cls, side: Side, axes: Axes) -> "Factor":
+        operand, contracted = side
+        tiling, shape, turned = (
+            operand.tiling,
+            operand.values.shape,
+            isinstance(operand.form, Transposed),
+        )
+        assert tiling
+        shape = rows_last(shape, -tiling.lead) if turned else shape
+        spec = tuple(spec_of(shape, axes))
+        scales = tiling.split(shape, shard_shape(shape, axes), spec)
+        return cls(operand, tiling, shape, spec, scales, turned or contracted.start == 0)
+
+    def kept(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        return per_axis[self.tiling.lead :] if self.over_rows else per_axis[: self.tiling.lead]
+
+    def contracted(self, per_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        return per_axis[: self.tiling.lead] if self.over_rows else per_axis[self.tiling.lead :]
+
+    def arguments(self) -> list[tuple[Any, Any]]:
+        turned = isinstance(self.operand.form, Transposed)
+        spec = rows_last(self.spec, self.tiling.lead) if turned else self.spec
+        return [(self.operand.values, jax.P(*spec)), (self.operand.scale_inv, self.scales)]
+
+    def local(self, values: jax.Array, scale_inv: jax.Array) -> tuple[Blocks, tuple[int, ...]]:
+        """A shard as the GEMM takes it, and the sizes of its kept axes."""
+        tiling, turned = self.tiling, isinstance(self.operand.form, Transposed)
+        shape = rows_last(values.shape, -tiling.lead) if turned else values.shape
+        rows = math.prod(shape[: tiling.lead])
+        matrix = values.reshape(-1, rows) if turned else values.reshape(rows, -1)
+        matrix = matrix.T if self.over_rows and not turned else matrix
+        scales = scale_inv.reshape(-(-rows // tiling.height), -1)
+        scales = scales if self.over_rows else scales.T
+        if tiling.height != tiling.width:
+            scales = padded(scales, 1)
+        return Blocks(padded(matrix.astype(E4M3.dtype), 2), scales), self.kept(shape)
+
+
+def padded(x: jax.Array, count: int) -> jax.Array:
+    """`x` with zeros that fill its last `count` axes to whole blocks."""
+    spare = [(0, -size % BLOCK * (at >= x.ndim - count)) for at, size in enumerate(x.shape)]
+    return jnp.pad(x, spare) if any(after for _, after in spare) else x
+
+
+def block_dot(
+    kernels: Kernels, left: Factor, right: Factor, dtype: DTypeLike, axes: Axes | None
+) -> jax.Array:
+    """The product, with the kept axes of `left` and then those of `right`."""
+    if left.over_rows and axes and axes[-1] == "hidden":
+        # XLA scatters a sum along the first axis, and would transpose this whole gradient for it.
+        found = block_dot(kernels, right, left, dtype, (axes[-1], *axes[:-1]))
+        return jnp.moveaxis(found, 0, -1)
+    over = tuple(jax.tree.leaves(left.contracted(left.spec)))
+
+    def local(*arrays: jax.Array) -> tuple[jax.Array]:
+        (a, rows), (b, columns) = left.local(*arrays[:2]), right.local(*arrays[2:])
+        if left.over_rows:
+            kernel, tiles, other = block_gemm.WEIGHT_GRADIENT, len(a.scale_inv), tuple(b)
+        else:
+            kernel, tiles = block_gemm.PROJECT, len(a.values) // BLOCK
+            other = (b.values[None], b.scale_inv.T[None])
+        y = kernels.run(kernel, *a, *other, jnp.full(1, tiles), dtype=jnp.dtype(dtype))
+        return (y[..., : math.prod(rows), : math.prod(columns)].reshape(1, *rows, *columns),)
+
+    shape = (device_count(over), *left.kept(left.shape), *right.kept(right.shape))
+    spec = jax.P(over or None, *left.kept(left.spec), *right.kept(right.spec))
+    return summed(per_shard(local, left.arguments() + right.arguments(), [(shape, spec)])[0], axes)

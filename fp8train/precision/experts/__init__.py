@@ -1,0 +1,1 @@
+"""The experts' matmuls, from the mesh (`exchange`) down to one device's tiles (`grouped`)."""

@@ -1,0 +1,242 @@
+"""One projection of one device's experts: each tile of rows times the weight of its own expert.
+
+There are two forms, and the work of both follows the routed tokens, not the count of experts.
+`Looped` serves every recipe on every device. `OnKernels` runs each pass as one grouped GEMM.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fp8train import compat
+from fp8train.kernels import block_gemm
+from fp8train.kernels.block_cast import RECAST, BlockCast, Blocks, Way
+from fp8train.kernels.choice import Kernels
+from fp8train.kernels.kernel import Kernel
+from fp8train.numerics.blocks import BLOCK
+from fp8train.numerics.observation import Summary, discount
+from fp8train.precision.block_dot import padded
+from fp8train.precision.dot import over_columns, over_rows
+from fp8train.precision.experts.seating import Round
+from fp8train.precision.matmul import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Matmul, MatmulAxes
+from fp8train.precision.operand import Operand
+from fp8train.precision.recipe import Role, ScaleState
+
+Tiled = Float[Array, "tiles rows ..."]
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Matmul):
+    """Everything static about a projection that each expert has."""
+
+    @property
+    def of_one_expert(self) -> Matmul:
+        """In plain JAX, on one device."""
+        backend = replace(self.backend, kernels=Kernels.XLA)
+        return Matmul(self.recipe, backend, 1, MatmulAxes(), self.wide_weight, frozen=self.frozen)
+
+    @property
+    def on_kernels(self) -> bool:
+        """Whether the grouped GEMM takes its operands."""
+        recipe = self.recipe
+        if not self.backend.kernels.has(*block_gemm.KERNELS) or recipe.tiled:
+            return self.in_blocks
+        if not recipe.fp8:
+            return recipe.dtype != "float32"
+        alike = len({recipe.format(role) for role in Role}) == 1
+        return alike or not self.backend.kernels.on_gpu or compat.mosaic_mixes_fp8_formats()
+
+
+class Share(NamedTuple):
+    """One device's arrays of a projection. Each has a leading axis of experts."""
+
+    weights: Operand
+    state: ScaleState
+    adapters: tuple[jax.Array, jax.Array] | None
+
+
+class Rows(NamedTuple):
+    """A tensor's tiles as operands, in the form that its projection takes."""
+
+    over_columns: Any
+    over_rows: Any
+    seen: Any  # for each tile
+
+
+class Looped:
+    """Loops over the tiles, with the casts and dots of a plain `Matmul`."""
+
+    def __init__(self, spec: GroupedMatmul, share: Share) -> None:
+        self.spec, self.share, self.one = spec, share, spec.of_one_expert
+
+    def cast(self, x: Tiled, role: Role, seats: Round) -> Rows:
+        """Quantize each tile under its expert's scale."""
+        states = jax.tree.map(lambda x: x[seats.expert], self.share.state)
+        x = x.astype(self.spec.recipe.dtype)
+        operand, seen = jax.vmap(lambda x, state: self.one.operand(x, role, state, 1))(x, states)
+        return Rows(operand.over_columns(), operand.over_rows(), seen)
+
+    def cast_result(
+        self,
+        wide: Tiled,
+        kernel: Kernel | None,
+        *arrays: Tiled,
+        role: Role,
+        seats: Round,
+        ways: tuple[Way, ...],
+    ) -> Rows:
+        """`cast` of `wide`, which `kernel` could make of `arrays`. Only its `ways` will be read."""
+        return self.cast(wide, role, seats)
+
+    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]) -> Rows:
+        """`cast` of each row's token, as it has crossed the mesh."""
+        return self.cast(arrived(x, seats), role, seats)
+
+    def forward(self, x: Rows, seats: Round) -> Tiled:
+        def one(x: Operand, weight: Operand) -> jax.Array:
+            return self.one.dot(FORWARD, over_columns(x, 1), over_rows(weight, 1), Role.GRADIENT)
+
+        return self._each(one, x, self.share.weights.over_rows(), seats)
+
+    def input_grad(self, g: Rows, seats: Round) -> Tiled:
+        def one(g: Operand, weight: Operand) -> jax.Array:
+            return self.one.dot(INPUT_GRAD, over_columns(g, 1), over_columns(weight, 1), Role.INPUT)
+
+        return self._each(one, g, self.share.weights.over_columns(), seats)
+
+    def weight_grad(self, x: Rows, g: Rows, seats: Round) -> jax.Array:
+        def add(total: jax.Array, own: Any) -> tuple[jax.Array, None]:
+            found = self.one.dot(
+                WEIGHT_GRAD, over_rows(own[0], 1), over_rows(own[1], 1), Role.WEIGHT
+            )
+            return total.at[own[2]].add(found.astype(jnp.float32)), None
+
+        zeros = jnp.zeros(self.share.weights.values.shape, jnp.float32)
+        total, _ = jax.lax.scan(add, zeros, (x.over_rows, g.over_rows, seats.expert))
+        return total.astype(self.spec.recipe.reduction_dtype)
+
+    def observed(self, rows: Rows, lost: jax.Array | float, seats: Round) -> jax.Array | None:
+        """Each expert's observation of a tensor. The share `lost` underflowed on its way here."""
+        if (seen := rows.seen) is None:
+            return None
+        if isinstance(seen, Summary):
+            seen = seen._replace(underflows=seen.underflows + lost * seen.elements * seats.filled)
+            seen = jax.vmap(lambda x: self.spec.observed([x])[0])(seen)
+            seen *= discount(seats.filled)
+        return jax.ops.segment_sum(seen, seats.expert, len(seats.ends), indices_are_sorted=True)
+
+    def _each(
+        self, dot: Callable[..., jax.Array], x: Rows, weights: Operand, seats: Round
+    ) -> Tiled:
+        def one(own: tuple[Operand, jax.Array]) -> jax.Array:
+            index = own[1]
+            weight = jax.tree.map(
+                lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), weights
+            )
+            return dot(own[0], weight)
+
+        return jax.lax.map(one, (x.over_columns, seats.expert))
+
+
+class OnKernels(Looped):
+    """Runs the grouped GEMM, on tiles of 128 rows. Its `Rows` hold `Blocks`."""
+
+    def __init__(self, spec: GroupedMatmul, share: Share) -> None:
+        super().__init__(spec, share)
+        (values, scales, *_), self.kernels = share.weights, spec.backend.kernels
+        count, self.inputs, *self.outputs = values.shape
+        values = padded(self._held(values, Role.WEIGHT).reshape(count, self.inputs, -1), 2)
+        grid = (count, values.shape[1] // BLOCK, values.shape[2] // BLOCK)
+        if scales is not None:
+            scales = jnp.broadcast_to(
+                scales.reshape(count, -1, grid[2] if spec.in_blocks else 1), grid
+            )
+        self._weights = values, scales
+        self._transposed = jax.tree.map(jnp.matrix_transpose, self._weights)
+        whole = self.inputs % BLOCK == self.outputs[-1] % BLOCK == 0
+        self._fused = spec.in_blocks and whole and not spec.backend.diagnosing
+
+    def cast(self, x: Tiled, role: Role, seats: Round) -> Rows:
+        across, along, seen = super().cast(x, role, seats)
+        tiles, width = len(x), x[0, 0].size
+        values = [padded(self._held(y.values, role).reshape(-1, width), 1) for y in (across, along)]
+        scales: list[Any] = [None, None]
+        if across.scale_inv is not None and self.spec.in_blocks:
+            scales = [
+                across.scale_inv.reshape(tiles * BLOCK, -1).T,
+                padded(along.scale_inv.reshape(tiles, -1), 1),
+            ]
+        elif across.scale_inv is not None:  # Each of a tile's blocks has the tile's scale.
+            by_row, padded_width = jnp.repeat(across.scale_inv, BLOCK), values[0].shape[1]
+            scales = [
+                jnp.tile(by_row, (padded_width // BLOCK, 1)),
+                jnp.tile(across.scale_inv[:, None], (1, padded_width)),
+            ]
+        return Rows(Blocks(values[0], scales[0]), Blocks(values[1].T, scales[1]), seen)
+
+    def cast_result(
+        self,
+        wide: Tiled,
+        kernel: Kernel | None,
+        *arrays: Tiled,
+        role: Role,
+        seats: Round,
+        ways: tuple[Way, ...],
+    ) -> Rows:
+        if not (self._fused and kernel):
+            return self.cast(wide, role, seats)
+        matrices = (x.reshape(seats.pair.size, -1) for x in arrays)
+        found: BlockCast = self.kernels.run(kernel, *matrices, ways=ways)
+        copies = dict(zip(ways, found.copies, strict=True))
+        return Rows(copies.get("rows"), copies.get("columns"), found.summary())
+
+    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]) -> Rows:
+        if not (self._fused and x.scale_inv is not None):
+            return super().cast_arrived(x, role, seats, ways)
+        values, scales = map(seats.of_tokens, (self._held(x.values, role), x.scale_inv))
+        rows = Rows(None, None, None)
+        if "columns" in ways:
+            rows = self.cast_result(
+                values, RECAST, values, scales, role=role, seats=seats, ways=("columns",)
+            )
+        return rows._replace(
+            over_columns=Blocks(jax.lax.collapse(values, 0, 2), jax.lax.collapse(scales, 0, 2).T)
+        )
+
+    def forward(self, x: Rows, seats: Round) -> Tiled:
+        return self._project(FORWARD, x, self._transposed, self.outputs, seats)
+
+    def input_grad(self, g: Rows, seats: Round) -> Tiled:
+        return self._project(INPUT_GRAD, g, self._weights, [self.inputs], seats)
+
+    def weight_grad(self, x: Rows, g: Rows, seats: Round) -> jax.Array:
+        arrays, dtype = (*x.over_rows, *g.over_rows, seats.ends), self.spec.recipe.reduction_dtype
+        with self.spec.scope(WEIGHT_GRAD):
+            found = self.kernels.run(block_gemm.WEIGHT_GRADIENT, *arrays, dtype=jnp.dtype(dtype))
+        return _unpadded(found[:, : self.inputs], self.outputs)
+
+    def _project(self, name: str, x: Rows, weights: Any, shape: list[int], seats: Round) -> Tiled:
+        arrays, dtype = (*x.over_columns, *weights, seats.ends), self.spec.recipe.dtype
+        with self.spec.scope(name):
+            found = self.kernels.run(block_gemm.PROJECT, *arrays, dtype=jnp.dtype(dtype))
+        return _unpadded(found.reshape(*seats.pair.shape, -1), shape)
+
+    def _held(self, values: jax.Array, role: Role) -> jax.Array:
+        """In their own type, which a CPU does not hold them in."""
+        recipe = self.spec.recipe
+        return values.astype(recipe.format(role).dtype if recipe.fp8 else recipe.dtype)
+
+
+def arrived(x: Operand, seats: Round) -> Tiled:
+    """Each row's token, with any scales applied."""
+    rows = jax.tree.map(seats.of_tokens, x)
+    return rows.values if x.scale_inv is None else jax.vmap(Operand.restored)(rows)
+
+
+def _unpadded(x: jax.Array, shape: list[int]) -> jax.Array:
+    return x[..., : math.prod(shape)].reshape(*x.shape[:-1], *shape)

@@ -1,0 +1,194 @@
+"""Both passes of the gated MLPs of one device's experts, on the tokens that have reached it.
+
+A pair's gate multiplies the activation, before the second projection. So a token's result is a
+plain sum of its rows, and the gate's gradient needs no result of that projection.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fp8train.kernels import combine, swiglu
+from fp8train.kernels.block_cast import BOTH, Way
+from fp8train.numerics.blocks import BLOCK
+from fp8train.precision.experts.grouped import (
+    GroupedMatmul,
+    Looped,
+    OnKernels,
+    Rows,
+    Share,
+    Tiled,
+    arrived,
+)
+from fp8train.precision.experts.seating import Room, Round, Seating, tile_height
+from fp8train.precision.operand import Operand
+from fp8train.precision.recipe import Role
+
+LATER_ROUNDS = "later_rounds"
+"""The named scope of the loop that only uneven routing enters."""
+
+SITES = ("gate_up", "down")
+ADAPTERS = "adapters"
+
+
+@dataclass(frozen=True)
+class ExpertMLP:
+    """Everything static about a layer's experts."""
+
+    matmuls: tuple[GroupedMatmul, GroupedMatmul]
+    activation: Callable[[Tiled], Tiled]
+    count: int
+
+    @property
+    def on_kernels(self) -> bool:
+        return all(matmul.on_kernels for matmul in self.matmuls)
+
+    def room(self, tokens: int, chosen: int, experts: int) -> Room:
+        """For so many tokens on a device that holds so many of the experts."""
+        tiled = any(matmul.recipe.tiled for matmul in self.matmuls)
+        height = tile_height(tokens * chosen // self.count, tiled=tiled)
+        some = any(matmul.on_kernels for matmul in self.matmuls)
+        return Room.of(tokens, chosen, experts, self.count, BLOCK if some else height)
+
+
+class Sent(NamedTuple):
+    """Tokens as they cross the mesh."""
+
+    tokens: Operand
+    lost: jax.Array | float = 0.0  # the share of this device's values that underflowed for that
+
+
+class Gradients(NamedTuple):
+    """One projection's, with a leading axis of experts. Devices and rounds add theirs up."""
+
+    weight: jax.Array | None
+    adapters: Any
+    input_seen: jax.Array | None
+    gradient_seen: jax.Array | None
+
+
+class _Tensor(NamedTuple):
+    """A projection's input, or its result's gradient. XLA drops `wide` if no adapter reads it."""
+
+    wide: Tiled
+    rows: Rows
+    lost: jax.Array | float = 0.0
+
+
+class Rounds:
+    """Inside a `shard_map`: this device's experts, and the tokens' seats and gates."""
+
+    def __init__(
+        self,
+        spec: ExpertMLP,
+        shares: list[Share],
+        seating: Seating,
+        gates: Float[Array, "tokens chosen"],
+    ) -> None:
+        self.spec, self.seating, self.gates = spec, seating, gates
+        self.first, self.second = (
+            (OnKernels if matmul.on_kernels else Looped)(matmul, share)
+            for matmul, share in zip(spec.matmuls, shares, strict=True)
+        )
+        self._fused = spec.activation is swiglu.reference  # which alone has kernels
+
+    def forward(self, x: Sent) -> tuple[Float[Array, "tokens width"], Tiled]:
+        """The sum of these experts' results for each token; and round 0's gate and up halves."""
+
+        def one(seats: Round) -> tuple[jax.Array, Tiled]:
+            halves = _projected(self.first, self._inputs(x, seats, ("rows",)), seats, SITES[0])
+            y = _projected(self.second, self._activated(halves, seats, ("rows",)), seats, SITES[1])
+            return self._combined(y, seats), halves
+
+        y, halves = one(self.seating.round(0))
+        return self._with_later_rounds(y, lambda seats: one(seats)[0]), halves
+
+    def backward(self, x: Sent, g: Sent, halves: Tiled) -> tuple[Any, Any, list[Gradients]]:
+        """The gradients of the tokens, of the gates and of both projections."""
+        found = self._backward(x, g, halves, self.seating.round(0))
+        return self._with_later_rounds(found, lambda seats: self._backward(x, g, None, seats))
+
+    def _backward(self, x: Sent, g: Sent, halves: Tiled | None, seats: Round) -> Any:
+        inputs = self._inputs(x, seats, BOTH)
+        halves = _projected(self.first, inputs, seats, SITES[0]) if halves is None else halves
+        gates = seats.of_pairs(self.gates)[..., None]
+        with jax.named_scope(SITES[1]):
+            rows = self.second.cast_arrived(g.tokens, Role.GRADIENT, seats, BOTH)
+            outer = _Tensor(arrived(g.tokens, seats), rows, g.lost)
+        gated = self._activated(halves, seats, ("columns",))
+        with jax.named_scope(SITES[1]):
+            dgated, of_second = _gradients(self.second, gated, outer, seats)
+            activated, pullback = jax.vjp(self.spec.activation, halves)
+            dgates = (dgated.astype(jnp.float32) * activated.astype(jnp.float32)).sum(-1)
+        with jax.named_scope(SITES[0]):
+            (dhalves,) = pullback(_weighed(dgated.astype(halves.dtype), gates))
+            kernel = swiglu.BACKWARD_CAST.in_blocks if self._fused else None
+            how: Any = {"role": Role.GRADIENT, "seats": seats, "ways": BOTH}
+            inner = self.first.cast_result(dhalves, kernel, halves, dgated, gates, **how)
+            dx, of_first = _gradients(self.first, inputs, _Tensor(dhalves, inner), seats)
+            return self._combined(dx, seats), seats.by_pair(dgates), [of_first, of_second]
+
+    @jax.named_scope(SITES[0])
+    def _inputs(self, x: Sent, seats: Round, ways: tuple[Way, ...]) -> _Tensor:
+        rows = self.first.cast_arrived(x.tokens, Role.INPUT, seats, ways)
+        return _Tensor(arrived(x.tokens, seats), rows, x.lost)
+
+    @jax.named_scope(SITES[1])
+    def _activated(self, halves: Tiled, seats: Round, ways: tuple[Way, ...]) -> _Tensor:
+        gates = seats.of_pairs(self.gates)[..., None]
+        wide = _weighed(self.spec.activation(halves), gates)
+        kernel = swiglu.CAST.in_blocks if self._fused else None
+        how: Any = {"role": Role.INPUT, "seats": seats, "ways": ways}
+        return _Tensor(wide, self.second.cast_result(wide, kernel, halves, gates, **how))
+
+    def _combined(self, y: Tiled, seats: Round) -> Float[Array, "tokens width"]:
+        kernels, rows = self.spec.matmuls[0].backend.kernels, jax.lax.collapse(y, 0, 2)
+        if kernels.fused:
+            return kernels.run(combine.COMBINE, rows, seats.row)
+        return combine.reference(rows, seats.row)
+
+    def _with_later_rounds(self, total: Any, one: Callable[[Round], Any]) -> Any:
+        def add(number: jax.Array, total: Any) -> Any:
+            return jax.tree.map(jnp.add, total, one(self.seating.round(number)))
+
+        if self.seating.room.rounds == 1:
+            return total
+        with jax.named_scope(LATER_ROUNDS):
+            return jax.lax.fori_loop(1, self.seating.rounds, add, total)
+
+
+def _weighed(x: Tiled, gates: Tiled) -> Tiled:
+    return (x.astype(jnp.float32) * gates).astype(x.dtype)
+
+
+def _projected(layer: Looped, x: _Tensor, seats: Round, site: str) -> Tiled:
+    with jax.named_scope(site):
+        y, adapters = layer.forward(x.rows, seats), layer.share.adapters
+        return y + _low_rank(seats, x.wide.astype(y.dtype), adapters) if adapters else y
+
+
+def _gradients(layer: Looped, x: _Tensor, g: _Tensor, seats: Round) -> tuple[Tiled, Gradients]:
+    """A projection's backward pass."""
+    dx, adapters = layer.input_grad(g.rows, seats), layer.share.adapters
+    if adapters:
+        _, pullback = jax.vjp(
+            functools.partial(_low_rank, seats), x.wide.astype(dx.dtype), adapters
+        )
+        more, adapters = pullback(g.wide.astype(dx.dtype))
+        dx += more
+    weight = None if layer.spec.frozen else layer.weight_grad(x.rows, g.rows, seats)
+    seen = (layer.observed(own.rows, own.lost, seats) for own in (x, g))
+    return dx, Gradients(weight, adapters, *seen)
+
+
+@jax.named_scope(ADAPTERS)
+def _low_rank(seats: Round, x: Tiled, adapters: tuple[jax.Array, jax.Array]) -> Tiled:
+    """What each tile's adapters add. They are small enough for a copy for each tile."""
+    a, b = (matrix[seats.expert].astype(x.dtype) for matrix in adapters)
+    low = jnp.einsum("trk,tkq->trq", x, a, precision="highest")
+    return jnp.einsum("trq,tq...->tr...", low, b, precision="highest")
