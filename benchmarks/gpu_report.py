@@ -23,6 +23,7 @@ import numpy as np
 import optax
 
 import fp8train
+from benchmarks import gemms
 from fp8train.cli.bench import recipe_configs
 from fp8train.cli.reporting import show_notices
 from fp8train.config.memory import reserve_memory
@@ -36,7 +37,7 @@ from fp8train.tools.bench.whole_step import compile_ahead
 from fp8train.training.step import Program
 
 KERNELS: tuple[KernelChoice, ...] = ("xla", "pallas")
-PARTS = ("checks", "pytorch", "step", "blocks", "dense", "norm")
+PARTS = ("checks", "pytorch", "step", "blocks", "dense", "norm", "gemms", "experts")
 Check = tuple[str, float, float]  # its name, the error, and the most that is right
 
 # For each kind of rows, the recipes whose gradients are checked.
@@ -47,6 +48,8 @@ CHECKED = {
     ],
     "data.pack=true": ["bf16 kernels=pallas"],
     "model.sliding_window=9": ["bf16"],
+    # Each token takes every expert, so that rounding cannot change the routing.
+    "model.experts=2 model.experts_per_token=2": ["bf16", "fp8", "fp8_block"],
 }
 
 
@@ -57,6 +60,8 @@ class Size:
     dim: int
     norm: tuple[int, int]
     rounds: int
+    gemm_shapes: dict[str, gemms.Shape]
+    experts: list[str]
 
 
 FULL = Size(
@@ -65,9 +70,11 @@ FULL = Size(
     dim=8192,
     norm=(32_768, 4096),
     rounds=10,
+    gemm_shapes=gemms.FULL,
+    experts=["model=qwen3_30b_a3b", "model.layers=2", "batch_size=4", "seq_len=4096"],
 )
 _TINY = ["model.layers=1", "model.width=64", "batch_size=8", "seq_len=16"]
-SMALL = Size(checked=_TINY, timed=_TINY, dim=64, norm=(64, 256), rounds=2)
+SMALL = Size(_TINY, _TINY, 64, (64, 256), 2, gemms.SMALL, ["model=tiny_moe", *_TINY])
 
 
 def difference(got: Any, want: Any) -> float:
@@ -159,9 +166,13 @@ def against_pytorch(peer: dict[str, Any] | None, ours: float) -> Iterator[tuple[
 def timings(size: Size, parts: list[str], peer: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
     medians: dict[str, float] = {}
 
-    def rows(title: str, overrides: list[str], dim: int | None = None) -> Iterator[tuple[str, str]]:
+    def usual(*overrides: str) -> dict[str, Config]:
         configs = recipe_configs([*overrides, "precision=fp8"])
-        configs["fp8 kernels=xla"] = dataclasses.replace(configs["fp8"], kernels="xla")
+        return configs | {"fp8 kernels=xla": dataclasses.replace(configs["fp8"], kernels="xla")}
+
+    def rows(
+        title: str, configs: dict[str, Config], dim: int | None = None
+    ) -> Iterator[tuple[str, str]]:
         for result in bench(configs, size.rounds, dim)["results"]:
             share = f", {result['peak_share']:.0%} of the bf16 peak" if result["peak_share"] else ""
             ratio, name = result["time_ratio_to_bf16"], f"{title}: {result['recipe']}"
@@ -170,15 +181,20 @@ def timings(size: Size, parts: list[str], peer: dict[str, Any] | None) -> Iterat
             yield name, f"{1000 * medians[name]:.2f} ms, {speed}{share}"
 
     if "step" in parts:
-        yield from rows("step", size.timed)
+        yield from rows("step", usual(*size.timed))
     if "pytorch" in parts and "step: fp8" in medians:  # It may not fit the card.
         yield from against_pytorch(peer, medians["step: fp8"])
     if "blocks" in parts:
-        yield from rows("blocks alone", [*size.timed, "model.vocab_size=256"])
+        yield from rows("blocks alone", usual(*size.timed, "model.vocab_size=256"))
     if "dense" in parts:
-        yield from rows(f"dense {size.dim}", [], size.dim)
+        yield from rows(f"dense {size.dim}", usual(), size.dim)
     if "norm" in parts:
         yield from time_rms_norm(size)
+    if "gemms" in parts:
+        yield from gemms.timings(size.gemm_shapes, size.rounds)
+    if "experts" in parts:
+        configs = recipe_configs([*size.experts, "precision=fp8_block"])
+        yield from rows("step with experts", {x: configs[x] for x in ("bf16", "fp8_block")})
 
 
 def time_rms_norm(size: Size) -> Iterator[tuple[str, str]]:

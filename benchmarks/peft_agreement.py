@@ -55,7 +55,7 @@ def ours(source: Source, tokens: Sequence[int]) -> Passes:
     logits, grads = jax.device_get(passes(weights))
     family = FAMILIES.find(str(source.model.family), "model.family")
     named = layout_of_peft.tensors(source, family)
-    return logits, {x.name: x.theirs(grads[x.part.name][x.layer]) for x in named}
+    return logits, {x.name: x.theirs(x.among(grads[x.part.name][x.layer])) for x in named}
 
 
 def load_adapter(folder: Path) -> Any:

@@ -91,7 +91,7 @@ class ModelConfig:
         _check_size(self.matrix_parameters)
 
     def _check_experts(self) -> None:
-        keys = _OF_EXPERTS + _OF_BALANCE * (not self.pretrained)  # which may bring the experts
+        keys = _OF_EXPERTS + _OF_BALANCE * (not self.awaits_sizes)
         for key in (key for key in keys if getattr(self, key) and not self.experts):
             raise UsageError(f"model.{key} has no effect without model.experts. Set both.")
         if not self.experts:
@@ -103,6 +103,11 @@ class ModelConfig:
             )
         if self.mlp_bias:
             raise UsageError("model.mlp_bias is not implemented for experts. Drop it.")
+
+    @property
+    def awaits_sizes(self) -> bool:
+        """Whether it names a pretrained model that is not yet read, and may bring experts."""
+        return bool(self.pretrained) and not self.vocab_size
 
     @property
     def balance_weight(self) -> float:

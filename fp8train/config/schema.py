@@ -165,10 +165,8 @@ class Config:
                 f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "
                 f"microbatches. Use a batch_size that is a multiple of {self.accumulate}."
             )
-        experts, mesh = getattr(self.model, "experts", None), self.mesh_shape
-        # A pretrained model may yet bring experts. Its sizes are known once it has a vocabulary.
-        if mesh and (not getattr(self.model, "pretrained", None) or self.model.axis_sizes["vocab"]):
-            mesh.check_experts(experts)
+        if (mesh := self.mesh_shape) and not getattr(self.model, "awaits_sizes", False):
+            mesh.check_experts(getattr(self.model, "experts", None))
 
     def _check_length(self) -> None:
         if not (self.steps or self.epochs or self.tokens):

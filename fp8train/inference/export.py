@@ -46,8 +46,6 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     """
     if adapter and not source.lora:
         raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
-    if dtype == "fp8" and source.model.experts:
-        raise UsageError("--dtype fp8 is not implemented for a mixture of experts. Use bfloat16.")
     with naming_plugins(source.run):
         config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
@@ -74,7 +72,8 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
             written = _write_weights(folder, shards, SINGLE)
             config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
             if dtype == "fp8":
-                config["quantization_config"], written["dtype"] = quantized.SERVED, dtype
+                served = quantized.served(routers=bool(source.model.experts))
+                config["quantization_config"], written["dtype"] = served, dtype
             _write_json(folder / "config.json", config)
         source.text.write(folder)
         files = _listing(folder)
@@ -98,10 +97,7 @@ def _shards(
     shard: Shard = {}
     whole = functools.lru_cache(1)(lambda *which: np.asarray(read(*which)))  # for all its experts
     for tensor in wanted:
-        stored = whole(tensor.part.name, tensor.layer)
-        arrays = _converted(
-            tensor, stored[tensor.expert] if tensor.part.by_expert else stored, dtype
-        )
+        arrays = _converted(tensor, tensor.among(whole(tensor.part.name, tensor.layer)), dtype)
         if shard and sum(x.nbytes for x in (*shard.values(), *arrays.values())) > most:
             yield shard
             shard.clear()

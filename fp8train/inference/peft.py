@@ -21,11 +21,19 @@ def tensors(source: Source, family: Family) -> Iterator[HubTensor]:
     """Each adapter's two matrices, in each layer, as PEFT names them."""
     assert source.lora
     parts = stored_parts(source.model, source.lora)
-    for site in source.lora.adapted:
+    for name in _adapted(source):
         for layer in range(source.model.layers):
-            module = f"base_model.model.{family.names[STACK + site].format(layer)}"
-            for ours, theirs in _NAMES.items():
-                yield HubTensor(parts[STACK + site + ours], layer, f"{module}.{theirs}.weight")
+            for expert in range(parts[name].shape[0]) if parts[name].by_expert else [None]:
+                module = f"base_model.model.{family.names[name].format(layer, expert)}"
+                for ours, theirs in _NAMES.items():
+                    yield HubTensor(parts[name + ours], layer, f"{module}.{theirs}.weight", expert)
+
+
+def _adapted(source: Source) -> list[str]:
+    """The stored names of the projections that have adapters."""
+    assert source.lora
+    mlp = "mlp.experts." if source.model.experts else "mlp."
+    return [STACK + site.replace("mlp.", mlp) for site in source.lora.adapted]
 
 
 def config_of(source: Source, family: Family) -> dict[str, Any]:
@@ -48,6 +56,6 @@ def config_of(source: Source, family: Family) -> dict[str, Any]:
         "lora_alpha": int(own["alpha"]) if own["alpha"] % 1 == 0 else own["alpha"],
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [family.names[STACK + x].rpartition(".")[2] for x in own["sites"]],
+        "target_modules": [family.names[name].rpartition(".")[2] for name in _adapted(source)],
         "inference_mode": True,
     }

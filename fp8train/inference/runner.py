@@ -1,5 +1,6 @@
 """A source in a precision, on this machine's devices."""
 
+import math
 from typing import Any
 
 import jax
@@ -41,10 +42,11 @@ class Runner:
             check_recipe(self.lora, self.recipe)
         self._scaled = section == source.trained_in  # Scales suit only their own recipe.
         keep_compiles_in(default_cache_dir() / "xla")
-        on_cpu = jax.default_backend() == "cpu"
-        shape = (
-            MeshShape.parse(mesh) if mesh is not None else (1, 1 if on_cpu else jax.device_count())
-        )
+        devices = 1 if jax.default_backend() == "cpu" else jax.device_count()
+        across = math.gcd(devices, source.model.experts or 1)  # Experts stay where they are.
+        shape = MeshShape(model=devices // across, expert=across)
+        shape = shape if mesh is None else MeshShape.parse(mesh)
+        shape.check_experts(source.model.experts)
         self.layout = Layout(local_mesh(shape), RULES)
 
     def load(self) -> tuple[Read, Arrays]:

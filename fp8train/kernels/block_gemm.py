@@ -85,14 +85,13 @@ def _gemm(
     (a, b, _), frame = arrays, frame_for(interpret)
     shape, depth = (*groups, len(a), b.shape[-2]), _STEP_BYTES // a.dtype.itemsize
     members = 2 - shape[-1] // BLOCK % 2
-    width, near = members * BLOCK, math.gcd(len(a) // BLOCK, _NEIGHBOURS)
-    order = (math.prod(groups), len(a) // BLOCK // near, shape[-1] // width, near)
+    width = members * BLOCK
+    teams = (math.prod(groups), len(a) // BLOCK, shape[-1] // width)
     given = [x for x in scales if x is not None]
 
     def body(a_ref: Any, b_ref: Any, table: Any, *refs: Any, staged: Any = None) -> None:
         *scale_refs, out = refs
-        group, far, column, close = _digits(frame.place(0), order)
-        row, member = far * near + close, frame.place(1)
+        (group, row, column), member = _place(frame.place(0), *teams[1:]), frame.place(1)
         own, mine = job(row, group, table), pl.ds(member * BLOCK, BLOCK)
 
         def at(step: jax.Array) -> jax.Array:
@@ -138,12 +137,16 @@ def _gemm(
     moved = sum(x.size * x.dtype.itemsize for x in (a, b, *given))
     moved += math.prod(shape) * jnp.dtype(dtype).itemsize
     cost = pl.CostEstimate(flops=2 * a.size * shape[-1], transcendentals=0, bytes_accessed=moved)
-    grid, staged = (math.prod(order), members), frame.shared((members, *_BAND), dtype, BLOCK)
+    grid, staged = (math.prod(teams), members), frame.shared((members, *_BAND), dtype, BLOCK)
     return frame.launch_teams(body, (*arrays, *given), (shape, dtype), grid, cost, staged=staged)
 
 
-def _digits(number: jax.Array, sizes: tuple[int, ...]) -> list[jax.Array]:
-    return [lax.rem(lax.div(number, math.prod(sizes[at + 1 :])), n) for at, n in enumerate(sizes)]
+def _place(number: jax.Array, rows: int, columns: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A team's group, row and column. A strip of `_NEIGHBOURS` rows is finished before the next."""
+    group, number = lax.div(number, rows * columns), lax.rem(number, rows * columns)
+    top = lax.div(number, _NEIGHBOURS * columns) * _NEIGHBOURS
+    number, height = number - top * columns, jnp.minimum(rows - top, _NEIGHBOURS)
+    return group, top + lax.rem(number, height), lax.div(number, height)
 
 
 def _group_of(ends: jax.Array, count: int) -> jax.Array:

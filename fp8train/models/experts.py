@@ -35,6 +35,7 @@ class Experts(nnx.Module):
     ) -> None:
         assert config.experts and config.expert_width
         self.count, self.swiglu = config.experts, config.activation == "silu"
+        self.remat = config.remat != "none"
 
         def stacked(sizes: tuple[Any, Any], gain: float, axes: Axes, stored: Stored) -> Any:
             def one(key: Array) -> ExpertLinear:
@@ -59,7 +60,9 @@ class Experts(nnx.Module):
     def __call__(self, x: Stream, chosen: Array, gates: Array) -> Stream:
         """The sum of each token's `chosen` experts' results, times their `gates`."""
         matmuls = self.gate_up.matmul(), self.down.matmul()
-        spec = ExpertMLP(matmuls, swiglu.reference if self.swiglu else geglu, self.count)
+        spec = ExpertMLP(
+            matmuls, swiglu.reference if self.swiglu else geglu, self.count, self.remat
+        )
         layers = [self.gate_up.projection(), self.down.projection()]
         return expert_mlp(spec, Routed(x, chosen, gates), layers)
 

@@ -46,6 +46,10 @@ class HubTensor(NamedTuple):
             return math.prod(ours[inputs:]), math.prod(ours[:inputs])
         return (math.prod(ours),) if self.name.endswith(".bias") else ours
 
+    def among(self, layer: np.ndarray) -> np.ndarray:
+        """Its part of one layer's array: all of it, or one expert's."""
+        return layer[self.expert] if self.part.by_expert else layer
+
     def ours(self, array: np.ndarray) -> np.ndarray:
         return (array.T if self.part.inputs else array).reshape(self.own_shape)
 

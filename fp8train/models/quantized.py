@@ -34,7 +34,14 @@ SERVED = {
 }
 """The `quantization_config` of an export: a scale for each row, and one for each input token."""
 
+_ROUTERS = "re:.*\\.gate$"
+
 Block = tuple[int, ...]
+
+
+def served(*, routers: bool) -> dict[str, Any]:
+    """`SERVED`, for a model that may have routers, which stay wide."""
+    return SERVED | {"ignore": ["lm_head", *[_ROUTERS] * routers]}
 
 
 def block_sizes(config: Any) -> set[Block]:
@@ -58,7 +65,11 @@ def rounds_inputs(config: Any) -> bool:
     wanted = _FP8 | _BY_TOKEN
     inputs = [x.get("input_activations") for x in (config.get("config_groups") or {}).values()]
     spared = convert(tuple[str, ...], config.get("ignore"), "quantization_config.ignore")
-    everywhere = bool(inputs) and all("lm_head" in name or "embed" in name for name in spared)
+    wide = (
+        "lm_head" in name or "embed" in name or name.endswith((".gate", ".gate$"))
+        for name in spared
+    )
+    everywhere = bool(inputs) and all(wide)
     return everywhere and all(isinstance(x, dict) and wanted.items() <= x.items() for x in inputs)
 
 

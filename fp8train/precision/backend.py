@@ -95,8 +95,10 @@ def _unrolls(model: ModelConfig, kernels: Kernels, device: Any, devices: int) ->
 
     A loop copies what the backward pass needs into stacks, and out again. Under full remat that is
     little. XLA fuses some of those copies into its own kernels, but none into ours. On one CPU
-    device they cost a sixth of the step.
+    device they cost a sixth of the step. A layer of experts has many kernels to compile, and saves
+    little beside its own work.
     """
     if device.platform == "cpu":
         return devices == 1 and model.layers <= _UNROLLED_ON_A_CPU and model.remat == "none"
-    return kernels.fused and model.layers <= _UNROLLED_ON_GPUS and model.remat != "full"
+    pays = model.layers <= _UNROLLED_ON_GPUS and model.remat != "full" and not model.experts
+    return kernels.fused and pays

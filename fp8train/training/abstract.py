@@ -64,7 +64,7 @@ def model_flops(config: Config) -> int:
     model, routers = config.model, 0
     if isinstance(model, ModelConfig) and model.experts:
         routers, model = model.layers * model.width * model.experts, model.dense()
-    program = _Textbook.on_one_device(replace(config, model=model, lora=LoraConfig()))
+    program = _Textbook.on_one_device(replace(config, model=model, mesh=None, lora=LoraConfig()))
 
     @program.layout.active()
     def forward(weights: dict[str, jax.Array], batch: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from benchmarks.uncached import float32_logits
 from fp8train.data.tokenizer import ByteTokenizer
@@ -59,6 +60,9 @@ def test_logits_decoding_and_a_round_trip(reference, cli, model, tmp_path):
     flags = ["--prompt", prose(9), "--max-tokens", 12, "--precision", "fp32"]
     (found,) = as_json("generate", folder, *flags)["completions"]
     assert found["tokens"] == reference.greedy(folder, TOKENS[:9], 12)
+    if not model[0].config.num_local_experts % 2:
+        (split,) = as_json("generate", folder, *flags, "--mesh", "{expert:2}")["completions"]
+        assert split["tokens"] == found["tokens"]
     assert cli("export", folder, "--out", "out").code == 0
     assert read_tensors(tmp_path / "out") == read_tensors(folder)
     np.testing.assert_array_equal(reference.logits(tmp_path / "out", TOKENS), wanted)
@@ -93,6 +97,42 @@ def test_the_balancing_loss_and_the_gradients(model):
     np.testing.assert_allclose(grads["embedding"], made.model.embed_tokens.weight.grad, atol=1e-4)
 
 
+def test_an_export_in_fp8(reference, cli, model, tmp_path):
+    assert cli("export", model[1], "--out", "narrow", "--dtype", "fp8").code == 0
+    with safetensors.safe_open(tmp_path / "narrow/model.safetensors", "numpy") as file:
+        types = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    assert {x for n, x in types.items() if "experts" in n and n.endswith("weight")} == {"F8_E4M3"}
+    assert {x for n, x in types.items() if n.endswith(".gate.weight")} == {"BF16"}
+    wanted = reference.logits(model[1], TOKENS)
+    ours = float32_logits(open_source("narrow"), len(TOKENS))(TOKENS)
+    for found in (ours, reference.logits(tmp_path / "narrow", TOKENS)):  # Some tokens reroute.
+        errors = np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        assert 0 < np.median(errors) < 0.3
+
+
+def test_adapters_on_the_experts_load_in_peft_and_merge(reference, cli, corpus, model, tmp_path):
+    import torch
+
+    from benchmarks import peft_agreement
+
+    command = ["train", f"model.pretrained={model[1]}", f"data.path={corpus}", "lora.rank=2"]
+    command += ["steps=4", "batch_size=4", "seq_len=48", "optimizer.lr=0.02", "run_dir=run"]
+    outcome = cli(
+        *command, "mesh=1x1" if model[0].config.num_local_experts % 2 else "mesh={expert:2}"
+    )
+    assert outcome.code == 0 and "projections in FP8" in outcome.out
+    assert cli("export", "run", "--out", "adapter", "--adapter").code == 0
+    assert cli("export", "run", "--out", "merged").code == 0
+    trained = safetensors.numpy.load_file(tmp_path / "adapter/adapter_model.safetensors")
+    assert sum(x.any() for n, x in trained.items() if "experts" in n and "lora_B" in n) > 18
+    ours = peft_agreement.ours(open_source("run"), TOKENS)[0]
+    assert np.abs(ours - reference.logits(model[1], TOKENS)).max() > 0.1
+    np.testing.assert_allclose(reference.logits(tmp_path / "merged", TOKENS), ours, atol=2e-4)
+    adapted = peft_agreement.load_adapter(tmp_path / "adapter")
+    theirs = adapted(torch.tensor([TOKENS])).logits[0].detach()
+    np.testing.assert_allclose(theirs, ours, atol=2e-4)
+
+
 def test_a_run_resumes_exactly_and_is_exported_as_mixtral(reference, cli, corpus, tmp_path):
     from fp8train.runs.checkpoint.manifest import read_manifest
 
@@ -109,6 +149,5 @@ def test_a_run_resumes_exactly_and_is_exported_as_mixtral(reference, cli, corpus
     assert as_json("export", "run", "--out", "out")["architecture"] == "MixtralForCausalLM"
     ours = float32_logits(open_source("run"), 16)(TOKENS[:16])
     np.testing.assert_allclose(ours, reference.logits(tmp_path / "out", TOKENS[:16]), atol=1e-4)
-    refused(cli("export", "run", "--out", "narrow", "--dtype", "fp8"), "not implemented")
     edit_json(tmp_path / "out/config.json", router_jitter_noise=0.1)
     refused(cli("eval", "out", "--data", corpus), "router_jitter_noise")

@@ -73,7 +73,7 @@ class _Exchange:
         self.halves = (*tiles, *self.shares[0].weights.values.shape[2:]), jax.P(everywhere or None)
 
     def run(self, function: Callable[..., Any], more: list[Any], results: list[Any]) -> Any:
-        """Call `function` on each device with its `Rounds`, the tokens, and its shards of `more`."""
+        """Call `function` on each device with its `Rounds`, the tokens and its part of `more`."""
         arrays, tree = jax.tree.flatten(self.shares)
 
         def local(x: Array, chosen: Array, gates: Array, *rest: Array) -> Any:
@@ -139,7 +139,7 @@ def _forward(spec: ExpertMLP, routed: Routed, layers: list[Projection]) -> tuple
         return mesh.back(y).astype(routed.x.dtype), halves
 
     y, halves = mesh.run(local, [], [(routed.x.shape, BY_TOKEN), mesh.halves])
-    return y, (routed, layers, halves)
+    return y, (routed, layers, None if spec.remat else halves)
 
 
 def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Projection]]:
@@ -147,14 +147,15 @@ def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Proje
     (routed, layers, halves), g = lax.optimization_barrier((kept, g))
     mesh = _Exchange(spec, routed, layers)
 
-    def local(rounds: Rounds, x: Sent, g: jax.Array, halves: jax.Array) -> tuple[Any, ...]:
+    def local(rounds: Rounds, x: Sent, g: jax.Array, halves: Any = None) -> tuple[Any, ...]:
         dx, dgates, found = rounds.backward(x, mesh.send(g, spec.matmuls[1]), halves)
         terms = jax.tree.map(lambda x: x[None], found)
         return mesh.back(dx).astype(g.dtype), mesh.back(dgates), terms
 
     by_token = [(own.shape, BY_TOKEN) for own in (routed.x, routed.gates)]
     results = [*by_token, ((), jax.P(mesh.others or None, mesh.across or None))]
-    dx, dgates, terms = mesh.run(local, [(g, BY_TOKEN), (halves, mesh.halves[1])], results)
+    saved = [] if halves is None else [(halves, mesh.halves[1])]
+    dx, dgates, terms = mesh.run(local, [(g, BY_TOKEN), *saved], results)
     found = list(map(_summed, SITES, spec.matmuls, terms, mesh.weights_seen))
     return Routed(dx, None, dgates), found  # type: ignore[arg-type]
 

@@ -43,6 +43,7 @@ class ExpertMLP:
     matmuls: tuple[GroupedMatmul, GroupedMatmul]
     activation: Callable[[Tiled], Tiled]
     count: int
+    remat: bool = False  # whether the backward pass makes the first projection's result again
 
     @property
     def on_kernels(self) -> bool:
@@ -108,14 +109,16 @@ class Rounds:
         y, halves = one(self.seating.round(0))
         return self._with_later_rounds(y, lambda seats: one(seats)[0]), halves
 
-    def backward(self, x: Sent, g: Sent, halves: Tiled) -> tuple[Any, Any, list[Gradients]]:
+    def backward(self, x: Sent, g: Sent, halves: Tiled | None) -> tuple[Any, Any, list[Gradients]]:
         """The gradients of the tokens, of the gates and of both projections."""
         found = self._backward(x, g, halves, self.seating.round(0))
         return self._with_later_rounds(found, lambda seats: self._backward(x, g, None, seats))
 
     def _backward(self, x: Sent, g: Sent, halves: Tiled | None, seats: Round) -> Any:
         inputs = self._inputs(x, seats, BOTH)
-        halves = _projected(self.first, inputs, seats, SITES[0]) if halves is None else halves
+        if halves is None:
+            with jax.named_scope("rematted_computation"):  # as `jax.checkpoint` calls it
+                halves = _projected(self.first, inputs, seats, SITES[0])
         gates = seats.of_pairs(self.gates)[..., None]
         with jax.named_scope(SITES[1]):
             rows = self.second.cast_arrived(g.tokens, Role.GRADIENT, seats, BOTH)

@@ -59,6 +59,8 @@ def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = Non
 def _caveats(step: Step, candidate: Candidate) -> Iterator[str]:
     if step.uncosted:
         yield f"these have no cost rule, so times are too low: {', '.join(sorted(step.uncosted))}."
+    if candidate.shape.expert > 1:
+        yield "times are for even routing. The device with the busiest experts sets the real pace."
     if step.microscaled and candidate.shape.model > 1:
         yield (
             'XLA repeats MXFP8 matmuls along the mesh axis "model", so this run will take more '

@@ -48,6 +48,11 @@ class Space:
         """Whether the model has the setting `remat`."""
         return hasattr(self.config.model, "remat")
 
+    @property
+    def experts(self) -> int:
+        """How many a layer has. A dense model has one MLP."""
+        return getattr(self.config.model, "experts", None) or 1
+
     def configure(self, candidate: Candidate) -> Config:
         """The config with the candidate's settings."""
         model = self.config.model
@@ -65,6 +70,7 @@ class Space:
         """The mesh axes that really split each logical axis: as many as divide it."""
         rules, mesh = self.rules[candidate.rules], candidate.shape.axes
         sizes = self._axis_sizes() | {"batch": self.config.batch_size // candidate.accumulate}
+        sizes["experts"] = self.experts
         return {axis: rules.split(axis, size, mesh) for axis, size in sizes.items()}
 
     def parts(self, candidate: Candidate) -> dict[str, int]:
@@ -130,7 +136,9 @@ class Space:
             n for n in _divisors(devices)[:-1] if n % node == 0 and state / n < card.memory_bytes
         ]
         for group in (devices, *groups[:2]):
-            yield from (MeshShape(group // m, m, devices // group) for m in _divisors(group))
+            for e in _divisors(math.gcd(group, self.experts)):
+                rest = group // e
+                yield from (MeshShape(rest // m, m, devices // group, e) for m in _divisors(rest))
 
     def _batch_fault(self, x: Candidate) -> str | None:
         return self.rules[x.rules].batch_fault(self.config.batch_size, x.accumulate, x.shape.axes)

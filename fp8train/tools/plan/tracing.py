@@ -1,11 +1,12 @@
 """The real step, traced for an abstract GPU and cut down to one device.
 
 A trace takes a second or two, and a search has a hundred candidates. So candidates are first
-costed from a *sketch*: one trace for all that share a remat policy, with its arrays labelled by
-logical axis. A sketch is exact except where the step adapts to its shard's size.
+costed from a *sketch*: one trace for all that share a remat policy and an "expert" axis, with its
+arrays labelled by logical axis. A sketch is exact except where the step adapts to its shard's size.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,26 +67,34 @@ class Sketches:
         self._space = space
         splits = [space.splits(candidate) for candidate in candidates]
         self._axes = {"batch"} | {axis for split in splits for axis in split if split[axis]}
+        self._axes -= {"experts"}
         self._rows = min(max(_TOKENS // space.config.seq_len, 1), max(map(space.rows, candidates)))
-        self._traced: dict[tuple[str, int], Step] = {}
+        self._traced: dict[tuple[str, int, int], Step] = {}
 
     def __call__(self, candidate: Candidate) -> Step:
         space, microbatches = self._space, min(candidate.accumulate, 2)
-        key = (candidate.remat, microbatches)
+        across = candidate.shape.expert
+        key = (candidate.remat, microbatches, across)
         if key not in self._traced:
-            batch = {"batch_size": microbatches * _GROUPS * self._rows, "accumulate": microbatches}
-            config = replace(space.configure(candidate), **batch)  # type: ignore[arg-type]
-            layout = _LogicalLayout(config, self._axes)
+            rows = microbatches * _GROUPS * across * self._rows
+            config = replace(space.configure(candidate), batch_size=rows, accumulate=microbatches)
+            layout = _LogicalLayout(config, self._axes, across)
             self._traced[key] = _step(_Sketch(config, layout), _RIDERS)
+        splits = {
+            axis: tuple(name for name in used if (name == "expert") == (axis == "experts"))
+            for axis, used in space.splits(candidate).items()
+        }
+        traced = {"batch": _GROUPS, "experts": across}
         parts: dict[str, float] = {
-            **space.parts(candidate),
-            "batch": _GROUPS,
+            **{
+                axis: math.prod(map(candidate.shape.axes.__getitem__, x))
+                for axis, x in splits.items()
+            },
+            **traced,
             "rows": self._rows / space.rows(candidate),
             "microbatches": microbatches / candidate.accumulate,
         }
-        placement = Placement(
-            candidate.shape.axes, space.splits(candidate), parts, {"batch": _GROUPS}
-        )
+        placement = Placement(candidate.shape.axes, splits, parts, traced)
         return replace(self._traced[key], placement=placement)
 
 
@@ -97,17 +106,18 @@ class _Sketch(AbstractProgram):
 
 
 class _LogicalLayout(AbstractLayout):
-    """A mesh with an axis for each of these logical axes."""
+    """A mesh with an axis for each of these logical axes, and one of real size for any experts."""
 
-    def __init__(self, config: Config, axes: Collection[str]) -> None:
+    def __init__(self, config: Config, axes: Collection[str], experts: int) -> None:
         names = [field.name for field in dataclasses.fields(Rules) if field.name in axes]
         rules: Mapping[str, Any] = {name: (name,) for name in names}
-        super().__init__(
-            config.hardware, dict.fromkeys(names, 1) | {"batch": _GROUPS}, Rules(**rules)
-        )
+        self._across = ("experts",) * (experts > 1)
+        sizes = dict.fromkeys(names, 1) | {"batch": _GROUPS} | dict.fromkeys(self._across, experts)
+        super().__init__(config.hardware, sizes, Rules(**rules))
 
     def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:
-        return getattr(self.rules, axis) or None
+        also = axis in ("batch", "experts") or (axis == "hidden" and not of_experts)
+        return getattr(self.rules, axis, ()) + self._across * also or None
 
 
 class _SketchReader(JaxprReader):
@@ -128,7 +138,8 @@ def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
         for shape, info in zip(*map(jax.tree.leaves, (shapes, traced.args_info)), strict=True)
     ]
     if riders:
-        arguments[-1] = replace(arguments[-1], spec=[("microbatches",), ("batch", "rows"), ()])
+        by_row = jax.tree.leaves(program.batch_shape.sharding.spec[1])
+        arguments[-1] = replace(arguments[-1], spec=[("microbatches",), (*by_row, "rows"), ()])
     reader = (_SketchReader if riders else JaxprReader)(_EVEN, dict(program.layout.mesh.shape))
     gathered = _GATHERED if riders else ()
     lowered = lower(
