@@ -45,14 +45,9 @@ class ExpertMLP:
     count: int
     remat: bool = False  # whether the backward pass makes the first projection's result again
 
-    @property
-    def on_kernels(self) -> bool:
-        return all(matmul.on_kernels for matmul in self.matmuls)
-
     def room(self, tokens: int, chosen: int, experts: int) -> Room:
         """For so many tokens on a device that holds so many of the experts."""
-        tiled = any(matmul.recipe.tiled for matmul in self.matmuls)
-        height = tile_height(tokens * chosen // self.count, tiled=tiled)
+        height = tile_height(tokens * chosen // self.count)
         some = any(matmul.on_kernels for matmul in self.matmuls)
         return Room.of(tokens, chosen, experts, self.count, BLOCK if some else height)
 

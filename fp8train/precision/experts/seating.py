@@ -41,10 +41,10 @@ class Room(NamedTuple):
         return cls(usual, height, -(-worst // usual))
 
 
-def tile_height(share: int, *, tiled: bool) -> int:
+def tile_height(share: int) -> int:
     """For a loop of plain matmuls, when an expert expects `share` rows. Few rows stay empty."""
-    fewest = BLOCK if tiled and 2 * share >= BLOCK else _FEWEST_ROWS  # Its scales span 128 rows.
-    return min(max(fewest, 1 << (share // 4).bit_length()), _MOST_ROWS)
+    fewest = BLOCK if share >= BLOCK else _FEWEST_ROWS  # A block's scale spans that many.
+    return min(max(fewest, 1 << (share // 8).bit_length()), _MOST_ROWS)
 
 
 class Round(NamedTuple):

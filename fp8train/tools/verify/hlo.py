@@ -16,6 +16,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)
 _ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
 _CONTROL = ("while", "call", "conditional", "async-start")
+_REMAT = "rematted_computation"
 _FLASH = "__cudnn$fmha"
 _OWN_FLASH = {"flash_forward": 2, "flash_queries": 3, "flash_keys": 4}
 _MX = "__cudnn$blockScaledDot"
@@ -124,12 +125,16 @@ def instructions(text: str) -> Iterator[Instruction]:
         elif match := _INSTRUCTION.match(line):
             current.append(match)
 
-    def read(name: str, runs: int, launched: bool) -> Iterator[Instruction]:
-        """One computation's own instructions. Those that they call, but do not fuse, are queued."""
+    def read(name: str, runs: int, launched: bool, again: bool = False) -> Iterator[Instruction]:
+        """One computation's own instructions. Those that they call, but do not fuse, are queued.
+
+        XLA gives equal loop bodies one set of scopes, so the loop says if its body runs `again`.
+        """
         body = sorted(bodies.get(name, []), key=_parameters_first)
         types = {match[1]: _arrays(match[2]) for match in body}
         for match in body:
             own, _, opcode, text, attributes = match.groups()
+            attributes = attributes.replace('op_name="', 'op_name="' + f"{_REMAT}/" * again)
             arguments = re.findall(r"%([^\s,]+)", text)
             trips = int(_find(r'"known_trip_count":\{"n":"([0-9]+)"', attributes) or 1)
             if opcode == "while" and LATER_ROUNDS in attributes:  # Even routing needs none.
@@ -137,13 +142,14 @@ def instructions(text: str) -> Iterator[Instruction]:
             callees = re.findall(r"%([^\s,}]+)", " ".join(_CALLEES.findall(attributes)))
             fused = list(read(callees[0], runs, False)) if opcode == "fusion" else []
             if not fused:
-                pending.extend((c, runs * trips, launched and opcode in _CONTROL) for c in callees)
+                how = (runs * trips, launched and opcode in _CONTROL, _REMAT in attributes)
+                pending.extend((callee, *how) for callee in callees)
             operands = [x for used in arguments for x in types[used]]
             yield Instruction(
                 opcode, types[own], operands, attributes, runs, own, arguments, launched, fused
             )
 
-    pending = collections.deque([(entry, 1, True)])
+    pending = collections.deque([(entry, 1, True, False)])
     while pending:
         for instruction in read(*pending.popleft()):
             yield from _with_fused(instruction)
