@@ -155,7 +155,7 @@ def _group_of(ends: jax.Array, count: int) -> jax.Array:
 
 
 def _restored(values: jax.Array, scales: Scales) -> jax.Array:
-    """Kept x contracted, given a scale for each run of values. A power of two loses nothing."""
+    """A matrix in float32, given a scale for each block of each row, or of each 128 rows."""
     if scales is None:
         return values
     runs = values.astype(jnp.float32).reshape(len(scales), -1, scales.shape[1], BLOCK)

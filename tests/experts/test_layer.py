@@ -122,7 +122,7 @@ def test_a_mesh_gives_the_same_losses(exact, settings):
     "settings",
     [
         "precision=fp8 accumulate=2 mesh=2x1",
-        "precision=fp8_block mesh={expert:2,model:2}",
+        "precision=fp8_block mesh={expert:2,model:2} precision.bf16_reduction=true",
         "precision=fp8 mesh={data:2,expert:2}",
         "precision=mxfp8",
         "precision=fp8_current kernels=pallas",

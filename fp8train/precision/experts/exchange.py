@@ -95,10 +95,8 @@ class _Exchange:
             return Sent(Operand(self._to_all(x)))
         if backend.kernels.fused and tiles.fits(*x.shape):
             found: BlockCast = backend.kernels.run(cast.CAST.in_blocks, x, ways=("rows",))
-            operand, seen = (
-                Operand(found.copies[0].values, found.copies[0].scale_inv.T, _WIRE),
-                found.summary(),
-            )
+            ((values, scale_inv),), seen = found.copies, found.summary()
+            operand = Operand(values, scale_inv.T, _WIRE)
         else:
             operand, seen = quantize_tiles(x, _WIRE, backend.lowering)
         return Sent(jax.tree.map(self._to_all, operand), seen.underflows.sum() / x.size)
@@ -163,11 +161,7 @@ def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Proje
 def _summed(site: str, spec: GroupedMatmul, terms: Gradients, weights_seen: Any) -> Projection:
     """The gradient of a `Projection`, from each device's terms."""
     with jax.named_scope(site):
-        weight = (
-            None
-            if terms.weight is None
-            else summed(terms.weight, spec.axes.weight).astype(jnp.float32)
-        )
+        weight = jax.tree.map(lambda x: summed(x, spec.axes.weight).astype("f4"), terms.weight)
         adapters, *seen = jax.tree.map(lambda x: x.sum(0), terms[1:])
         probe = None
         if weights_seen is not None:
