@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fp8train.config import limits
 from fp8train.config.data import DataConfig
@@ -11,7 +11,7 @@ from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
 from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.model import MLPConfig, ModelConfig
-from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share
+from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Range, Share
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 
@@ -66,6 +66,18 @@ class OptimizerConfig:
             warmup_steps=warmup,
             decay_steps=self.decay_steps or max(decay, 1),
         )
+
+
+@dataclass(frozen=True)
+class MuonConfig(OptimizerConfig):
+    """`b1`, `b2` and `eps` are AdamW's. `lr` and `weight_decay` serve both kinds of weight."""
+
+    momentum: Share = 0.95
+    iterations: Annotated[int, Range(lambda n: 1 <= n <= 32, "from 1 to 32")] = 5
+    update_rms: Positive = 0.2  # of a matrix's update, over the rate. AdamW's is about that.
+
+
+OptimizerConfig.variants["muon"] = MuonConfig  # Its own module would load JAX to say so.
 
 
 @dataclass(frozen=True)
@@ -160,6 +172,8 @@ class Config:
             )
         if self.lora.rank and isinstance(self.model, MLPConfig):
             raise UsageError("lora.rank adapts a language model, and model=mlp is none. Drop it.")
+        if self.optimizer.name == "muon":
+            self._check_muon()
         if self.batch_size % self.accumulate:
             raise UsageError(
                 f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "
@@ -167,6 +181,15 @@ class Config:
             )
         if (mesh := self.mesh_shape) and not getattr(self.model, "awaits_sizes", False):
             mesh.check_experts(getattr(self.model, "experts", None))
+
+    def _check_muon(self) -> None:
+        if isinstance(self.model, MLPConfig):
+            raise UsageError("Muon trains a transformer's blocks, and model=mlp has none. Drop it.")
+        if self.precision.get("recipe") == "scalify":
+            raise UsageError(
+                "optimizer=muon does not work under scalify, which has no scales for its "
+                "iteration. Use precision=fp8, or optimizer=adamw."
+            )
 
     def _check_length(self) -> None:
         if not (self.steps or self.epochs or self.tokens):

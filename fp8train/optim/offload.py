@@ -15,8 +15,8 @@ import numpy as np
 
 from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
-from fp8train.models.stored import STACK
-from fp8train.optim.optimizer import Weights, apply_gradients, transformation
+from fp8train.models.stored import STACK, Parameter, Stored
+from fp8train.optim.optimizer import Model, Weights, apply_gradients, transformation
 from fp8train.parallel.placement import shard_bytes
 from fp8train.precision.recipe import Recipe
 
@@ -174,10 +174,13 @@ def _works_in_pieces(config: OptimizerConfig) -> bool:
         return False
     offloading = Offloading({name: jax.ShapeDtypeStruct(x, "f4") for name, x in shapes.items()})
 
+    model = Model({n: Parameter.of(n, x, stored=Stored(inputs=1)) for n, x in shapes.items()})
+    how: Any = {"grad_norm": 1.0, "rate": 0.1, "model": model}
+
     def trained(weights: Weights, *grads: Weights) -> Weights:
         state = optimizer.init(weights)
         for own in grads:
-            weights, state = apply_gradients(config, weights, state, own, grad_norm=1.0, rate=0.1)
+            weights, state = apply_gradients(config, weights, state, own, **how)
         return weights
 
     @jax.jit

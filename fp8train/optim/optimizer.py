@@ -1,16 +1,28 @@
 """Applies the config's optimizer to the weights."""
 
-from typing import Any
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from fp8train.config.schema import OptimizerConfig
+from fp8train.kernels.lowering import Lowering
+from fp8train.models.stored import Parameter
 from fp8train.optim.registry import OPTIMIZERS
 from fp8train.scaled.ops import cast_tree
 
 Weights = dict[str, Any]
+
+
+class Model(NamedTuple):
+    """What an optimizer is told of the weights, if its `update` has an argument `model`."""
+
+    parameters: Mapping[str, Parameter]
+    dtype: str = "float32"  # for any matmuls of its own
+    lowering: Lowering = Lowering.CPU
 
 
 def transformation(config: OptimizerConfig, rate: Any = 0.0) -> optax.GradientTransformation:
@@ -22,9 +34,10 @@ def transformation(config: OptimizerConfig, rate: Any = 0.0) -> optax.GradientTr
 
 
 def state_copies(config: OptimizerConfig) -> int:
-    """How many whole float32 copies of a weight the optimizer's state amounts to."""
+    """How many whole float32 copies of a projection the optimizer's state amounts to."""
     weight = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    state = jax.tree.leaves(jax.eval_shape(transformation(config).init, {"embedding": weight}))
+    weights = {"layers.mlp.down.kernel": weight}
+    state = jax.tree.leaves(jax.eval_shape(transformation(config).init, weights))
     return sum(x.size * x.dtype.itemsize for x in state) // (4 * weight.size)
 
 
@@ -37,6 +50,7 @@ def apply_gradients(
     *,
     grad_norm: Any,
     rate: Any,
+    model: Model | None = None,
 ) -> tuple[Weights, Any]:
     """Clip the gradients, and update the weights in float32. Returns them and the next state."""
     weights, grads = cast_tree((weights, grads), jnp.float32)
@@ -44,5 +58,6 @@ def apply_gradients(
     first = jax.eval_shape(optimizer.init, weights)
     if config.clip_norm is not None:
         grads = optax.tree.scale(config.clip_norm / jnp.maximum(grad_norm, config.clip_norm), grads)
-    updates, state = optimizer.update(grads, optax.tree.cast_like(state, first), weights)
+    told = {"model": model} if "model" in inspect.signature(optimizer.update).parameters else {}
+    updates, state = optimizer.update(grads, optax.tree.cast_like(state, first), weights, **told)
     return jax.tree.map(jnp.add, weights, updates), optax.tree.cast_like(state, first)

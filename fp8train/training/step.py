@@ -24,7 +24,7 @@ from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.optim.offload import Offloading, check_offload, is_pieces
-from fp8train.optim.optimizer import apply_gradients, transformation
+from fp8train.optim.optimizer import Model, apply_gradients, transformation
 from fp8train.optim.schedule import schedule_for
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.layout import Layout
@@ -264,7 +264,11 @@ class Program:
         seen = observations if self.recipe.observes_each_step else {}
 
         def update(*arrays: Any) -> Any:
-            return apply_gradients(self.optimizer, *arrays, grad_norm=grad_norm, rate=rate)
+            dtype = "float32" if self.recipe.name == "float32" else "bfloat16"
+            model = Model(self.skeleton.parameters, dtype, self.backend.lowering)
+            return apply_gradients(
+                self.optimizer, *arrays, grad_norm=grad_norm, rate=rate, model=model
+            )
 
         def update_if_finite(*arrays: Any) -> Any:
             return optax.tree.where(_finite(terms["loss"], grad_norm), update(*arrays), arrays[:2])
