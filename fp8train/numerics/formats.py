@@ -1,4 +1,4 @@
-"""The two FP8 formats."""
+"""The two FP8 formats, and FP4."""
 
 from dataclasses import dataclass
 
@@ -21,5 +21,6 @@ class Format:
 
 E4M3 = Format(jnp.float8_e4m3fn, largest=448.0, mantissa_bits=3, min_exponent=-6)
 E5M2 = Format(jnp.float8_e5m2, largest=57344.0, mantissa_bits=2, min_exponent=-14)
+E2M1 = Format(jnp.float4_e2m1fn, largest=6.0, mantissa_bits=1, min_exponent=0)
 
 FP8_TYPES = {jnp.dtype(fmt.dtype).name: fmt for fmt in (E4M3, E5M2)}

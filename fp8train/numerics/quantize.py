@@ -1,5 +1,6 @@
 """Scaling a tensor into an FP8 format."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -34,12 +35,24 @@ def quantize(
     return scaled.astype(fmt.dtype) if holder is None else _round(scaled, fmt).astype(holder)
 
 
+def round_at_random(x: Float[Array, "*shape"], fmt: Format, key: Array) -> Float[Array, "*shape"]:
+    """A float32 `x` within the format's range, rounded up or down so that its mean is `x`."""
+    up, down = _spacing(x, fmt)
+    below = jnp.floor(x * up)
+    return (below + (jax.random.uniform(key, x.shape) < x * up - below).astype(x.dtype)) * down
+
+
 def _round(x: Float[Array, "*shape"], fmt: Format) -> Float[Array, "*shape"]:
     """Round to nearest even with exact float32 arithmetic; a CPU's float8 casts are far slower."""
+    up, down = _spacing(x, fmt)
+    return lax.round(x * up, lax.RoundingMethod.TO_NEAREST_EVEN) * down
+
+
+def _spacing(x: Float[Array, "*shape"], fmt: Format) -> tuple[Array, Array]:
+    """The reciprocal of the gap between the format's values around each element, and that gap."""
     exponent = jnp.maximum(
         lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF, 127 + fmt.min_exponent
     )
-    spacing = exponent - fmt.mantissa_bits  # biased exponent of the gap between neighbours
+    spacing = exponent - fmt.mantissa_bits  # biased, as a float32 holds it
     up = lax.bitcast_convert_type((254 - spacing) << 23, jnp.float32)
-    down = lax.bitcast_convert_type(spacing << 23, jnp.float32)
-    return lax.round(x * up, lax.RoundingMethod.TO_NEAREST_EVEN) * down
+    return up, lax.bitcast_convert_type(spacing << 23, jnp.float32)

@@ -10,6 +10,7 @@ from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for, within
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.lowering import Lowering
+from fp8train.numerics.formats import Format
 from fp8train.precision.recipe import Recipe
 
 # Unrolled, compile time grows with the depth. These are the most layers for which that pays.
@@ -24,7 +25,7 @@ class Backend:
     kernels: Kernels = Kernels.XLA
     forms: tuple[Kernel, ...] = ()  # of attention, the best first
     unroll: bool = False  # the layers of the training step. Other passes are rare, and loop.
-    microscaling: bool = False  # whether the device has MXFP8 GEMMs
+    microscaling: tuple[Format, ...] = ()  # those for which the device has block-scaled GEMMs
     peels_head: bool = True  # whether the head's first chunk of tokens runs before its loop
     notice: str | None = None  # why a GPU misses the tuned path, if the user did not choose that
     # These two differ between the passes of one run.

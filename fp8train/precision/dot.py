@@ -81,4 +81,5 @@ def _untiled(operand: Operand, contracted: range, lowering: Lowering) -> Side:
     if not operand.tiling:
         return operand, contracted
     contracted = range(len(contracted)) if isinstance(operand.form, Transposed) else contracted
-    return Operand(operand.upright().restored().astype(lowering.value or jnp.bfloat16)), contracted
+    values = operand.upright()._replace(overall=None).restored()  # These products are exact.
+    return Operand(values.astype(lowering.value or jnp.bfloat16), operand.overall), contracted

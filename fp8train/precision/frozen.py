@@ -120,7 +120,7 @@ def serves_one_byte(recipe: Recipe) -> bool:
     if not (recipe.fp8 and recipe.allows_kernels):
         return False
     operand = operand_shapes(recipe, (256, 256), 1)
-    return operand.by_rows is None and operand.scale_inv is not None
+    return operand.by_rows is operand.overall is None and operand.scale_inv is not None
 
 
 def _rounded(recipe: Recipe, wide: jax.Array, lead: int, lowering: Lowering) -> tuple[Operand, Any]:

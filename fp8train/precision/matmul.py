@@ -110,8 +110,9 @@ class Matmul:
 
     @property
     def microscaled(self) -> bool:
-        """Whether its dots are MXFP8 GEMMs."""
-        return self.narrow and self.recipe.microscaled and self.backend.microscaling
+        """Whether its dots are Blackwell's block-scaled GEMMs."""
+        known = self.recipe.format(Role.INPUT) in self.backend.microscaling
+        return self.narrow and self.recipe.microscaled and known
 
     @property
     def in_blocks(self) -> bool:
@@ -220,7 +221,9 @@ class Matmul:
         axes = self.axes.of(role)
         with self.scope(name):
             if self.microscaled:
-                return constrain(microscaled_dot(left[0], right[0], dtype), axes)
+                return constrain(
+                    microscaled_dot(left, right, self.recipe.format(role), dtype), axes
+                )
             if factors := self._factors(name, left, right):
                 y = block_dot(self.backend.kernels, *factors, dtype, axes)
                 return checkpoint_name(y, MULTIPLIED) if name == FORWARD else y
@@ -271,7 +274,8 @@ class Matmul:
         if operand.scale_inv is None:  # The values carry their scale with them.
             scale = jnp.exp2(jnp.round(seen.log_scales / seen.elements))
             return diagnose(x, operand.values, scale, fmt, scatter=scatter)
-        ways = [operand, *[operand.over_rows()] * (operand.by_rows is not None)]
+        rotated = self.recipe.rotates and role is not Role.WEIGHT
+        ways = [operand, *[operand.over_rows()] * (operand.by_rows is not None and not rotated)]
         found = [
             diagnose(x, w.restored(), 1 / w.each_scale_inv(), fmt, scatter=scatter) for w in ways
         ]

@@ -29,6 +29,7 @@ class Operand(NamedTuple):
     scale_inv: jax.Array | None = None  # a scalar, or one for each tile
     form: Tiling | Transposed | None = None
     by_rows: "Operand | None" = None
+    overall: jax.Array | None = None  # a scalar that multiplies every tile's scale
 
     @property
     def tiling(self) -> Tiling | None:
@@ -57,7 +58,8 @@ class Operand(NamedTuple):
         """Return `scale_inv` in a shape that broadcasts against `values`, or 1 if there is none."""
         if isinstance(self.form, Tiling):
             assert self.scale_inv is not None
-            return self.form.spread(self.scale_inv, self.values.shape)
+            scales = self.scale_inv if self.overall is None else self.scale_inv * self.overall
+            return self.form.spread(scales, self.values.shape)
         return jnp.ones(()) if self.scale_inv is None else self.scale_inv
 
     def restored(self) -> jax.Array:

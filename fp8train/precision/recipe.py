@@ -33,6 +33,12 @@ class Role(enum.IntEnum):
     GRADIENT = 2  # of the output
 
 
+DRAW = "draw"
+"""In a recipe's state, a whole number below 2^24 for each `Role`, from which to make random ones.
+
+The trainer sets it before each step, from the seed, the step and the layer.
+"""
+
 SAVINGS = ("bf16_reduction", "fp8_head")
 """The settings that trade accuracy for speed in the whole model, under any recipe."""
 
@@ -57,9 +63,9 @@ class Recipe:
     per_layer: Any = ()  # pairs of a `Selection` and its recipe, which a model's stack applies
     bf16_reduction: bool = False  # whether weights' gradients are summed over devices in bfloat16
     fp8_head: bool = False  # whether training multiplies by the output head in FP8
-    fp8: ClassVar[bool] = True  # whether the operands are FP8 values
+    fp8: ClassVar[bool] = True  # whether the operands are FP8 values, or narrower
     tiled: ClassVar[bool] = False  # whether scales vary within a tensor: plain FP8 GEMMs take none
-    microscaled: ClassVar[bool] = False  # whether they are those of MXFP8 GEMMs
+    microscaled: ClassVar[bool] = False  # whether they are those of Blackwell's block-scaled GEMMs
     observes_each_step: ClassVar[bool] = True  # or only in a pass of its own, at logged steps
     allows_kernels: ClassVar[bool] = True  # False if `wrap` must see every operation
     held_bytes: ClassVar[int] = 4  # the least in which `hold` keeps a weight or a moment
@@ -112,6 +118,15 @@ class Recipe:
     def block_scaled(self) -> bool:
         """Whether its tiles are those of our block-scaled GEMM."""
         return False
+
+    @property
+    def rotates(self) -> bool:
+        """Whether an input's or a gradient's copy `by_rows` is in a basis of its own."""
+        return False
+
+    def for_layer(self, layer: int, depth: int) -> "Recipe":
+        """The recipe of a layer to which no rule applies."""
+        return replace(self, per_layer=())
 
     @property
     def reduction_dtype(self) -> str:

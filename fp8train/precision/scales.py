@@ -1,5 +1,6 @@
 """Carrying observations out of the backward pass, and updating the scales from them."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 from flax import nnx
 
 from fp8train.precision.linear import Linear, Probe
+from fp8train.precision.recipe import DRAW
 
 Observations = dict[str, jax.Array]
 """Each `Linear`'s observations, under its path in the model. They may be added up."""
@@ -51,6 +53,17 @@ def update_scales(model: nnx.Module, observations: Observations) -> None:
     layers = linears(model)
     for name, seen in observations.items():
         layers[name].update(seen)
+
+
+def with_draws(scales: dict[str, jax.Array], seed: int, step: jax.Array) -> dict[str, jax.Array]:
+    """A model's scale state, with each `DRAW` set for this step."""
+
+    def draw(name: str) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+        numbers = jax.random.randint(jax.random.fold_in(key, step), scales[name].shape, 0, 2**24)
+        return numbers.astype("float32")
+
+    return scales | {name: draw(name) for name in scales if name.endswith(f".{DRAW}")}
 
 
 def dotted(path: tuple[Any, ...]) -> str:

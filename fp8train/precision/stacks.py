@@ -6,7 +6,6 @@ runs of neighbours that agree, and each run is scanned by itself.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -26,7 +25,7 @@ RecipeMap = dict[str, list[Recipe]]
 
 def recipe_map(recipe: Recipe, sites: list[str], depth: int) -> RecipeMap:
     """`recipe` wherever none of its rules applies. A later rule wins over an earlier one."""
-    found = {site: [replace(recipe, per_layer=())] * depth for site in sites}
+    found = {site: [recipe.for_layer(layer, depth) for layer in range(depth)] for site in sites}
     for selection, own in recipe.per_layer:
         for site, layer in selection.match(sites, depth):
             found[site][layer] = own
@@ -41,8 +40,8 @@ def recipe_map(recipe: Recipe, sites: list[str], depth: int) -> RecipeMap:
 
 
 def assign(stack: nnx.Module, recipe: Recipe, depth: int) -> None:
-    """Apply the rules of `recipe` to a stack that was built with it."""
-    if recipe.per_layer:
+    """Give each layer its own recipe, in a stack that was built with `recipe`."""
+    if recipe.per_layer or recipe.for_layer(depth - 1, depth) != recipe:
         layers = linears(stack)
         for site, recipes in recipe_map(recipe, list(layers), depth).items():
             layers[site].assign(recipes)

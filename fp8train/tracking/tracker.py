@@ -48,6 +48,10 @@ class Tracker:
     Only process 0 has trackers. They are made anew at each start, and after a recovery.
     """
 
+    @classmethod
+    def check(cls) -> None:
+        """Raise an error if it cannot work here. It is called before the data and the compile."""
+
     def __init__(self, run: RunInfo) -> None:
         self.run = run
 
@@ -62,6 +66,9 @@ class Tracker:
 
     def log_sample(self, step: int, prompt: str, text: str) -> None:
         """Record what the model made of `eval.prompt`."""
+
+    def log_guard(self, entry: dict[str, Any]) -> None:
+        """Record what the guard has found and done: a line of guard.jsonl."""
 
     def close(self) -> None:
         """Finish writing. It is called however the loop ends."""

@@ -16,6 +16,7 @@ from fp8train.models.stored import Part
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.devices import compute_capability
 from fp8train.precision.backend import Backend
+from fp8train.precision.microscaling import microscaled_formats
 from fp8train.training.step import Program
 
 
@@ -43,8 +44,9 @@ class AbstractProgram(Program):
 
     def _checked(self, backend: Backend) -> Backend:
         """Use stand-ins. Interpreted, kernels have the same operands, and need no Mosaic."""
-        wanted = any(recipe.microscaled for recipe in self.recipe.with_rules)
-        microscaling = wanted and compute_capability(self.device) >= (10, 0)
+        microscaling = microscaled_formats(self.recipe) * (
+            compute_capability(self.device) >= (10, 0)
+        )
         kernels = replace(backend.kernels, interpret=True)
         forms = tuple(map(abstract_form, backend.forms))
         return replace(backend, kernels=kernels, forms=forms, microscaling=microscaling)

@@ -7,8 +7,10 @@ from typing import Any
 
 from fp8train.config.lora import SITES
 from fp8train.data.dataset import Dataset
+from fp8train.numerics.formats import E2M1
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.experts.grouped import GroupedMatmul
+from fp8train.precision.recipe import Role
 from fp8train.precision.stacks import spans
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.manifest import Progress
@@ -110,7 +112,10 @@ def _precision(program: Program) -> list[str]:
     every = [matmul for site in program.matmuls().values() for matmul in site]
     narrow = [matmul for matmul in every if matmul.narrow]
     passes = len(every[0].passes)
-    line = f"{passes * len(narrow)} of {passes * len(every)} projection matmuls in FP8"
+    kinds = {"FP4" if x.recipe.format(Role.INPUT) is E2M1 else "FP8" for x in narrow} or {"FP8"}
+    line = f"{passes * len(narrow)} of {passes * len(every)} projection matmuls"
+    line += f" in {' or '.join(sorted(kinds))}"
+    mixed = program.recipe.per_layer or len({matmul.recipe for matmul in every}) > 1
     if narrow:
         names = ", ".join(dict.fromkeys(matmul.recipe.name for matmul in narrow))
         emulated = dict.fromkeys(m.recipe.name for m in narrow if not m.native)
@@ -122,7 +127,7 @@ def _precision(program: Program) -> list[str]:
     head = f"the output head trains in FP8, {'native' if program.native else 'emulated'}"
     savings = [head] * program.recipe.fp8_head
     savings += ["gradients are summed over devices in bfloat16"] * program.recipe.bf16_reduction
-    return [line, *(_recipe_map(program) if program.recipe.per_layer else ()), *savings]
+    return [line, *(_recipe_map(program) if mixed else ()), *savings]
 
 
 def _recipe_map(program: Program) -> Iterator[str]:

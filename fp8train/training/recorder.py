@@ -15,9 +15,10 @@ from fp8train.files import read_steps
 from fp8train.models.stored import Arrays
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.scales import Observations
+from fp8train.runs.journal import Journal
 from fp8train.tracking.profiling import Profiler
 from fp8train.tracking.statistics import diagnostics, scale_statistics
-from fp8train.tracking.tracker import ALWAYS, TRACKERS, Record, RunInfo
+from fp8train.tracking.tracker import ALWAYS, TRACKERS, Record, RunInfo, Tracker
 from fp8train.tracking.trackers.jsonl import METRICS
 from fp8train.training.abstract import model_flops
 from fp8train.training.step import Metrics, Program, Window
@@ -36,6 +37,7 @@ class Recorder:
         info = RunInfo(run, dataclasses.asdict(config), start, program.task.unit)
         names = dict.fromkeys([*ALWAYS, *config.trackers])
         self._trackers = [TRACKERS.find(name, "trackers")(info) for name in names if leads]
+        self._run, self._told = run, len(Journal(run).entries)  # of the guard's actions
         self._profiler = Profiler(
             run / "tensorboard", start, config.steps * (config.profile and leads)
         )
@@ -90,6 +92,7 @@ class Recorder:
             row["dropped_tokens"], self._dropped = self._dropped, 0
         loads = None if metrics.loads is None else np.asarray(metrics.loads)
         self._tell("log", Record(self._seen, row, scale_statistics(window, scales), loads))
+        self._tell_of_the_guard()
         self._clock += self._step_seconds * (self._seen - self._logged)
         self._logged = self._seen
 
@@ -100,14 +103,32 @@ class Recorder:
         self._tell("log_sample", self._seen, prompt, text)
 
     def close(self) -> None:
+        """Close the trackers that every run has. The others have yet to hear from the guard."""
         self._profiler.close()
-        with contextlib.ExitStack() as closing:  # One that fails leaves none of the others open.
-            for tracker in self._trackers:
-                closing.callback(tracker.close)
+        own, self._trackers = self._trackers[: len(ALWAYS)], self._trackers[len(ALWAYS) :]
+        _close(own)
+
+    def finish(self) -> None:
+        """Close the rest, once the guard has acted."""
+        try:
+            self._tell_of_the_guard()
+        finally:
+            _close(self._trackers)
+
+    def _tell_of_the_guard(self) -> None:
+        for entry in Journal(self._run).entries[self._told :] if self._trackers else ():
+            self._tell("log_guard", entry.as_json())
+            self._told += 1
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for tracker in self._trackers:
             getattr(tracker, event)(*arguments)
+
+
+def _close(trackers: list[Tracker]) -> None:
+    with contextlib.ExitStack() as closing:  # One that fails leaves none of the others open.
+        for tracker in trackers:
+            closing.callback(tracker.close)
 
 
 def totals(run: Path) -> dict[str, Any]:

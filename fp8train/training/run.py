@@ -33,6 +33,7 @@ from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.folder import RunFolder, check_run_dir, claim
 from fp8train.runs.origin import check_origin, manifest_of
 from fp8train.tracking.console import say
+from fp8train.tracking.tracker import TRACKERS
 from fp8train.training import describe
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.inputs import Inputs
@@ -53,6 +54,8 @@ def train(
     group, recipe = current_group(), build_recipe(config.precision)
     check_run_dir(config.run_dir)
     preflight.check_settings(config)
+    for name in config.trackers:
+        TRACKERS.find(name, "trackers").check()
     reserve_memory()
     mesh = global_mesh(config.mesh_shape, group.hosts)
     _keep_compiles(config.compile_cache)
@@ -88,7 +91,9 @@ def train(
             writer = CheckpointWriter(
                 folder.path, program, manifest_of(config, data, start.base), config.checkpoint
             )
-            with watched() as watchdog:
+            with contextlib.ExitStack() as stack:
+                stack.callback(recorder.finish)
+                watchdog = stack.enter_context(watched())
                 loop = Loop(
                     program, start.step, data, recorder, writer, guard, watchdog, sample, progress
                 )

@@ -32,10 +32,10 @@ from fp8train.parallel.placement import HOST, zeros
 from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Scales
 from fp8train.precision.matmul import Matmul
-from fp8train.precision.microscaling import microscaling_compiles
+from fp8train.precision.microscaling import native_formats
 from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.precision.recipes.wide import Wide
-from fp8train.precision.scales import Observations, update_scales
+from fp8train.precision.scales import Observations, update_scales, with_draws
 from fp8train.runs.state import Counters, Slot, TrainState, from_slots, slots
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
@@ -170,8 +170,7 @@ class Program:
         """`backend` without what fails on this process's device, or on another's."""
         present = [x for x in jax.local_devices() if x in self.layout.mesh.devices]
         device = present[0] if present else self.device
-        if any(recipe.microscaled for recipe in self.recipe.with_rules):
-            backend = replace(backend, microscaling=microscaling_compiles(device))
+        backend = replace(backend, microscaling=native_formats(self.recipe, device))
         if backend.notice:
             log.warning(backend.notice, extra={"once": True})
         if not (backend.kernels.fused or backend.forms):
@@ -287,7 +286,8 @@ class Program:
         config, (step, skipped, in_a_row) = self.config, state.counters
         assert config.steps
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
-        held, results = self.recipe.wrap(self._update)(*state[:3], state.base, batch, rate)
+        drawn = with_draws(state.scales, config.seed, step)
+        held, results = self.recipe.wrap(self._update)(*state[:2], drawn, state.base, batch, rate)
         terms, grad_norm, observations = as_array(results)
         loss = terms.pop("loss")
         scales = self._updated_scales(state, observations)

@@ -49,7 +49,7 @@ def test_the_history_is_what_was_logged_last(tmp_path):
     assert history.shares["underflow"][:, 1].tolist() == [0] * 5 + [0.5] * 5 + [0.25] * 5
     assert (history.diagnosed, history.outrun[PLANTED]) == (15, 2)
     assert history.exponents[PLANTED] == {-18: 1}
-    assert findings.standings(Run.read(run))[0] == (PLANTED, "underflow", 0.25, 0.5, 1.25, 6)
+    assert findings.standings(Run.read(run))[0] == (PLANTED, "underflow", 0.25, 0.5, 1.25, 6, None)
 
 
 def test_a_long_history_is_sampled_evenly(tmp_path, monkeypatch):

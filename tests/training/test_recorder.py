@@ -10,7 +10,7 @@ from tests.helpers import read_metrics, scalars, small_program
 
 def log_a_step(run, *overrides):
     program = small_program("model.layers=1", "mesh=2x2", "model.remat=full", *overrides)
-    metrics = Metrics(*np.zeros(len(Metrics._fields) - 1), others={})
+    metrics = Metrics(*np.zeros(len(Metrics._fields) - 2), others={})
     with contextlib.closing(Recorder(run, program, 0)) as recorder:
         recorder.completed(1, metrics)
         recorder.log(metrics, {}, {}, {})

@@ -37,8 +37,8 @@ class Rates:
             return self.vector_peak
         if work.unit == "attention":
             return self.bf16_peak * self.efficiency.attention
-        if work.dtype.startswith("float8"):
-            return self.fp8_peak * self.efficiency.fp8
+        if work.dtype.startswith(("float8", "float4")):  # NVIDIA gives FP4 twice FP8's peak.
+            return self.fp8_peak * self.efficiency.fp8 * (1 + work.dtype.startswith("float4"))
         # The step asks for true float32 products, which no tensor core makes.
         return self.efficiency.bf16 * (
             2 * self.vector_peak if work.dtype == "float32" else self.bf16_peak

@@ -63,8 +63,8 @@ def _caveats(step: Step, candidate: Candidate) -> Iterator[str]:
         yield "times are for even routing. The device with the busiest experts sets the real pace."
     if step.microscaled and candidate.shape.model > 1:
         yield (
-            'XLA repeats MXFP8 matmuls along the mesh axis "model", so this run will take more '
-            "time and memory than planned. Check it with --compile, or hold the mesh at "
+            'XLA repeats MXFP8 and NVFP4 matmuls along the mesh axis "model", so this run will '
+            "take more time and memory than planned. Check it with --compile, or hold the mesh at "
             f"mesh={candidate.devices}x1."
         )
 

@@ -48,7 +48,7 @@ class Step:
     optimizer: list[Value]
     uncosted: frozenset[str]
     emulated: bool  # whether any dot on FP8 values runs in a wider type
-    microscaled: bool  # whether any runs in an MXFP8 GEMM
+    microscaled: bool  # whether any runs in one of Blackwell's block-scaled GEMMs
     scalified: bool
     trained: dict[str, Value]  # the weights that have gradients
     moments: list[Value]  # the part of `optimizer` that an offload would move
@@ -150,7 +150,11 @@ def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
     uncosted = frozenset().union(*(w.uncosted for node in lowered.graph.walk() for w in node.work))
     placement = Placement.on(lowered.sizes)
     held = inputs[:weights] + inputs[whole - base : whole], inputs[weights : whole - base]
-    recipe = program.emulated, program.backend.microscaling, isinstance(program.recipe, Scalify)
+    recipe = (
+        program.emulated,
+        bool(program.backend.microscaling),
+        isinstance(program.recipe, Scalify),
+    )
     trained = dict(zip(sorted(state.weights), inputs, strict=False))
     moments = [x for x in inputs[weights:][: len(jax.tree.leaves(state.optimizer))] if x.shape]
     return Step(lowered, placement, *held, uncosted, *recipe, trained, moments)

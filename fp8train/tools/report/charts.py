@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from fp8train.tools.report.events import SHARES, History
 from fp8train.tools.report.runs import Curve, Run
@@ -32,11 +32,33 @@ def losses(runs: Sequence[tuple[Run, str]]) -> str:
         for entry in run.guard:
             training.axvline(entry.since, color=colour, linestyle=":", linewidth=1)
     validation.set_xlim(training.get_xlim())
-    for axes in (training, validation):
+    _fit_scale(training, validation)
+    return _embed(figure)
+
+
+def costs(runs: Sequence[tuple[Run, str]]) -> str:
+    """Draw the losses by the tokens, and by the time, that they took."""
+    figure, both = _figure("Loss by tokens", "Loss by time")
+    for axes, unit in zip(both, ("tokens", "seconds"), strict=True):
+        for run, colour in (each for each in runs if len(each[0].spent[unit][0])):
+            training, validation = (
+                (np.interp(steps, *run.spent[unit]), values)
+                for steps, values in (run.loss, run.val_loss)
+            )
+            _draw(axes, training, colour)
+            axes.plot(*validation, "o", color=colour, markersize=4, markeredgecolor="white")
+        axes.set_xlabel(unit)
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if unit == "tokens" else "{x:,g}")
+    _fit_scale(*both)
+    return _embed(figure)
+
+
+def _fit_scale(*panels: Axes) -> None:
+    for axes in panels:
         low, high = axes.dataLim.intervaly
         if 0 < 20 * low < high:
             axes.set_yscale("log")
-    return _embed(figure)
 
 
 def gaps(curves: Sequence[tuple[Curve, Curve, str]], tolerance: float | None) -> str:

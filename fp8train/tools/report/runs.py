@@ -33,6 +33,7 @@ class Run:
     history: History
     guard: list[Entry]
     samples: list[dict[str, Any]]
+    spent: dict[str, Curve]  # the "tokens" and the "seconds" of training up to each logged step
     dropped: float = 0  # tokens past an expert's capacity
 
     @classmethod
@@ -48,6 +49,7 @@ class Run:
             read_history(path / "tensorboard"),
             Journal(path).entries,
             list(read_steps(path / "samples.jsonl")),
+            _spent(rows),
             float(np.nansum(_curve(rows, "dropped_tokens")[1])),
         )
 
@@ -71,6 +73,17 @@ def find_runs(given: Sequence[str]) -> list[Path]:
     if len(found) > MOST_RUNS:
         raise UsageError(f"these are {len(found)} runs. A report takes up to {MOST_RUNS}.")
     return list(dict.fromkeys(found))
+
+
+def _spent(rows: list[dict[str, Any]]) -> dict[str, Curve]:
+    """From each row's own pace, since the batch may change at a resume."""
+    both = [row for row in rows if "step_seconds" in row and "tokens_per_second" in row]
+    (steps, pace), (_, speed) = _curve(both, "step_seconds"), _curve(both, "tokens_per_second")
+    seconds = np.diff(steps, prepend=0) * pace
+    return {
+        "tokens": (steps, np.nancumsum(seconds * speed)),
+        "seconds": (steps, np.nancumsum(seconds)),
+    }
 
 
 def _curve(rows: list[dict[str, Any]], key: str) -> Curve:

@@ -12,11 +12,13 @@ import jax
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
 from fp8train.numerics.observation import STATISTICS_SCOPE
+from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision import microscaling
 from fp8train.precision.experts.exchange import TOKENS
 from fp8train.precision.experts.rounds import ADAPTERS
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
+from fp8train.precision.microscaling import microscaled_formats
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.verify.footprint import beside_the_step
 from fp8train.tools.verify.groups import axes_spanned
@@ -181,6 +183,12 @@ def _why_wide(program: Program, scope: str) -> str:
             f"{hardware.name} has no FP8 units (compute capability "
             f"{hardware.compute_capability}; FP8 needs 8.9)"
         )
+    if (
+        TILED_SCOPE in scope
+        and microscaled_formats(program.recipe)
+        and compute_capability(program.device) >= (10, 0)
+    ):
+        return f"emulated: under jax {jax.__version__}, XLA widens this block-scaled dot"
     if TILED_SCOPE in scope:
         return f"emulated on {hardware.name}, where no FP8 GEMM takes these tiles' scales"
     return "XLA widened its operands, and chose no FP8 GEMM"

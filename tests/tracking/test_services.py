@@ -1,0 +1,115 @@
+"""W&B in its offline mode and MLflow on a local store, through their real clients."""
+
+import importlib.util
+import json
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from fp8train.tracking import outbox
+from tests.helpers import SMALL, read_metrics
+from tests.inference.test_bad_input import refused
+
+KEY = "k3y" * 13 + "x"
+
+
+@pytest.fixture
+def command(corpus, monkeypatch, tmp_path, needs):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setattr(outbox, "PATIENCE", 300)
+    needs(module="mlflow"), needs(module="wandb")
+    settings = ["mesh=1x1", "log.every=1", "checkpoint.every=2", "optimizer.schedule=constant"]
+    return ["train", *SMALL, *settings, f"data.path={corpus}", "run_dir=run"]
+
+
+def in_mlflow(folder):
+    import mlflow
+
+    client = mlflow.MlflowClient(f"sqlite:///{folder}/store.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("fp8train").experiment_id])
+    return (
+        run,
+        {x.step: x.value for x in client.get_metric_history(run.info.run_id, "train/loss")},
+        client,
+    )
+
+
+def in_wandb(folder):
+    """Each file's run, and all records of one kind. The log is LevelDB's, in blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    records = []
+    for path in sorted(folder.glob("run/trackers/wandb/wandb/offline-run-*/*.wandb")):
+        data, at, whole = path.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+            whole, at = whole + data[at + 7 : at + 7 + length], at + 7 + length
+            if kind in (1, 4):
+                records.append(Record.FromString(whole))
+                whole = b""
+            at += -at % 2**15 if -at % 2**15 < 7 else 0
+    return lambda kind: [getattr(x, kind) for x in records if x.HasField(kind)]
+
+
+def as_dict(items):
+    return {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}
+
+
+@pytest.mark.slow
+def test_a_resume_goes_on_in_the_same_run_and_logs_each_step_once(cli, command, tmp_path):
+    command += ["trackers=[wandb,mlflow]", "precision.margin=18", "guard.patience=2"]
+    first = cli(*command, "steps=4")
+    shutil.rmtree(tmp_path / "run/checkpoints/4")  # as if killed after it had logged that step
+    second = cli(*command, "steps=6")
+    assert first.code == second.code == 0 and "cannot send" not in first.err + second.err
+    losses = {row["step"]: row["loss"] for row in read_metrics("run")}
+    event = json.loads((tmp_path / "run/guard.jsonl").read_text().splitlines()[0])
+    noted = f"guard/step_{event['step']}/warned"
+
+    run, logged, client = in_mlflow(tmp_path)
+    assert logged == losses and len(client.get_metric_history(run.info.run_id, "train/lr")) == 6
+    assert run.info.status == "FINISHED" and "scale/mlp.down/input/layer_01" in run.data.metrics
+    assert run.data.params["steps"] == "4" and run.data.tags["resumed_with/steps"] == "6"
+    assert run.data.tags[noted] == event["message"]
+
+    records = in_wandb(tmp_path)
+    assert len(records("run")) == 2 and len({x.run_id for x in records("run")}) == 1
+    rows = [as_dict(x.item) for x in records("history")]
+    assert [(x["_step"], x["train/loss"]) for x in rows] == list(losses.items())
+    assert "scale/mlp.down/input/layer_01" in rows[0]
+    assert any(as_dict(x.update).get("precision.margin") == 18 for x in records("config"))
+    assert any(as_dict(x.update).get(noted) == event["message"] for x in records("summary"))
+    files = (path for path in (tmp_path / "run").rglob("*") if path.is_file())
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_a_store_that_is_down_stops_nothing_and_gets_all_later(cli, command, tmp_path, monkeypatch):
+    with socket.socket() as closed, monkeypatch.context() as down:
+        closed.bind(("127.0.0.1", 0))  # It does not listen, so it refuses.
+        down.setenv("MLFLOW_TRACKING_URI", f"http://me:{KEY}@127.0.0.1:{closed.getsockname()[1]}")
+        stopping = ["precision.margin=18", "guard.patience=2", "guard.action=stop"]
+        outcome = cli(*command, *stopping, "trackers=[mlflow]", "steps=6")
+    assert outcome.code == 3 and "the guard stopped the run" in outcome.err
+    assert outcome.err.count("mlflow cannot send") == 1 and KEY not in outcome.err + outcome.out
+    sender = [sys.executable, "-m", "fp8train.tracking.sender", "mlflow", "run/trackers/mlflow"]
+    subprocess.run(sender, check=True, stdin=subprocess.DEVNULL)
+    run, logged, _ = in_mlflow(tmp_path)
+    assert logged == {row["step"]: row["loss"] for row in read_metrics("run")}
+    assert run.info.status == "KILLED" and any(key.endswith("/stopped") for key in run.data.tags)
+
+
+@pytest.mark.parametrize("name", ["wandb", "mlflow"])
+def test_a_missing_package_names_the_extra(cli, monkeypatch, name):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *a: None if n == name else find(n, *a)
+    )
+    refused(cli("train", f"trackers=[{name}]"), f"'.[{name}]'")
