@@ -16,7 +16,7 @@ unroll: null  # true compiles each layer by itself, false loops over them; null 
 profile: false  # true traces a few steps, for TensorBoard and Perfetto
 compile_cache: true  # keeps compiled programs in ~/.cache/fp8train
 plugins: []  # modules to import, which register recipes, optimizers, families and trackers
-trackers: []  # further ones, beside the console, the metrics file and TensorBoard
+trackers: []  # such as [wandb, mlflow], beside the console, the metrics file and TensorBoard
 
 steps: 300
 epochs: null  # passes over the data, in place of steps

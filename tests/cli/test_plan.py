@@ -66,7 +66,7 @@ def test_the_page_for_a_card_with_slow_links_and_no_fp8(cli):
     ("settings", "said", "slower"),
     [
         ("precision=fp8_block mesh=8x1", "has no FP8 matmul for this recipe's scales", True),
-        ("precision=mxfp8 hardware=b200 mesh=4x2", "XLA repeats MXFP8 matmuls", False),
+        ("precision=mxfp8 hardware=b200 mesh=4x2", "XLA repeats MXFP8 and NVFP4 matmuls", False),
     ],
 )
 def test_the_page_owns_up_to_a_recipe_with_tiles(cli, settings, said, slower):

@@ -45,7 +45,7 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
     for name, config in configs.items():
         recipe = build_recipe(config.precision)
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
-        microscaling = recipe.microscaled and microscaling_compiles(device)
+        microscaling = native_formats(recipe, device)
         backend = Backend.choose(config.kernels, recipe, device)
         matmul = Matmul(
             recipe, replace(backend, microscaling=microscaling, probing=False), axes=_AXES
