@@ -7,9 +7,6 @@ defaults:
 model:
   remat: dots
 
-precision:
-  bf16_reduction: true
-
 mesh: "{data:4,expert:4}"
 steps: 10000
 batch_size: 512

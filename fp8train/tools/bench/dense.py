@@ -17,6 +17,7 @@ from fp8train.parallel.layout import Layout, constrain
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.microscaling import native_formats
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.bench.timing import Contender
 
