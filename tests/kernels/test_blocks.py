@@ -8,7 +8,10 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
+from fp8train import compat
 from fp8train.kernels import block_cast, block_gemm, cast, combine, norm, rope, swiglu
+from fp8train.kernels.choice import Call
+from fp8train.kernels.proof import faults
 from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.target import compile_only_mesh
@@ -195,3 +198,26 @@ def test_the_gemms_compile_for_an_h100_at_real_sizes(
     assert {x.kernel: x.flops for x in found} == dict.fromkeys(
         block_gemm.NAMES, 2 * rows * inputs * outputs
     )
+
+
+def test_the_casts_and_the_sum_compile_for_an_h100(cuda_extra):
+    device = compile_only_mesh(load_config().hardware, (1, 1)).devices.flat[0]
+
+    def shape(x):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+    x, y = arrays((128, 384)).astype(jnp.bfloat16)
+    calls = [Call(combine.COMBINE, (shape(x), shape(np.zeros((9, 8), np.int32))), ())]
+    for name, (kernel, given, options, _) in casts(x, y).items():
+        given = [np.float32(a) if a.size == 128 or a.ndim == 1 else a for a in given]
+        ways = ("columns",) if name == "recast" else block_cast.BOTH
+        calls.append(Call(kernel, tuple(map(shape, given)), (*options.items(), ("ways", ways))))
+    assert not faults(calls, device, interpret=False, runs=False)
+
+
+def test_compat_knows_whether_the_two_fp8_formats_mix(cuda_extra):
+    device = compile_only_mesh(load_config().hardware, (1, 1)).devices.flat[0]
+    a, b = (jax.ShapeDtypeStruct((1, 128, 128), x) for x in (jnp.float8_e5m2, E4M3))
+    call = Call(block_gemm.PROJECT, (a, a, b, b, [0]), (("dtype", jnp.bfloat16),))
+    failed = faults([call], device, interpret=False, runs=False)
+    assert bool(failed) != compat.mosaic_mixes_fp8_formats()
