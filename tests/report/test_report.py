@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 from fp8train.runs.folder import RunFolder
 from fp8train.runs.journal import Entry, Journal
 from fp8train.tools.report import events, findings
-from fp8train.tools.report.runs import Run
+from fp8train.tools.report.runs import Run, _spent
 from fp8train.tracking.tensors import Tensor
 from fp8train.tracking.tracker import Record, RunInfo
 from fp8train.tracking.trackers.jsonl import JsonLines
@@ -111,7 +111,7 @@ def test_in_a_browser_the_page_is_whole_and_users_text_stays_text(cli, chromium,
         page.goto(address := (tmp_path / "page.html").as_uri())
         assert seen == [address]
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == 6  # losses and gaps; for each run, heat maps and histograms
+        assert len(widths) == 7  # losses and gaps; for each run, heat maps and histograms
         assert min(widths) > 500
         for section in ("#runs", "#guard", "#samples"):
             assert HOSTILE in page.inner_text(section)
@@ -121,3 +121,12 @@ def test_in_a_browser_the_page_is_whole_and_users_text_stays_text(cli, chromium,
         assert "mlp.down/input/layer_01\tunderflow" in page.inner_text(".worst .beyond")
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_tokens_and_time_add_up_over_a_change_of_batch():
+    rows = [
+        {"step": 10, "step_seconds": 0.5, "tokens_per_second": 200},
+        {"step": 14, "step_seconds": 2.0, "tokens_per_second": 150},
+    ]
+    spent = _spent(rows)
+    assert spent["tokens"][1].tolist() == [1000, 2200] and spent["seconds"][1].tolist() == [5, 13]
