@@ -121,11 +121,11 @@ def test_a_mesh_gives_the_same_losses(exact, settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        "precision=fp8 accumulate=2 mesh=2x1",
+        pytest.param("precision=fp8 accumulate=2 mesh=2x1", marks=pytest.mark.long),
         "precision=fp8_block mesh={expert:2,model:2} precision.bf16_reduction=true",
         "precision=fp8 mesh={data:2,expert:2}",
-        "precision=mxfp8",
-        "precision=fp8_current kernels=pallas",
+        pytest.param("precision=mxfp8", marks=pytest.mark.long),
+        pytest.param("precision=fp8_current kernels=pallas", marks=pytest.mark.long),
         "precision.per_layer=[{layers:0,sites:experts.down,precision:bf16}] accumulate=2",
     ],
 )

@@ -97,6 +97,9 @@ def test_the_balancing_loss_and_the_gradients(model):
     np.testing.assert_allclose(grads["embedding"], made.model.embed_tokens.weight.grad, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "model", ["qwen3", pytest.param("mixtral", marks=pytest.mark.long)], indirect=True
+)
 def test_an_export_in_fp8(reference, cli, model, tmp_path):
     assert cli("export", model[1], "--out", "narrow", "--dtype", "fp8").code == 0
     with safetensors.safe_open(tmp_path / "narrow/model.safetensors", "numpy") as file:
@@ -110,6 +113,9 @@ def test_an_export_in_fp8(reference, cli, model, tmp_path):
         assert 0 < np.median(errors) < 0.3
 
 
+@pytest.mark.parametrize(
+    "model", ["mixtral", pytest.param("qwen3", marks=pytest.mark.long)], indirect=True
+)
 def test_adapters_on_the_experts_load_in_peft_and_merge(reference, cli, corpus, model, tmp_path):
     import torch
 

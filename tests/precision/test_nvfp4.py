@@ -141,7 +141,7 @@ def test_it_trains_with_its_last_layer_wide_and_resumes_exactly(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["b200", "h100"])
+@pytest.mark.parametrize("card", ["b200", pytest.param("h100", marks=pytest.mark.long)])
 def test_verify_calls_it_native_only_where_it_is(cuda_extra, card):
     sizes = ["model.layers=1", "model.width=256", "model.mlp_width=512", "seq_len=128", "mesh=2x1"]
     program, step = compile_step(

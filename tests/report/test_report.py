@@ -111,7 +111,7 @@ def test_in_a_browser_the_page_is_whole_and_users_text_stays_text(cli, chromium,
         page.goto(address := (tmp_path / "page.html").as_uri())
         assert seen == [address]
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == 7  # losses and gaps; for each run, heat maps and histograms
+        assert len(widths) == 7  # losses, costs and gaps; for each run, heat maps and histograms
         assert min(widths) > 500
         for section in ("#runs", "#guard", "#samples"):
             assert HOSTILE in page.inner_text(section)

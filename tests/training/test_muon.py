@@ -65,7 +65,11 @@ def test_two_steps_against_numpy(settings):
     ("model", "settings"),
     [
         ([], "mesh=4x2"),
-        ([], "mesh={replica:2,data:2,model:2} rules=fsdp optimizer.offload=true"),
+        pytest.param(
+            [],
+            "mesh={replica:2,data:2,model:2} rules=fsdp optimizer.offload=true",
+            marks=pytest.mark.long,
+        ),
         (EXPERTS, "mesh={data:2,expert:2}"),
     ],
 )
