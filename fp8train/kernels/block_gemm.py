@@ -48,7 +48,7 @@ def project(
 
     The scales are K/128 x M, and G x N/128 x K/128.
     """
-    group = _group_of(ends, len(a) // BLOCK)
+    group = group_of(ends, len(a) // BLOCK)
 
     def job(tile: jax.Array, _: jax.Array, groups: Any) -> _Job:
         blocks = jnp.where(groups[tile] < len(b), a.shape[1] // BLOCK, 0)
@@ -149,7 +149,7 @@ def _place(number: jax.Array, rows: int, columns: int) -> tuple[jax.Array, jax.A
     return group, top + lax.rem(number, height), lax.div(number, height)
 
 
-def _group_of(ends: jax.Array, count: int) -> jax.Array:
+def group_of(ends: jax.Array, count: int) -> jax.Array:
     """Each tile's group, or the number past the last."""
     return (jnp.arange(count)[:, None] >= ends[None]).sum(1)
 
@@ -169,7 +169,7 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 def _project_widened(
     a: jax.Array, a_scales: Scales, b: jax.Array, b_scales: Scales, ends: jax.Array, *, dtype: Any
 ) -> jax.Array:
-    group, a = _group_of(ends, len(a) // BLOCK), _restored(a, jax.tree.map(jnp.transpose, a_scales))
+    group, a = group_of(ends, len(a) // BLOCK), _restored(a, jax.tree.map(jnp.transpose, a_scales))
 
     def times(rows: jax.Array, index: Any) -> jax.Array:
         weight = _restored(*jax.tree.map(lambda x: x[index], (b, b_scales)))
@@ -183,7 +183,7 @@ def _project_widened(
 def _weight_gradient_widened(
     a: jax.Array, a_scales: Scales, b: jax.Array, b_scales: Scales, ends: jax.Array, *, dtype: Any
 ) -> jax.Array:
-    group = _group_of(ends, a.shape[1] // BLOCK)
+    group = group_of(ends, a.shape[1] // BLOCK)
     used = jnp.repeat(group < len(ends), BLOCK)[None]
     sides = [
         jnp.where(used, _restored(values, jax.tree.map(jnp.transpose, scales)), 0)

@@ -165,8 +165,7 @@ def _summed(site: str, spec: GroupedMatmul, terms: Gradients, weights_seen: Any)
         adapters, *seen = jax.tree.map(lambda x: x.sum(0), terms[1:])
         probe = None
         if weights_seen is not None:
-            of_weights = jax.vmap(lambda x: spec.observed([x])[0])(weights_seen)
-            probe = jnp.stack([seen[0], of_weights, seen[1]], axis=1)
+            probe = jnp.stack([seen[0], spec.observed_each(weights_seen), seen[1]], axis=1)
     return Projection(Held(weight, None, probe, None), adapters)  # type: ignore[arg-type]
 
 

@@ -40,6 +40,10 @@ class GroupedMatmul(Matmul):
         backend = replace(self.backend, kernels=Kernels.XLA)
         return Matmul(self.recipe, backend, 1, MatmulAxes(), self.wide_weight, frozen=self.frozen)
 
+    def observed_each(self, seen: Any) -> jax.Array:
+        """`observed` of one tensor, for each tile or each expert along the first axis."""
+        return jax.vmap(lambda x: self.observed([x])[0])(seen)
+
     @property
     def on_kernels(self) -> bool:
         """Whether the grouped GEMM takes its operands."""
@@ -126,7 +130,7 @@ class Looped:
             return None
         if isinstance(seen, Summary):
             seen = seen._replace(underflows=seen.underflows + lost * seen.elements * seats.filled)
-            seen = jax.vmap(lambda x: self.spec.observed([x])[0])(seen)
+            seen = self.spec.observed_each(seen)
             seen *= discount(seats.filled)
         return jax.ops.segment_sum(seen, seats.expert, len(seats.ends), indices_are_sorted=True)
 

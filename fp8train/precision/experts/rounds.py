@@ -32,6 +32,9 @@ from fp8train.precision.recipe import Role
 LATER_ROUNDS = "later_rounds"
 """The named scope of the loop that only uneven routing enters."""
 
+RECOMPUTED = "rematted_computation"
+"""The named scope that `jax.checkpoint` gives to what it runs again, as we do."""
+
 SITES = ("gate_up", "down")
 ADAPTERS = "adapters"
 
@@ -112,7 +115,7 @@ class Rounds:
     def _backward(self, x: Sent, g: Sent, halves: Tiled | None, seats: Round) -> Any:
         inputs = self._inputs(x, seats, BOTH)
         if halves is None:
-            with jax.named_scope("rematted_computation"):  # as `jax.checkpoint` calls it
+            with jax.named_scope(RECOMPUTED):
                 halves = _projected(self.first, inputs, seats, SITES[0])
         gates = seats.of_pairs(self.gates)[..., None]
         with jax.named_scope(SITES[1]):

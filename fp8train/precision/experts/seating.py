@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from fp8train.kernels.block_gemm import group_of
 from fp8train.numerics.blocks import BLOCK
 
 HEADROOM = 1.25
@@ -57,7 +58,7 @@ class Round(NamedTuple):
     @property
     def expert(self) -> Int[Array, "tiles"]:
         """Each tile's. The spare tiles go with the last one."""
-        return (jnp.arange(len(self.pair))[:, None] >= self.ends[None, :-1]).sum(1)
+        return group_of(self.ends[:-1], len(self.pair))
 
     @property
     def filled(self) -> Float[Array, "tiles"]:

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8train.kernels import block_gemm
-from fp8train.precision.experts.rounds import LATER_ROUNDS
+from fp8train.precision.experts.rounds import LATER_ROUNDS, RECOMPUTED
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
 _CONTROL = ("while", "call", "conditional", "async-start")
-_REMAT = "rematted_computation"
 _FLASH = "__cudnn$fmha"
 _OWN_FLASH = {"flash_forward": 2, "flash_queries": 3, "flash_keys": 4}
 _MX = "__cudnn$blockScaledDot"
@@ -134,7 +133,7 @@ def instructions(text: str) -> Iterator[Instruction]:
         types = {match[1]: _arrays(match[2]) for match in body}
         for match in body:
             own, _, opcode, text, attributes = match.groups()
-            attributes = attributes.replace('op_name="', 'op_name="' + f"{_REMAT}/" * again)
+            attributes = attributes.replace('op_name="', 'op_name="' + f"{RECOMPUTED}/" * again)
             arguments = re.findall(r"%([^\s,]+)", text)
             trips = int(_find(r'"known_trip_count":\{"n":"([0-9]+)"', attributes) or 1)
             if opcode == "while" and LATER_ROUNDS in attributes:  # Even routing needs none.
@@ -142,7 +141,7 @@ def instructions(text: str) -> Iterator[Instruction]:
             callees = re.findall(r"%([^\s,}]+)", " ".join(_CALLEES.findall(attributes)))
             fused = list(read(callees[0], runs, False)) if opcode == "fusion" else []
             if not fused:
-                how = (runs * trips, launched and opcode in _CONTROL, _REMAT in attributes)
+                how = (runs * trips, launched and opcode in _CONTROL, RECOMPUTED in attributes)
                 pending.extend((callee, *how) for callee in callees)
             operands = [x for used in arguments for x in types[used]]
             yield Instruction(

@@ -16,7 +16,7 @@ from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision import microscaling
 from fp8train.precision.experts.exchange import TOKENS
-from fp8train.precision.experts.rounds import ADAPTERS
+from fp8train.precision.experts.rounds import ADAPTERS, RECOMPUTED
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
 from fp8train.precision.microscaling import microscaled_formats
 from fp8train.precision.recipe import Role, build_recipe
@@ -169,7 +169,7 @@ def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     site = next((site for site in known if re.search(patterns[site], path)), "other")
     if phase := next((phase for phase in PASSES[1:] if f".{phase}." in path), None):
         return site, phase
-    if "rematted_computation" in path:
+    if RECOMPUTED in path:
         return site, "recompute"
     return site, "backward" if ".transpose.jvp" in path else FORWARD
 
