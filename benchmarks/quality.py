@@ -4,14 +4,11 @@ The first recipe is the baseline. An interrupted benchmark resumes from its --ru
 """
 
 import argparse
-import os
 import statistics
 from pathlib import Path
 
-from benchmarks.runs import train
+from benchmarks.runs import DATA, KEEP_MEMORY, experiment, train
 from fp8train.runs.journal import Journal
-
-DATA = {"shakespeare": "tinyshakespeare.txt", "mnist": "mnist"}
 
 
 def main() -> None:
@@ -22,16 +19,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
     args = parser.parse_intermixed_args()
-    if not (folder := os.environ.get("FP8TRAIN_REFERENCE_DATA")):
-        parser.error(f"set FP8TRAIN_REFERENCE_DATA to the folder of {DATA[args.experiment]}")
-    common = [f"experiment={args.experiment}", f"data.path={Path(folder, DATA[args.experiment])}"]
+    common = [*experiment(args.experiment), *args.overrides]
 
     baseline = None
     for recipe in args.recipes.split(","):
         name = "_".join([args.experiment, *args.overrides, recipe])
         runs = [args.runs / f"{name}_{seed}" for seed in range(args.seeds)]
         summaries = [
-            train(run, *common, *args.overrides, f"precision={recipe}", f"seed={seed}")
+            train(run, *common, f"precision={recipe}", f"seed={seed}", variables=KEEP_MEMORY)
             for seed, run in enumerate(runs)
         ]
         actions = sum(len(Journal(run).entries) for run in runs)

@@ -1,7 +1,7 @@
 import pytest
 import scipy.stats
 
-from benchmarks.gaps import interval, table
+from benchmarks.gaps import interval, pairs, table, tables
 
 
 def test_the_interval_is_students_and_each_gap_is_of_its_own_pair():
@@ -11,3 +11,17 @@ def test_the_interval_is_students_and_each_gap_is_of_its_own_pair():
     )
     rows = list(table({"bf16": [2.0, 1.0, 3.0], "fp8": [2.02, 1.03]}))
     assert rows[-1] == "| `fp8` | 2.0200, 1.0300 | +2.00% | -10.71% to +14.71% |"
+
+
+def test_an_ablation_is_paired_with_nvfp4():
+    rows = list(tables({"bf16": [1.0], "nvfp4": [2.0], "nvfp4 precision.hadamard=false": [2.2]}))
+    assert rows[3] == "| `nvfp4` | 2.0000 | +100.00% |  |" and rows[4] == ""
+    assert rows[-1] == "| `nvfp4 precision.hadamard=false` | 2.2000 | +10.00% |  |"
+
+
+def test_each_run_has_its_baseline_before_it():
+    runs = pairs(["nvfp4", "fp8"])
+    assert len(runs) == len(set(runs)) == 10 + 10 + 5 + 4 * 3
+    for at, (name, seed) in enumerate(runs):
+        assert ("nvfp4" if " " in name else "bf16", seed) in runs[: at + 1]
+    assert pairs(["mxfp8"]) == [(name, seed) for seed in range(5) for name in ("bf16", "mxfp8")]
