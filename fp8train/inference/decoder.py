@@ -164,7 +164,7 @@ class _Kind:
                 operands[name] = operand
                 continue
             if linear.recipe.tiled:  # Its dot runs wide, so the scales go in once, and exactly.
-                operand = Operand(operand.restored().astype(linear.recipe.dtype))
+                operand = operand.untiled(linear.recipe.dtype)
             operands[name] = operand.map(self._dots.operand)
             if linear.matmul(linear.recipe).native:  # FP8 GEMMs take the contracted axes last.
                 order = np.roll(np.arange(operand.values.ndim), -len(linear.in_shape)).tolist()

@@ -81,5 +81,4 @@ def _untiled(operand: Operand, contracted: range, lowering: Lowering) -> Side:
     if not operand.tiling:
         return operand, contracted
     contracted = range(len(contracted)) if isinstance(operand.form, Transposed) else contracted
-    values = operand.upright()._replace(overall=None).restored()  # These products are exact.
-    return Operand(values.astype(lowering.value or jnp.bfloat16), operand.overall), contracted
+    return operand.untiled(lowering.value or jnp.bfloat16), contracted

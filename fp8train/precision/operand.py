@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from fp8train.numerics.blocks import Tiling
 
@@ -42,6 +43,13 @@ class Operand(NamedTuple):
         rows = range(-self.tiling.lead, 0)
         values = jnp.moveaxis(self.values, rows, range(len(rows)))
         return Operand(values, self.scale_inv, self.tiling)
+
+    def untiled(self, dtype: DTypeLike) -> "Operand":
+        """With each tile's scale multiplied in, which is exact even in bfloat16.
+
+        The overall scale is any float32 number, so it stays apart.
+        """
+        return Operand(self.upright()._replace(overall=None).restored().astype(dtype), self.overall)
 
     def over_columns(self) -> "Operand":
         return self._replace(by_rows=None)

@@ -80,3 +80,19 @@ def test_scalify_scores_alike_in_rows_and_through_the_cache(tmp_path, text):
     for flags in ([], ["--cache", "bf16"]):
         loss = as_json(*command, "scalify", *flags)["loss"]
         assert loss != exact and loss == pytest.approx(exact, rel=0.02)
+
+
+def test_an_nvfp4_run_scores_and_decodes_in_its_own_recipe(tmp_path, corpus, text):
+    run, sizes = tmp_path / "run", ["model.layers=2", "precision.wide_share=0.5", "mesh=1x1"]
+    outcome = run_command(
+        *("train", *SMALL, "precision=nvfp4", *sizes, f"data.path={corpus}"),
+        *("steps=4", f"run_dir={run}"),
+    )
+    assert outcome.code == 0, outcome.err
+    scored, cached, wide = (
+        as_json("eval", run, "--data", text, *flags)["loss"]
+        for flags in ([], ["--cache", "bf16"], ["--precision", "bf16"])
+    )
+    assert wide not in (scored, cached) and [scored, cached] == pytest.approx([wide] * 2, rel=0.02)
+    made = as_json("generate", run, "--prompt", "The", "--max-tokens", "5", "--ignore-eos")
+    assert len(made["completions"][0]["tokens"]) == 5

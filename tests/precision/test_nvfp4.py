@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fp8train.inference.decoder import Decoder
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E2M1
 from fp8train.numerics.hadamard import SIGNS
@@ -79,6 +80,21 @@ def test_three_passes_with_the_transform_in_the_weights_gradient_alone():
     for got, want in zip((y, *pullback(g)), wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
     assert 0.05 < np.linalg.norm(dw - x.T @ g) / np.linalg.norm(dw) < 0.2
+
+
+def test_the_decoder_holds_the_very_weights_that_training_multiplies():
+    program = small_program("precision=nvfp4", "model.layers=1")
+    parts, down = program.skeleton.parts, "layers.mlp.down"
+    weight = random(np.random.default_rng(0), *parts[down].shape)
+
+    def read(name, layer):
+        return weight if name == down else np.ones(parts[name].shape, np.float32)
+
+    decoder = Decoder(program.config.model, NVFP4(), program.layout, rows=1)
+    held = decoder.load(read, {}).layers[0].operands["mlp.down"]
+    values, scales, overall = by_numpy(weight, 16, 16)
+    np.testing.assert_array_equal(np.float32(held.values), values * scales)
+    assert held.scale_inv == overall
 
 
 def test_only_gradients_round_at_random_and_with_no_bias():
