@@ -1,6 +1,7 @@
 """The failures that a user sees as one message and an exit code."""
 
 import difflib
+import re
 import textwrap
 from collections.abc import Iterable
 
@@ -37,3 +38,13 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's error, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     return textwrap.shorten(lines[0], 300).rstrip(".") if lines else type(error).__name__
+
+
+def without_keys(text: str) -> str:
+    """`text` without the parts of its URLs that may hold a key: the user, and the query.
+
+    >>> without_keys("https://me:k3y@host/a.jsonl?signature=k3y is not gs://bucket/b@2")
+    'https://***@host/a.jsonl?*** is not gs://bucket/b@2'
+    """
+    text = re.sub(r"://[^\s/]+@", "://***@", text)
+    return re.sub(r"(://[^\s?]+)\?\S+", r"\1?***", text)

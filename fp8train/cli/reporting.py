@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fp8train.errors import Failure, first_line
+from fp8train.errors import Failure, first_line, without_keys
 from fp8train.parallel.cluster.group import Ending
 from fp8train.parallel.signals import Stopped
 
@@ -24,7 +24,7 @@ class _Notices(logging.Handler):
                 return
             self._shown.add(record.getMessage())
         # `sys.stderr` is looked up each time: the progress bar swaps it while it is shown.
-        print(f"note: {record.getMessage()}", file=sys.stderr, flush=True)
+        print(f"note: {without_keys(record.getMessage())}", file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:
@@ -53,10 +53,11 @@ def explain(error: BaseException) -> Ending | None:
     if isinstance(error, Stopped):
         return Ending(error.exit_code, f"stopped by {error}")
     if isinstance(error, Failure):
-        return Ending(error.exit_code, f"error: {error}")
+        return Ending(error.exit_code, f"error: {without_keys(str(error))}")
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        return Ending(1, f"error: {error}.{' Make room, and run the command again.' * full}")
+        advice = " Make room, and run the command again." * full
+        return Ending(1, f"error: {without_keys(str(error))}.{advice}")
     exhausted = isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
     if exhausted or isinstance(error, MemoryError):
         return Ending(

@@ -28,7 +28,8 @@ from fp8train.launch.common import (
     start,
 )
 
-PASSED_ON = re.compile(r"HF_TOKEN|NCCL_\w+|XLA_\w+")  # by name, so that no value is ever printed
+# By name, so that no value is ever printed. A folder of the host would mean nothing inside.
+PASSED_ON = re.compile(r"HF_TOKEN|(NCCL|XLA)_\w+|(WANDB|MLFLOW)_\w+(?<!_DIR)")
 INFINIBAND = Path("/dev/infiniband")
 
 

@@ -1,6 +1,7 @@
 """The Dockerfile and its pins. `launch/try_image.sh` builds the image, and runs it."""
 
 import io
+import itertools
 import json
 import subprocess
 import tomllib
@@ -38,7 +39,8 @@ def test_the_pins_satisfy_the_project():
     """If this fails, run launch/requirements/pin.sh."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     cpu, cuda = pins("cpu"), pins("cuda")
-    for text in project["dependencies"] + project["optional-dependencies"]["tensorboard"]:
+    extras = [project["optional-dependencies"][x] for x in ("tensorboard", "wandb", "mlflow")]
+    for text in itertools.chain(project["dependencies"], *extras):
         wanted = Requirement(text)
         assert cpu[canonicalize_name(wanted.name)] in wanted.specifier
     assert cpu.items() < cuda.items() and not any("nvidia" in name for name in cpu)

@@ -184,10 +184,12 @@ def test_dockers_client_reads_our_flags_as_we_mean_them(engine, tmp_path):
 
 
 def test_dockers_dry_run_shows_no_secret_and_makes_no_folder(tmp_path):
-    environment = os.environ | {"HF_TOKEN": "hunter2"}
+    keys = ("HF_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN")
+    environment = os.environ | dict.fromkeys([*keys, "WANDB_DIR"], "hunter2")
     printed = launch("docker.py", "--dry-run", *AWKWARD, env=environment, cwd=tmp_path)
     assert shlex.split(printed)[-len(AWKWARD) :] == AWKWARD
-    assert "--env=HF_TOKEN" in printed and "hunter2" not in printed
+    assert all(f"--env={key}" in printed for key in keys) and "hunter2" not in printed
+    assert "WANDB_DIR" not in printed
     assert "--network=host" not in printed and not list(tmp_path.iterdir())
     assert "needs --coordinator" in launch("docker.py", "--nodes=2", code=2)
 

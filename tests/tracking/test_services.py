@@ -14,6 +14,7 @@ from tests.helpers import SMALL, read_metrics
 from tests.inference.test_bad_input import refused
 
 KEY = "k3y" * 13 + "x"
+SENDER = [sys.executable, "-m", "fp8train.tracking.sender", "mlflow", "run/trackers/mlflow"]
 
 
 @pytest.fixture
@@ -99,11 +100,27 @@ def test_a_store_that_is_down_stops_nothing_and_gets_all_later(cli, command, tmp
         outcome = cli(*command, *stopping, "trackers=[mlflow]", "steps=6")
     assert outcome.code == 3 and "the guard stopped the run" in outcome.err
     assert outcome.err.count("mlflow cannot send") == 1 and KEY not in outcome.err + outcome.out
-    sender = [sys.executable, "-m", "fp8train.tracking.sender", "mlflow", "run/trackers/mlflow"]
-    subprocess.run(sender, check=True, stdin=subprocess.DEVNULL)
+    subprocess.run(SENDER, check=True, stdin=subprocess.DEVNULL)
     run, logged, _ = in_mlflow(tmp_path)
     assert logged == {row["step"]: row["loss"] for row in read_metrics("run")}
     assert run.info.status == "KILLED" and any(key.endswith("/stopped") for key in run.data.tags)
+
+
+@pytest.mark.slow
+def test_a_run_ends_while_its_store_has_yet_to_answer(cli, command, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as slow:
+        slow.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        slow.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+        slow.setattr(outbox, "PATIENCE", 0)
+        outcome = cli(*command, "precision=bf16", "trackers=[mlflow]", "steps=4")
+        assert outcome.code == 0 and "mlflow is slow" in outcome.err
+        silent.settimeout(300)
+        with silent.accept()[0] as first:
+            assert b"/mlflow/" in first.recv(1024)
+    subprocess.run(SENDER, check=True, stdin=subprocess.DEVNULL)
+    run, logged, _ = in_mlflow(tmp_path)
+    assert logged == {row["step"]: row["loss"] for row in read_metrics("run")}
+    assert len(logged) == 4 and run.info.status == "FINISHED"
 
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
@@ -113,3 +130,10 @@ def test_a_missing_package_names_the_extra(cli, monkeypatch, name):
         importlib.util, "find_spec", lambda n, *a: None if n == name else find(n, *a)
     )
     refused(cli("train", f"trackers=[{name}]"), f"'.[{name}]'")
+
+
+@pytest.mark.parametrize("setting", ["data.path", "run_dir", "model.pretrained", "init_from"])
+def test_a_url_that_is_refused_is_shown_without_its_key(cli, setting):
+    outcome = cli("train", f"{setting}=https://me:{KEY}@127.0.0.1/a.jsonl?signature={KEY}")
+    refused(outcome, "***@127.0.0.1/a.jsonl?***")
+    assert KEY not in outcome.err + outcome.out
