@@ -2,16 +2,19 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
+SCOPE = "hadamard"
 SIZE = 16
 SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, 1, -1, 1, 1], np.float32)
 """Any fixed vector serves, as long as both operands of a dot have the same."""
 
 
+@jax.named_scope(SCOPE)
 def rotate_rows(x: Float[Array, "..."], lead: int) -> Float[Array, "..."]:
     """Mix each 16 rows of `x`, whose first `lead` axes make up its rows. Gives float32.
 

@@ -51,7 +51,7 @@ class Outbox(Tracker):
         if not importlib.util.find_spec(cls.name):
             raise UsageError(
                 f"the tracker {cls.name} needs the extra of its name. In fp8train's checkout, run: "
-                f"pip install -e '.[{cls.name}]'. From a wheel: pip install 'WHEEL[{cls.name}]'"
+                f"pip install -e '.[{cls.name}]'. From a wheel: pip install 'fp8train[{cls.name}]'"
             )
 
     def __init__(self, run: RunInfo) -> None:

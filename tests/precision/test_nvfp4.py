@@ -167,6 +167,8 @@ def test_verify_calls_it_native_only_where_it_is(cuda_extra, card):
     native = sum(x["dtype"] == "f4e2m1fn" for x in report["matmuls"])
     expected = card == "b200" and jax.__version_info__ < (0, 11)
     assert (native, len(report["failures"])) == ((12, 0) if expected else (0, 12))
+    wide = {x["site"] for x in report["matmuls"] if x["dtype"] == "f32"}
+    assert "hadamard" in wide and not wide & {"attention.qkv", "mlp.down"}
 
 
 def test_lora_is_refused(cli):

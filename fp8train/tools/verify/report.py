@@ -11,6 +11,7 @@ import jax
 
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
+from fp8train.numerics import hadamard
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.memory import peak_bytes
@@ -163,7 +164,7 @@ def _traffic(sites: list[str], found: list[Instruction]) -> list[dict[str, Any]]
 def _place(scope: str, sites: list[str]) -> tuple[str, str]:
     """A kernel's site and pass, from a scope such as "transpose(jvp())/mlp/down/input_grad"."""
     path = ".".join(re.findall(r"\w+", scope))
-    known = (ADAPTERS, *sites, *_OTHER_SITES)
+    known = (ADAPTERS, hadamard.SCOPE, *sites, *_OTHER_SITES)
     # Loops and remat may stand between the parts of a site's name.
     patterns = {site: r"\." + site.replace(".", r"\.(\w+\.)*") + r"\." for site in known}
     site = next((site for site in known if re.search(patterns[site], path)), "other")
