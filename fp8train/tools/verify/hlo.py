@@ -16,6 +16,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)
 _ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
 _CONTROL = ("while", "call", "conditional", "async-start")
+_FUSIONS = ("fusion", "fusion-start")  # The second runs on a stream of its own.
 _FLASH = "__cudnn$fmha"
 _OWN_FLASH = {"flash_forward": 2, "flash_queries": 3, "flash_keys": 4}
 _MX = "__cudnn$blockScaledDot"
@@ -139,7 +140,7 @@ def instructions(text: str) -> Iterator[Instruction]:
             if opcode == "while" and LATER_ROUNDS in attributes:  # Even routing needs none.
                 trips = 0
             callees = re.findall(r"%([^\s,}]+)", " ".join(_CALLEES.findall(attributes)))
-            fused = list(read(callees[0], runs, False)) if opcode == "fusion" else []
+            fused = list(read(callees[0], runs, False)) if opcode in _FUSIONS else []
             if not fused:
                 how = (runs * trips, launched and opcode in _CONTROL, RECOMPUTED in attributes)
                 pending.extend((callee, *how) for callee in callees)

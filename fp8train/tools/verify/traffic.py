@@ -21,11 +21,14 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # Which operand holds the 
 def moved_bytes(kernel: Instruction) -> int:
     """Return the bytes that a kernel reads and writes over all its runs in a step.
 
-    It is 0 for an instruction that is no kernel.
+    It is 0 for an instruction that is no kernel, and for a fusion that only points a library's GEMM
+    at a slice.
     """
     waits = kernel.opcode.endswith("-done") or kernel.opcode == "async-start"
     idle = kernel.opcode in _FREE or waits or kernel.target == "AllocateBuffer"
     if idle or kernel.collective or not kernel.launched:
+        return 0
+    if any(x.target and x.is_matmul for x in kernel.fused):
         return 0
     if kernel.fused:
         return kernel.runs * _Fusion(kernel.fused).moved()
