@@ -2,11 +2,12 @@
 
 A second table takes each ingredient out of NVFP4. The seeds are fixed here. It takes hours on two
 cores, and goes on from its --runs folder when it is started again. It works seed by seed, and
-prints the tables of all pairs that it has so far.
+prints the tables of all pairs that it has so far. Each run gets one core, which needs Linux.
 """
 
 import argparse
 import math
+import os
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from benchmarks.runs import KEEP_MEMORY, experiment, train
 FIRST_SEED = 1000  # No setting is tuned on these.
 SEEDS = {"fp8": 10, "scalify": 10, "fp8_current": 5, "fp8_block": 5, "mxfp8": 5, "nvfp4": 5}
 ABLATIONS = {
-    f"nvfp4 precision.{setting}": 3
+    f"nvfp4 precision.{setting}": 5
     for setting in ("stochastic=false", "hadamard=false", "square_weights=false", "wide_share=0")
 }
 LEAN = ["eval.every=1500", "diagnostics.every=0"]  # Only the last loss counts.
@@ -56,12 +57,19 @@ def pairs(recipes: Sequence[str]) -> list[tuple[str, int]]:
     return [(name, i) for i in range(wanted["bf16"]) for name in wanted if i < wanted[name]]
 
 
+def a_thread_on_each_core() -> ThreadPoolExecutor:
+    """What a thread starts stays on its core. XLA's rounding depends on how many cores it has."""
+    cores = list(os.sched_getaffinity(0))
+    return ThreadPoolExecutor(
+        len(cores), initializer=lambda: os.sched_setaffinity(0, [cores.pop()])
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--recipes", nargs="+", choices=SEEDS, default=list(SEEDS))
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, such as one a core")
     parser.add_argument("--runs", type=Path, default=Path("runs/gaps"))
     args = parser.parse_intermixed_args()
     common = [*experiment("shakespeare"), *LEAN, *args.overrides]
@@ -74,7 +82,7 @@ def main() -> None:
 
     runs, losses = pairs(args.recipes), dict[str, list[float]]()
     ends_of_seeds = {index: name for name, index in runs}
-    with ThreadPoolExecutor(args.jobs) as pool:
+    with a_thread_on_each_core() as pool:
         for (name, index), loss in zip(runs, pool.map(last_loss, runs), strict=True):
             losses.setdefault(name, []).append(loss)
             if name == ends_of_seeds[index]:

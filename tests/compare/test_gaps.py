@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 import scipy.stats
 
-from benchmarks.gaps import interval, pairs, table, tables
+from benchmarks.gaps import a_thread_on_each_core, interval, pairs, table, tables
 
 
 def test_the_interval_is_students_and_each_gap_is_of_its_own_pair():
@@ -21,7 +24,14 @@ def test_an_ablation_is_paired_with_nvfp4():
 
 def test_each_run_has_its_baseline_before_it():
     runs = pairs(["nvfp4", "fp8"])
-    assert len(runs) == len(set(runs)) == 10 + 10 + 5 + 4 * 3
+    assert len(runs) == len(set(runs)) == 10 + 10 + 5 + 4 * 5
     for at, (name, seed) in enumerate(runs):
         assert ("nvfp4" if " " in name else "bf16", seed) in runs[: at + 1]
     assert pairs(["mxfp8"]) == [(name, seed) for seed in range(5) for name in ("bf16", "mxfp8")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins a thread")
+def test_each_run_sees_one_core():
+    ask = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
+    with a_thread_on_each_core() as pool:
+        assert set(map(int, pool.map(subprocess.check_output, [ask] * 4))) == {1}
