@@ -2,17 +2,16 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
+
+from benchmarks.runs import reference_data
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def speeches() -> list[str]:
     """Those of Tiny Shakespeare, each under its speaker's name."""
-    if not (folder := os.environ.get("FP8TRAIN_REFERENCE_DATA")):
-        raise SystemExit("set FP8TRAIN_REFERENCE_DATA to the folder of tinyshakespeare.txt")
-    return Path(folder, "tinyshakespeare.txt").read_text().strip().split("\n\n")
+    return reference_data("shakespeare").read_text().strip().split("\n\n")
 
 
 def write_dialogue(path: Path, lines: list[str], longest: int) -> Path:

@@ -16,11 +16,16 @@ KEEP_MEMORY = {
 """Stops glibc from giving a CPU step's memory back after each step. It changes no result."""
 
 
-def experiment(name: str) -> list[str]:
-    """The overrides that train this experiment on its reference data."""
+def reference_data(name: str) -> Path:
+    """Where this experiment's data lies."""
     if not (folder := os.environ.get("FP8TRAIN_REFERENCE_DATA")):
         sys.exit(f"Set FP8TRAIN_REFERENCE_DATA to the folder of {DATA[name]}.")
-    return [f"experiment={name}", f"data.path={Path(folder, DATA[name])}"]
+    return Path(folder, DATA[name])
+
+
+def experiment(name: str) -> list[str]:
+    """The overrides that train this experiment on its reference data."""
+    return [f"experiment={name}", f"data.path={reference_data(name)}"]
 
 
 def train(
