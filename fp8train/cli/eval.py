@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
     for summed, count in batches:
         total, tokens = total + summed, tokens + count
         if time.monotonic() - shown > _REPORT_SECONDS:
-            print(f"scored {tokens:,} tokens of about {rows.count * seq_len:,}", file=sys.stderr)
+            print(f"scored {tokens:,} tokens of at most {rows.count * seq_len:,}", file=sys.stderr)
             shown = time.monotonic()
 
     loss = total / tokens

@@ -3,11 +3,12 @@
 import errno
 import logging
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 from fp8train.errors import Failure, first_line, without_keys
-from fp8train.parallel.cluster.group import Ending
+from fp8train.parallel.cluster.group import Ending, announce
 from fp8train.parallel.signals import Stopped
 
 
@@ -37,14 +38,19 @@ def show_notices() -> None:
         )
 
 
+def show_bug(error: BaseException) -> None:
+    print(without_keys("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
 def guarded(command: Callable[[], int]) -> int:
     """The exit code of `command`. Only a bug of ours gets a traceback."""
     try:
         return command()
     except (Stopped, Exception) as error:
         if not (ending := explain(error)):
+            sys.excepthook = lambda _, bug, __: show_bug(bug)
             raise
-        print(ending.message, file=sys.stderr)
+        announce(ending)
         return ending.code
 
 
@@ -53,11 +59,11 @@ def explain(error: BaseException) -> Ending | None:
     if isinstance(error, Stopped):
         return Ending(error.exit_code, f"stopped by {error}")
     if isinstance(error, Failure):
-        return Ending(error.exit_code, f"error: {without_keys(str(error))}")
+        return Ending(error.exit_code, f"error: {error}")
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = " Make room, and run the command again." * full
-        return Ending(1, f"error: {without_keys(str(error))}.{advice}")
+        return Ending(1, f"error: {error}.{advice}")
     exhausted = isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
     if exhausted or isinstance(error, MemoryError):
         return Ending(

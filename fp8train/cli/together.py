@@ -5,11 +5,10 @@ import logging
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8train.cli.reporting import explain
+from fp8train.cli.reporting import explain, show_bug
 from fp8train.config.schema import Timeouts
 from fp8train.errors import first_line
 from fp8train.parallel.cluster.group import Ending, Group, belong_to
@@ -33,7 +32,7 @@ def together(place: Place, timeout: Timeouts) -> Iterator[None]:
             peers.abandon(ending)
         if _TRANSPORT.search(str(error)):
             peers.blame(first_line(error))
-        traceback.print_exc()
+        show_bug(error)
         peers.abandon(Ending(1, f"error: {type(error).__name__}: {first_line(error)}."))
     belong_to(Group())
 

@@ -49,7 +49,7 @@ def run(arguments: list[str]) -> int:
     if failures := report["failures"]:
         first = failures[0]
         raise Failure(
-            f"{len(failures)} matmuls that the recipe puts in FP8 do not run as it says, such as "
+            f"{len(failures)} matmuls that the recipe quantizes do not run as it says, such as "
             f"{first['site']} ({first['pass']}): {first['reason']}."
         )
     return 0
@@ -57,8 +57,9 @@ def run(arguments: list[str]) -> int:
 
 def _show(report: dict[str, Any]) -> None:
     say(f"Read from a compile for {report['hardware']}, mesh {report['mesh']}. Nothing was run.\n")
+    narrow = "FP8 or FP4" if any(m["dtype"] == "f4e2m1fn" for m in report["matmuls"]) else "FP8"
     say_table(
-        ["matmul", "pass", "operands", ">GFLOP a step", "FP8"],
+        ["matmul", "pass", "operands", ">GFLOP a step", narrow],
         [
             [m["site"], m["pass"], m["dtype"], f"{m['flops'] / 1e9:,.2f}", _verdict(m)]
             for m in report["matmuls"]
@@ -87,7 +88,7 @@ def _show(report: dict[str, Any]) -> None:
         ],
     )
     say(f"Kernels: {report['kernels']}")
-    say(f"FP8 share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
+    say(f"{narrow} share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
     say(f"Traffic outside matmuls and attention: {report['traffic_bytes'] / 1e9:,.2f} GB a device")
     say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
     say(f"Peak memory a device: {_memory(report)}")

@@ -137,3 +137,18 @@ def test_a_url_that_is_refused_is_shown_without_its_key(cli, setting):
     outcome = cli("train", f"{setting}=https://me:{KEY}@127.0.0.1/a.jsonl?signature={KEY}")
     refused(outcome, "***@127.0.0.1/a.jsonl?***")
     assert KEY not in outcome.err + outcome.out
+
+
+@pytest.mark.parametrize("kind", ["MemoryError", "OSError", "KeyError"])
+def test_a_librarys_error_is_shown_without_its_key(kind):
+    program = f"""
+import sys
+from fp8train.cli.reporting import guarded
+def command():
+    raise {kind}(sys.argv[1])
+sys.exit(guarded(command))
+"""
+    url = f"https://me:{KEY}@127.0.0.1/a?signature={KEY}"
+    done = subprocess.run([sys.executable, "-c", program, url], capture_output=True, text=True)
+    assert done.returncode == 1 and ("Traceback" in done.stderr) == (kind == "KeyError")
+    assert "***@127.0.0.1/a?***" in done.stderr and KEY not in done.stderr
