@@ -1,10 +1,12 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import scipy.stats
 
 from benchmarks.gaps import a_thread_on_each_core, interval, pairs, table, tables
+from benchmarks.gradient_error import figures
 
 
 def test_the_interval_is_students_and_each_gap_is_of_its_own_pair():
@@ -35,3 +37,11 @@ def test_each_run_sees_one_core():
     ask = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
     with a_thread_on_each_core() as pool:
         assert set(map(int, pool.map(subprocess.check_output, [ask] * 4))) == {1}
+
+
+def test_a_gradients_noise_leaves_the_sum_and_its_bias_stays():
+    exact = [{"w": np.array([3.0, 4.0])}] * 2
+    noisy = [{"w": np.array([3.0, 4.0 + error])} for error in (1, -1)]
+    shrunk = [{"w": 0.9 * step["w"]} for step in exact]
+    assert figures(noisy, exact) == pytest.approx([0.2, 0, 1])
+    assert figures(shrunk, exact) == pytest.approx([0.1, 0.1, 0.9])
