@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import importlib.util
 import logging
@@ -7,6 +8,8 @@ import tempfile
 from pathlib import Path
 
 import tests.environment  # noqa: F401
+
+gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, which JAX's caches keep.
 
 # Before JAX loads: the tests run on virtual CPU devices, offline, with caches of their own.
 _scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
@@ -50,6 +53,12 @@ def cuda_extra():
         importlib.metadata.version("jax-cuda13-plugin")
     except importlib.metadata.PackageNotFoundError:
         _missing("needs the cuda extra")
+
+
+@pytest.fixture
+def step_alone(monkeypatch):
+    """Spares `verify` the compiles of a run's other parts, for a test that reads only the step."""
+    monkeypatch.setattr("fp8train.tools.verify.report.beside_the_step", lambda program: {})
 
 
 @pytest.fixture(scope="session")

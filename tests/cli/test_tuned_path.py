@@ -46,7 +46,7 @@ def test_the_shipped_llama_8b_and_what_plan_says_of_it(cli):
     assert planned["tokens_per_second"] >= 8 * 16_000
 
 
-def test_packed_rows_and_windows_need_no_mask(cli):
+def test_packed_rows_and_windows_need_no_mask(cli, step_alone):
     """With `kernels=xla` the same search finds one, so it can fail."""
 
     def peak_and_mask(*settings):
@@ -62,7 +62,7 @@ def test_packed_rows_and_windows_need_no_mask(cli):
     assert peak_and_mask("data.pack=true", "kernels=xla")[1]
 
 
-def test_current_scaling_has_kernels_and_both_savings_reach_the_compile(cli):
+def test_current_scaling_has_kernels_and_both_savings_reach_the_compile(cli, step_alone):
     savings = ["precision.fp8_head=true", "precision.bf16_reduction=true"]
     report = verified(
         cli, *TWO_LAYERS, "precision=fp8_current", "mesh=8x1", "unroll=false", *savings
@@ -76,7 +76,7 @@ def test_current_scaling_has_kernels_and_both_savings_reach_the_compile(cli):
 
 
 def test_a_kernel_that_does_not_compile_gives_way_and_a_rounded_scale_is_a_failure(
-    cli, monkeypatch
+    cli, monkeypatch, step_alone
 ):
     def rounding(a, b, *inverses, **options):
         rounded = jax.lax.optimization_barrier([x.astype("bfloat16") for x in inverses])

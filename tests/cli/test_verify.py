@@ -50,7 +50,7 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
 
 
 @pytest.mark.slow
-def test_no_weight_is_gathered_across_replicas(cli):
+def test_no_weight_is_gathered_across_replicas(cli, step_alone):
     settings = [*SMALL, "mesh={replica:2,data:2,model:2}", "kernels=xla", "diagnostics.every=0"]
     outcome = cli("verify", *settings, "--json")
     assert outcome.code == 0, outcome.err
@@ -62,7 +62,7 @@ def test_no_weight_is_gathered_across_replicas(cli):
 
 
 @pytest.mark.slow
-def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli):
+def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli, step_alone):
     outcome = cli("verify", *SMALL, "hardware=a100", "hardware.memory_bytes=1e5")
     assert outcome.code == 1
     assert "has no FP8 units" in outcome.err
@@ -87,7 +87,7 @@ def test_a_run_that_does_not_fit_the_users_share_still_exits_0(cli, monkeypatch)
 
 
 @pytest.mark.slow
-def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli):
+def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli, step_alone):
     odd = [
         "model.width=100",
         "model.mlp_width=250",

@@ -54,7 +54,7 @@ def test_no_second_copy_of_the_base_is_kept(settings):
     assert peak_bytes(step) < 1.5 * base
 
 
-def test_on_a_mesh_the_base_crosses_once_a_pass_in_one_byte(cli):
+def test_on_a_mesh_the_base_crosses_once_a_pass_in_one_byte(cli, step_alone):
     settings = ["model=llama_8b", "model.layers=2", "model.remat=none", "mesh=2x2", "kernels=xla"]
     report = as_json("verify", *settings, "lora.rank=16")
     gathered = {

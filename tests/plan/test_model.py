@@ -97,7 +97,7 @@ def test_the_embeddings_gradient_waits_beside_the_heads():
 
 
 @pytest.mark.slow
-def test_memory_and_collectives_are_the_compilers(cuda_extra):
+def test_memory_and_collectives_are_the_compilers(cuda_extra, step_alone):
     sizes = "model.layers=4 model.width=512 model.vocab_size=4096 batch_size=32 seq_len=256"
     sizes += " model.mlp_width=2048 model.remat=dots"
     config = small_config(*sizes.split(), "mesh=4x2", "precision=fp8_block", "kernels=xla")

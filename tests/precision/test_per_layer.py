@@ -95,7 +95,7 @@ def test_a_mixed_run_logs_resumes_and_starts_a_run_in_another_recipe(cli, corpus
 @pytest.mark.parametrize(
     ("recipe", "native"), [("fp8_current", True), ("fp8_block", True), ("mxfp8", False)]
 )
-def test_verify_says_what_an_h100_emulates(cli, recipe, native):
+def test_verify_says_what_an_h100_emulates(cli, step_alone, recipe, native):
     outcome = cli("verify", f"precision={recipe}", "model.layers=1", "--json")
     projections = [m for m in json.loads(outcome.out)["matmuls"] if "mlp" in m["site"]]
     assert outcome.code == (0 if native else 1)
