@@ -17,6 +17,7 @@ from typing import Any
 from fp8train.cli.arguments import Parser
 from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Count, Positive, convert
+from fp8train.config.schema import Config
 from fp8train.errors import Failure, UsageError
 from fp8train.tools.plan.request import Request, read_request
 from fp8train.tracking.console import say, say_facts, say_table
@@ -53,7 +54,7 @@ def run(arguments: list[str]) -> int:
     else:
         _show_candidates(report, args.top)
         if fits:
-            _show_best(report, request.space.config.hardware, numbers.get("price"))
+            _show_best(report, request.space.config, numbers.get("price"))
     if not fits:
         raise Failure(_nothing_fits(report, request))
     if args.roofline:
@@ -131,7 +132,7 @@ def _show_candidates(report: dict[str, Any], top: int) -> None:
         say(f"{fitting} of {len(candidates)} candidates fit. --top {len(candidates)} shows all.\n")
 
 
-def _show_best(report: dict[str, Any], card: Hardware, price: float | None) -> None:
+def _show_best(report: dict[str, Any], config: Config, price: float | None) -> None:
     best = report["candidates"][0]
     kinds: dict[str, float] = {}
     for part in report["parts"]:
@@ -140,11 +141,12 @@ def _show_best(report: dict[str, Any], card: Hardware, price: float | None) -> N
     kinds["transfers to and from the host"] = best["host_seconds"]
     shares = sorted(((x / best["step_seconds"], kind) for kind, x in kinds.items()), reverse=True)
     speed = best["tokens_per_second"] / report["devices"]
+    narrow = "FP4" if config.precision["recipe"] == "nvfp4" else "FP8"
     facts = [
         ("speed", f"{speed:,.0f} tokens/s a GPU, {best['peak_share']:.0%} of the bf16 peak"),
         ("step", ", ".join(f"{x:.0%} {kind}" for x, kind in shares if x >= 0.005)),
         ("traffic", f"{best['traffic_bytes'] / 1e9:,.0f} GB a GPU, outside matmuls and attention"),
-        ("FP8", _gain(report["fp8"], card)),
+        (narrow, _gain(report["fp8"], config.hardware, narrow)),
         ("run", _whole_run(report, price)),
     ]
     if moved := best["host_bytes"]:
@@ -160,13 +162,13 @@ def _show_best(report: dict[str, Any], card: Hardware, price: float | None) -> N
     say(report["command"])
 
 
-def _gain(fp8: dict[str, Any], card: Hardware) -> str:
-    lacks = "FP8 matmul for this recipe's scales" if card.has_fp8_units else "FP8 units"
+def _gain(fp8: dict[str, Any], card: Hardware, narrow: str) -> str:
+    lacks = "matmul for this recipe's scales" if card.has_fp8_units else "units"
     misfits = [name for name in ("bf16", "fp8") if not fp8[f"{name}_fits"]]
     return (
         f"{fp8['gain']:.2f} times the speed of bf16 with these settings"
         + "".join(f", with which {name} would not fit" for name in misfits)
-        + ("" if fp8["native"] else f". This card has no {lacks}, so FP8 is emulated")
+        + ("" if fp8["native"] else f". This card has no {narrow} {lacks}, so {narrow} is emulated")
     )
 
 

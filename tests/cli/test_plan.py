@@ -77,6 +77,15 @@ def test_the_page_owns_up_to_a_recipe_with_tiles(cli, settings, said, slower):
     assert (float(gain) < 1) == slower
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "native"), [("b200", True), ("h100", False)])
+def test_the_page_calls_nvfp4_fp4(cli, card, native):
+    held = "model=llama_8b model.layers=1 mesh=1x1 rules=dp model.remat=none accumulate=1"
+    page = cli("plan", *held.split(), "precision=nvfp4", f"hardware={card}").out
+    assert re.search(r"^FP4 +[\d.]+ times", page, re.MULTILINE) and "FP8" not in page
+    assert ("% FP4 matmul" in page, "so FP4 is emulated" in page) == (native, not native)
+
+
 def test_when_nothing_fits_it_names_the_fewest_devices_that_would_do(cli):
     held = [*LLAMA, "model.remat=full", "accumulate=1", "batch_size=4", "rules=fsdp_tp"]
     outcome = cli("plan", *held, "devices=1", "--json")

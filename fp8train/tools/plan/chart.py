@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from fp8train.config.hardware import Hardware
 from fp8train.tools.plan.rates import Rates
 
-_COLOURS = {"FP8 matmul": "#d55e00", "cuDNN attention": "#009e73", "elementwise": "#8a6fb3"}
+_COLOURS = {"cuDNN attention": "#009e73", "elementwise": "#8a6fb3"}
+_COLOURS |= {"FP8 matmul": "#d55e00", "FP4 matmul": "#e69f00"}
 _WIDE_MATMUL, _GREY = "#0072b2", "#666666"
 _SMALLEST = 0.005  # of the step: less is not drawn
 
@@ -42,6 +43,7 @@ def _roofline(axes: Axes, card: Hardware, parts: list[dict[str, Any]], step: flo
     intensity = np.geomspace(min([0.3, *across]) / 2, max([3000, *across]) * 3, 400)
     peaks = {"bf16": rates.bf16_peak, "elementwise": rates.vector_peak}
     peaks |= {"FP8": rates.fp8_peak} if card.has_fp8_units else {}
+    peaks |= {"FP4": 2 * rates.fp8_peak} if any(x["kind"] == "FP4 matmul" for x in parts) else {}
     for name, peak in peaks.items():
         roof = np.minimum(peak, intensity * card.memory_bytes_per_second) / 1e12
         axes.loglog(intensity, roof, color=_GREY, linewidth=1)

@@ -117,7 +117,8 @@ class _Clock:
 
 def _kind(work: Work) -> str | None:
     if work.unit == "matmul":
-        return f"{'FP8' if work.dtype.startswith('float8') else work.dtype} matmul"
+        narrow = {"float8": "FP8", "float4": "FP4"}.get(work.dtype.partition("_")[0])
+        return f"{narrow or work.dtype} matmul"
     return "cuDNN attention" if work.unit == "attention" else None
 
 
