@@ -20,7 +20,9 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("kernels", ["xla", pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kernels", ["xla", pytest.param("auto", marks=[pytest.mark.slow, pytest.mark.long])]
+)
 def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
     settings = ["model=llama_8b", "mesh=4x2", f"kernels={kernels}", "unroll=false"]
     outcome = cli("verify", *settings, "--json", "--hlo", "step.hlo")

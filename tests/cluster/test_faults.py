@@ -233,6 +233,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(start, command, unbroken, s
     assert curve(run) == curve(unbroken) and weights(run) == weights(unbroken)
 
 
+@pytest.mark.long
 def test_adapters_with_an_offloaded_state_resume_exactly_after_a_kill(start, command, tmp_path):
     plain = [x for x in command if not x.startswith(("model.", "precision="))]
     plain += [f"model.pretrained={write_model(tmp_path / 'base')}", "mesh=2x1"]

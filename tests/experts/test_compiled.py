@@ -44,6 +44,7 @@ def test_qwen3_on_sixteen_cards(cuda_extra):
     )
 
 
+@pytest.mark.long
 def test_block_scales_are_native_for_a_dense_model_and_only_on_our_kernels(cuda_extra):
     settings = [
         "model=llama_8b",

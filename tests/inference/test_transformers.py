@@ -59,7 +59,11 @@ def test_the_decoder_gives_transformers_tokens(reference, cli, tmp_path, archite
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", ["precision=fp8 kernels=pallas data.pack=true", "precision=scalify"]
+    "settings",
+    [
+        "precision=fp8 kernels=pallas data.pack=true",
+        pytest.param("precision=scalify", marks=pytest.mark.long),
+    ],
 )
 def test_gemma_trains_and_comes_back(reference, cli, tmp_path, corpus, settings):
     folder = write_model(tmp_path / "in", "gemma3", num_hidden_layers=2)

@@ -93,7 +93,12 @@ def test_a_mixed_run_logs_resumes_and_starts_a_run_in_another_recipe(cli, corpus
 @pytest.mark.slow
 @pytest.mark.usefixtures("cuda_extra")
 @pytest.mark.parametrize(
-    ("recipe", "native"), [("fp8_current", True), ("fp8_block", True), ("mxfp8", False)]
+    ("recipe", "native"),
+    [
+        pytest.param("fp8_current", True, marks=pytest.mark.long),
+        ("fp8_block", True),
+        ("mxfp8", False),
+    ],
 )
 def test_verify_says_what_an_h100_emulates(cli, step_alone, recipe, native):
     outcome = cli("verify", f"precision={recipe}", "model.layers=1", "--json")
