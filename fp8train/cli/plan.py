@@ -133,6 +133,8 @@ def _show_candidates(report: dict[str, Any], top: int) -> None:
 
 
 def _show_best(report: dict[str, Any], config: Config, price: float | None) -> None:
+    from fp8train.precision.recipe import Role, build_recipe
+
     best = report["candidates"][0]
     kinds: dict[str, float] = {}
     for part in report["parts"]:
@@ -141,7 +143,7 @@ def _show_best(report: dict[str, Any], config: Config, price: float | None) -> N
     kinds["transfers to and from the host"] = best["host_seconds"]
     shares = sorted(((x / best["step_seconds"], kind) for kind, x in kinds.items()), reverse=True)
     speed = best["tokens_per_second"] / report["devices"]
-    narrow = "FP4" if config.precision["recipe"] == "nvfp4" else "FP8"
+    narrow = build_recipe(config.precision).format(Role.INPUT).family
     facts = [
         ("speed", f"{speed:,.0f} tokens/s a GPU, {best['peak_share']:.0%} of the bf16 peak"),
         ("step", ", ".join(f"{x:.0%} {kind}" for x, kind in shares if x >= 0.005)),

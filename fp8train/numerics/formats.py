@@ -14,6 +14,11 @@ class Format:
     min_exponent: int  # of the smallest normal number
 
     @property
+    def family(self) -> str:
+        """The word for formats of this width: FP8 or FP4."""
+        return f"FP{jnp.finfo(self.dtype).bits}"
+
+    @property
     def smallest(self) -> float:
         """The smallest subnormal. Half of it, or less, rounds to zero."""
         return 2.0 ** (self.min_exponent - self.mantissa_bits)

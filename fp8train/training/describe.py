@@ -7,7 +7,6 @@ from typing import Any
 
 from fp8train.config.lora import SITES
 from fp8train.data.dataset import Dataset
-from fp8train.numerics.formats import E2M1
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.experts.grouped import GroupedMatmul
 from fp8train.precision.recipe import Role
@@ -112,7 +111,7 @@ def _precision(program: Program) -> list[str]:
     every = [matmul for site in program.matmuls().values() for matmul in site]
     narrow = [matmul for matmul in every if matmul.narrow]
     passes = len(every[0].passes)
-    kinds = {"FP4" if x.recipe.format(Role.INPUT) is E2M1 else "FP8" for x in narrow} or {"FP8"}
+    kinds = {x.recipe.format(Role.INPUT).family for x in narrow} or {"FP8"}
     line = f"{passes * len(narrow)} of {passes * len(every)} projection matmuls"
     line += f" in {' or '.join(sorted(kinds))}"
     mixed = program.recipe.per_layer or len({matmul.recipe for matmul in every}) > 1

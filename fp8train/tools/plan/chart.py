@@ -43,7 +43,7 @@ def _roofline(axes: Axes, card: Hardware, parts: list[dict[str, Any]], step: flo
     intensity = np.geomspace(min([0.3, *across]) / 2, max([3000, *across]) * 3, 400)
     peaks = {"bf16": rates.bf16_peak, "elementwise": rates.vector_peak}
     peaks |= {"FP8": rates.fp8_peak} if card.has_fp8_units else {}
-    peaks |= {"FP4": 2 * rates.fp8_peak} if any(x["kind"] == "FP4 matmul" for x in parts) else {}
+    peaks |= {"FP4": rates.fp4_peak} if any(x["kind"] == "FP4 matmul" for x in parts) else {}
     for name, peak in peaks.items():
         roof = np.minimum(peak, intensity * card.memory_bytes_per_second) / 1e12
         axes.loglog(intensity, roof, color=_GREY, linewidth=1)

@@ -26,6 +26,7 @@ class Rates:
         self.card, self.efficiency, self._node = card, card.efficiency, card.gpus_per_node
         self.bf16_peak = card.bf16_tflops * 1e12
         self.fp8_peak = (card.fp8_tflops or card.bf16_tflops) * 1e12
+        self.fp4_peak = 2 * self.fp8_peak  # as NVIDIA gives it
         self.vector_peak = card.cores * card.fpus_per_core * card.clock_ghz * 1e9
         self.memory = card.memory_bytes_per_second * card.efficiency.memory
         self._link = card.link_bytes_per_second * card.efficiency.link
@@ -37,8 +38,10 @@ class Rates:
             return self.vector_peak
         if work.unit == "attention":
             return self.bf16_peak * self.efficiency.attention
-        if work.dtype.startswith(("float8", "float4")):  # NVIDIA gives FP4 twice FP8's peak.
-            return self.fp8_peak * self.efficiency.fp8 * (1 + work.dtype.startswith("float4"))
+        if work.dtype.startswith("float8"):
+            return self.fp8_peak * self.efficiency.fp8
+        if work.dtype.startswith("float4"):
+            return self.fp4_peak * self.efficiency.fp8
         # The step asks for true float32 products, which no tensor core makes.
         return self.efficiency.bf16 * (
             2 * self.vector_peak if work.dtype == "float32" else self.bf16_peak
