@@ -1,4 +1,4 @@
-"""Compile the training step for `hardware`, with no GPU, and list what runs in FP8."""
+"""Compile the training step for `hardware`, with no GPU: list what runs in FP8, and how fast."""
 
 import json
 import logging
@@ -87,11 +87,32 @@ def _show(report: dict[str, Any]) -> None:
             for k in report["traffic"][:_KERNELS_SHOWN]
         ],
     )
+    if report["machine_code"]:
+        _show_machine_code(report["machine_code"])
     say(f"Kernels: {report['kernels']}")
     say(f"{narrow} share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
     say(f"Traffic outside matmuls and attention: {report['traffic_bytes'] / 1e9:,.2f} GB a device")
     say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
     say(f"Peak memory a device: {_memory(report)}")
+    if schedule := report.get("schedule"):
+        say(
+            f"Predicted from the schedule: {schedule['step_seconds']:.3g} s a step, or "
+            f"{schedule['tokens_per_second'] / report['devices']:,.0f} tokens/s a GPU, with "
+            f"{schedule['exposed_seconds'] / schedule['step_seconds']:.1%} spent waiting for "
+            "collectives"
+        )
+
+
+def _show_machine_code(kernels: list[dict[str, Any]]) -> None:
+    """A row for each name: its busiest kernel, with the worst spill of any shape."""
+    rows: dict[str, list[str]] = {}
+    for k in kernels:
+        each = k.get("instructions_per_element")
+        spilled = max(x["spill_bytes"] for x in kernels if x["name"] == k["name"])
+        figures = [f"{k['instructions']:,}", f"{each:.1f}" if each else "", str(k["registers"])]
+        rows.setdefault(k["name"], [k["name"], *figures, f"{spilled:,}"])
+    headers = [">instructions a thread", ">an element", ">registers", ">bytes spilled"]
+    say_table(["kernel of ours", *headers], list(rows.values()))
 
 
 def _over(sizes: dict[str, int]) -> str:

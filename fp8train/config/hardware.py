@@ -71,6 +71,6 @@ class Hardware:
         needed = [key for key in vars(self) if used.get(key, True)]
         if missing := [f"hardware.{key}" for key in needed if getattr(self, key) is None]:
             raise UsageError(
-                f"the file of {self.name} gives no {', '.join(missing)}, which plan needs. "
+                f"the file of {self.name} gives no {', '.join(missing)}, which a prediction needs. "
                 "Add what is missing, as in configs/hardware/h100.yaml."
             )

@@ -170,7 +170,14 @@ class _Kernels:
         q = arrays[0]
         tiles = [frame.shared((TILE, self.dim), q.dtype, self.dim)] * held
         grid = (len(q), q.shape[1] // TILE, heads)
-        return frame.launch(body, arrays, results, grid, fetched=frame.landing(tiles))
+        return frame.launch(
+            body,
+            arrays,
+            results,
+            grid,
+            trips=(grid[1] / 2 * self.heads / heads,),
+            fetched=frame.landing(tiles),
+        )
 
 
 class _QueryBlock:

@@ -6,6 +6,7 @@ tensor cores' layout: 64 rows at a time.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from fp8train import compat
+from fp8train.kernels.pace import Pace
 
 Stream = tuple[Any, Callable[[jax.Array], tuple[Any, ...]], tuple[Any, ...]]
 """An array's reference, the index of the block that each step reads, and a block's shape."""
@@ -146,14 +148,20 @@ class _Mosaic(Frame):
         self.gpu, self.interpret = compat.mosaic_gpu(), interpret
         self.layout = self.gpu.Layout.WGMMA
 
-    def launch(self, body: Any, arrays: Any, results: Any, grid: Any, **scratch: Any) -> Any:
-        return self._kernel(body, arrays, results, grid, scratch)
+    def launch(
+        self, body: Any, arrays: Any, results: Any, grid: Any, trips: Any = (), **scratch: Any
+    ) -> Any:
+        elements = 0 if trips else math.prod(results[0][0])
+        with Pace(128 * math.prod(grid), elements, 1, trips).scope():
+            return self._kernel(body, arrays, results, grid, scratch)
 
     def launch_teams(
         self, body: Any, arrays: Any, result: Any, grid: Any, cost: Any, **scratch: Any
     ) -> jax.Array:
         team = {"num_threads": grid[1] + 1, "thread_name": "axis_1"}  # The last one fetches.
-        return self._kernel(body, arrays, [result], grid[:1], scratch, **team)[0]
+        steps = cost.flops / (2 * 128**3 * math.prod(grid)) * arrays[0].dtype.itemsize
+        with Pace(128 * math.prod(grid), 0, 1, (steps,)).scope():
+            return self._kernel(body, arrays, [result], grid[:1], scratch, **team)[0]
 
     def _kernel(
         self, body: Any, arrays: Any, results: Any, grid: Any, scratch: Any, **team: Any

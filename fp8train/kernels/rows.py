@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from fp8train import compat
+from fp8train.kernels.pace import Pace
 
 THREADS = 128
 _TILE = 8 * THREADS  # 16 bytes of bfloat16 a thread: the widest load
@@ -88,7 +89,9 @@ class RowGrid:
             interpret=self.interpret or None,
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         )
-        return kernel(*arrays)
+        trips = (self.count / self.blocks, len(arrays[0]) / self.count)[: 1 + bool(cost)]
+        with Pace(THREADS * self.blocks, self.count * self.padded, 1, trips).scope():
+            return kernel(*arrays)
 
 
 def _layout(size: int) -> Any:

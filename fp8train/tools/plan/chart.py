@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fp8train.config.hardware import Hardware
-from fp8train.tools.plan.rates import Rates
+from fp8train.costs.rates import Rates
 
 _COLOURS = {"cuDNN attention": "#009e73", "elementwise": "#8a6fb3"}
 _COLOURS |= {"FP8 matmul": "#d55e00", "FP4 matmul": "#e69f00"}

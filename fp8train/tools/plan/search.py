@@ -13,7 +13,7 @@ from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.memory import Memory, memory_of
 from fp8train.tools.plan.offload import offloaded
-from fp8train.tools.plan.rates import Rates
+from fp8train.costs.rates import Rates
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.plan.timing import Timing, timing_of
 from fp8train.tools.plan.tracing import Sketches, Step, trace

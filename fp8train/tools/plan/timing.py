@@ -13,7 +13,7 @@ from fp8train.costs.liveness import is_free
 from fp8train.costs.placement import Placement
 from fp8train.costs.primitives import KERNELS
 from fp8train.costs.reading import scope_of
-from fp8train.tools.plan.rates import LAUNCH_SECONDS, OWN_GEMMS, Rates
+from fp8train.costs.rates import LAUNCH_SECONDS, OWN_RATE, Rates
 from fp8train.tools.plan.tracing import Step
 
 BOUNDS = ("compute", "memory", "interconnect")
@@ -101,7 +101,7 @@ class _Clock:
                 count = work.flops * self.placement.share(node.split)
                 flops += count
                 own = node.name in KERNELS and work.unit == "matmul"
-                computing += count / self.rates.flops(work) / (OWN_GEMMS if own else 1)
+                computing += count / self.rates.flops(work) / (OWN_RATE if own else 1)
                 kind = _kind(work) or kind
         moved = kernel_bytes(kernel, self.placement)
         seconds = LAUNCH_SECONDS + max(computing, moved / self.rates.memory)

@@ -1,6 +1,7 @@
 """Reads the instructions out of XLA's optimized HLO text."""
 
-import collections
+import codecs
+import functools
 import json
 import math
 import re
@@ -44,30 +45,47 @@ class Instruction:
     arguments: list[str]  # the names of the instructions that give its operands
     launched: bool  # False inside a fusion, or in the function of a reduction
     fused: list["Instruction"]  # of a fusion: its parameters in order, then the rest, root last
+    bodies: list[list["Instruction"]]  # of a loop, a call or a reduction, each in its schedule
+    trips: int  # how often each of them runs, when it runs once
 
-    @property
+    @functools.cached_property
     def scope(self) -> str:
         """The path of JAX's named scopes and transformations that led here."""
         return _find(r'op_name="(.*?)"', self.attributes)
 
-    @property
+    @functools.cached_property
     def target(self) -> str:
         return _find(r'custom_call_target="(.*?)"', self.attributes)
 
     @property
     def is_matmul(self) -> bool:
         library = self.target.startswith(("__cublas$", _MX))
-        return self.opcode == "dot" or library or self.is_own_gemm or self._dots > 0
+        return self.opcode == "dot" or library or self.is_own_gemm or self.is_attention
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it calls a Mosaic kernel."""
+        return self.target.startswith("mosaic_gpu")
 
     @property
     def is_own_gemm(self) -> bool:
         """Whether it is one of our GEMMs, which never widen their operands."""
-        return self.target.startswith("mosaic_gpu") and self.kernel in block_gemm.NAMES
+        return self.is_ours and self.kernel in block_gemm.NAMES
+
+    @property
+    def is_attention(self) -> bool:
+        return self._dots > 0
+
+    @property
+    def kernel_hash(self) -> bytes:
+        """Of a Mosaic kernel. MLIR writes a byte as itself, or as a backslash and two digits."""
+        text = _find(r'kernel_hash = "(.*?)"', self.attributes).replace("\\\\", r"\5C")
+        return codecs.escape_decode(text.replace("\\", r"\x"))[0]
 
     @property
     def kernel(self) -> str:
         """The name of a Pallas kernel's function, or else what XLA calls this kind of kernel."""
-        if self.target.startswith("mosaic_gpu"):
+        if self.is_ours:
             return self.scope.split("/")[-2]
         return self.target or re.sub(r"[._][0-9]+", "", self.name)
 
@@ -116,20 +134,30 @@ class Instruction:
 
 def instructions(text: str) -> Iterator[Instruction]:
     """Every instruction that the entry computation reaches."""
+    return walk(entry_of(text))
+
+
+def walk(body: list[Instruction]) -> Iterator[Instruction]:
+    """Each of these instructions, and after it those that it fuses or calls."""
+    for instruction in body:
+        yield instruction
+        for inner in (instruction.fused, *instruction.bodies):
+            yield from walk(inner)
+
+
+def entry_of(text: str) -> list[Instruction]:
+    """The entry computation's instructions, in the order of the schedule."""
     entry, current = "", []
     bodies: dict[str, list[re.Match[str]]] = {}
     for line in text.splitlines():
         if header := _COMPUTATION.match(line):
             current = bodies[header[2]] = []
             entry = header[2] if header[1] else entry
-        elif match := _INSTRUCTION.match(line):
+        elif match := _INSTRUCTION.match(line.partition(', module = "')[0]):  # A kernel is long.
             current.append(match)
 
     def read(name: str, runs: int, launched: bool, again: bool = False) -> Iterator[Instruction]:
-        """One computation's own instructions. Those that they call, but do not fuse, are queued.
-
-        XLA gives equal loop bodies one set of scopes, so the loop says if its body runs `again`.
-        """
+        """XLA gives equal loop bodies one set of scopes, so the loop says if it runs `again`."""
         body = sorted(bodies.get(name, []), key=_parameters_first)
         types = {match[1]: _arrays(match[2]) for match in body}
         for match in body:
@@ -141,28 +169,17 @@ def instructions(text: str) -> Iterator[Instruction]:
                 trips = 0
             callees = re.findall(r"%([^\s,}]+)", " ".join(_CALLEES.findall(attributes)))
             fused = list(read(callees[0], runs, False)) if opcode in _FUSIONS else []
-            if not fused:
-                how = (runs * trips, launched and opcode in _CONTROL, RECOMPUTED in attributes)
-                pending.extend((callee, *how) for callee in callees)
+            how = (runs * trips, launched and opcode in _CONTROL, RECOMPUTED in attributes)
+            called = [] if fused else [list(read(callee, *how)) for callee in callees]
             operands = [x for used in arguments for x in types[used]]
-            yield Instruction(
-                opcode, types[own], operands, attributes, runs, own, arguments, launched, fused
-            )
+            fields = (opcode, types[own], operands, attributes, runs, own, arguments, launched)
+            yield Instruction(*fields, fused, called, trips)
 
-    pending = collections.deque([(entry, 1, True, False)])
-    while pending:
-        for instruction in read(*pending.popleft()):
-            yield from _with_fused(instruction)
+    return list(read(entry, 1, True))
 
 
 def _parameters_first(match: re.Match[str]) -> float:
     return int(match[4]) if match[3] == "parameter" else math.inf
-
-
-def _with_fused(instruction: Instruction) -> Iterator[Instruction]:
-    yield instruction
-    for inner in instruction.fused:
-        yield from _with_fused(inner)
 
 
 def _arrays(text: str) -> list[ArrayType]:

@@ -1,6 +1,7 @@
 """Compiles the real step for a GPU, and says what runs in FP8."""
 
 import collections
+import logging
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ import jax
 
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
+from fp8train.costs.rates import Rates
+from fp8train.errors import UsageError
 from fp8train.numerics import hadamard
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.devices import compute_capability
@@ -23,12 +26,16 @@ from fp8train.precision.microscaling import microscaled_formats
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.verify.footprint import beside_the_step
 from fp8train.tools.verify.groups import axes_spanned
-from fp8train.tools.verify.hlo import Instruction, instructions
+from fp8train.tools.verify.hlo import Instruction, entry_of, walk
+from fp8train.tools.verify.machine_code import MachineCode
+from fp8train.tools.verify.schedule import predict
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.tools.verify.traffic import moved_bytes
 from fp8train.training import describe
 from fp8train.training.inputs import without_data
 from fp8train.training.step import Program
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -59,7 +66,26 @@ def verify(config: Config) -> Verification:
     hlo, peaks = compiled.as_text() or "", {"step": peak_bytes(compiled)} | others
     memory = {"peak_bytes": max(peaks.values()), "step_peak_bytes": peaks["step"], "peaks": peaks}
     memory |= {"usable_bytes": usable, "fits": max(peaks.values()) <= usable}
-    return Verification(hlo, read_program(program, hlo) | memory)
+    entry = entry_of(hlo)
+    return Verification(hlo, _read(program, entry) | memory | speed_of(program, compiled, entry))
+
+
+def speed_of(
+    program: Program, compiled: jax.stages.Compiled, entry: list[Instruction]
+) -> dict[str, Any]:
+    """The report on our kernels' machine code, and on the schedule if that can be timed."""
+    config, found = program.config, list(walk(entry))
+    code = MachineCode.of(compiled, found)
+    report: dict[str, Any] = {"machine_code": code.report(found)}
+    try:
+        config.hardware.check_plannable()
+    except UsageError as error:
+        log.warning(f"the step's time is left out: {error}")
+        return report
+    if code.covers(found):
+        tokens, mesh = config.batch_size * config.seq_len, program.layout.mesh.shape
+        report["schedule"] = predict(entry, code, Rates(config.hardware), mesh, tokens)
+    return report
 
 
 def compile_step(config: Config) -> tuple[Program, jax.stages.Compiled]:
@@ -88,7 +114,11 @@ def _compile(config: Config, compiling: Callable[[Program], T]) -> tuple[Program
 
 def read_program(program: Program, hlo: str) -> dict[str, Any]:
     """The report on `hlo`, held against what `program`'s recipe promises."""
-    found = list(instructions(hlo))
+    return _read(program, entry_of(hlo))
+
+
+def _read(program: Program, entry: list[Instruction]) -> dict[str, Any]:
+    found = list(walk(entry))
     layers = {name.removeprefix("layers."): x for name, x in program.matmuls().items()}
     promised = [site for site, stack in layers.items() if any(x.narrow for x in stack)]
     promised += ["head"] * program.recipe.fp8_head
@@ -100,6 +130,7 @@ def read_program(program: Program, hlo: str) -> dict[str, Any]:
     return {
         "hardware": program.config.hardware.name,
         "mesh": str(program.layout),
+        "devices": program.layout.mesh.size,
         "kernels": describe.kernels(program),
         "matmuls": matmuls,
         "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),

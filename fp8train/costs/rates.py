@@ -13,8 +13,14 @@ from fp8train.costs.placement import Transfer
 LAUNCH_SECONDS = 2e-6
 """What a kernel takes that does nothing."""
 
-OWN_GEMMS = 0.85
-"""The rate of our GEMMs over cuBLASLt's. It is an assumption: they have not been timed."""
+OWN_RATE, BEST_OWN_RATE = 0.6, 0.8
+"""The rate of our GEMMs over cuBLASLt's, and of our attention over cuDNN's.
+
+The second is for a kernel that spills nothing, and is built like the best public one. Both are
+assumptions: none of these kernels has been timed.
+"""
+
+_COLLECTIVES_CORES = 16  # NCCL's kernel takes a core for each of its channels.
 
 
 class Rates:
@@ -28,6 +34,9 @@ class Rates:
         self.fp8_peak = (card.fp8_tflops or card.bf16_tflops) * 1e12
         self.fp4_peak = 2 * self.fp8_peak  # as NVIDIA gives it
         self.vector_peak = card.cores * card.fpus_per_core * card.clock_ghz * 1e9
+        # One cast of ours has been timed, and it issued instructions at half of the peak.
+        self.instructions = self.vector_peak / 2
+        self.beside_collectives = max(card.cores - _COLLECTIVES_CORES, 1) / card.cores
         self.memory = card.memory_bytes_per_second * card.efficiency.memory
         self._link = card.link_bytes_per_second * card.efficiency.link
         self._network = card.network_bytes_per_second * card.efficiency.network
@@ -52,9 +61,11 @@ class Rates:
         members = math.prod(mesh[axis] for axis in transfer.axes)
         nodes = _nodes_spanned(transfer.axes, tuple(mesh.items()), self._node)
         inside = transfer.payload * (members - 1) / members / self._link if members > nodes else 0
-        outside = transfer.payload * (nodes - 1) / nodes / self._network
-        if transfer.kind != "all-to-all":  # There, each member has its own data for every node.
-            outside /= members / nodes
+        # Each link of a ring carries all shares but one, also where it joins two nodes.
+        leaving = (members - 1) / members / (members / nodes) if nodes > 1 else 0
+        if transfer.kind == "all-to-all":  # There, each member has its own data for every node.
+            leaving = (nodes - 1) / nodes
+        outside = transfer.payload * leaving / self._network
         hops = (members - nodes, nodes - 1)
         if transfer.kind == "all-reduce":  # NCCL sums along a tree, if that is quicker.
             hops = (members // nodes - 1, math.ceil(math.log2(nodes)))

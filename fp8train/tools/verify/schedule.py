@@ -1,0 +1,104 @@
+"""Predicts a step's time from the order in which XLA has scheduled its kernels and collectives."""
+
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp8train.costs.graph import Work
+from fp8train.costs.placement import Transfer
+from fp8train.costs.rates import LAUNCH_SECONDS, Rates
+from fp8train.costs.streams import Streams
+from fp8train.tools.verify.groups import axes_spanned
+from fp8train.tools.verify.hlo import Instruction, walk
+from fp8train.tools.verify.machine_code import MachineCode
+from fp8train.tools.verify.traffic import moved_bytes
+
+_TYPES = {"f4": "float4", "f8": "float8", "f3": "float32"}
+
+
+def predict(
+    entry: list[Instruction], code: MachineCode, rates: Rates, mesh: Mapping[str, int], tokens: int
+) -> dict[str, Any]:
+    """`verify`'s document on the schedule of a step that takes so many `tokens`."""
+    clock = _Clock(code, rates, mesh)
+    step = clock.run(entry)
+    return {
+        "step_seconds": step.seconds,
+        "tokens_per_second": tokens / step.seconds,
+        "exposed_seconds": step.exposed,
+        "kernel_seconds": dict(clock.kernels.most_common()),
+        "bare_collective_share": clock.bare_bytes / (clock.collective_bytes or 1),
+    }
+
+
+@dataclass
+class _Clock:
+    code: MachineCode
+    rates: Rates
+    mesh: Mapping[str, int]
+    kernels: Any = field(default_factory=collections.Counter)  # seconds by kind, each when alone
+    collective_bytes: int = 0
+    bare_bytes: int = 0  # with no matmul, kernel of ours or loop between their start and their end
+
+    def run(self, body: list[Instruction]) -> Streams:
+        """Time one run of a computation. A collective overlaps only what lies inside its span."""
+        streams, bare = Streams(self.rates.beside_collectives), {}
+        for op in body:
+            inner = [x for some in op.bodies for x in some if x.launched]
+            if started := _started(op, inner):
+                streams.start(op.name, sum(map(self._collective, started)))
+                bare[op.name] = op.runs * sum(x.bytes for own in started for x in own.payload)
+                self.collective_bytes += bare[op.name]
+                if not op.opcode.endswith("-start") or '"is_sync":true' in op.attributes:
+                    streams.wait(op.name)
+                    self.bare_bytes += bare.pop(op.name)
+            elif op.opcode.endswith("-done"):
+                streams.wait(op.arguments[0])
+                self.bare_bytes += bare.pop(op.arguments[0], 0)
+            elif inner and op.trips:
+                self._loop(op, streams)
+                bare.clear()
+            elif not inner:
+                streams.compute(self._kernel(op))
+                if op.target or any(x.target for x in op.fused):
+                    bare.clear()
+        streams.wait()
+        return streams
+
+    def _loop(self, op: Instruction, streams: Streams) -> None:
+        """Run a loop or a call; or of a conditional, the slowest branch."""
+        trip = max(map(self.run, op.bodies), key=lambda own: own.seconds)
+        if any(x.collective for body in op.bodies for x in walk(body)):
+            streams.wait()  # Its own collectives need their stream.
+        streams.compute(op.trips * trip.seconds)
+        streams.exposed += op.trips * trip.exposed
+
+    def _collective(self, op: Instruction) -> float:
+        axes = tuple(axes_spanned(op.attributes, self.mesh))
+        payload = sum(array.bytes for array in op.payload)
+        return self.rates.seconds(Transfer(str(op.collective), axes, payload), self.mesh)
+
+    def _kernel(self, op: Instruction) -> float:
+        """The seconds of one run: the longest of its arithmetic, its traffic and its issuing."""
+        moved, kind, seconds = moved_bytes(op) / max(op.runs, 1), "elementwise", [0.0]
+        for matmul in (x for x in (op, *op.fused) if x.is_matmul and x.runs):
+            unit = "attention" if matmul.is_attention else "matmul"
+            work = Work(dtype=_TYPES.get(matmul.operands[0].dtype[:2], "bfloat16"), unit=unit)
+            rate = self.rates.flops(work) * (self.code.rate(op) if op.is_ours else 1)
+            seconds.append(matmul.flops / matmul.runs / rate)
+            kind = "attention" if matmul.is_attention else f"{matmul.operands[0].dtype} matmul"
+        if not (moved or max(seconds)):
+            return 0
+        if op.is_ours:
+            seconds.append(self.code.instructions(op) / self.rates.instructions)
+        total = LAUNCH_SECONDS + max(moved / self.rates.memory, *seconds)
+        self.kernels[kind] += op.runs * total
+        return total
+
+
+def _started(op: Instruction, inner: list[Instruction]) -> list[Instruction]:
+    """The collectives that an instruction starts: itself, or those that it wraps."""
+    if op.opcode == "async-start":
+        return [x for x in inner if x.collective]
+    return [op] if op.collective else []
