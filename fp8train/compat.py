@@ -26,6 +26,29 @@ def load_tile(ref: Any, layout: Any) -> jax.Array:
     return mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
 
 
+def ptx_of_each(instruction: str, x: jax.Array, layout: Any) -> jax.Array:
+    """Inside a Mosaic GPU kernel, apply a PTX instruction to each element of a float32 array."""
+    gpu, llvm = mosaic_gpu(), importlib.import_module("jaxlib.mlir.dialects.llvm")
+
+    def one(value: Any, _: Any) -> Any:
+        return llvm.inline_asm(value.type, [value], f"{instruction} $0, $1;", "=f,f")
+
+    result = gpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    inline = gpu.inline_mgpu(arg_types=(layout,), return_type=result)
+    return inline(lambda _, array: array.foreach(one, create_array=True))(x)
+
+
+def ptx(instruction: str) -> None:
+    """Inside a Mosaic GPU kernel, emit a PTX instruction that has no operands in registers."""
+    ir, llvm = (importlib.import_module(f"jaxlib.mlir.{x}") for x in ("ir", "dialects.llvm"))
+
+    @mosaic_gpu().inline_mgpu()
+    def emit(_: Any) -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], instruction, "", has_side_effects=True)
+
+    emit()
+
+
 def mosaic_mixes_fp8_formats() -> bool:
     """Whether a Mosaic GPU kernel can multiply E5M2 by E4M3."""
     return jax.__version_info__ >= (0, 12)

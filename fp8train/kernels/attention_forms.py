@@ -106,7 +106,9 @@ def _sample(q: Any, k: Any, v: Any, reach: Any, *, window: int | None) -> Sample
 
 
 def _form(name: str, function: Callable[..., Any]) -> Kernel:
-    return Kernel(f"attention in {name}", function, _reference, _sample, 3e-2, differentiated=3)
+    return Kernel(
+        f"attention in {name}", function, _reference, _sample, 3e-2, differentiated=3, local=False
+    )
 
 
 CUDNN = _form("cuDNN", cudnn_attention)

@@ -1,11 +1,12 @@
 """Casts a matrix to E4M3 with a scale for each 128 values, along its rows, its columns or both.
 
-A block holds a tile of 128 x 128 in registers, so each value is read once for both scales and both
+A block holds a tile of 128 x 128 in shared memory, so each value is read once for both scales and both
 casts. The copy whose scales run along the columns is written transposed, as a GEMM reads it.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,7 +16,8 @@ from jax import lax
 from fp8train.kernels import tiles
 from fp8train.kernels.frames import Frame, frame_for
 from fp8train.kernels.kernel import Kernel
-from fp8train.kernels.rounding import Tally, magnitude, saturate
+from fp8train.kernels.rounding import losses, magnitude, scaled, sized
+from fp8train.kernels.tile_sample import TileSample
 from fp8train.numerics.blocks import BLOCK, exponent_for, power_of_two
 from fp8train.numerics.formats import E4M3
 from fp8train.numerics.observation import Summary
@@ -52,7 +54,7 @@ def reference(x: jax.Array, ways: tuple[Way, ...]) -> BlockCast:
     """The cast of the matrix `x`, in plain JAX."""
     x = lax.optimization_barrier(x)  # XLA would otherwise skip the rounding to its type.
     squares = x.astype(jnp.float32).reshape(len(x) // BLOCK, BLOCK, -1, BLOCK)
-    copies, tally, total = [], None, jnp.zeros(len(squares))
+    copies, sums = [], jnp.zeros((3, len(squares)))
     for way in ways:
         exponents = exponent_for(magnitude(squares).max(1 + 2 * _REDUCED[way], keepdims=True), E4M3)
         scales, inverses = power_of_two(exponents), power_of_two(-exponents)
@@ -61,81 +63,96 @@ def reference(x: jax.Array, ways: tuple[Way, ...]) -> BlockCast:
         copies.append(
             by_rows if way == "rows" else Blocks(values.T, inverses.reshape(len(squares), -1))
         )
-        tally = Tally.of(squares, scales, E4M3).reduce((1, 2, 3)).merge(tally)
-        total += exponents.astype(jnp.float32).sum((1, 2, 3))
-    assert tally
-    return BlockCast(tuple(copies), jnp.stack([*tally, total]))
+        terms = (*losses(squares, scales, E4M3), exponents.astype(jnp.float32))
+        sums += jnp.stack([term.sum((1, 2, 3)) for term in terms])
+    return BlockCast(tuple(copies), jnp.vstack([magnitude(squares).max((1, 2, 3)), sums]))
 
 
 def cast_blocks(source: tiles.TileSource, ways: tuple[Way, ...], interpret: Any) -> BlockCast:
     """The cast of the source's matrix, whose tiles must be square."""
-    cut, frame, tile = source.cut(), frame_for(interpret), (BLOCK, BLOCK)
+    cut, frame = source.cut(), frame_for(interpret)
     assert cut.across == BLOCK
-    grid, shape = (cut.height // BLOCK, cut.width // BLOCK), (cut.height, cut.parts * cut.width)
-    narrow = cut.fetched[0] if cut.fetched[0] == jnp.bfloat16 else jnp.float32
+    shape, sample = (cut.height, cut.parts * cut.width), TileSample(cut.grid)
 
-    def fused_block_cast(*refs: Any, fetched: Any = None, staged: Any = None) -> None:
-        inputs, outs, statistics = (
-            refs[: -1 - 2 * len(ways)],
-            refs[-1 - 2 * len(ways) : -1],
-            refs[-1],
+    def body(*refs: Any, parked: Any = None, spare: Any = None, vectors: Any = None) -> None:
+        *arrays, statistics = refs
+        inputs, outs = arrays[: -2 * len(ways)], arrays[-2 * len(ways) :]
+        (firsts, arrived), (others, staged) = (
+            parked or ([], None),
+            ([], []) if spare is None else spare,
         )
-        # A source rounds to its input's type, so this loses nothing and halves the registers.
-        held = [
-            (*at, [y.astype(narrow) for y in ys])
-            for *at, ys in source.pieces(frame, inputs, fetched)
-        ]
-        rows, totals = tiles.own_rows(frame), []
+        pieces, copies = list(source.pieces(frame, inputs, ([*firsts, *others], arrived))), []
         for part in range(cut.parts):
-            columns = tiles.own_columns(frame, cut, part)
+            rows, columns = tiles.own_rows(frame), tiles.own_columns(frame, cut, part)
             places = {"rows": (rows, columns), "columns": (columns, rows)}
             results = [ref.at[places[way]] for way, ref in zip(ways, outs[::2], strict=True)]
-            pieces = [(band, strip, ys[part]) for band, strip, ys in held]
+            own = [piece for piece in pieces if piece.part == part]
             for way, into, scales in zip(ways, staged or results, outs[1::2], strict=True):
                 kept, contracted = places[way]
-                own = scales.at[lax.div(contracted.start, BLOCK), kept]
-                totals.append(_cast_tile(frame, pieces, way, into, own))
+                copies.append(copy := _Copy(frame, own, way, vectors and vectors[len(copies)]))
+                scales[lax.div(contracted.start, BLOCK), kept] = power_of_two(-copy.exponents)
+                copy.write(into)
             with frame.sending(staged or results, results):
-                pass
-        amax, *sums = zip(*totals, strict=True)
-        for place, total in enumerate([functools.reduce(jnp.maximum, amax), *map(sum, sums)]):
-            statistics[place, frame.place(0), frame.place(1)] = total
+                if part == cut.parts - 1:
+                    _record(frame, sample, statistics, copies)
 
+    # Once the values lie in the first fetched tiles, the copies may take the others' room.
+    fetched = cut.tiles(frame)
+    staged = [frame.shared((BLOCK, BLOCK), E4M3.dtype, cut.strip) for _ in ways]
     results: list[Any] = []
     for kept, contracted in (shape if way == "rows" else shape[::-1] for way in ways):
         results += [((kept, contracted), E4M3.dtype), ((contracted // BLOCK, kept), "float32")]
     *found, seen = frame.launch(
-        fused_block_cast,
+        body,
         source.arrays(),
-        [*results, ((4, *grid), "float32")],
-        grid,
-        fetched=frame.landing([frame.shared(tile, dtype, cut.strip) for dtype in cut.fetched]),
-        staged=[frame.shared(tile, E4M3.dtype, cut.strip) for _ in ways],
+        [*results, sample.result(more=1)],
+        cut.grid,
+        f"{source.name}_in_blocks",
+        cut.pace(sample.share),
+        parked=(fetched[: cut.parts], frame.arrivals(len(fetched))),
+        spare=frame.overlaid(fetched[cut.parts :], staged),
+        vectors=frame.vectors(cut.parts * len(ways)),
     )
-    copies = tuple(map(Blocks, found[::2], found[1::2]))
-    return BlockCast(copies, jnp.concatenate([seen[:1].max(2), seen[1:].sum(2)]))
+    return BlockCast(tuple(map(Blocks, found[::2], found[1::2])), sample.by_row(seen))
 
 
-def _cast_tile(frame: Frame, pieces: list[Any], way: Way, into: Any, scales: Any) -> list[Any]:
-    """Inside the kernel: write one copy of a tile and its scales. Returns its part of `seen`."""
-    reduced, tally, totals = _REDUCED[way], None, []
-    for span in {piece[1 - reduced].start: piece[1 - reduced] for piece in pieces}.values():
-        own = [
-            (*at, y.astype(jnp.float32)) for *at, y in pieces if at[1 - reduced].start == span.start
-        ]
-        amax = functools.reduce(jnp.maximum, (magnitude(y) for *_, y in own)).max(reduced)
-        exponents = exponent_for(amax, E4M3)
-        scales[span] = power_of_two(-exponents)
-        totals.append(exponents.astype(jnp.float32).sum())
-        for band, strip, y in own:
-            multiplier = frame.spread(power_of_two(exponents), 1 - reduced, y.shape)
-            if way == "rows":
-                into[band, strip] = saturate(y, multiplier, E4M3).astype(E4M3.dtype)
+class _Copy:
+    """Inside the kernel: one way of casting a tile. Each thread works out one of its scales."""
+
+    def __init__(self, frame: Frame, pieces: list[tiles.Piece], way: Way, vector: Any) -> None:
+        self._frame, self._pieces, self._axis = frame, pieces, 1 - _REDUCED[way]
+        runs = itertools.groupby(sorted(pieces, key=self._start), self._start)
+        sizes = ([sized(piece.again(), frame.interpret) for piece in run] for _, run in runs)
+        largest = (functools.reduce(jnp.maximum, some).max(_REDUCED[way]) for some in sizes)
+        amaxes = [amax.astype(jnp.float32) for amax in largest]
+        self.amax = frame.gathered(amaxes, vector)
+        self.exponents = exponent_for(self.amax, E4M3)
+        self._multipliers = frame.published(power_of_two(self.exponents), vector)
+
+    def pairs(self) -> Iterator[tuple[jax.Array, jax.Array]]:
+        """Load each piece, with its multipliers."""
+        for piece in self._pieces:
+            x, run = piece.again(), self._multipliers(piece[self._axis], self._axis)
+            yield x, self._frame.spread(run, self._axis, x.shape)
+
+    def write(self, into: Any) -> None:
+        for (band, strip, *_), pair in zip(self._pieces, self.pairs(), strict=True):
+            if self._axis:
+                self._frame.store_transposed(into.at[strip, band], scaled(*pair))
             else:
-                frame.store_transposed(into.at[strip, band], saturate(y, multiplier, E4M3))
-            tally = Tally.of(y, multiplier, E4M3).reduce(axis=1).merge(tally)
-    assert tally
-    return [*tally.reduce(), sum(totals)]
+                into[band, strip] = self._frame.narrowed(scaled(*pair), E4M3.dtype)
+
+    def _start(self, piece: tiles.Piece) -> int:
+        return piece[self._axis].start
+
+
+def _record(frame: Frame, sample: TileSample, statistics: Any, copies: list[_Copy]) -> None:
+    """Inside the kernel: write the tile's part of `seen`. Only an infinity or a NaN overflows."""
+    amax = functools.reduce(jnp.maximum, (copy.amax for copy in copies)).max()
+    exponents = functools.reduce(jnp.add, (copy.exponents for copy in copies))
+    statistics[3, frame.place(0), frame.place(1)] = exponents.astype(jnp.float32).sum()
+    pairs = itertools.chain.from_iterable(copy.pairs() for copy in copies)
+    sample.record(frame, statistics, amax, ~(amax < jnp.inf), pairs, E4M3)
 
 
 def block_kernel(
@@ -160,7 +177,11 @@ RECAST = block_kernel(
     "recast",
     _restored,
     lambda values, scale_inv: tiles.Elementwise(
-        lambda x, inverse: [x * inverse], values, by_row=[scale_inv.T]
+        "recast",
+        lambda _, x, inverse: [x.astype(jnp.float32) * inverse],
+        values,
+        by_row=[scale_inv.T],
+        cheap=True,
     ),
 )
 """Casts a matrix that is in E4M3 already, given a column of scales for each 128 of its columns."""

@@ -1,17 +1,20 @@
 """GEMMs with a scale for each 128 contracted values, whose rows may be grouped by expert.
 
 Both operands have the contracted axis last. The tensor cores sum one block of it at a time, and
-that sum is scaled and added in float32, so their own lossy accumulation never runs further. A team
-makes 128 x 256 results, and so reads a quarter less than two blocks of 128 x 128 would.
+that sum is scaled and added in float32, so their own lossy accumulation never runs further.
+
+The structure is that of DeepSeek's DeepGEMM. A team makes tile after tile of 128 x 256 results,
+and each is stored while the next is computed. Two teams work on neighbouring rows, and each fetches
+half of the right operand for both. The scales arrive in shared memory with their tiles.
 
 Rows come in tiles of 128, and `ends` counts the tiles up to each group's last. A dense GEMM is one
-group. Tiles past the last group cost no FLOPs, and are never read. Operands in 16 bits have None
-for their scales.
+group. Tiles past the last group give zeros, at no cost in FLOPs. Operands in 16 bits have None for
+their scales.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,25 +23,35 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from fp8train.kernels import tiles
-from fp8train.kernels.frames import Stream, frame_for
 from fp8train.kernels.kernel import Kernel, Sample, normal
+from fp8train.kernels.pace import Pace
+from fp8train.kernels.teams import MEMBERS, Launch, Queue, Tile, computing_threads, team_for
 from fp8train.numerics.blocks import BLOCK
 
 _STEP_BYTES = 128  # of each row of a tile, in one step: the span of a swizzle
-_BAND = (64, BLOCK)
-_NEIGHBOURS = 16  # tiles of rows that run side by side, so that both operands stay in the L2 cache
+_SLOTS = 3
+_STAGED_BYTES = 2**15  # for each member's results
+_NEIGHBOURS = 8  # pairs of tiles that run side by side, so that both operands stay in the L2 cache
+_WINDOW = 32  # of the weight's scales: a copy takes no fewer
+
+# A collective holds some cores for a time. If each core had one team for the whole GEMM, those
+# teams would start late, and take twice the time. So a long GEMM comes in several waves of teams.
+_MOST_WAVES, _FEWEST_STEPS = 8, 96
+
+NAMES = ("block_gemm", "block_gemm_by_group")
+"""What a compiled program calls the two kernels."""
 
 Scales = jax.Array | None
 
 
-class _Job(NamedTuple):
-    """Inside a kernel: what one team multiplies, beside its tile of `a` and its tiles of `b`."""
+class _Span(NamedTuple):
+    """Inside a kernel: what a pair of teams multiplies for two tiles of results."""
 
     first: Any  # block along the contracted axis
     blocks: jax.Array  # how many
-    of_b: tuple[jax.Array, ...]  # the leading index in `b`
-    of_result: tuple[jax.Array, ...]
+    of_b: tuple[jax.Array, ...]  # this team's leading index in `b`
+    shared: Any  # whether its twin's is the same
+    live: Any  # whether this team's rows belong to a group
 
 
 def project(
@@ -48,13 +61,16 @@ def project(
 
     The scales are K/128 x M, and G x N/128 x K/128.
     """
-    group = group_of(ends, len(a) // BLOCK)
 
-    def job(tile: jax.Array, _: jax.Array, groups: Any) -> _Job:
-        blocks = jnp.where(groups[tile] < len(b), a.shape[1] // BLOCK, 0)
-        return _Job(0, blocks, (jnp.minimum(groups[tile], len(b) - 1),), ())
+    def span(_: Any, row: jax.Array, pair: Sequence[jax.Array], groups: Any) -> _Span:
+        top, bottom, own = (jnp.minimum(groups[at], len(b) - 1) for at in (*pair, row))
+        blocks = jnp.where(groups[pair[0]] < len(b), a.shape[1] // BLOCK, 0)
+        return _Span(0, blocks, (own,), len(b) == 1 or top == bottom, groups[row] < len(b))
 
-    return _gemm("block_gemm", job, (a, b, group), (a_scales, b_scales), (), **how)
+    if b_scales is not None:
+        b_scales = jnp.pad(b_scales.mT, [(0, 0), (0, 0), (0, -b_scales.shape[1] % _WINDOW)])
+    arrays = (a, b, group_of(ends, len(a) // BLOCK))
+    return _Gemm(NAMES[0], span, arrays, (a_scales, b_scales), (), **how).run()
 
 
 def weight_gradient(
@@ -65,84 +81,182 @@ def weight_gradient(
     The scales are M/128 x K, and M/128 x N.
     """
 
-    def job(_: jax.Array, group: jax.Array, edges: Any) -> _Job:
-        return _Job(edges[group], edges[group + 1] - edges[group], (), (group,))
+    def span(group: jax.Array, _: Any, __: Any, edges: Any) -> _Span:
+        return _Span(edges[group], edges[group + 1] - edges[group], (), True, True)
 
     arrays = (a, b, jnp.pad(ends, (1, 0)))
-    return _gemm("block_gemm_by_group", job, arrays, (a_scales, b_scales), ends.shape, **how)
+    return _Gemm(NAMES[1], span, arrays, (a_scales, b_scales), ends.shape, **how).run()
 
 
-def _gemm(
-    name: str,
-    job: Callable[..., _Job],
-    arrays: tuple[jax.Array, jax.Array, jax.Array],
-    scales: tuple[Scales, Scales],
-    groups: tuple[int, ...],
-    *,
-    dtype: Any,
-    interpret: Any,
-) -> jax.Array:
-    (a, b, _), frame = arrays, frame_for(interpret)
-    shape, depth = (*groups, len(a), b.shape[-2]), _STEP_BYTES // a.dtype.itemsize
-    members = 2 - shape[-1] // BLOCK % 2
-    width = members * BLOCK
-    teams = (math.prod(groups), len(a) // BLOCK, shape[-1] // width)
-    given = [x for x in scales if x is not None]
+class _Job(NamedTuple):
+    """Inside a kernel: one tile of results."""
 
-    def body(a_ref: Any, b_ref: Any, table: Any, *refs: Any, staged: Any = None) -> None:
-        *scale_refs, out = refs
-        (group, row, column), member = _place(frame.place(0), *teams[1:]), frame.place(1)
-        own, mine = job(row, group, table), pl.ds(member * BLOCK, BLOCK)
+    place: tuple[jax.Array, ...]  # its group, if the result has that axis
+    row: jax.Array
+    column: jax.Array
+    exists: jax.Array  # False for the twin of an odd last tile
+    span: _Span
 
-        def at(step: jax.Array) -> jax.Array:
-            return own.first * (BLOCK // depth) + step
 
-        lead = (None,) * len(own.of_b)
-        streams: list[Stream] = [
-            (a_ref, lambda step: (row, at(step)), (BLOCK, depth)),
-            (b_ref, lambda step: (*own.of_b, column, at(step)), (*lead, width, depth)),
+class _Gemm:
+    """One call of either GEMM: how its work is shared out, and the code of both roles."""
+
+    def __init__(
+        self,
+        name: str,
+        span: Callable[..., _Span],
+        arrays: tuple[jax.Array, jax.Array, jax.Array],
+        scales: tuple[Scales, Scales],
+        groups: tuple[int, ...],
+        *,
+        dtype: Any,
+        interpret: Any,
+    ) -> None:
+        (a, b, _), team = arrays, team_for(interpret, paired=True)
+        self.name, self.span, self.team, self.groups = name, span, team, groups
+        self.arrays = (*arrays, *(x for x in scales if x is not None))
+        self.result, self.scaled = ((*groups, len(a), b.shape[-2]), dtype), scales[0] is not None
+        self.width, self.depth = (2 - b.shape[-2] // BLOCK % 2) * BLOCK, _STEP_BYTES // a.itemsize
+        self.band, self.rows = BLOCK // team.members, len(a) // BLOCK
+        self.across = (-(-self.rows // team.pairing), b.shape[-2] // self.width)
+        self.jobs = math.prod(groups + self.across)
+        self.steps = a.shape[1] / self.depth / math.prod(groups)  # of a job, on average
+        self.abreast = min(team.cores // team.pairing, self.jobs)
+        rounds = -(-self.jobs // self.abreast)
+        waves = max(min(int(rounds * self.steps) // _FEWEST_STEPS, rounds // 2, _MOST_WAVES), 1)
+        self.each = -(-rounds // waves)  # jobs of one team
+
+    def run(self) -> jax.Array:
+        (a, b, _, *scales), (shape, dtype), team = self.arrays, self.result, self.team
+        moved = sum(x.size * x.itemsize for x in (a, b, *scales))
+        moved += math.prod(shape) * jnp.dtype(dtype).itemsize
+        pairs = -(-self.jobs // (self.abreast * self.each)) * self.abreast
+        pace = Pace(computing_threads(pairs * team.pairing), trips=(self.jobs / pairs, self.steps))
+        cost = pl.CostEstimate(
+            flops=2 * a.size * shape[-1], transcendentals=0, bytes_accessed=moved
+        )
+        tiles: list[Tile] = [((self.width, self.depth), b.dtype), ((BLOCK, self.depth), a.dtype)]
+        tiles += [((BLOCK,), "f4"), ((self.width if self.groups else _WINDOW,), "f4")] * self.scaled
+        staged = team.shared((MEMBERS, self.band, self._sent), dtype, self._sent)
+        launch, queues = Launch(self.name, (pairs,), pace, cost), {"queue": (_SLOTS, tiles)}
+        roles = (self._fetch, self._compute)
+        return team.run(launch, *roles, self.arrays, [self.result], queues, staged=staged)[0]
+
+    @property
+    def _sent(self) -> int:
+        """How many columns of results a member sends at one time."""
+        return min(_STAGED_BYTES // (64 * jnp.dtype(self.result[1]).itemsize), self.width)
+
+    def _each_job(self, table: Any, visit: Callable[[_Job, jax.Array, jax.Array], None]) -> None:
+        """Call `visit` with each of this team's jobs, its steps, and the steps before it."""
+        team, wave, pairing = self.team, self.abreast * self.each, self.team.pairing
+        first = lax.div(team.place(0), self.abreast) * wave + lax.rem(team.place(0), self.abreast)
+
+        def body(index: jax.Array, done: jax.Array) -> jax.Array:
+            group, pair, column = _place(first + index * self.abreast, *self.across)
+            rows = [pair * pairing + twin for twin in (0, pairing - 1, team.twin)]
+            top, bottom, row = (jnp.minimum(x, self.rows - 1) for x in rows)
+            span = self.span(group, row, (top, bottom), table)
+            steps = span.blocks * (BLOCK // self.depth)
+            visit(_Job((group,) * len(self.groups), row, column, rows[2] == row, span), steps, done)
+            return done + steps
+
+        left = lax.div(self.jobs - first + self.abreast - 1, self.abreast)
+        lax.fori_loop(0, jnp.minimum(left, self.each), body, jnp.int32(0))
+
+    def _parts(self, refs: Sequence[Any], job: _Job, step: jax.Array) -> list[Any]:
+        """What a step reads of `b`, of `a` and of their scales."""
+        (a, b, _, *scales), of_b = refs, job.span.of_b
+        step += job.span.first * (BLOCK // self.depth)
+        rows, columns = pl.ds(job.row * BLOCK, BLOCK), pl.ds(job.column * self.width, self.width)
+        along = pl.ds(step * self.depth, self.depth)
+        parts = [b.at[*of_b, columns, along], a.at[rows, along]]
+        if not self.groups:
+            columns = pl.ds(lax.div(columns.start, BLOCK * _WINDOW) * _WINDOW, _WINDOW)
+        return parts + [
+            x.at[at] for x, at in zip(scales, [(step, rows), (*of_b, step, columns)], strict=False)
         ]
-        if given:
-            streams.append((scale_refs[0], lambda step: (at(step), row), (None, BLOCK)))
-        if given and groups:
-            streams.append((scale_refs[1], lambda step: (at(step), column), (None, width)))
 
-        def visit(step: jax.Array, left: Any, right: Any, *rest: Any) -> list[jax.Array]:
-            *vectors, totals = rest
-            whole = (
-                scale_refs[1][*own.of_b, column * members + member, step]
-                if len(vectors) == 1
-                else 1.0
-            )
-            found = []
-            for band, total in zip(tiles.bands(), totals, strict=True):
-                product = frame.dot_transposed(left.at[band], right.at[mine])
-                for axis, (ref, span) in enumerate(zip(vectors, (band, mine), strict=False)):
-                    product *= frame.spread(
-                        frame.load_vector(ref.at[span], axis) * whole, axis, _BAND
+    def _fetch(self, *refs: Any, queue: Queue) -> None:
+        def visit(job: _Job, steps: jax.Array, done: jax.Array) -> None:
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                queue.put(done + step, self._parts(refs[:-1], job, step), [job.span.shared])
+
+        self._each_job(refs[2], visit)
+
+    def _compute(self, *refs: Any, queue: Queue, staged: Any) -> None:
+        team = self.team
+        own = pl.ds(team.member * self.band, self.band)
+        staged = team.own(staged)
+
+        def visit(job: _Job, steps: jax.Array, done: jax.Array) -> None:
+            def take(step: jax.Array) -> tuple[Any, ...]:
+                b, a, *scales = queue.take(done + step, self._parts(refs[:-1], job, step))
+                return a.at[own], b, *(x.at[own] for x in scales[:1]), *scales[1:]
+
+            def release(step: jax.Array) -> None:
+                queue.release(done + step, loaded=self.scaled)
+
+            summing = self._sum_scaled if self.scaled else self._sum
+            totals = summing(job, steps, take, release)
+
+            @pl.when(job.exists)
+            def _() -> None:
+                rows = pl.ds(job.row * BLOCK + own.start, self.band)
+                parts = totals if self.groups else [jnp.where(job.span.live, x, 0) for x in totals]
+                count = self._sent // BLOCK
+                for at in range(0, len(parts), count):
+                    columns = pl.ds(job.column * self.width + at * BLOCK, self._sent)
+                    team.send(
+                        parts[at : at + count], refs[-1].at[*job.place, rows, columns], staged
                     )
-                found.append(total + product)
+
+        self._each_job(refs[2], visit)
+
+    def _sum_scaled(self, job: _Job, steps: jax.Array, take: Any, release: Any) -> list[jax.Array]:
+        """While one member scales a block's product, the tensor cores make the other's."""
+        team, shape = self.team, (self.band, BLOCK)
+
+        def visit(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            a, b, a_scales, b_scales = take(step)
+            by_row = team.load_vector(a_scales, 0)
+            found, last = [], len(totals) - 1
+            for part, total in enumerate(totals):
+                columns, scale = pl.ds(part * BLOCK, BLOCK), by_row
+                if not self.groups:
+                    scale *= b_scales[lax.rem(job.column * len(totals) + part, _WINDOW)]
+                product = team.product(a, team.transposed(b.at[columns]))
+                if self.groups:
+                    product *= team.spread(team.load_vector(b_scales.at[columns], 1), 1, shape)
+                if part == last:
+                    release(step)
+                total += product * team.spread(scale, 0, shape)
+                found.append(total if part == last else team.settled(total))
             return found
 
-        def around(fold: Callable[[Any], Any]) -> None:
-            totals = fold([frame.full(_BAND, 0) for _ in tiles.bands()])
-            for band, total in zip(tiles.bands(), totals, strict=True):
-                rows = pl.ds(row * BLOCK + band.start, band.size)
-                result = out.at[*own.of_result, rows, pl.ds(column * width + mine.start, BLOCK)]
-                frame.send([total], [result], None if staged is None else [[staged.at[member]]])
+        zeros = [team.full(shape, 0)] * (self.width // BLOCK)
+        return lax.fori_loop(0, steps, visit, zeros)
 
-        frame.fold_in_team(visit, own.blocks * (BLOCK // depth), streams, around, members)
+    def _sum(self, _: _Job, steps: jax.Array, take: Any, release: Any) -> list[jax.Array]:
+        """With no scales the tensor cores keep the sum, and one matmul is always in flight."""
+        team = self.team
 
-    body.__name__ = body.__qualname__ = name  # by which `verify` and a profile know it
-    moved = sum(x.size * x.dtype.itemsize for x in (a, b, *given))
-    moved += math.prod(shape) * jnp.dtype(dtype).itemsize
-    cost = pl.CostEstimate(flops=2 * a.size * shape[-1], transcendentals=0, bytes_accessed=moved)
-    grid, staged = (math.prod(teams), members), frame.shared((members, *_BAND), dtype, BLOCK)
-    return frame.launch_teams(body, (*arrays, *given), (shape, dtype), grid, cost, staged=staged)
+        def body(total: Any) -> None:
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                a, b = take(step)
+                team.add(total, a, team.transposed(b))
+                team.finish(pending=1)
+                pl.when(step > 0)(lambda: release(step - 1))
+
+        (total,) = team.multiplying(body, [team.full((self.band, self.width), 0)])
+        pl.when(steps > 0)(lambda: release(steps - 1))
+        return [total[:, left : left + BLOCK] for left in range(0, self.width, BLOCK)]
 
 
 def _place(number: jax.Array, rows: int, columns: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A team's group, row and column. A strip of `_NEIGHBOURS` rows is finished before the next."""
+    """A job's group, row and column. A strip of `_NEIGHBOURS` rows is finished before the next."""
     group, number = lax.div(number, rows * columns), lax.rem(number, rows * columns)
     top = lax.div(number, _NEIGHBOURS * columns) * _NEIGHBOURS
     number, height = number - top * columns, jnp.minimum(rows - top, _NEIGHBOURS)
@@ -223,5 +337,3 @@ WEIGHT_GRADIENT = Kernel(
     "block-scaled GEMM for weights", weight_gradient, _weight_gradient_widened, _sample
 )
 KERNELS = (PROJECT, WEIGHT_GRADIENT)
-NAMES = ("block_gemm", "block_gemm_by_group")
-"""What a compiled program calls the two kernels."""

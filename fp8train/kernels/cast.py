@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fp8train.kernels import rounding
 from fp8train.kernels.block_cast import block_kernel
 from fp8train.kernels.kernel import Kernel, Sample, fewer_rows
-from fp8train.kernels.rounding import Cast, Tally, magnitude, saturate
+from fp8train.kernels.rounding import Cast, losses, magnitude, narrowed, scaled, sized
 from fp8train.kernels.rows import RowGrid
 from fp8train.kernels.tiles import Elementwise, TileSource, cast_tiles
 from fp8train.numerics.formats import Format
@@ -22,6 +22,7 @@ Produce = Callable[..., Iterable[jax.Array]]
 
 
 def cast_rows(
+    name: str,
     rows: RowGrid,
     produce: Produce,
     arrays: Iterable[jax.Array],
@@ -29,48 +30,38 @@ def cast_rows(
     fmt: Format,
 ) -> Any:
     """A `Cast` of the matrix whose rows `produce` gives; or with no scale, its amax."""
-    if scale is None:
-        return _amax_of_rows(rows, produce, arrays)
     sizes = sorted({tile.size for tile in rows.tiles})
+    folds = [(jnp.maximum, jnp.max), *[(jnp.add, jnp.sum)] * 2 * (scale is not None)]
 
-    def fused_cast(*refs: Any) -> None:
-        *inputs, scale_ref, out, statistics = refs
-        multiplier = scale_ref[0]
+    def body(*refs: Any) -> None:
+        *inputs, statistics = refs
+        if scale is not None:
+            *inputs, scale_ref, out = inputs
+            multiplier = scale_ref[0]
 
         def visit(row: jax.Array, totals: dict[int, Any]) -> dict[int, Any]:
+            """Each thread keeps totals of its own, so that none waits for a reduction."""
             totals = dict(totals)
             for tile, y in zip(rows.tiles, produce(row, *inputs), strict=True):
-                out[row, tile] = saturate(y, multiplier, fmt).astype(fmt.dtype)
-                totals[tile.size] = Tally.of(y, multiplier, fmt).merge(totals[tile.size])
+                seen = [sized(y, rows.interpret)]
+                if scale is not None:
+                    out[row, tile] = narrowed(scaled(y, multiplier), fmt.dtype, rows.interpret)
+                    seen += losses(y, multiplier, fmt)
+                pairs = zip(folds, totals[tile.size], seen, strict=True)
+                totals[tile.size] = [merge(total, new) for (merge, _), total, new in pairs]
             return totals
 
-        totals = rows.each(visit, {size: Tally(*[rows.zeros(size)] * 3) for size in sizes})
+        totals = rows.each(visit, {size: [rows.zeros(size)] * len(folds) for size in sizes})
         for slot, size in enumerate(sizes):
-            for place, total in enumerate(totals[size].reduce()):
-                statistics[rows.block, slot, place] = total
+            for place, ((_, reduce), total) in enumerate(zip(folds, totals[size], strict=True)):
+                statistics[rows.block, slot, place] = reduce(total)
 
-    results = [((rows.count, rows.padded), fmt.dtype), ((rows.blocks, len(sizes), 3), "float32")]
-    values, statistics = rows.launch(fused_cast, results, *arrays, scale.reshape(1))
-    return Cast(values[:, : rows.width], statistics[..., 0].max(), statistics[..., 1:].sum((0, 1)))
-
-
-def _amax_of_rows(rows: RowGrid, produce: Produce, arrays: Iterable[jax.Array]) -> jax.Array:
-    sizes = sorted({tile.size for tile in rows.tiles})
-
-    def fused_amax(*refs: Any) -> None:
-        *inputs, out = refs
-
-        def visit(row: jax.Array, largest: dict[int, Any]) -> dict[int, Any]:
-            largest = dict(largest)
-            for tile, y in zip(rows.tiles, produce(row, *inputs), strict=True):
-                largest[tile.size] = jnp.maximum(largest[tile.size], magnitude(y))
-            return largest
-
-        largest = rows.each(visit, {size: rows.zeros(size) for size in sizes})
-        for slot, size in enumerate(sizes):
-            out[rows.block, slot] = largest[size].max()
-
-    return rows.launch(fused_amax, [((rows.blocks, len(sizes)), "float32")], *arrays)[0].max()
+    statistics = ((rows.blocks, len(sizes), len(folds)), "float32")
+    if scale is None:
+        return magnitude(rows.launch(body, [statistics], *arrays, name=f"{name}_amax")[0]).max()
+    results = [((rows.count, rows.padded), fmt.dtype), statistics]
+    values, seen = rows.launch(body, results, *arrays, scale.reshape(1), name=name)
+    return Cast(values[:, : rows.width], magnitude(seen[..., 0]).max(), seen[..., 1:].sum((0, 1)))
 
 
 def cast(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
@@ -81,7 +72,7 @@ def cast(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> 
     def produce(row: jax.Array, ref: Any) -> Iterable[jax.Array]:
         return (rows.load(ref, row, tile).astype(jnp.float32) for tile in rows.tiles)
 
-    found = cast_rows(rows, produce, [rows.pad(x.reshape(-1, width))], scale, fmt)
+    found = cast_rows("cast", rows, produce, [rows.pad(x.reshape(-1, width))], scale, fmt)
     return found if scale is None else found._replace(values=found.values.reshape(x.shape))
 
 
@@ -94,7 +85,7 @@ def cast_both_ways(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret
 
 
 def _as_it_is(x: jax.Array) -> TileSource:
-    return Elementwise(lambda x: [x], x)
+    return Elementwise("cast", lambda _, x: [x], x, cheap=True)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Whether the Pallas kernels run, and how."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -69,10 +71,17 @@ class Kernels:
         if kernel.name in self.fallbacks:
             return kernel.reference(*arrays, **options)
         if self.rehearsal is None:
-            return kernel.fast(*arrays, interpret=self.interpret, **options)
+            return _fast(kernel, interpret=self.interpret, **options)(*arrays)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         self.rehearsal.calls[Call(kernel, shapes, tuple(options.items()))] = None
         return kernel.reference(*arrays, **options)
+
+
+@functools.cache
+def _fast(kernel: Kernel, **options: Any) -> Callable[..., Any]:
+    """Under `jit`, all calls of one shape share one trace, and one kernel in the program."""
+    function = functools.partial(kernel.fast, **options)
+    return jax.jit(function) if kernel.local else function
 
 
 Kernels.XLA = Kernels(fused=False)

@@ -41,7 +41,8 @@ def combine(y: jax.Array, index: jax.Array, interpret: Any) -> jax.Array:
     moved = (len(y) + len(index)) * rows.padded * y.dtype.itemsize + index.size * 4
     cost = pl.CostEstimate(flops=y.size, transcendentals=0, bytes_accessed=moved)
     arrays = (rows.pad(y), jnp.sort(index, axis=1), (index < len(y)).sum(1))
-    (found,) = rows.launch(sum_of_rows, [((rows.count, rows.padded), y.dtype)], *arrays, cost=cost)
+    how: Any = {"name": "sum_over_experts", "inner": (len(y) / len(index),), "cost": cost}
+    (found,) = rows.launch(sum_of_rows, [((rows.count, rows.padded), y.dtype)], *arrays, **how)
     return found[:, : rows.width]
 
 

@@ -1,12 +1,13 @@
 """Flash attention on one device, in which each query sees the keys from its own first one on.
 
-That serves packed documents and sliding windows, with no mask in memory. A block takes 64 queries
-or 64 keys, and visits only the tiles of the other kind that they meet. The backward pass has one
-kernel for the queries and one for the keys and values, so no two blocks add to one number.
+That serves packed documents and sliding windows, with no mask in memory. A team takes 128 queries
+or 128 keys, visits only the tiles of the other kind that they meet, and masks only those that an
+edge crosses. The structure is that of FlashAttention-3 (Shah et al., 2024).
 """
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +17,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from fp8train.kernels.frames import Frame, Stream, frame_for
+from fp8train.kernels.pace import Pace
+from fp8train.kernels.teams import (
+    MEMBERS,
+    SLAB,
+    SLAB_RUN,
+    Launch,
+    Queue,
+    Team,
+    computing_threads,
+    team_for,
+)
 
-TILE = 64
+TILE = 128
 LARGEST_HEAD = 128  # Beyond it, a tile's two gradients do not fit in registers.
-_SCORES = (TILE, TILE)
+MATMULS = {"attention": 2, "attention_gradient": 5}
+"""The kernels' names, and how many matmuls each makes for a tile of scores."""
+
+_SQUARE = 64  # the side of a member's part of the queries' gradient
 _NOTHING = -1e30  # A running maximum before any key is seen. Infinity would give NaN.
 
 
@@ -34,17 +48,17 @@ def attention(
     """Each query attends to itself and to the `reach` tokens before it."""
     _, length, heads, dim = q.shape
     # Zeros fill the tiles. A query that is added so sees only itself.
-    spare = [(0, 0), (0, -length % TILE), (0, 0), (0, -dim % TILE)]
+    spare = [(0, 0), (0, -length % TILE), (0, 0), (0, -dim % _SQUARE)]
     q, k, v = (jnp.pad(x, spare) for x in (q, k, v))
     first = jnp.maximum(jnp.arange(q.shape[1])[None] - jnp.pad(reach, spare[:2]), 0)
-    kernels = _Kernels(heads, heads // k.shape[2], q.shape[3], dim**-0.5, interpret)
-    mixed = _attention(kernels, *(lax.collapse(x, 2) for x in (q, k, v)), first)
+    sizes = _Sizes(heads, heads // k.shape[2], q.shape[3], dim**-0.5, interpret)
+    mixed = _attention(sizes, *(lax.collapse(x, 2) for x in (q, k, v)), first)
     return mixed.reshape(q.shape)[:, :length, :, :dim]
 
 
 @dataclass(frozen=True)
-class _Kernels:
-    """Their arrays are batch x length x (heads x dim). Exponentials and log-sums are in base 2."""
+class _Sizes:
+    """What both kernels know. Their arrays are batch x length x (heads x dim)."""
 
     heads: int
     group: int
@@ -52,175 +66,309 @@ class _Kernels:
     scale: float
     interpret: Any
 
-    def forward(self, q: Array, k: Array, v: Array, first: Array) -> tuple[Array, Any]:
-        frame = frame_for(self.interpret)
+    @property
+    def to_exponent(self) -> float:
+        """The factor of a score. Exponentials and log-sums are in base 2."""
+        return self.scale * math.log2(math.e)
 
-        def flash_forward(*refs: Any, fetched: Any = None) -> None:
-            q_ref, k_ref, v_ref, first_ref, starts, out, log_sums = refs
-            block = _QueryBlock(self, frame, first_ref, starts)
-            (queries,) = frame.fetch([block.of(q_ref)], fetched)
+    def head(self, index: Any) -> Any:
+        return pl.ds(index * self.dim, self.dim)
 
-            def visit(step: Array, keys: Any, values: Any, carry: Any) -> Any:
-                mixed, highest, total = carry
-                scores = block.scores(queries, keys, step)
-                new = jnp.maximum(highest, scores.max(axis=1))
-                weights = jnp.exp2(scores - frame.spread(new, 0, _SCORES))
-                decay = jnp.exp2(highest - new)
-                mixed *= frame.spread(decay, 0, mixed.shape)
-                mixed = frame.add_dot(mixed, weights.astype(q.dtype), values)
-                return mixed, new, total * decay + weights.sum(axis=1)
 
-            empty = (self._zeros(frame), frame.full((TILE,), _NOTHING), frame.full((TILE,), 0))
-            mixed, highest, total = block.fold(visit, (k_ref, v_ref), empty)
-            log_sums[block.row, block.head, block.rows] = highest + jnp.log2(total)
-            frame.send([mixed / frame.spread(total, 0, mixed.shape)], [block.of(out)], fetched)
+def _forward(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array) -> tuple[Array, Any]:
+    team, tiles = team_for(sizes.interpret), q.shape[1] // TILE
+    grid, tile = (len(q), tiles, sizes.heads), [((TILE, sizes.dim), q.dtype)]
+    # As for one document, which has the most work. The first tile of keys is outside the loop.
+    pace = Pace(computing_threads(math.prod(grid)), taken=2 / (tiles + 1), trips=((tiles - 1) / 2,))
+    mixed, log_sums = team.run(
+        Launch("attention", grid, pace),
+        lambda *refs, **queues: _QueryTile(sizes, team, refs).fetch(**queues),
+        lambda *refs, **queues: _QueryTile(sizes, team, refs).compute(**queues),
+        (q, k, v, first, *_extremes(first, TILE)),
+        [(q.shape, q.dtype), ((len(q), sizes.heads, q.shape[1]), "float32")],
+        {"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
+        turns=team.signals(MEMBERS, senders=1),
+    )
+    return mixed, (q, k, v, first, mixed, log_sums)
 
-        results = [(q.shape, q.dtype), ((len(q), self.heads, q.shape[1]), "float32")]
-        arrays = (q, k, v, first, _starts(first))
-        mixed, log_sums = self._launch(frame, flash_forward, arrays, results, self.heads, 1)
-        return mixed, (q, k, v, first, mixed, log_sums)
 
-    def backward(self, kept: Any, g: Array) -> tuple[Array, Array, Array, None]:
-        q, k, v, first, mixed, log_sums = kept
-        products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
-        overlaps = products.reshape(*g.shape[:2], self.heads, -1).sum(-1).swapaxes(1, 2)
-        arrays = (q, k, v, g, log_sums, overlaps, first)
-        dk, dv = self._keys_gradients(*arrays)
-        return self._queries_gradient(*arrays), dk, dv, None
+class _QueryTile:
+    """Inside the forward kernel: a team's queries, and the keys that they meet.
 
-    def _queries_gradient(self, *arrays: Array) -> Array:
-        frame, q = frame_for(self.interpret), arrays[0]
+    The members take turns on the tensor cores, so that one's softmax runs beside the other's
+    matmuls. Each also takes a tile's softmax while the tile before meets its values.
+    """
 
-        def flash_queries(*refs: Any, fetched: Any = None) -> None:
-            q_ref, k_ref, v_ref, g_ref, *by_query, first_ref, starts, out = refs
-            block = _QueryBlock(self, frame, first_ref, starts)
-            queries, g = frame.fetch([block.of(q_ref), block.of(g_ref)], fetched)
-            at = (block.row, block.head, block.rows)
-            log_sums, overlaps = (frame.load_vector(ref.at[at], 0) for ref in by_query)
+    def __init__(self, sizes: _Sizes, team: Team, refs: tuple[Any, ...]) -> None:
+        self.sizes, self.team = sizes, team
+        self.q, self.k, self.v, self.first, earliest, latest, self.out, self.log_sums = refs
+        self.row, self.head = team.place(0), team.place(2)
+        self.tile = earliest.shape[1] - 1 - team.place(1)  # The longest loops start first.
+        self.start, self.latest = lax.div(earliest[self.row, self.tile], TILE), latest
+        self.steps = self.tile + 1 - self.start
 
-            def visit(step: Array, keys: Any, values: Any, dq: Array) -> Array:
-                scores = block.scores(queries, keys, step)
-                weights = jnp.exp2(scores - frame.spread(log_sums, 0, _SCORES))
-                slopes = frame.dot_transposed(g, values) - frame.spread(overlaps, 0, _SCORES)
-                return frame.add_dot(dq, (weights * slopes).astype(q.dtype), keys)
+    def fetch(self, queries: Queue, keys: Queue, values: Queue) -> None:
+        queries.put(0, self._queries())
 
-            dq = block.fold(visit, (k_ref, v_ref), self._zeros(frame))
-            frame.send([dq * self.scale], [block.of(out)], fetched)
+        @pl.loop(0, self.steps)
+        def _(step: Array) -> None:
+            keys.put(step, self._keys(self.k, step))
+            values.put(step, self._keys(self.v, step))
 
-        arrays += (_starts(arrays[-1]),)
-        return self._launch(frame, flash_queries, arrays, [(q.shape, q.dtype)], self.heads, 2)[0]
+    def compute(self, queries: Queue, keys: Queue, values: Queue, turns: Any) -> None:
+        team, member, band = self.team, self.team.member, TILE // self.team.members
+        rows = pl.ds(self.tile * TILE + member * band, band)
+        own = queries.take(0, self._queries())[0].at[pl.ds(member * band, band)]
+        edge = (rows.start, self.latest[self.row, self.tile])
+        first = team.load_vector(self.first.at[self.row, rows], 0)
+        scores, mixed = team.full((band, TILE), 0), team.full((band, self.sizes.dim), 0)
 
-    def _keys_gradients(self, *arrays: Array) -> Any:
-        """Its scores are transposed: a row for each key."""
-        frame, k = frame_for(self.interpret), arrays[1]
+        def start_scores(step: Any, into: Any) -> None:
+            (tile,) = keys.take(step, self._keys(self.k, step))
+            team.heed(turns, member)
+            team.add(into, own, team.transposed(tile))
 
-        def flash_keys(*refs: Any, fetched: Any = None) -> None:
-            q_ref, k_ref, v_ref, g_ref, log_sums, overlaps, first, stops, *outs = refs
-            row, tile, key_head = map(frame.place, range(3))
-            own = (row, pl.ds(tile * TILE, TILE), pl.ds(key_head * self.dim, self.dim))
-            keys, values = frame.fetch([k_ref.at[own], v_ref.at[own]], fetched)
-            count = stops[row, tile] - tile
+        def mix(step: Array, weights: Array, into: Any) -> None:
+            team.add(into, weights, values.take(step, self._keys(self.v, step))[0])
 
-            def index(step: Array) -> tuple[Array, Array, Array]:
-                """Each head of the group in turn, from the diagonal on."""
-                return (
-                    row,
-                    tile + lax.rem(step, count),
-                    key_head * self.group + lax.div(step, count),
-                )
+        def begin(into: Any) -> None:
+            start_scores(0, into)
+            team.signal(turns, 1 - member)
 
-            def visit(step: Array, queries: Any, g: Any, carry: Any) -> Any:
-                (dk, dv), (_, other, head) = carry, index(step)
+        def visit(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            mixed, weights, highest, total = carry
 
-                def by_query(ref: Any, *at: Array) -> Array:
-                    vector = frame.load_vector(ref.at[*at, pl.ds(other * TILE, TILE)], 1)
-                    return frame.spread(vector, 1, _SCORES)
+            def body(new: Any, sums: Any, *results: Any) -> None:
+                start_scores(step, new)
+                mix(step - 1, weights, sums)
+                team.signal(turns, 1 - member)
+                found = team.read(new, pending=1)
+                keys.release(step)
+                found = self._softmax(self._visible(found, step, first, *edge), highest, total)
+                for ref, x in zip(results, team.settled(found), strict=True):
+                    ref[...] = x
 
-                scores = frame.dot_transposed(keys, queries)
-                scores = self.visible(frame, scores, by_query(first, row), (tile, other), 0)
-                weights = jnp.exp2(scores - by_query(log_sums, row, head))
-                dv = frame.add_dot(dv, weights.astype(k.dtype), g)
-                slopes = frame.dot_transposed(values, g) - by_query(overlaps, row, head)
-                return frame.add_dot(dk, (weights * slopes).astype(k.dtype), queries), dv
+            _, mixed, wide, *by_row, decay = team.multiplying(
+                body, [scores, mixed], scores, *[total] * 3
+            )
+            values.release(step - 1)
+            return mixed * team.spread(decay, 0, mixed.shape), wide.astype(own.dtype), *by_row
 
-            streams = [(ref, index, (None, TILE, self.dim)) for ref in (q_ref, g_ref)]
-            dk, dv = frame.fold(visit, count * self.group, streams, (self._zeros(frame),) * 2)
-            frame.send([dk * self.scale, dv], [out.at[own] for out in outs], fetched)
+        pl.when(member == 1)(lambda: team.signal(turns, 0))
+        (found,) = team.multiplying(begin, [scores])
+        keys.release(0)
+        nothing = (team.full((band,), _NOTHING), team.full((band,), 0))
+        wide, *by_row, _ = self._softmax(self._visible(found, 0, first, *edge), *nothing)
+        carry = lax.fori_loop(1, self.steps, visit, (mixed, wide.astype(own.dtype), *by_row))
+        (mixed, weights, highest, total), last = carry, self.steps - 1
+        (mixed,) = team.multiplying(functools.partial(mix, last, weights), [mixed])
+        values.release(last)
+        pl.when(member == 0)(lambda: team.heed(turns, 0))
+        mixed *= team.spread(1 / total, 0, mixed.shape)
+        team.send([mixed], self.out.at[self.row, rows, self.sizes.head(self.head)], own)
+        self.log_sums[self.row, self.head, rows] = highest + jnp.log2(total)
+        queries.release(0)
 
-        arrays += (_stops(_starts(arrays[-1])),)
-        results = [(k.shape, k.dtype)] * 2
-        return self._launch(frame, flash_keys, arrays, results, self.heads // self.group, 2)
+    def _queries(self) -> list[Any]:
+        return [self.q.at[self.row, pl.ds(self.tile * TILE, TILE), self.sizes.head(self.head)]]
 
-    def visible(
-        self, frame: Frame, scores: Array, first: Array, tiles: tuple[Array, Array], key_axis: int
-    ) -> Array:
-        """Scores as exponents, masked. `tiles` number those of their rows and their columns."""
-        places = [frame.indices(_SCORES, axis) + tiles[axis] * TILE for axis in (0, 1)]
-        key, query = places[key_axis], places[1 - key_axis]
-        scaled = scores * (self.scale * math.log2(math.e))
-        return jnp.where((first <= key) & (key <= query), scaled, -jnp.inf)
+    def _keys(self, ref: Any, step: Any) -> list[Any]:
+        head = self.sizes.head(lax.div(self.head, self.sizes.group))
+        return [ref.at[self.row, pl.ds((self.start + step) * TILE, TILE), head]]
 
-    def _zeros(self, frame: Frame) -> Array:
-        return frame.full((TILE, self.dim), 0)
+    def _visible(self, scores: Array, step: Any, first: Array, top: Array, latest: Array) -> Array:
+        """The scores of a step, masked if the diagonal or a document's start crosses them."""
+        left, team = (self.start + step) * TILE, self.team
 
-    def _launch(
-        self, frame: Frame, body: Any, arrays: Any, results: Any, heads: int, held: int
-    ) -> Any:
-        """A block holds `held` tiles of its own."""
-        q = arrays[0]
-        tiles = [frame.shared((TILE, self.dim), q.dtype, self.dim)] * held
-        grid = (len(q), q.shape[1] // TILE, heads)
-        return frame.launch(
-            body,
-            arrays,
-            results,
-            grid,
-            trips=(grid[1] / 2 * self.heads / heads,),
-            fetched=frame.landing(tiles),
+        def from_first(scores: Array) -> Array:
+            firsts = team.spread(first - team.fresh(left), 0, scores.shape)
+            return _hidden(team, scores, lambda key, own: firsts - own <= key)
+
+        def causal(scores: Array) -> Array:
+            query = team.indices(scores.shape, 0) + team.fresh(top - left)
+            return _hidden(team, scores, lambda key, own: key <= query - own)
+
+        return _if(step == self.steps - 1, causal, _if(left < latest, from_first, scores))
+
+    def _softmax(self, scores: Array, highest: Array, total: Array) -> tuple[Array, ...]:
+        """The weights, the new maximum and sum, and the factor for what was summed before."""
+        new = jnp.maximum(highest, scores.max(axis=1) * self.sizes.to_exponent)
+        shift = self.team.spread(new, 0, scores.shape)
+        weights, decay = jnp.exp2(scores * self.sizes.to_exponent - shift), jnp.exp2(highest - new)
+        return weights, new, total * decay + weights.sum(axis=1), decay
+
+
+def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, None]:
+    q, k, v, first, mixed, log_sums = kept
+    products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
+    overlaps = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
+    team, span = team_for(sizes.interpret), _span(sizes)
+    grid, tiles = (len(q), q.shape[1] // TILE, sizes.heads // sizes.group), q.shape[1] // TILE
+    steps = (tiles + 1) / 2 * TILE / span * sizes.group
+    pace = Pace(computing_threads(math.prod(grid)), taken=2 / (tiles + 1), trips=(steps,))
+    earliest, latest = _extremes(first, span)
+    slabs = (len(q), sizes.heads, sizes.dim // SLAB, q.shape[1] * SLAB // SLAB_RUN, SLAB_RUN)
+    dk, dv, dq = team.run(
+        Launch("attention_gradient", grid, pace, zeroed=True),
+        lambda *refs, **queues: _KeyTile(sizes, team, refs).fetch(**queues),
+        lambda *refs, **queues: _KeyTile(sizes, team, refs).compute(**queues),
+        (q, g, log_sums, overlaps, k, v, first, latest, _stops(earliest, tiles)),
+        [(k.shape, k.dtype), (k.shape, k.dtype), (slabs, "float32")],
+        {
+            "keys": (1, [((TILE, sizes.dim), k.dtype)] * 2),
+            "queries": (2, [((span, sizes.dim), q.dtype)] * 2 + [((span,), "float32")] * 2),
+        },
+        shared=(team.shared((2, TILE, span), q.dtype, span), team.signals(2, senders=MEMBERS)),
+        staged=team.slabs(_SQUARE, _SQUARE),
+    )
+    dq = jnp.moveaxis(dq.reshape(*slabs[:3], -1, SLAB), 3, 1).reshape(q.shape)
+    return (dq * sizes.scale).astype(q.dtype), dk, dv, None
+
+
+class _KeyTile:
+    """Inside the backward kernel: a team's keys, and the queries that see them.
+
+    Its scores have a row for each key. The gradients of the keys and values stay in registers.
+    That of the queries is added to global memory in float32, in whatever order the teams come.
+    """
+
+    def __init__(self, sizes: _Sizes, team: Team, refs: tuple[Any, ...]) -> None:
+        self.sizes, self.team, self.span = sizes, team, _span(sizes)
+        *self.by_query, self.k, self.v, self.first, self.latest, stops = refs[:-3]
+        self.dk, self.dv, self.dq = refs[-3:]
+        self.row, self.tile, self.head = map(team.place, range(3))
+        self.start = self.tile * (TILE // self.span)
+        self.count = stops[self.row, self.tile] - self.start
+
+    def fetch(self, keys: Queue, queries: Queue) -> None:
+        keys.put(0, self._keys())
+
+        def visit(step: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
+            queries.put(step, self._queries(*at))
+            return self._next(*at)
+
+        lax.fori_loop(0, self.count * self.sizes.group, visit, self._first())
+
+    def compute(self, keys: Queue, queries: Queue, shared: Any, staged: Any) -> None:
+        team, sizes, band = self.team, self.sizes, TILE // self.team.members
+        (every_key, every_value), scores = (
+            keys.take(0, self._keys()),
+            team.full((band, self.span), 0),
         )
 
+        def visit(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            # Worked out before the loop, the addresses that follow from this would be spilled.
+            own = pl.ds(team.member * band, band)
+            k, v, top = every_key.at[own], every_value.at[own], self.tile * TILE + own.start
+            # The members halve a step's gradient of the queries along its longer side.
+            some, columns = pl.ds(0, self.span), pl.ds(0, sizes.dim)
+            some, columns = (own, columns) if self.span > sizes.dim else (some, own)
+            (dk, dv, *at), result = carry, team.full((some.size, columns.size), 0)
+            q, g, log_sums, overlaps = queries.take(step, self._queries(*at))
 
-class _QueryBlock:
-    """Inside a kernel: this block's queries, and the keys that they meet."""
+            def by_query(vector: Any) -> Array:
+                return team.spread(team.load_vector(vector, 1), 1, scores.shape)
 
-    def __init__(self, kernels: _Kernels, frame: Frame, first: Any, starts: Any) -> None:
-        self.kernels, self.frame = kernels, frame
-        self.row, self.head = frame.place(0), frame.place(2)
-        self.tile = starts.shape[1] - 1 - frame.place(1)  # The longest loops start first.
-        self.rows = pl.ds(self.tile * TILE, TILE)
-        self.start = starts[self.row, self.tile]
-        self.first = frame.load_vector(first.at[self.row, self.rows], 0)
+            def first_half(found: Any, slopes: Any, weights: Any) -> None:
+                team.add(found, k, team.transposed(q))
+                team.add(slopes, v, team.transposed(g))
+                visible = self._visible(team.read(found, pending=1), at[0], top)
+                exponents = visible * sizes.to_exponent - by_query(log_sums)
+                weights[...] = team.settled(jnp.exp2(exponents))
 
-    def of(self, ref: Any) -> Any:
-        return ref.at[self.row, self.rows, pl.ds(self.head * self.kernels.dim, self.kernels.dim)]
+            _, slopes, weights = team.multiplying(first_half, [scores, scores], scores)
+            dscores = (weights * (slopes - by_query(overlaps))).astype(q.dtype)
+            weights = weights.astype(q.dtype)
 
-    def scores(self, queries: Any, keys: Any, step: Array) -> Array:
-        frame, tiles = self.frame, (self.tile, self.start + step)
-        first = frame.spread(self.first, 0, _SCORES)
-        return self.kernels.visible(frame, frame.dot_transposed(queries, keys), first, tiles, 1)
+            def second_half(dk: Any, dv: Any, dq: Any) -> None:
+                team.add(dv, weights, g)
+                every = team.joined(dscores, *shared, step, some)
+                team.add(dq, team.transposed(every), every_key.at[:, columns])
+                team.add(dk, dscores, q)
+                corner = (at[0] * self.span + some.start, columns.start)
+                sums = self.dq.at[self.row, at[1]]
+                team.add_slabs(team.read(dq, pending=1), sums, corner, team.own(staged))
 
-    def fold(self, visit: Any, refs: tuple[Any, Any], carry: Any) -> Any:
-        def index(step: Array) -> tuple[Array, Array, Array]:
-            return self.row, self.start + step, lax.div(self.head, self.kernels.group)
+            dk, dv, _ = team.multiplying(second_half, [dk, dv, result])
+            queries.release(step)
+            return dk, dv, *self._next(*at)
 
-        streams: list[Stream] = [(ref, index, (None, TILE, self.kernels.dim)) for ref in refs]
-        return self.frame.fold(visit, self.tile + 1 - self.start, streams, carry)
+        zeros = [team.full((band, sizes.dim), 0)] * 2
+        dk, dv, *_ = lax.fori_loop(0, self.count * sizes.group, visit, (*zeros, *self._first()))
+        own = pl.ds(team.member * band, band)
+        place = (self.row, pl.ds(self.tile * TILE + own.start, band), sizes.head(self.head))
+        for x, out in ((dk * sizes.scale, self.dk), (dv, self.dv)):
+            team.send([x], out.at[place], every_value.at[own])
+        keys.release(0)
+
+    def _first(self) -> tuple[Array, Array]:
+        """The first step's span of queries, and its head."""
+        return self.start, self.head * self.sizes.group
+
+    def _next(self, span: Array, head: Array) -> tuple[Array, Array]:
+        """Each head of the group in turn, from the diagonal on."""
+        ends = span + 1 == self.start + self.count
+        return jnp.where(ends, self.start, span + 1), jnp.where(ends, head + 1, head)
+
+    def _keys(self) -> list[Any]:
+        at = (self.row, pl.ds(self.tile * TILE, TILE), self.sizes.head(self.head))
+        return [self.k.at[at], self.v.at[at]]
+
+    def _queries(self, span: Array, head: Array) -> list[Any]:
+        some = pl.ds(span * self.span, self.span)
+        matrices = [ref.at[self.row, some, self.sizes.head(head)] for ref in self.by_query[:2]]
+        return matrices + [ref.at[self.row, head, some] for ref in self.by_query[2:]]
+
+    def _visible(self, scores: Array, span: Array, top: Array) -> Array:
+        """The scores of a step, masked if the diagonal or a document's start crosses them."""
+        team, left = self.team, span * self.span
+
+        def from_first(scores: Array) -> Array:
+            first = team.load_vector(self.first.at[self.row, pl.ds(left, self.span)], 1)
+            key = team.indices(scores.shape, 0) + team.fresh(top)
+            return jnp.where(team.spread(first, 1, scores.shape) <= key, scores, -jnp.inf)
+
+        def causal(scores: Array) -> Array:
+            key = team.indices(scores.shape, 0) + team.fresh(top - left)
+            return _hidden(team, scores, lambda query, own: key - own <= query)
+
+        scores = _if(top < self.latest[self.row, span], from_first, scores)
+        return _if(left < top + len(scores), causal, scores)
 
 
-def _starts(first: Int[Array, "batch seq"]) -> Int[Array, "batch tiles"]:
-    """For each tile of queries, the first tile of keys that it sees."""
-    return first.reshape(len(first), -1, TILE).min(-1) // TILE
+def _if(needed: Array, mask: Callable[[Array], Array], scores: Array) -> Array:
+    return lax.cond(needed, mask, lambda same: same, scores)
 
 
-def _stops(starts: Int[Array, "batch tiles"]) -> Int[Array, "batch tiles"]:
-    """For each tile of keys, the tile of queries after the last that sees it."""
-    tiles = jnp.arange(starts.shape[1])[None, None]
-    return jnp.where(starts[:, None] <= tiles.mT, tiles + 1, 0).max(-1)
+def _hidden(team: Team, scores: Array, visible: Callable[[Array, Array], Array]) -> Array:
+    """The scores, masked. `visible` takes two terms whose sum is each column's number.
+
+    Only the second depends on the thread. The first is a constant, and so needs no register.
+    """
+    columns = team.indices(scores.shape, 1)
+    return jnp.where(visible(columns & ~6, columns & 6), scores, -jnp.inf)
+
+
+def _span(sizes: _Sizes) -> int:
+    """The queries in a step of the backward kernel: so many that each member gets a square."""
+    return MEMBERS * _SQUARE**2 // sizes.dim
+
+
+def _extremes(first: Int[Array, "batch seq"], span: int) -> tuple[Array, Array]:
+    """For each `span` queries, the earliest and the latest of their first keys."""
+    spans = first.reshape(len(first), -1, span)
+    return spans.min(-1), spans.max(-1)
+
+
+def _stops(earliest: Int[Array, "batch spans"], tiles: int) -> Int[Array, "batch tiles"]:
+    """For each tile of keys, the span of queries after the last that sees it."""
+    sees = earliest[:, None] < TILE * jnp.arange(1, tiles + 1)[None, :, None]
+    return jnp.where(sees, jnp.arange(1, earliest.shape[1] + 1)[None, None], 0).max(-1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(kernels: _Kernels, q: Array, k: Array, v: Array, first: Array) -> Array:
-    return kernels.forward(q, k, v, first)[0]
+def _attention(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array) -> Array:
+    return _forward(sizes, q, k, v, first)[0]
 
 
-_attention.defvjp(_Kernels.forward, _Kernels.backward)
+_attention.defvjp(_forward, _backward)

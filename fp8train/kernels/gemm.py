@@ -43,4 +43,6 @@ def _sample(a: Any, b: Any, *_: Any, **options: Any) -> Sample:
     return arrays, options | {"dimension_numbers": (((1,), (1,)), ((), ()))}
 
 
-SCALED = Kernel("scaling in the GEMM", _scaled_by_gemm, _scaled_afterwards, _sample, 2e-3)
+SCALED = Kernel(
+    "scaling in the GEMM", _scaled_by_gemm, _scaled_afterwards, _sample, 2e-3, local=False
+)

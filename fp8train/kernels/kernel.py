@@ -46,3 +46,4 @@ class Kernel:
     sample: Callable[..., Sample] = fewer_rows  # given the shapes and options of a real call
     tolerance: float = 1e-2  # of each result, relative in the L2 norm
     differentiated: int = 0  # the first arrays whose gradients are checked too
+    local: bool = True  # False if it sees whole arrays, and not one device's shards

@@ -16,8 +16,8 @@ from fp8train.kernels.tiles import Elementwise, cast_tiles
 from fp8train.numerics.formats import Format
 
 # A block of the cast ends in reductions, and one of the backward pass writes a float32 row of the
-# weight's gradient. So they take more rows.
-_BLOCK_ROWS, _CAST_BLOCK_ROWS, _BACKWARD_BLOCK_ROWS = 1, 8, 32
+# weight's gradient. So they take more rows, but not so many that a card has too few blocks.
+_BLOCK_ROWS, _CAST_BLOCK_ROWS, _BACKWARD_BLOCK_ROWS = 1, 8, 16
 
 
 def reference(x: jax.Array, weight: jax.Array, eps: float, products: Any = "float32") -> jax.Array:
@@ -48,7 +48,7 @@ class NormKernels:
             rows.each(visit, None)
 
         result = ((rows.count, rows.padded), x.dtype)
-        (y,) = rows.launch(rms_norm, [result], _matrix(rows, x), rows.pad(weight))
+        (y,) = rows.launch(rms_norm, [result], _matrix(rows, x), rows.pad(weight), name="norm")
         return y[:, : rows.width].reshape(x.shape)
 
     def cast(self, x: jax.Array, weight: jax.Array, scale: jax.Array | None, fmt: Format) -> Any:
@@ -59,7 +59,7 @@ class NormKernels:
             return (y.astype(jnp.float32) for y in self._normalized(rows, row, *refs))
 
         arrays = [_matrix(rows, x), rows.pad(weight)]
-        return cast_rows(rows, produce, arrays, scale, fmt)
+        return cast_rows("norm_cast", rows, produce, arrays, scale, fmt)
 
     def cast_both_ways(
         self, x: jax.Array, weight: jax.Array, scale: jax.Array | None, fmt: Format
@@ -108,7 +108,7 @@ class NormKernels:
         results = [((rows.count, rows.padded), x.dtype), ((rows.blocks, rows.padded), "float32")]
         arrays = [_matrix(rows, x), rows.pad(weight), _matrix(rows, g)]
         arrays += [] if residual is None else [_matrix(rows, residual)]
-        dx, by_block = rows.launch(rms_norm_backward, results, *arrays)
+        dx, by_block = rows.launch(rms_norm_backward, results, *arrays, name="norm_gradient")
         return dx[:, : rows.width].reshape(x.shape), by_block[:, : rows.width].sum(0)
 
     def _rows(self, x: jax.Array, block_rows: int) -> RowGrid:
@@ -131,10 +131,11 @@ def _tiles(x: jax.Array, weight: jax.Array, eps: float) -> Elementwise:
     """A tile holds no whole row, so XLA sums the squares beforehand."""
     inverse = lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=1) + eps)
 
-    def produce(tile: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array]:
-        return [(tile * inverse * gain).astype(x.dtype).astype(jnp.float32)]
+    def produce(_: Any, tile: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array]:
+        return [(tile.astype(jnp.float32) * inverse * gain).astype(x.dtype)]
 
-    return Elementwise(produce, x, by_row=[inverse], by_column=[weight.astype(jnp.float32)])
+    gains = [weight.astype(jnp.float32)]
+    return Elementwise("norm_cast", produce, x, by_row=[inverse], by_column=gains)
 
 
 def _backward_reference(

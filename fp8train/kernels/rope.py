@@ -39,13 +39,14 @@ def backward(dq: Array, dk: Array, dv: Array, cos: Array, sin: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """A `tiles.Source`. All five are matrices with a row for each token."""
+    """A `tiles.TileSource`. All five are matrices with a row for each token."""
 
     dq: jax.Array
     dk: jax.Array
     dv: jax.Array
     cos: jax.Array
     sin: jax.Array
+    name = "rope_gradient_cast"
 
     def arrays(self) -> Sequence[jax.Array]:
         return self.dq, self.dk, self.dv, self.cos, self.sin
@@ -62,7 +63,7 @@ class _Gradients:
             ref.at[tiles.own_rows(frame), pl.ds(head * 2 * half, 2 * half)]
             for ref, head in zip(refs, heads, strict=False)
         ]
-        load = frame.fetch_one(jnp.maximum(slot - group + 1, 0), parts, scratch)
+        load, tile = frame.fetch_one(jnp.maximum(slot - group + 1, 0), parts, scratch)
         turns = jnp.where(slot <= group, 1.0, 0.0)  # A value has no position.
         strips = (pl.ds(0, half), pl.ds(half, half))
         for band in tiles.bands():
@@ -70,7 +71,8 @@ class _Gradients:
             cos, sin = (frame.load(ref.at[tiles.own_rows(frame, band)]) for ref in refs[3:])
             cos, sin = cos * turns + (1 - turns), sin * turns
             for strip, y in zip(strips, (a * cos + b * sin, b * cos - a * sin), strict=True):
-                yield band, strip, [y.astype(self.dq.dtype).astype(jnp.float32)]
+                x = y.astype(self.dq.dtype)
+                yield tiles.Piece(band, strip, 0, x, frame.parked(x, tile.at[band, strip]))
 
 
 def cast_backward(*arrays: Any, fmt: Format, interpret: Any) -> Any:

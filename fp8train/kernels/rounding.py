@@ -14,6 +14,8 @@ from fp8train.numerics.quantize import quantize
 
 
 class Cast(NamedTuple):
+    """What a casting kernel returns."""
+
     values: jax.Array  # float8
     amax: jax.Array  # of their source
     counts: jax.Array  # of overflows, and of underflows
@@ -26,40 +28,44 @@ def reference(x: jax.Array, scale: jax.Array | None, fmt: Format, both_ways: boo
     if scale is None:
         return amax_of(x)
     values, seen = quantize(x, scale, fmt), measure(x, scale, fmt)
-    counts = jnp.stack([seen.overflows, seen.underflows])
+    counts = jnp.stack([seen.overflows + jnp.isnan(x).sum(dtype=jnp.float32), seen.underflows])
     return Cast(values, seen.amax, counts, values.T if both_ways else None)
 
 
 def magnitude(x: jax.Array) -> jax.Array:
-    """A NaN counts as infinite."""
+    """Return `abs(x)`, with infinity for a NaN."""
     return jnp.where(jnp.abs(x) < jnp.inf, jnp.abs(x), jnp.inf)
 
 
-def saturate(x: jax.Array, multiplier: jax.Array, fmt: Format) -> jax.Array:
-    """`x * multiplier` within the format's range, and NaN where `x` is not finite."""
-    clipped = jnp.minimum(jnp.maximum(x * multiplier, -fmt.largest), fmt.largest)
-    return jnp.where(jnp.abs(x) < jnp.inf, clipped, jnp.nan)
+def sized(x: jax.Array, interpret: Any) -> jax.Array:
+    """`abs(x)`, for a maximum that hides no NaN. The card's keeps one, and a CPU's may not."""
+    return magnitude(x) if interpret else jnp.abs(x)
 
 
-class Tally(NamedTuple):
-    """Elementwise, so that each thread keeps its own and none waits for a reduction."""
+def scaled(x: jax.Array, multiplier: jax.Array) -> jax.Array:
+    """Return `x * multiplier` in float32, and NaN where `x` is not finite.
 
-    amax: jax.Array
-    overflows: jax.Array
-    underflows: jax.Array
+    The cast saturates, and would hide an infinity. Adding `x * 0` takes one instruction for two.
+    """
+    return (x * 0.0 + x).astype(jnp.float32) * multiplier
 
-    @classmethod
-    def of(cls, x: jax.Array, multiplier: jax.Array, fmt: Format) -> "Tally":
-        size = magnitude(x)
-        over = size * multiplier > fmt.largest * OVERFLOW_SLACK
-        under = (size > 0) & (size * multiplier <= fmt.smallest / 2)
-        return cls(size, jnp.where(over, 1.0, 0.0), jnp.where(under, 1.0, 0.0))
 
-    def merge(self, other: "Tally | None") -> "Tally":
-        if other is None:
-            return self
-        counts = (self.overflows + other.overflows, self.underflows + other.underflows)
-        return Tally(jnp.maximum(self.amax, other.amax), *counts)
+def narrowed(y: jax.Array, dtype: Any, interpret: Any) -> jax.Array:
+    """Round float32 values to an FP8 type. The card's instruction saturates, and XLA's does not."""
+    if interpret:
+        largest = float(jnp.finfo(dtype).max)
+        y = jnp.where(jnp.isnan(y), jnp.nan, jnp.clip(y, -largest, largest))
+    return y.astype(dtype)
 
-    def reduce(self, axis: int | tuple[int, ...] | None = None) -> "Tally":
-        return Tally(self.amax.max(axis), self.overflows.sum(axis), self.underflows.sum(axis))
+
+def overflowed(y: jax.Array, fmt: Format) -> jax.Array:
+    """Whether scaled values lie beyond the format, or are NaN."""
+    return ~(jnp.abs(y) <= fmt.largest * OVERFLOW_SLACK)
+
+
+def losses(x: jax.Array, multiplier: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array]:
+    """Return 1 for each element that overflows, and 1 for each that underflows."""
+    x = x.astype(jnp.float32)
+    size = jnp.abs(x * multiplier)
+    fits, lost = size <= fmt.largest * OVERFLOW_SLACK, (size <= fmt.smallest / 2) & (x != 0)
+    return jnp.where(fits, 0.0, 1.0), jnp.where(lost, 1.0, 0.0)

@@ -14,9 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from fp8train import compat
+from fp8train.kernels.frames import THREADS, sigmoid
 from fp8train.kernels.pace import Pace
 
-THREADS = 128
 _TILE = 8 * THREADS  # 16 bytes of bfloat16 a thread: the widest load
 
 
@@ -55,6 +55,9 @@ class RowGrid:
             return ref[index]
         return compat.load_tile(ref.at[index], _layout(index[-1].size))
 
+    def sigmoid(self, x: jax.Array) -> jax.Array:
+        return sigmoid(x, None if self.interpret else _layout(x.size))
+
     def zeros(self, size: int) -> jax.Array:
         zeros = jnp.zeros(size, jnp.float32)
         return zeros if self.interpret else compat.mosaic_gpu().layout_cast(zeros, _layout(size))
@@ -69,29 +72,36 @@ class RowGrid:
         body: Callable[..., None],
         results: Sequence[Any],
         *arrays: jax.Array,
+        name: str,
+        inner: tuple[float, ...] = (),
         cost: pl.CostEstimate | None = None,
     ) -> Any:
-        """Run `body` on references to `arrays`, then to the `results`, given as (shape, dtype)."""
+        """Run `body` on references to `arrays`, then to the `results`, given as (shape, dtype).
+
+        `inner` has the average trips of any loop that it runs for each row.
+        """
+        trips = (self.count / self.blocks, *inner)
+        with Pace(THREADS * self.blocks, self.count * self.padded, trips=trips).scope():
+            return self._launch(body, results, arrays, name, cost)
+
+    def _launch(self, body: Any, results: Any, arrays: Any, name: str, cost: Any) -> Any:
         varying = jax.typeof(arrays[0]).manual_axis_type  # for a caller inside shard_map
         types = [jax.ShapeDtypeStruct(*result, manual_axis_type=varying) for result in results]
         if self.interpret is True:
             # Mosaic's own interpreter has side effects, which remat and a mesh do not allow.
-            grid = (self.blocks,)
-            return pl.pallas_call(body, types, grid=grid, cost_estimate=cost, interpret=True)(
-                *arrays
-            )
+            how = {"grid": (self.blocks,), "cost_estimate": cost, "name": name}
+            return pl.pallas_call(body, types, interpret=True, **how)(*arrays)
         plgpu = compat.mosaic_gpu()
         kernel = plgpu.kernel(
             body,
             out_type=types,
             grid=(self.blocks,),
             grid_names=("block",),
+            kernel_name=name,
             interpret=self.interpret or None,
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         )
-        trips = (self.count / self.blocks, len(arrays[0]) / self.count)[: 1 + bool(cost)]
-        with Pace(THREADS * self.blocks, self.count * self.padded, 1, trips).scope():
-            return kernel(*arrays)
+        return kernel(*arrays)
 
 
 def _layout(size: int) -> Any:

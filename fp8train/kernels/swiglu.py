@@ -5,15 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from fp8train.kernels.cast import cast_rows, casting_kernel
+from fp8train.kernels.frames import Frame
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rows import RowGrid
 from fp8train.kernels.tiles import Elementwise, cast_tiles
 from fp8train.numerics.formats import Format
 
-_BLOCK_ROWS = 4
+_BLOCK_VALUES = 2**15  # A block of the cast ends in reductions, so it takes several rows.
 
 
 @jax.custom_vjp
@@ -36,15 +38,21 @@ reference.defvjp(lambda gate_up: (reference(gate_up), gate_up), backward)
 
 def cast(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
     """SwiGLU, FP8 cast and amax in one pass. In each row, the gate comes first."""
-    halves = _halves(gate_up)
-    rows = RowGrid(len(halves), halves.shape[-1], _BLOCK_ROWS, interpret)
+    count, width = len(gate_up), gate_up[0].size // 2
+    # A long row is cut into runs, whose loads then fit in the registers.
+    run = next((n for n in (4096, 2048, 1024, 512) if width % n == 0), width)
+    runs = width // run
+    rows = RowGrid(count * runs, run, _BLOCK_VALUES // run or 1, interpret)
 
     def produce(row: jax.Array, ref: Any) -> Iterator[jax.Array]:
+        row, own = lax.div(row, runs), lax.rem(row, runs)
         for tile in rows.tiles:
-            gate, up = (rows.load(ref, row, half, tile).astype(jnp.float32) for half in (0, 1))
-            yield _rounded(_gated(gate, up), gate_up.dtype)
+            gate, up = (rows.load(ref, row, half, own, tile) for half in (0, 1))
+            yield _gated(rows, gate, up).astype(gate_up.dtype).astype(jnp.float32)
 
-    return cast_rows(rows, produce, [rows.pad(halves)], scale, fmt)
+    halves = rows.pad(gate_up.reshape(count, 2, runs, run))
+    found = cast_rows("swiglu_cast", rows, produce, [halves], scale, fmt)
+    return found if scale is None else found._replace(values=found.values.reshape(count, width))
 
 
 def cast_both_ways(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
@@ -54,10 +62,12 @@ def cast_both_ways(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, int
 def _tiles(gate_up: jax.Array, *weights: jax.Array) -> Elementwise:
     """Of a matrix whose left half is the gate. Any `weights`, a column, multiply its rows."""
 
-    def produce(gate: jax.Array, up: jax.Array, *by_row: jax.Array) -> list[jax.Array]:
-        return [_weighed(_rounded(_gated(gate, up), gate_up.dtype), by_row, gate_up.dtype)]
+    def produce(
+        frame: Frame, gate: jax.Array, up: jax.Array, *by_row: jax.Array
+    ) -> list[jax.Array]:
+        return [_weighed(_gated(frame, gate, up).astype(gate_up.dtype), by_row)]
 
-    return Elementwise(produce, gate_up, parts=2, by_row=[x[:, 0] for x in weights])
+    return Elementwise("swiglu_cast", produce, gate_up, parts=2, by_row=[x[:, 0] for x in weights])
 
 
 def backward_kernel(gate_up: jax.Array, g: jax.Array, interpret: Any) -> jax.Array:
@@ -69,7 +79,7 @@ def backward_kernel(gate_up: jax.Array, g: jax.Array, interpret: Any) -> jax.Arr
         def visit(row: jax.Array, _: None) -> None:
             for tile in rows.tiles:
                 places = ((halves, row, 0, tile), (halves, row, 1, tile), (g_ref, row, tile))
-                found = _gradients(*(rows.load(*place).astype(jnp.float32) for place in places))
+                found = _gradients(rows, *(rows.load(*place) for place in places))
                 for half, gradient in enumerate(found):
                     out[row, half, tile] = gradient.astype(out.dtype)
 
@@ -77,7 +87,9 @@ def backward_kernel(gate_up: jax.Array, g: jax.Array, interpret: Any) -> jax.Arr
 
     arrays = (gate_up.reshape(rows.count, 2, width), g.reshape(rows.count, width))
     result = ((rows.count, 2, rows.padded), gate_up.dtype)
-    (found,) = rows.launch(swiglu_backward, [result], *map(rows.pad, arrays))
+    (found,) = rows.launch(
+        swiglu_backward, [result], *map(rows.pad, arrays), name="swiglu_gradient"
+    )
     return found[..., :width].reshape(gate_up.shape)
 
 
@@ -92,31 +104,28 @@ def _gradient_tiles(
     gate_up: jax.Array, g: jax.Array, *weights: jax.Array, square: bool = True
 ) -> Elementwise:
     def produce(
-        gate: jax.Array, up: jax.Array, g: jax.Array, *by_row: jax.Array
+        frame: Frame, gate: jax.Array, up: jax.Array, g: jax.Array, *by_row: jax.Array
     ) -> list[jax.Array]:
-        found = _gradients(gate, up, _weighed(g, by_row, gate_up.dtype))
-        return [_rounded(half, gate_up.dtype) for half in found]
+        return [x.astype(gate_up.dtype) for x in _gradients(frame, gate, up, _weighed(g, by_row))]
 
     by_row = [x[:, 0] for x in weights]
-    return Elementwise(produce, gate_up, 2, [g], by_row, results=2, square=square)
+    name = "swiglu_gradient_cast"
+    return Elementwise(name, produce, gate_up, 2, [g], by_row, results=2, square=square)
 
 
-def _weighed(x: jax.Array, weights: tuple[jax.Array, ...], dtype: Any) -> jax.Array:
-    return _rounded(x.astype(jnp.float32) * weights[0], dtype).astype(x.dtype) if weights else x
+def _weighed(x: jax.Array, weights: tuple[jax.Array, ...]) -> jax.Array:
+    return (x.astype(jnp.float32) * weights[0]).astype(x.dtype) if weights else x
 
 
-def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return gate / (1 + jnp.exp(-gate)) * up
+def _gated(kernel: Frame | RowGrid, *halves: jax.Array) -> jax.Array:
+    gate, up = (x.astype(jnp.float32) for x in halves)
+    return gate * kernel.sigmoid(gate) * up
 
 
-def _gradients(gate: jax.Array, up: jax.Array, g: jax.Array) -> list[jax.Array]:
-    sigmoid = 1 / (1 + jnp.exp(-gate))
+def _gradients(kernel: Frame | RowGrid, *arrays: jax.Array) -> list[jax.Array]:
+    gate, up, g = (x.astype(jnp.float32) for x in arrays)
+    sigmoid = kernel.sigmoid(gate)
     return [g * (sigmoid * slope) for slope in (up * (1 + gate * (1 - sigmoid)), gate)]
-
-
-def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """As if it had been stored, so that the kernels and plain JAX cast the same values."""
-    return x.astype(dtype).astype(jnp.float32)
 
 
 def _halves(gate_up: jax.Array) -> jax.Array:
@@ -124,11 +133,11 @@ def _halves(gate_up: jax.Array) -> jax.Array:
 
 
 def _of_matrices(gate_up: jax.Array, *weights: jax.Array) -> jax.Array:
-    return _weighed(reference(_halves(gate_up)[None])[0], weights, gate_up.dtype)
+    return _weighed(reference(_halves(gate_up)[None])[0], weights)
 
 
 def _backward_of_matrices(gate_up: jax.Array, g: jax.Array, *weights: jax.Array) -> jax.Array:
-    g = _weighed(g, weights, gate_up.dtype)
+    g = _weighed(g, weights)
     return backward(_halves(gate_up)[None], g[None])[0].reshape(gate_up.shape)
 
 

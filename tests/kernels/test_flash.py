@@ -1,5 +1,7 @@
 """Our flash attention against NumPy: interpreted, under the race detector, and compiled."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,11 +54,12 @@ def documents(rng, batch, length, mean):
     return np.int32(index - np.maximum.accumulate(starts, axis=1))
 
 
-def test_documents_windows_and_any_reach_at_all():
+@pytest.mark.parametrize("dim", [24, 128])
+def test_documents_windows_and_any_reach_at_all(dim):
     rng, passes = np.random.default_rng(0), both_passes(True)
-    arrays = random_arrays(rng, 2, 300, 24, np.float32)
+    arrays = random_arrays(rng, 2, 300, dim, np.float32)
     reaches = [documents(rng, 2, 300, mean) for mean in (1, 3, 40, 150, 1e9)]
-    reaches += [np.full((2, 300), window, np.int32) for window in (1, 63, 64, 65, 1000)]
+    reaches += [np.full((2, 300), window, np.int32) for window in (1, 63, 64, 127, 128, 129, 1000)]
     for reach in (*reaches, rng.integers(200, size=(2, 300), dtype=np.int32)):
         for got, want in zip(passes(*arrays, reach), in_float64(*arrays, reach), strict=True):
             np.testing.assert_allclose(got, want, atol=2e-5)
@@ -64,18 +67,29 @@ def test_documents_windows_and_any_reach_at_all():
 
 def test_tiles_that_are_masked_whole_are_never_read():
     """A NaN in a tile that is multiplied would spread, even under a weight of zero."""
-    arrays = random_arrays(np.random.default_rng(0), 1, 256, 64, np.float32)
+    arrays = random_arrays(np.random.default_rng(0), 1, 512, 128, np.float32)
     for x in arrays:
-        x[:, 128:192] = np.nan
-    reach = np.int32(np.r_[:128, :64, :64])[None]
+        x[:, 256:384] = np.nan
+    reach = np.int32(np.r_[:256, :128, :128])[None]
     for found in both_passes(True)(*arrays, reach):
-        assert np.isfinite(found).all(axis=(0, 2, 3)).tolist() == [n // 64 != 2 for n in range(256)]
+        finite = np.isfinite(found).all(axis=(0, 2, 3))
+        assert finite.tolist() == [n // 128 != 2 for n in range(512)]
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic's interpreter lacks layouts")
-def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race():
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, monkeypatch):
+    """The third tile of queries has a tile of keys with no mask, and the last skips two."""
+    # Each block starts its registers' names and its clock anew, and so would race with the last.
+    names = itertools.count(-100, -1)
+    memory = "jax._src.pallas.mosaic_gpu.interpret.shared_memory.GPUSharedMemory"
+    monkeypatch.setattr(f"{memory}.get_next_wgmma_accumulator_id", lambda *_: next(names))
     rng = np.random.default_rng(0)
-    arrays, reach = random_arrays(rng, 1, 192, 64, jnp.bfloat16), np.int32(np.r_[:150, :42])[None]
+    arrays = random_arrays(rng, 1, 512, dim, jnp.bfloat16)
+    arrays, reach = (
+        [x[:, :, : x.shape[2] // 2] for x in arrays],
+        np.int32(np.r_[:384, 10:60, :78])[None],
+    )
     found = both_passes(InterpretGPUParams(detect_races=True))(*arrays, reach)
     for got, want in zip(found, in_float64(*arrays, reach), strict=True):
         assert np.linalg.norm(np.float64(got) - want) < 1e-2 * np.linalg.norm(want)
@@ -90,4 +104,4 @@ def test_it_compiles_for_an_h100(cuda_extra, length, dim, dtype):
     shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in arrays)
     found = instructions(both_passes(False).lower(*shapes).compile().as_text())
     names = {x.kernel for x in found if x.is_matmul}
-    assert names == {"flash_forward", "flash_queries", "flash_keys"}
+    assert names == set(flash.MATMULS)

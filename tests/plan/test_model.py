@@ -11,9 +11,9 @@ from fp8train.costs.account import account
 from fp8train.costs.fusion import Fusion, Schedule
 from fp8train.costs.graph import Node, Value
 from fp8train.costs.placement import Transfer
+from fp8train.costs.rates import LAUNCH_SECONDS, Rates
 from fp8train.runs.settings import load_config
 from fp8train.tools.plan.memory import memory_of
-from fp8train.costs.rates import LAUNCH_SECONDS, Rates
 from fp8train.tools.plan.request import read_request
 from fp8train.tools.plan.space import Candidate
 from fp8train.tools.plan.timing import overlapped, timing_of

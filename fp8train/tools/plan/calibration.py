@@ -11,8 +11,8 @@ from typing import Any
 from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Positive, convert
 from fp8train.config.schema import Config
-from fp8train.errors import UsageError, first_line
 from fp8train.costs.rates import Rates
+from fp8train.errors import UsageError, first_line
 from fp8train.tools.plan.timing import timing_of
 from fp8train.tools.plan.tracing import trace
 

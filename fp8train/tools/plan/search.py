@@ -7,13 +7,13 @@ from typing import Any
 
 from fp8train.config.lora import LoraConfig
 from fp8train.config.memory import usable_bytes
+from fp8train.costs.rates import Rates
 from fp8train.errors import UsageError
 from fp8train.optim.offload import check_offload
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.memory import Memory, memory_of
 from fp8train.tools.plan.offload import offloaded
-from fp8train.costs.rates import Rates
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.plan.timing import Timing, timing_of
 from fp8train.tools.plan.tracing import Sketches, Step, trace

@@ -12,8 +12,8 @@ from fp8train.costs.graph import Work
 from fp8train.costs.liveness import is_free
 from fp8train.costs.placement import Placement
 from fp8train.costs.primitives import KERNELS
-from fp8train.costs.reading import scope_of
 from fp8train.costs.rates import LAUNCH_SECONDS, OWN_RATE, Rates
+from fp8train.costs.reading import scope_of
 from fp8train.tools.plan.tracing import Step
 
 BOUNDS = ("compute", "memory", "interconnect")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8train.kernels import block_gemm
+from fp8train.kernels import block_gemm, flash
 from fp8train.precision.experts.rounds import LATER_ROUNDS, RECOMPUTED
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
@@ -19,7 +19,6 @@ _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^
 _CONTROL = ("while", "call", "conditional", "async-start")
 _FUSIONS = ("fusion", "fusion-start")  # The second runs on a stream of its own.
 _FLASH = "__cudnn$fmha"
-_OWN_FLASH = {"flash_forward": 2, "flash_queries": 3, "flash_keys": 4}
 _MX = "__cudnn$blockScaledDot"
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
@@ -94,7 +93,7 @@ class Instruction:
         """Of an attention kernel: how many matmuls it makes with each tile of scores."""
         if self.target.startswith(_FLASH):
             return 5 if "Backward" in self.target else 2
-        return _OWN_FLASH.get(self.kernel, 0) if self.target else 0
+        return flash.MATMULS.get(self.kernel, 0) if self.is_ours else 0
 
     @property
     def flops(self) -> int:

@@ -41,20 +41,25 @@ class Sass:
 
     def depth(self, pattern: str) -> int:
         """In how many loops the deepest such instruction lies."""
-        some = (x for x in self._blocks if any(re.match(pattern, line) for line in x.code))
-        return max((len(self._around(block)) for block in some), default=0)
+        return max((len(self._around(block)) for block in self._having(pattern)), default=0)
 
     def executed(self, trips: Sequence[float], taken: float) -> float:
         """The instructions that a thread runs, given the `trips` and `taken` of a `Pace`.
 
-        It errs high: a thread is charged the code of every role, and each short branch.
+        Two threads that compute share the cost of each one that fetches. It errs high, since
+        every short branch is charged.
         """
-        total = 0.0
+        total, fetching = 0.0, self._having(r"USETMAXREG\.DEALLOC")
+        trips = trips[max(len(trips) - self.depth(""), 0) :]  # A loop of one trip may be gone.
         for block in self._blocks:
             around = self._around(block)
             optional = len(around) == len(trips) and self._is_optional(block, around)
-            total += len(block.code) * math.prod(trips[: len(around)]) * (taken if optional else 1)
+            runs = math.prod(trips[: len(around)]) * (taken if optional else 1)
+            total += len(block.code) * runs / (1 + bool(self._dominators[block] & fetching))
         return total
+
+    def _having(self, pattern: str) -> set[_Block]:
+        return {x for x in self._blocks if any(re.match(pattern, line) for line in x.code)}
 
     def _is_optional(self, block: _Block, around: list[_Block]) -> bool:
         """Whether it is a long block that a trip of its innermost loop can pass by."""
@@ -87,11 +92,11 @@ def _blocks(text: str) -> _Block:
     """Cut the code at each label and jump, and return the first block."""
     first = current = _Block()
     labelled: dict[str, _Block] = {}
+    targeted = set(re.findall(r"BRA.*`\((\.L_x_\d+)", text))  # Other labels are for a debugger.
     for label, guard, line in _LINE.findall(text):
-        if label:
+        if label in targeted:
             current.following.append(current := labelled.setdefault(label, _Block()))
-            continue
-        current.code += [line] * (line != "NOP")
+        current.code += [line] * (line not in ("", "NOP"))
         # BRA.DIV leads to code for a warp that has diverged, which ours never do.
         if re.match(r"(BRA(?!\.DIV)|EXIT|RET)", line):
             targets = re.findall(r"\.L_x_\d+", line) * line.startswith("BRA")
