@@ -7,7 +7,7 @@ defaults:
 model:
   remat: dots
 
-mesh: "{data:4,expert:4}"
+mesh: 16x1
 steps: 10000
 batch_size: 512
 accumulate: 8

@@ -57,14 +57,16 @@ class Experts(nnx.Module):
         gain = 1 / (2 * config.layers)
         self.down = stacked((inner, width), gain, ("mlp", "hidden"), Stored((("down", 1),)))
 
-    def __call__(self, x: Stream, chosen: Array, gates: Array) -> Stream:
+    def __call__(
+        self, x: Stream, chosen: Array, gates: Array, after: Array | None = None
+    ) -> Stream:
         """The sum of each token's `chosen` experts' results, times their `gates`."""
         matmuls = self.gate_up.matmul(), self.down.matmul()
         spec = ExpertMLP(
             matmuls, swiglu.reference if self.swiglu else geglu, self.count, self.remat
         )
         layers = [self.gate_up.projection(), self.down.projection()]
-        return expert_mlp(spec, Routed(x, chosen, gates), layers)
+        return expert_mlp(spec, Routed(x, chosen, gates), layers, after)
 
 
 class Mixture(nnx.Module):
@@ -90,8 +92,13 @@ class Mixture(nnx.Module):
         self.bias = nnx.data(nnx.Param(jnp.zeros(config.experts)) if config.router_bias else None)
         self.experts = Experts(config, recipe, backend, rngs)
 
-    def __call__(self, x: Stream, norm: RMSNorm, places: Places) -> tuple[Stream, Stream, Load]:
-        """The result; `x`, for the residual connection; and how the tokens were routed."""
+    def __call__(
+        self, x: Stream, norm: RMSNorm, places: Places, after: Array | None = None
+    ) -> tuple[Stream, Stream, Load]:
+        """The result; `x`, for the residual connection; and how the tokens were routed.
+
+        The experts' weights are gathered beside whatever follows `after`.
+        """
         normed = constrain(norm(x), BY_TOKEN)
         with jax.named_scope("router"):
             logits, bias = (
@@ -100,7 +107,7 @@ class Mixture(nnx.Module):
             )
             chosen, gates, load = route(logits, bias, places.real, self.config, places.capacity)
         with jax.named_scope("experts"):
-            y = self.experts(normed, chosen, gates)
+            y = self.experts(normed, chosen, gates, after)
         if self.shared is not None:
             with jax.named_scope("shared"):
                 common, x = self.shared(x, norm, places)

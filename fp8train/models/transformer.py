@@ -193,20 +193,22 @@ class Block(nnx.Module):
         with jax.named_scope("attention"):
             q, k, v, x = self.begin(x, places, rope)
             mixed = self.backend.attend(q, k, v, places.positions, window)
-        return self.finish(x, mixed, places)
+        return self.finish(x, mixed, places, k if self.backend.kernels.on_gpu else None)
 
     def begin(self, x: Stream, places: Places, rope: Rope) -> tuple[Queries, Keys, Keys, Stream]:
         """The layer up to attention. A decoder puts its cache between this and `finish`."""
         return self.attention.project(x, self.attention_norm, places, rope)
 
-    def finish(self, x: Stream, mixed: Queries, places: Places) -> tuple[Stream, Load | None]:
+    def finish(
+        self, x: Stream, mixed: Queries, places: Places, keys: Keys | None = None
+    ) -> tuple[Stream, Load | None]:
         """The rest of the layer, given attention's result; and the load on any experts."""
         with jax.named_scope("attention/out"):
             y = self.attention.out.project(mixed, None, None, places.real)[0]
             x = self._add(x, y, self.attention_post_norm)
         with jax.named_scope("mlp"):
             if isinstance(self.mlp, Mixture):
-                y, x, load = self.mlp(x, self.mlp_norm, places)
+                y, x, load = self.mlp(x, self.mlp_norm, places, after=keys)
             else:
                 (y, x), load = self.mlp(x, self.mlp_norm, places), None
             return self._add(x, y, self.mlp_post_norm), load

@@ -25,17 +25,22 @@ _OPTIONS: dict[str, dict[str, bool | int | str]] = {
 }
 
 
-Kind = Literal["unrolled", "local", "checksums"]
+Kind = Literal["unrolled", "experts", "local", "checksums"]
+
+_BY_LAYER: dict[str, bool | int | str] = {
+    # Short gathers of weights join a long one. One by one, the scheduler leaves many with nothing
+    # beside them, or behind a long sum.
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**28,
+    # Each weight's gradient is summed beside the next one's GEMM. This counts a shard's bytes,
+    # so on a large mesh the default would join them into a few sums, after the last GEMM.
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**16,
+}
 
 _BY_KIND: dict[tuple[str, Kind | None], dict[str, bool | int | str]] = {
-    ("gpu", "unrolled"): {
-        # About one layer's weights cross the mesh in each gather, beside the layer before. One by
-        # one, the scheduler leaves many with nothing beside them.
-        "xla_gpu_all_gather_combine_threshold_bytes": 2**28,
-        # Each weight's gradient is summed beside the next one's GEMM. This counts a shard's bytes,
-        # so on a large mesh the default would join them into a few sums, after the last GEMM.
-        "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**16,
-    },
+    ("gpu", "unrolled"): _BY_LAYER,
+    # With one collective in flight, each short one would end the overlap of a long one. Among
+    # unrolled layers this option does harm: it heaps the gradients' sums up at the end.
+    ("gpu", "experts"): _BY_LAYER | {"xla_gpu_experimental_parallel_collective_overlap_limit": 8},
     # A program that each process compiles by itself, and in its own time.
     ("gpu", "local"): {"xla_gpu_shard_autotuning": False},
     # A sum as a tree rounds less, which integers do not need, and writes out all its terms first.

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Layout:
         padded = (None,) * (len(shape) - len(axes)) + axes
         sizes = zip(padded, shape, strict=True)
         spec = [self._split(a, size, "experts" in axes) if a else None for a, size in sizes]
+        if "experts" in axes and "hidden" in axes:
+            self._keep_experts_whole(spec, padded, shape)
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def check_batch(self, batch_size: int, accumulate: int) -> None:
@@ -74,6 +77,16 @@ class Layout:
                 extra={"once": True},
             )
         return used or None
+
+    def _keep_experts_whole(self, spec: list[Any], axes: Axes, shape: Sequence[int]) -> None:
+        """Have the devices that would split each expert's "hidden" axis share out the experts.
+
+        XLA gathers and scatters along an array's first axis, and would transpose it for another.
+        """
+        experts, hidden = axes.index("experts"), axes.index("hidden")
+        both = (*(spec[experts] or ()), *(spec[hidden] or ()))
+        if shape[experts] % math.prod(self.mesh.shape[name] for name in both) == 0:
+            spec[experts], spec[hidden] = both or None, None
 
     def _check_distinct(self, axes: Axes) -> None:
         owners: dict[str, str] = {}

@@ -94,13 +94,14 @@ class Program:
         self.shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
 
         whole, self.jit = layout.replicated, layout.jit
+        experts = getattr(config.model, "experts", None)
         self.init = self.jit(self.new_state, out_shardings=self.shardings._replace(base={}))
         self.calibrate = self.jit(self._calibrate, out_shardings=whole)
         self.step = self.jit(
             self._step,
             out_shardings=(self.shardings, whole, whole),
             donate_argnums=(0, 1),
-            kind="unrolled" if self.backend.unroll else None,
+            kind="unrolled" if self.backend.unroll else "experts" if experts else None,
         )
         self.survey = self.jit(self._observe, out_shardings=whole)
         self.diagnose = self.jit(self._diagnose, out_shardings=whole)

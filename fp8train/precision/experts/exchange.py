@@ -19,12 +19,18 @@ from fp8train.kernels import cast, tiles
 from fp8train.kernels.block_cast import BlockCast
 from fp8train.numerics.blocks import BLOCK, Tiling
 from fp8train.parallel.layout import Axes, constrain
-from fp8train.parallel.manual import device_count, mesh_axes_of, per_shard, shard_shape, summed
+from fp8train.parallel.manual import (
+    device_count,
+    mesh_axes_of,
+    per_shard,
+    shard_shape,
+    spec_of,
+    summed,
+)
 from fp8train.precision.experts.grouped import GroupedMatmul, Share
 from fp8train.precision.experts.rounds import SITES, ExpertMLP, Gradients, Rounds, Sent
 from fp8train.precision.experts.seating import Seating
 from fp8train.precision.fused import Held
-from fp8train.precision.matmul import Prepared
 from fp8train.precision.operand import Operand
 from fp8train.precision.tiled import quantize_tiles
 
@@ -55,9 +61,11 @@ class Projection(NamedTuple):
 class _Exchange:
     """Where one call's arrays lie, and how its tokens travel."""
 
-    def __init__(self, spec: ExpertMLP, routed: Routed, layers: list[Projection]) -> None:
+    def __init__(
+        self, spec: ExpertMLP, routed: Routed, layers: list[Projection], **how: Any
+    ) -> None:
         self.spec, self.routed = spec, routed
-        prepared = list(map(_gathered, SITES, spec.matmuls, layers))
+        prepared = list(map(functools.partial(_gathered, **how), SITES, spec.matmuls, layers))
         self.shares, self.weights_seen = ([own[at] for own in prepared] for at in (0, 1))
         shape = routed.x.shape
         self.shard, by_token = shard_shape(shape, BY_TOKEN), mesh_axes_of(shape, BY_TOKEN)
@@ -115,22 +123,35 @@ class _Exchange:
         return lax.all_gather(x, self.crossed, tiled=True) if self.crossed else x
 
 
-def _gathered(site: str, spec: GroupedMatmul, layer: Projection) -> tuple[Share, Any]:
+def _gathered(
+    site: str, spec: GroupedMatmul, layer: Projection, *, forward: bool, after: Array | None
+) -> tuple[Share, Any]:
     """A projection's arrays, and what its weights showed. They cross the mesh already quantized."""
     (weight, state, _, ready), axes = layer.held, spec.axes.weight
+    assert axes
+
+    @jax.named_scope("gather_weight")
+    def gathered(x: jax.Array, stored: Axes = axes) -> jax.Array:
+        x = constrain(x, stored)
+        if after is not None:
+            x = lax.optimization_barrier((x, after))[0]
+        return constrain(x, ("experts", *[None] * (x.ndim - 1)))
+
     with jax.named_scope(site):
         if spec.frozen and not ready:
             weight = replace(weight, operand=weight.read(axes), layer=None)
-        prepared: Prepared = ready or jax.vmap(spec.of_one_expert.weight_operand)(weight, state)
-        assert axes
-        whole = ("experts", *[None] * (len(axes) - 1))
-        with jax.named_scope("gather_weight"):
-            operand = prepared[0].map(lambda x: constrain(constrain(x, axes), whole))
-    return Share(operand, state, layer.adapters), prepared[1]
+        operand, seen = ready or jax.vmap(spec.of_one_expert.weight_operand)(weight, state)
+        values, turned = operand.values, None
+        if forward and spec.on_kernels and not any(spec_of(values.shape, axes)[1:]):
+            # A shard is quicker to transpose than the whole. Unless flat, XLA would put that off.
+            turned = gathered(lax.collapse(jnp.moveaxis(values, 1, -1), 1), ("experts", "hidden"))
+        return Share(operand.map(gathered), state, layer.adapters, turned), seen
 
 
-def _forward(spec: ExpertMLP, routed: Routed, layers: list[Projection]) -> tuple[Stream, Any]:
-    mesh = _Exchange(spec, routed, layers)
+def _forward(
+    spec: ExpertMLP, routed: Routed, layers: list[Projection], after: Array | None
+) -> tuple[Stream, Any]:
+    mesh = _Exchange(spec, routed, layers, forward=True, after=after)
 
     def local(rounds: Rounds, x: Sent) -> tuple[jax.Array, jax.Array]:
         y, halves = rounds.forward(x)
@@ -140,10 +161,10 @@ def _forward(spec: ExpertMLP, routed: Routed, layers: list[Projection]) -> tuple
     return y, (routed, layers, None if spec.remat else halves)
 
 
-def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Projection]]:
+def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Projection], None]:
     # Behind a barrier, so that XLA gathers again, and does not keep what the forward pass gathered.
     (routed, layers, halves), g = lax.optimization_barrier((kept, g))
-    mesh = _Exchange(spec, routed, layers)
+    mesh = _Exchange(spec, routed, layers, forward=False, after=None)
 
     def local(rounds: Rounds, x: Sent, g: jax.Array, halves: Any = None) -> tuple[Any, ...]:
         dx, dgates, found = rounds.backward(x, mesh.send(g, spec.matmuls[1]), halves)
@@ -154,8 +175,11 @@ def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Proje
     results = [*by_token, ((), jax.P(mesh.others or None, mesh.across or None))]
     saved = [] if halves is None else [(halves, mesh.halves[1])]
     dx, dgates, terms = mesh.run(local, [(g, BY_TOKEN), *saved], results)
+    if mesh.crossed and spec.matmuls[0].backend.kernels.on_gpu:
+        # The tokens' gradients go back first: all that follows waits for them.
+        dx, dgates, terms = lax.optimization_barrier((dx, dgates, terms))
     found = list(map(_summed, SITES, spec.matmuls, terms, mesh.weights_seen))
-    return Routed(dx, None, dgates), found  # type: ignore[arg-type]
+    return Routed(dx, None, dgates), found, None  # type: ignore[arg-type]
 
 
 def _summed(site: str, spec: GroupedMatmul, terms: Gradients, weights_seen: Any) -> Projection:
@@ -170,9 +194,15 @@ def _summed(site: str, spec: GroupedMatmul, terms: Gradients, weights_seen: Any)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def expert_mlp(spec: ExpertMLP, routed: Routed, layers: list[Projection]) -> Stream:
-    """The sum of each token's chosen experts' results, times their gates."""
-    return _forward(spec, routed, layers)[0]
+def expert_mlp(
+    spec: ExpertMLP, routed: Routed, layers: list[Projection], after: Array | None
+) -> Stream:
+    """The sum of each token's chosen experts' results, times their gates.
+
+    The weights are not gathered until `after` has been made. Collectives run in the order of their
+    starts, so these long ones would else hold up the short ones that come before it.
+    """
+    return _forward(spec, routed, layers, after)[0]
 
 
 expert_mlp.defvjp(_forward, _backward)

@@ -62,6 +62,7 @@ class Share(NamedTuple):
     weights: Operand
     state: ScaleState
     adapters: tuple[jax.Array, jax.Array] | None
+    turned: jax.Array | None = None  # each weight's transpose, flat, if that is at hand
 
 
 class Rows(NamedTuple):
@@ -162,6 +163,9 @@ class OnKernels(Looped):
             )
         self._weights = values, scales
         self._transposed = jax.tree.map(jnp.matrix_transpose, self._weights)
+        if share.turned is not None:
+            turned = self._held(share.turned, Role.WEIGHT).reshape(count, -1, self.inputs)
+            self._transposed = padded(turned, 2), self._transposed[1]
         whole = self.inputs % BLOCK == self.outputs[-1] % BLOCK == 0
         self._fused = spec.in_blocks and whole and not spec.backend.diagnosing
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.numerics.observation import summarize
+from fp8train.parallel.layout import constrain
 from fp8train.precision.experts.exchange import Projection
 from fp8train.precision.experts.grouped import GroupedMatmul
 from fp8train.precision.linear import Linear
@@ -28,7 +29,14 @@ class ExpertLinear(Linear):
         prepare: Any = self.matmul().of_one_expert.weight_operand
         for _ in self._stack:
             prepare = jax.vmap(prepare)
-        return prepare(*jax.lax.stop_gradient(self.held(None)[:2]))
+        operand, seen = prepare(*jax.lax.stop_gradient(self.held(None)[:2]))
+
+        # The scales are few, so they are gathered now, and not by each layer of each microbatch.
+        def gathered(x: jax.Array) -> jax.Array:
+            return constrain(x, ("experts", *[None] * (x.ndim - len(self._stack))))
+
+        scales, seen = jax.tree.map(gathered, (operand.scale_inv, seen))
+        return operand._replace(scale_inv=scales), seen
 
     def update(self, observations: jax.Array) -> None:
         """An expert that got no token takes what all of its layer saw, so its scales stay sound."""

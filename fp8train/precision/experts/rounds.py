@@ -114,12 +114,18 @@ class Rounds:
 
     def _backward(self, x: Sent, g: Sent, halves: Tiled | None, seats: Round) -> Any:
         inputs = self._inputs(x, seats, BOTH)
-        if halves is None:
-            with jax.named_scope(RECOMPUTED):
-                halves = _projected(self.first, inputs, seats, SITES[0])
         gates = seats.of_pairs(self.gates)[..., None]
         with jax.named_scope(SITES[1]):
             rows = self.second.cast_arrived(g.tokens, Role.GRADIENT, seats, BOTH)
+        if halves is None:
+            # The first projection's weights arrive first, while the tokens are laid out. The
+            # second's arrive while it runs.
+            first, rows = self._in_order(inputs.rows, rows)
+            with jax.named_scope(RECOMPUTED):
+                halves = _projected(self.first, inputs._replace(rows=first), seats, SITES[0])
+            halves, rows = self._in_order(halves, rows)
+            inputs = inputs._replace(rows=first)
+        with jax.named_scope(SITES[1]):
             outer = _Tensor(arrived(g.tokens, seats), rows, g.lost)
         gated = self._activated(halves, seats, ("columns",))
         with jax.named_scope(SITES[1]):
@@ -146,6 +152,11 @@ class Rounds:
         kernel = swiglu.CAST.in_blocks if self._fused else None
         how: Any = {"role": Role.INPUT, "seats": seats, "ways": ways}
         return _Tensor(wide, self.second.cast_result(wide, kernel, halves, gates, **how))
+
+    def _in_order(self, *arrays: Any) -> Any:
+        """On a GPU, nothing that reads one of these starts before all of them have been made."""
+        on_gpu = self.spec.matmuls[0].backend.kernels.on_gpu
+        return jax.lax.optimization_barrier(arrays) if on_gpu else arrays
 
     def _combined(self, y: Tiled, seats: Round) -> Float[Array, "tokens width"]:
         kernels, rows = self.spec.matmuls[0].backend.kernels, jax.lax.collapse(y, 0, 2)
