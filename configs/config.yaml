@@ -59,10 +59,12 @@ guard:
   patience: 10  # for this many steps
   retries: 3  # recoveries in one run
 
-# In seconds. When one runs out, every process says why and exits 1.
+# In seconds. When one runs out, every process says why and exits 1. A kernel just gives way.
 timeout:
   arrival: 60  # for all processes to start
   peer: 60  # to notice that one is gone
+  kernel: 120  # for each stage of a kernel's check
+  compile: 1800
   step: 600
   other: 3600  # for one evaluation, or one save
 

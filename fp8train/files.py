@@ -36,6 +36,10 @@ def make_folder(path: Path, setting: str) -> None:
         ) from error
 
 
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fp8train")
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Replace `path`; a reader finds either the old text or the new."""
     partial = path.with_name(f".{path.name}.partial")

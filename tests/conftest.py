@@ -26,6 +26,7 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+from fp8train.kernels.trials import child  # noqa: E402
 from tests.helpers import prose, run_command  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -38,6 +39,14 @@ hypothesis.settings.load_profile("seeded")
 def _missing(what):
     """CI provides everything, so there a skip would hide a test that never ran."""
     (pytest.fail if os.environ.get("FP8TRAIN_REQUIRE_ALL") else pytest.skip)(what)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_are_checked_in_this_process():
+    """A child would take seconds to start, and compile again what this process has."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(child, "verdicts", child.verdicts_here)
+        yield
 
 
 @pytest.fixture

@@ -106,6 +106,8 @@ class Timeouts:
 
     arrival: Positive = 60.0
     peer: Positive = 60.0
+    kernel: Positive = 120.0
+    compile: Positive = 1800.0
     step: Positive = 600.0
     other: Positive = 3600.0
 

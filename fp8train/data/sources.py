@@ -11,12 +11,13 @@ from pathlib import Path
 from fp8train.config.data import DataConfig
 from fp8train.data.cache.build import Builder, OnProgress
 from fp8train.data.cache.released import open_released
-from fp8train.data.cache.tokens import TokenCache, default_cache_dir
+from fp8train.data.cache.tokens import TokenCache
 from fp8train.data.encoders import Encoder, NeedsPacking, needs_packing
 from fp8train.data.notes import Notes
 from fp8train.data.readers.reader import Reader
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
+from fp8train.files import default_cache_dir
 from fp8train.parallel.cluster.group import current_group
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from fp8train.config.mesh import MeshShape
-from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.inference import ring
 from fp8train.inference.decoder import Weights
 from fp8train.inference.engine import RULES, Engine
@@ -15,7 +14,7 @@ from fp8train.inference.source import Source
 from fp8train.inference.text import capacity_for
 from fp8train.models.lora import check_recipe
 from fp8train.models.stored import Arrays, Read
-from fp8train.parallel.compiler import keep_compiles_in
+from fp8train.parallel.compile_cache import keep_compiles
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import build_recipe
@@ -41,7 +40,7 @@ class Runner:
         if self.lora:
             check_recipe(self.lora, self.recipe)
         self._scaled = section == source.trained_in  # Scales suit only their own recipe.
-        keep_compiles_in(default_cache_dir() / "xla")
+        keep_compiles()
         devices = 1 if jax.default_backend() == "cpu" else jax.device_count()
         across = math.gcd(devices, source.model.experts or 1)  # Experts stay where they are.
         shape = MeshShape(model=devices // across, expert=across)

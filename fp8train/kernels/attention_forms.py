@@ -18,13 +18,14 @@ from fp8train.kernels import flash
 from fp8train.kernels.abstract_attention import abstract_attention
 from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention, visible_keys
 from fp8train.kernels.choice import HOPPER, Kernels
-from fp8train.kernels.kernel import Kernel, Sample, normal
+from fp8train.kernels.kernel import Kernel, Sample
 from fp8train.kernels.lowering import Lowering
 from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.layout import Axes
 from fp8train.parallel.manual import per_shard
 
-_SAMPLE_LENGTH = 512
+_KEYS: Axes = ("batch", None, "heads", None)
+_AXES: tuple[Axes, ...] = ((*_KEYS, None), _KEYS, _KEYS, _KEYS[:2])  # of q, k, v and the reach
 
 
 def _cudnn(q: Array, k: Array, v: Array, mask: Array | None, window: int | None) -> Array:
@@ -81,33 +82,43 @@ def _on_each_device(
     def local(q: Array, *others: Array) -> tuple[Array]:
         return (function(jax.lax.collapse(q, 2, 4), *others).reshape(q.shape),)
 
-    keys = ("batch", None, "heads", None)
-    arguments: list[tuple[Array, Axes]] = [(q, (*keys, None)), (k, keys), (v, keys)]
-    if reach is not None:
-        arguments.append((reach, ("batch", None)))
-    return per_shard(local, arguments, [(q.shape, (*keys, None))])[0]
+    arguments = [
+        (x, axes) for x, axes in zip((q, k, v, reach), _AXES, strict=True) if x is not None
+    ]
+    return per_shard(local, arguments, [(q.shape, _AXES[0])])[0]
 
 
-def _reference(q: Queries, k: Keys, v: Keys, reach: Reach, *, window: int | None) -> Queries:
-    """Blockwise attention with float32 dots, which every device has."""
-    return blockwise_attention(q, k, v, Lowering.CPU, within(reach, window, q))
+def _plain(lowering: Lowering, *arrays: Any, window: int | None) -> Queries:
+    q, k, v, reach = arrays
+    return blockwise_attention(q, k, v, lowering, within(reach, window, q))
 
 
-def _sample(q: Any, k: Any, v: Any, reach: Any, *, window: int | None) -> Sample:
-    """A small call: two short rows that end as the real ones do, with documents of all lengths."""
-    length = min(q.shape[1], _SAMPLE_LENGTH + q.shape[1] % 128)
-    shapes = [(2, length, min(x.shape[2], 2), *x.shape[3:]) for x in (q, k, v)]
-    arrays: list[Any] = [normal(shape, q.dtype, seed) for seed, shape in enumerate(shapes)]
+def _sample(most: int, q: Any, k: Any, v: Any, reach: Any, *, window: int | None) -> Sample:
+    """Rows with documents of all lengths. If cut, two short ones that end as the real ones do."""
+    rows, length, heads = q.shape[:3]
+    if rows * length > most:
+        rows, length, heads = 2, min(length, 2 * most + length % 128), min(heads, 2)
+        window = None if window is None else min(window, length // 3)
+    arrays = [x.update(shape=(rows, length, heads, *x.shape[3:])) for x in (q, k, v)]
     index = np.arange(length, dtype=np.int32)
     starts = [np.isin(index, firsts) for firsts in ([1, 3, length // 2], [length // 7, length - 2])]
     positions = index - np.maximum.accumulate(np.where(starts, index, 0), axis=1)
-    arrays.append(None if reach is None else positions)
-    return arrays, {"window": None if window is None else min(window, length // 3)}
+    arrays.append(None if reach is None else np.resize(positions, (rows, length)))
+    return arrays, {"window": window}
 
 
 def _form(name: str, function: Callable[..., Any]) -> Kernel:
+    """Its reference has float32 dots, which every device has."""
     return Kernel(
-        f"attention in {name}", function, _reference, _sample, 3e-2, differentiated=3, local=False
+        f"attention in {name}",
+        function,
+        functools.partial(_plain, Lowering.CPU),
+        _sample,
+        tolerance=3e-2,
+        differentiated=3,
+        local=False,
+        axes=_AXES,
+        stand_in=functools.partial(_plain, Lowering.NATIVE),
     )
 
 

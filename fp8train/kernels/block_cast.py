@@ -166,7 +166,13 @@ def block_kernel(
     def slow(*arrays: Any, ways: tuple[Way, ...], **options: Any) -> BlockCast:
         return reference(plain(*arrays, **options), ways)
 
-    return Kernel(f"{name} in blocks", fast, slow)
+    return Kernel(f"{name} in blocks", fast, slow, meaning=_meaning)
+
+
+def _meaning(found: BlockCast) -> list[jax.Array]:
+    """The values under their scales, since a prologue's last bit may tip a scale into the next."""
+    copies = [_restored(values, scale_inv.T) for values, scale_inv in found.copies]
+    return [*copies, found.seen[0], found.seen]
 
 
 def _restored(values: jax.Array, scale_inv: jax.Array) -> jax.Array:

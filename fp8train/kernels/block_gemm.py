@@ -23,7 +23,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from fp8train.kernels.kernel import Kernel, Sample, normal
+from fp8train.kernels.kernel import Kernel, Sample
 from fp8train.kernels.pace import Pace
 from fp8train.kernels.teams import MEMBERS, Launch, Queue, Tile, computing_threads, team_for
 from fp8train.numerics.blocks import BLOCK
@@ -52,6 +52,9 @@ class _Span(NamedTuple):
     of_b: tuple[jax.Array, ...]  # this team's leading index in `b`
     shared: Any  # whether its twin's is the same
     live: Any  # whether this team's rows belong to a group
+
+
+_FEWEST_TRIED = 7  # tiles of rows: more than the pipeline has stages
 
 
 def project(
@@ -276,18 +279,27 @@ def _restored(values: jax.Array, scales: Scales) -> jax.Array:
     return (runs * scales[:, None, :, None]).reshape(values.shape)
 
 
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+def _product(a: jax.Array, b: jax.Array, wide: Any) -> jax.Array:
+    """Without our GEMMs, a run multiplies in 16 bits. As a reference, `wide` is None."""
+    a, b = (x.astype(wide or x.dtype) for x in (a, b))
     return jnp.einsum("mk,nk->mn", a, b, preferred_element_type=jnp.float32)
 
 
 def _project_widened(
-    a: jax.Array, a_scales: Scales, b: jax.Array, b_scales: Scales, ends: jax.Array, *, dtype: Any
+    a: jax.Array,
+    a_scales: Scales,
+    b: jax.Array,
+    b_scales: Scales,
+    ends: jax.Array,
+    *,
+    dtype: Any,
+    wide: Any = None,
 ) -> jax.Array:
     group, a = group_of(ends, len(a) // BLOCK), _restored(a, jax.tree.map(jnp.transpose, a_scales))
 
     def times(rows: jax.Array, index: Any) -> jax.Array:
         weight = _restored(*jax.tree.map(lambda x: x[index], (b, b_scales)))
-        return _product(rows, weight).astype(dtype)
+        return _product(rows, weight, wide).astype(dtype)
 
     tiled = a.reshape(len(group), BLOCK, -1)
     y = times(a, 0) if len(b) == 1 else lax.map(lambda own: times(*own), (tiled, group))
@@ -295,7 +307,14 @@ def _project_widened(
 
 
 def _weight_gradient_widened(
-    a: jax.Array, a_scales: Scales, b: jax.Array, b_scales: Scales, ends: jax.Array, *, dtype: Any
+    a: jax.Array,
+    a_scales: Scales,
+    b: jax.Array,
+    b_scales: Scales,
+    ends: jax.Array,
+    *,
+    dtype: Any,
+    wide: Any = None,
 ) -> jax.Array:
     group = group_of(ends, a.shape[1] // BLOCK)
     used = jnp.repeat(group < len(ends), BLOCK)[None]
@@ -304,36 +323,45 @@ def _weight_gradient_widened(
         for values, scales in ((a, a_scales), (b, b_scales))
     ]
     if len(ends) == 1:
-        return _product(*sides)[None].astype(dtype)
+        return _product(sides[0], sides[1], wide)[None].astype(dtype)
 
     def add(tile: jax.Array, totals: jax.Array) -> jax.Array:
-        own = (lax.dynamic_slice_in_dim(x, tile * BLOCK, BLOCK, axis=1) for x in sides)
-        return totals.at[group[tile]].add(_product(*own), mode="drop")
+        left, right = (lax.dynamic_slice_in_dim(x, tile * BLOCK, BLOCK, axis=1) for x in sides)
+        return totals.at[group[tile]].add(_product(left, right, wide), mode="drop")
 
     zeros = jnp.zeros((len(ends), len(a), len(b)), jnp.float32)
     return lax.fori_loop(0, len(group), add, zeros).astype(dtype)
 
 
-def _sample(a: Any, a_scales: Any, b: Any, _: Any, ends: Any, **options: Any) -> Sample:
-    """Uneven groups, an empty one, a spare tile, and more steps than the pipeline has stages."""
-    edges = np.array([5, 5, 6] if len(ends) > 1 else [7], np.int32)
-    rows, depth, width = 7 * BLOCK, 5 * BLOCK, (2 + b.shape[-2] // BLOCK % 2) * BLOCK
-    shapes: list[Any] = [(depth, rows), (7, depth), (width, rows), (7, width)]
-    if b.ndim == 3:
-        shapes = [
-            (rows, depth),
-            (5, rows),
-            (len(edges), width, depth),
-            (len(edges), width // BLOCK, 5),
-        ]
-    powers = functools.partial(np.random.default_rng(0).choice, np.array([0.25, 1, 2], "f4"))
-    scales = [None if a_scales is None else powers(shape) for shape in shapes[1::2]]
-    left, right = normal(shapes[0], a.dtype, 1), normal(shapes[2], b.dtype, 2)
-    return (left, scales[0], right, scales[1], edges), options
+def _sample(
+    most: int, a: Any, a_scales: Any, b: Any, b_scales: Any, ends: Any, **options: Any
+) -> Sample:
+    """Groups of random sizes, of which the second is empty, and a spare tile after them."""
+    random, grouped = np.random.default_rng(0), b.ndim == 3
+    tiles = min(a.shape[0 if grouped else 1], max(most, _FEWEST_TRIED * BLOCK)) // BLOCK
+    edges = np.int32([tiles])
+    if len(ends) > 1:
+        inner = np.sort(random.integers(tiles, size=len(ends) - 2))
+        edges = np.int32([*inner[:1], *inner, *[max(tiles - 1, 1)] * 2][: len(ends)])
+
+    def cut(x: Any, axis: int | None, size: int = BLOCK) -> Any:
+        shape = [tiles * size if at == axis else n for at, n in enumerate(x.shape)]
+        return x.update(shape=tuple(shape))
+
+    def scales(x: Any, *how: Any) -> np.ndarray | None:
+        return None if x is None else random.choice(np.float32([0.25, 1, 2]), cut(x, *how).shape)
+
+    if grouped:
+        return (cut(a, 0), scales(a_scales, 1), b, scales(b_scales, None), edges), options
+    return (cut(a, 1), scales(a_scales, 0, 1), cut(b, 1), scales(b_scales, 0, 1), edges), options
 
 
-PROJECT = Kernel("block-scaled GEMM", project, _project_widened, _sample)
-WEIGHT_GRADIENT = Kernel(
-    "block-scaled GEMM for weights", weight_gradient, _weight_gradient_widened, _sample
+def _kernel(name: str, fast: Callable[..., jax.Array], plain: Callable[..., jax.Array]) -> Kernel:
+    return Kernel(name, fast, plain, _sample, stand_in=functools.partial(plain, wide=jnp.bfloat16))
+
+
+PROJECT = _kernel("block-scaled GEMM", project, _project_widened)
+WEIGHT_GRADIENT = _kernel(
+    "block-scaled GEMM for weights", weight_gradient, _weight_gradient_widened
 )
 KERNELS = (PROJECT, WEIGHT_GRADIENT)

@@ -119,10 +119,10 @@ def casting_kernel(
     return CastingKernel(name, fast, reference, in_blocks=block_kernel(name, source, squares))
 
 
-def _sample(x: Any, scale: Any, **options: Any) -> Sample:
+def _sample(most: int, x: Any, scale: Any, **options: Any) -> Sample:
     """Tensors that are cut into the same rows share one check."""
     width = x.shape[1] if options["both_ways"] else _row_width(x)
-    return fewer_rows(jax.ShapeDtypeStruct((x.size // width, width), x.dtype), scale, **options)
+    return fewer_rows(most, x.update(shape=(x.size // width, width)), scale, **options)
 
 
 CAST = replace(casting_kernel("cast", lambda x: x, cast, cast_both_ways, _as_it_is), sample=_sample)

@@ -12,6 +12,8 @@ from fp8train.config.schema import KernelChoice
 from fp8train.errors import UsageError
 from fp8train.kernels.kernel import Kernel
 from fp8train.parallel.devices import compute_capability
+from fp8train.parallel.layout import Axes
+from fp8train.parallel.manual import shard_shape
 
 HOPPER = (9, 0)
 """The compute capability for which the kernels are tuned: that of the H100 and the H200."""
@@ -21,7 +23,7 @@ class Call(NamedTuple):
     """One call of a kernel, as noted during a trace."""
 
     kernel: Kernel
-    shapes: tuple[Any, ...]  # of its arrays, with their types; None for one that is left out
+    shapes: tuple[Any, ...]  # of one device's arrays, with types; None for one that is left out
     options: tuple[tuple[str, Any], ...]
 
 
@@ -72,9 +74,15 @@ class Kernels:
             return kernel.reference(*arrays, **options)
         if self.rehearsal is None:
             return _fast(kernel, interpret=self.interpret, **options)(*arrays)
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+        shapes = tuple(map(_shard, arrays, kernel.axes or [None] * len(arrays)))
         self.rehearsal.calls[Call(kernel, shapes, tuple(options.items()))] = None
         return kernel.reference(*arrays, **options)
+
+
+def _shard(x: jax.Array | None, axes: Axes | None) -> jax.ShapeDtypeStruct | None:
+    if x is None:
+        return None
+    return jax.ShapeDtypeStruct(shard_shape(x.shape, axes) if axes else x.shape, x.dtype)
 
 
 @functools.cache

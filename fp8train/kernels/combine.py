@@ -1,5 +1,6 @@
 """Sums each token's rows of the experts' results. It reads only the rows that are there."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from fp8train.kernels.kernel import SAMPLE_ROWS, Kernel, Sample, normal
+from fp8train.kernels.kernel import Kernel, Sample
 from fp8train.kernels.rows import RowGrid
 
 _BLOCK_ROWS = 2
@@ -46,13 +47,11 @@ def combine(y: jax.Array, index: jax.Array, interpret: Any) -> jax.Array:
     return found[:, : rows.width]
 
 
-def _sample(y: Any, index: Any) -> Sample:
-    """About half of the choices have no row."""
-    places = np.random.default_rng(0).integers(2 * SAMPLE_ROWS, size=(99, index.shape[1]))
-    return (
-        normal((SAMPLE_ROWS, y.shape[1]), y.dtype, 0),
-        np.int32(places.clip(max=SAMPLE_ROWS)),
-    ), {}
+def _sample(most: int, y: Any, index: Any) -> Sample:
+    """Each row is chosen about once, and the other choices have none."""
+    rows, shape = min(len(y), most), (min(len(index), most), index.shape[1])
+    places = np.random.default_rng(0).integers(max(math.prod(shape), rows + 1), size=shape)
+    return (y.update(shape=(rows, y.shape[1])), np.int32(places.clip(max=rows))), {}
 
 
 COMBINE = Kernel("sum over experts", combine, reference, _sample)

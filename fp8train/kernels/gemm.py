@@ -35,7 +35,7 @@ def _scaled_afterwards(
     return (y.astype(jnp.float32) * (inverses[0] * inverses[1])).astype(dtype)
 
 
-def _sample(a: Any, b: Any, *_: Any, **options: Any) -> Sample:
+def _sample(_: int, a: Any, b: Any, *__: Any, **options: Any) -> Sample:
     """Products whose sums are exact, under scales that bfloat16 would round by the most."""
     left, right = np.random.default_rng(0).integers(-1, 2, (2, 128, 128))
     inverse = np.float32(1 + 2**-8 - 2**-16)

@@ -7,30 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from fp8train.parallel.layout import Axes
+
 Options = dict[str, Any]
 Sample = tuple[Sequence[Any], Options]
-"""The arrays and the options of a small call."""
-
-SAMPLE_ROWS = 256
+"""The arrays and the options of a trial. A shape with a type stands for normal random values."""
 
 
-def normal(shape: Sequence[int], dtype: Any, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
-
-
-def fewer_rows(*arrays: jax.ShapeDtypeStruct | None, **options: Any) -> Sample:
-    """Make a small random `Sample` of a call: arrays of the same widths, with fewer rows.
+def fewer_rows(most: int, *arrays: jax.ShapeDtypeStruct | None, **options: Any) -> Sample:
+    """Make a `Sample` of a call: arrays of the same widths, with at `most` so many rows.
 
     A scalar is a scale, under which some values overflow.
     """
 
-    def like(seed: int, x: jax.ShapeDtypeStruct) -> Any:
+    def like(x: jax.ShapeDtypeStruct) -> Any:
         if not x.shape:
             return np.float32(options["fmt"].largest / 3)
-        shape = (min(x.shape[0], SAMPLE_ROWS), *x.shape[1:]) if x.ndim > 1 else x.shape
-        return normal(shape, x.dtype, seed)
+        return x.update(shape=(min(x.shape[0], most), *x.shape[1:])) if x.ndim > 1 else x
 
-    return [None if x is None else like(seed, x) for seed, x in enumerate(arrays)], options
+    return jax.tree.map(like, list(arrays)), options
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,10 @@ class Kernel:
     name: str  # on the console
     fast: Callable[..., Any]
     reference: Callable[..., Any]
-    sample: Callable[..., Sample] = fewer_rows  # given the shapes and options of a real call
+    sample: Callable[..., Sample] = fewer_rows  # given the most rows, and a call's shapes
     tolerance: float = 1e-2  # of each result, relative in the L2 norm
     differentiated: int = 0  # the first arrays whose gradients are checked too
     local: bool = True  # False if it sees whole arrays, and not one device's shards
+    axes: tuple[Axes, ...] = ()  # then the logical axes of each, which give its shards
+    meaning: Callable[[Any], Any] | None = None  # what is compared of a result, if not all
+    stand_in: Callable[..., Any] | None = None  # what a run takes instead, if not the reference

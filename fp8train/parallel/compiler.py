@@ -1,9 +1,6 @@
 """XLA's options, in one place. They go to each compile: a stray flag in XLA_FLAGS aborts."""
 
-from pathlib import Path
 from typing import Literal
-
-import jax
 
 _OPTIONS: dict[str, dict[str, bool | int | str]] = {
     "gpu": {
@@ -50,9 +47,3 @@ _BY_KIND: dict[tuple[str, Kind | None], dict[str, bool | int | str]] = {
 
 def compiler_options(platform: str, kind: Kind | None = None) -> dict[str, bool | int | str]:
     return _OPTIONS.get(platform, {}) | _BY_KIND.get((platform, kind), {})
-
-
-def keep_compiles_in(folder: Path) -> None:
-    """Turn on JAX's persistent compilation cache, unless the user has given it a folder."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -45,6 +45,8 @@ def global_mesh(shape: Shape | None, hosts: Sequence[str]) -> Mesh:
 
     On CPUs, each makes its share of the virtual devices, so none may have been used yet.
     """
+    # NVIDIA's remedy for a process that hangs as it drives several GPUs: see docs/launching.md.
+    os.environ.setdefault("NCCL_LAUNCH_MODE", "GROUP")
     if len(hosts) == 1:
         _devices_for_a_run()
         return local_mesh(shape)

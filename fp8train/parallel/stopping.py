@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +49,24 @@ class StopVote:
     @property
     def _own(self) -> int:
         return self._requests[0].exit_code - 128 if self._requests else 0
+
+
+@contextlib.contextmanager
+def time_limit(what: str, seconds: float, fix: str) -> Iterator[Callable[[], None]]:
+    """End the run if the block takes longer. It gets a function that starts the time again."""
+
+    def expired(what: str, seconds: float) -> None:
+        message = f"error: {what} took over {seconds:g} seconds. The stacks are above. {fix}."
+        current_group().abandon(Ending(1, message, stacks=True))
+
+    with Watchdog(expired) as watchdog:
+        watchdog.expect(what, seconds)
+        yield lambda: watchdog.expect(what, seconds)
+
+
+def compile_limit(seconds: float) -> contextlib.AbstractContextManager[object]:
+    fix = "If it is only slow, raise timeout.compile; if it hangs, try compile_cache=false"
+    return time_limit("compiling", seconds, fix)
 
 
 @contextlib.contextmanager

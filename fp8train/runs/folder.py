@@ -176,7 +176,7 @@ class RunFolder:
         return read_object(self.path / "summary.json")
 
     def inputs(self) -> dict[str, Any]:
-        """Digests of the first weights and of the held-out data."""
+        """Digests of the first weights and of the held-out data, and the choice of kernels."""
         return read_object(self.path / _INPUTS)
 
     def write_inputs(self, inputs: dict[str, Any]) -> None:

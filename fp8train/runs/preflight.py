@@ -119,15 +119,6 @@ def check_shared(run: Path, seconds: float) -> None:
         )
 
 
-def can_keep_compiles(folder: Path) -> bool:
-    """Whether all processes share this cache. They split a compile's tuning, so all must."""
-    if current_group().count == 1:
-        return True
-    if blind := _not_sharing(folder, seconds=2):
-        log.warning(f"compiled programs are not kept, since {blind[0]} does not share {folder}.")
-    return not blind
-
-
 def _not_sharing(folder: Path, seconds: float) -> list[str]:
     """The processes that do not see what process 0 writes there, or cannot write beside it."""
     if (group := current_group()).count == 1:

@@ -7,29 +7,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from fp8train.compat import cached_programs_can_use_gloo
 from fp8train.config.memory import reserve_memory
 from fp8train.config.schema import Config
-from fp8train.data.cache.tokens import default_cache_dir
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
 from fp8train.models.lora import check_recipe
 from fp8train.optim.offload import check_offload
 from fp8train.parallel.cluster.group import current_group
-from fp8train.parallel.compiler import keep_compiles_in
+from fp8train.parallel.compile_cache import agree_on_cache, keep_compiles
 from fp8train.parallel.devices import global_mesh
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.links import check_links
 from fp8train.parallel.signals import Stopped, stop_when_safe
-from fp8train.parallel.stopping import StopVote, watched
+from fp8train.parallel.stopping import StopVote, compile_limit, watched
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
 from fp8train.runs.begun import begun_on
 from fp8train.runs.checkpoint.manifest import FORMAT_VERSION
 from fp8train.runs.checkpoint.store import agreed_checkpoints
 from fp8train.runs.checkpoint.writer import CheckpointWriter
+from fp8train.runs.chosen import earlier_choice
 from fp8train.runs.folder import RunFolder, check_run_dir, claim
 from fp8train.runs.origin import check_origin, manifest_of
 from fp8train.tracking.console import say
@@ -58,18 +55,23 @@ def train(
         TRACKERS.find(name, "trackers").check()
     reserve_memory()
     mesh = global_mesh(config.mesh_shape, group.hosts)
-    _keep_compiles(config.compile_cache)
+    if config.compile_cache:
+        keep_compiles()
+    with compile_limit(config.timeout.compile):
+        agree_on_cache(mesh)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
     check_recipe(config.lora, recipe)
     check_offload(config.optimizer, recipe)  # It computes, so it comes after the mesh.
     preflight.check_memory(config, recipe, mesh)
-    links = check_links(mesh, config.timeout.step)
     with group.leader_first():  # It downloads what the others then only read.
         check_origin(config)
     inputs = Inputs(config, begun_on(config.run_dir))
     config, data = inputs.resolved(inputs.last_step()), inputs.data
     preflight.check_data(data.identity())
-    program = Program(config, mesh)
+    if (device := mesh.local_devices[0]).platform == "gpu":
+        say("checking the kernels...")
+    program = Program(config, mesh, chosen=earlier_choice(config, device))
+    links = check_links(mesh, config.timeout.step)  # JAX now takes the memory that the check had.
     text = program.task.text_format(data)
     sample = sampler(program, text) if config.eval.prompt else None
     if not (config.run_dir and Path(config.run_dir).expanduser().exists()):
@@ -105,15 +107,6 @@ def train(
         if advise and text and text.chat:
             say(f"To talk to it: fp8train generate {quoted} --chat --prompt Hello")
         return folder.path
-
-
-def _keep_compiles(wanted: bool) -> None:
-    folder = default_cache_dir() / "xla"
-    over_gloo = current_group().count > 1 and jax.default_backend() == "cpu"
-    if over_gloo and not cached_programs_can_use_gloo():
-        jax.config.update("jax_enable_compilation_cache", False)
-    elif wanted and preflight.can_keep_compiles(folder):
-        keep_compiles_in(folder)
 
 
 def _supervise(loop: Loop, start: Start, folder: RunFolder, advise: bool) -> bool:

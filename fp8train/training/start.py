@@ -11,12 +11,14 @@ from fp8train.data.dataset import Dataset
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import UsageError
 from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.stopping import compile_limit
 from fp8train.runs import preflight
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.items import stored_shapes
 from fp8train.runs.checkpoint.manifest import Progress, read_manifest
 from fp8train.runs.checkpoint.restore import resume
 from fp8train.runs.checkpoint.store import keep_for_good
+from fp8train.runs.chosen import choice_record
 from fp8train.runs.folder import TEXT_FILES, RunFolder
 from fp8train.runs.length import check_length
 from fp8train.runs.origin import Beginning, fingerprint, manifest_of
@@ -81,7 +83,7 @@ class Starter:
         if (config := self._config(steps)) == self.program.config:
             return
         try:
-            rebuilt = Program(config, self.program.layout.mesh)
+            rebuilt = self.program.rebuilt(config)
         except UsageError as error:
             raise UsageError(
                 f"{self.folder.path} holds a run of another model: what its guard widened does "
@@ -136,7 +138,8 @@ class Starter:
         if group.leads:
             self._write(data, beginning)
         say("compiling...")
-        with ThreadPoolExecutor(1, "compile") as thread:  # The first step waits for all three.
+        # The first step waits for all three.
+        with compile_limit(config.timeout.compile), ThreadPoolExecutor(1, "compile") as thread:
             compiling = thread.submit(lowered.compile)
             state = state or program.init()
             if not is_calibrated(state):
@@ -157,6 +160,7 @@ class Starter:
         config = self.program.config
         known: dict[str, Any] = {"held_out": data.held_out_identity()}
         self.folder.write_config(config)
+        known |= choice_record(config, self.program.device, self.program.backend.kernels.fallbacks)
         if beginning:
             known |= {"origin": fingerprint(config, beginning.manifest)}
         self.folder.write_inputs(self.folder.inputs() | known)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from fp8train.config.schema import Config
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
-from fp8train.kernels.proof import proven
+from fp8train.kernels.trials import choosing
 from fp8train.models.base import base_shapes
 from fp8train.models.experts import rebalanced, reported
 from fp8train.models.lora import check_recipe
@@ -68,9 +68,19 @@ class Program:
     The mesh's devices pick the lowering. They need not exist: shapes are enough to compile.
     """
 
-    def __init__(self, config: Config, mesh: Mesh | AbstractLayout, *, hasty: bool = False) -> None:
-        """Choose and check the backend. `hasty` checks only attention's forms."""
-        self.config, self._hasty = config, hasty
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh | AbstractLayout,
+        *,
+        chosen: frozenset[str] | None = None,
+        hasty: bool = False,
+    ) -> None:
+        """Choose and check the backend. `hasty` checks only attention's forms.
+
+        `chosen` repeats an earlier choice: those kernels give way, and no other is timed.
+        """
+        self.config, self._chosen, self._hasty = config, chosen, hasty
         self.layout = layout = (
             mesh if isinstance(mesh, AbstractLayout) else Layout(mesh, config.rules)
         )
@@ -106,6 +116,10 @@ class Program:
         self.survey = self.jit(self._observe, out_shardings=whole)
         self.diagnose = self.jit(self._diagnose, out_shardings=whole)
         self.evaluate = self.jit(self._evaluate, out_shardings=whole)
+
+    def rebuilt(self, config: Config) -> "Program":
+        """The program of another config, on this mesh and with this choice of kernels."""
+        return Program(config, self.layout.mesh, chosen=self.backend.kernels.fallbacks)
 
     def matmuls(self) -> dict[str, list[Matmul]]:
         """For each `Linear`, how each of its stacked layers multiplies."""
@@ -168,7 +182,7 @@ class Program:
         return TrainState(weights, moments, named(model, Scales), counters)
 
     def _checked(self, backend: Backend) -> Backend:
-        """`backend` without what fails on this process's device, or on another's."""
+        """`backend` without what fails or is slow on this process's device, or on another's."""
         present = [x for x in jax.local_devices() if x in self.layout.mesh.devices]
         device = present[0] if present else self.device
         backend = replace(backend, microscaling=native_formats(self.recipe, device))
@@ -192,8 +206,15 @@ class Program:
                 passes, skeleton.weight_shapes | skeleton.frozen_shapes, self.batch_shape
             )
 
-        only = backend.forms if self._hasty else None
-        kernels = proven(backend.kernels, trace, device, runs=bool(present), only=only)
+        kernels, config = (
+            replace(backend.kernels, fallbacks=self._chosen or frozenset()),
+            self.config,
+        )
+        timed = bool(present) and config.kernels == "auto" and self._chosen is None
+        judge = choosing.Judge(
+            device, kernels.interpret, bool(present), timed, config.timeout.kernel
+        )
+        kernels = choosing.chosen(kernels, trace, judge, backend.forms, only_forms=self._hasty)
         return replace(backend, kernels=kernels)
 
     def _skeleton(self, recipe: Recipe, backend: Backend) -> Skeleton:

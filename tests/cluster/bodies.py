@@ -6,15 +6,19 @@ import time
 from pathlib import Path
 
 import jax
+from jax._src import cache_key
+from jax.experimental.compilation_cache import compilation_cache
 
 from fp8train.cli.together import together
 from fp8train.config.schema import Timeouts
 from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
-from fp8train.kernels.proof import proven
+from fp8train.kernels.trials.choosing import Judge, chosen
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.cluster.place import find_place
+from fp8train.parallel.compile_cache import share_or_drop_cache
+from fp8train.parallel.devices import global_mesh
 from fp8train.parallel.signals import stop_at_once
 from fp8train.runs import preflight
 from fp8train.runs.settings import load_config
@@ -59,20 +63,44 @@ def differ(group, what):
     preflight.check_data({"content": group.index if what == "data" else "same"})
 
 
-def prove(group):
-    """Only process 1's kernel is wrong."""
-    kernel = Kernel("doubling", lambda x, interpret: x * (2 + group.index), lambda x: x + x)
+def prove(group, cache):
+    """Only on process 1 is one kernel wrong, and another slow."""
+    os.environ["XDG_CACHE_HOME"], index = f"{cache}/{group.index}", group.index
+
+    def after(seconds):
+        return lambda x, **_: jax.pure_callback(lambda x: time.sleep(seconds) or x, x, x)
+
+    wrong = Kernel("doubling", lambda x, interpret: x * (2 + index), lambda x: x + x)
+    slow = Kernel("waiting", after(0.3 * index), after(0.1))
 
     def trace(kernels):
-        jax.eval_shape(lambda x: kernels.run(kernel, x), jax.ShapeDtypeStruct((4, 4), "float32"))
+        x = jax.ShapeDtypeStruct((4, 4), "float32")
+        jax.eval_shape(lambda x: [kernels.run(kernel, x) for kernel in (wrong, slow)], x)
 
-    checked = proven(Kernels.INTERPRETED, trace, jax.local_devices()[0], runs=True)
-    assert checked.fallbacks == {"doubling"}
+    checked = chosen(Kernels.INTERPRETED, trace, Judge(jax.local_devices()[0], timed=True))
+    assert checked.fallbacks == {"doubling", "waiting"}
+
+
+def cache(group, *folders):
+    """The user's own folder: one for both, one for each, none on one, and one for unlike cards."""
+    mesh = global_mesh(None, group.hosts)
+
+    def is_kept(folder, card="H100"):
+        # Unlike a GPU's, a CPU's part of the key differs between processes.
+        cache_key._hash_accelerator_config = lambda digest, _: digest.update(card.encode())
+        jax.config.update("jax_enable_compilation_cache", True)
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()
+        share_or_drop_cache(mesh)
+        return jax.config.jax_enable_compilation_cache
+
+    assert is_kept(folders[0])
+    assert not is_kept(folders[group.index])
+    assert not is_kept([folders[0], None][group.index])
+    assert not is_kept(folders[0], card=f"H100 with {81_559 - 2 * group.index} MiB")
 
 
 def share(group, *folders):
-    assert preflight.can_keep_compiles(Path(folders[0]))
-    assert not preflight.can_keep_compiles(Path(folders[group.index]))
     preflight.check_shared(Path(folders[group.index]), seconds=0.5)
 
 

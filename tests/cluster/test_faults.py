@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -159,6 +160,18 @@ def main_hanging(arguments):
 
     Corpus.batch = stuck_reading
     main(arguments)
+
+
+def main_never_compiling(arguments):
+    jax.stages.Lowered.compile = lambda *_: time.sleep(600)
+    main(arguments)
+
+
+def test_a_compile_that_hangs_ends_the_run(start, command, tmp_path):
+    command = [*command, f"run_dir={tmp_path / 'run'}", "timeout.compile=1"]
+    (hung,) = start(command, target=main_never_compiling)
+    assert hung.wait(120) == 1
+    assert "compiling took over 1 seconds" in hung.output and "timeout.compile" in hung.output
 
 
 def test_a_hang_a_second_run_and_three_kills_change_no_bit(start, command, unbroken, tmp_path):

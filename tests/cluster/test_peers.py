@@ -36,10 +36,17 @@ def test_processes_agree_and_one_prints(run):
     assert ["only once" in process.output for process in processes] == [True, False, False]
 
 
-def test_a_kernel_that_fails_on_one_process_gives_way_on_all(run):
-    processes = run("prove")
+def test_a_kernel_that_fails_or_dawdles_on_one_process_gives_way_on_all(run, tmp_path):
+    processes = run("prove", tmp_path)
     ended(processes, 0, "")
     assert "doubling fails its check on the cpu of process 1" in processes[0].output
+
+
+def test_hosts_that_disagree_about_their_compile_cache_do_without_it(run, tmp_path):
+    processes = run("cache", tmp_path / "one", tmp_path / "other")
+    ended(processes, 0, "")
+    assert f"does not find those of process 0 in {tmp_path}/other" in processes[0].output
+    assert not list(tmp_path.glob("one/*probe*"))
 
 
 def test_the_failure_of_one_is_the_failure_of_all(run):

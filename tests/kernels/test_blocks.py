@@ -11,7 +11,7 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from fp8train import compat
 from fp8train.kernels import block_cast, block_gemm, cast, combine, norm, rope, swiglu
 from fp8train.kernels.choice import Call
-from fp8train.kernels.proof import faults
+from fp8train.kernels.trials.choosing import Judge
 from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.target import compile_only_mesh
@@ -212,12 +212,13 @@ def test_the_casts_and_the_sum_compile_for_an_h100(cuda_extra):
         given = [np.float32(a) if a.size == 128 or a.ndim == 1 else a for a in given]
         ways = ("columns",) if name == "recast" else block_cast.BOTH
         calls.append(Call(kernel, tuple(map(shape, given)), (*options.items(), ("ways", ways))))
-    assert not faults(calls, device, interpret=False, runs=False)
+    assert {x.fault for x in Judge(device, runs=False).verdicts(calls).values()} == {None}
 
 
 def test_compat_knows_whether_the_two_fp8_formats_mix(cuda_extra):
     device = compile_only_mesh(load_config().hardware, (1, 1)).devices.flat[0]
-    a, b = (jax.ShapeDtypeStruct((1, 128, 128), x) for x in (jnp.float8_e5m2, E4M3))
-    call = Call(block_gemm.PROJECT, (a, a, b, b, [0]), (("dtype", jnp.bfloat16),))
-    failed = faults([call], device, interpret=False, runs=False)
+    a = jax.ShapeDtypeStruct((128, 128), jnp.float8_e5m2)
+    b, ends = jax.ShapeDtypeStruct((1, 128, 128), E4M3), jax.ShapeDtypeStruct((1,), jnp.int32)
+    call = Call(block_gemm.PROJECT, (a, None, b, None, ends), (("dtype", jnp.bfloat16),))
+    failed = Judge(device, runs=False).verdicts([call])[call.kernel.name].fault
     assert bool(failed) != compat.mosaic_mixes_fp8_formats()

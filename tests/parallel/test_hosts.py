@@ -1,5 +1,6 @@
 """Meshes and batches that span processes, with stand-ins for their devices."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -29,6 +30,14 @@ def test_a_mesh_that_does_not_fit_is_refused():
         devices.across_hosts(GPUS, (2, 2), HOSTS)
     with pytest.raises(UsageError, match="do not split over 4 processes"):
         devices.global_mesh((3, 2), HOSTS)
+
+
+def test_a_run_takes_nvidias_remedy_for_hangs_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.setenv("NCCL_LAUNCH_MODE", "PARALLEL")
+    devices.global_mesh(None, HOSTS[:1])
+    assert os.environ.pop("NCCL_LAUNCH_MODE") == "PARALLEL"
+    devices.global_mesh(None, HOSTS[:1])
+    assert os.environ["NCCL_LAUNCH_MODE"] == "GROUP"
 
 
 def test_a_process_owns_its_rows_of_each_microbatch():

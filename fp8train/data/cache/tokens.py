@@ -131,9 +131,5 @@ class _OpenFile:
         return content
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fp8train")
-
-
 def _seal(stored: dict[str, Any], table: bytes) -> str:
     return hashlib.sha256(json.dumps(stored).encode() + table).hexdigest()

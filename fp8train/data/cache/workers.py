@@ -7,23 +7,16 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
-import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from fp8train.children import child, line_to_parent
 from fp8train.data.tokenizer import use_one_thread
 from fp8train.errors import Failure
 
 log = logging.getLogger(__name__)
-
-# A new interpreter, since a fork of JAX's threads may hang. The command alone answers a signal.
-_START = (
-    "import signal; [signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)]; "
-    "from fp8train.data.cache.workers import serve; serve()"
-)
 
 Work = Callable[..., Iterator[Any]]
 """Carries out a task, given its arguments, and yields reports on the way."""
@@ -43,7 +36,9 @@ def run_tasks(
             yield index, None
         return
     with contextlib.ExitStack() as stack:
-        processes = dict(stack.enter_context(_worker()) for _ in range(workers))
+        # One thread each: NumPy's would otherwise be as many as there are cores, in every worker.
+        started = (child(serve, {"OMP_NUM_THREADS": "1"}) for _ in range(workers))
+        processes = dict(map(stack.enter_context, started))
         busy: dict[Any, int] = {}
 
         def assign(line: Connection) -> None:
@@ -77,14 +72,8 @@ def available_cores() -> int:
 
 
 def serve() -> None:
-    """Be a worker: take the work, and then its tasks, from the line that the arguments name."""
-    line = Connection(int(sys.argv[1]))
-
-    def end_with_the_command() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=end_with_the_command, daemon=True).start()
+    """Be a worker: take the work, and then its tasks, from the command."""
+    line = line_to_parent()
     notices = logging.Handler()
     notices.emit = lambda record: line.send(record.getMessage())  # type: ignore[method-assign]
     logging.getLogger("fp8train").addHandler(notices)
@@ -99,26 +88,6 @@ def serve() -> None:
         except Exception as error:
             error.add_note(f"In a worker:\n{traceback.format_exc()}")
             line.send(error)
-
-
-@contextlib.contextmanager
-def _worker() -> Iterator[tuple[Connection, subprocess.Popen[bytes]]]:
-    ours, theirs = multiprocessing.connection.Pipe()
-    # One thread each: NumPy's would otherwise be as many as there are cores, in every worker.
-    own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
-    with ours, theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs.fileno()],
-            env=os.environ | own,
-        )
-        theirs.close()
-        with process:
-            try:
-                yield ours, process
-            finally:
-                process.kill()
 
 
 def _death(process: subprocess.Popen[bytes]) -> Failure:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from fp8train.config.mesh import Rules
 from fp8train.kernels.attention_forms import CUDNN, cudnn_attention
 from fp8train.kernels.choice import Call
-from fp8train.kernels.proof import faults
+from fp8train.kernels.trials.choosing import Judge
 from fp8train.parallel.devices import arrange, has_fp8_units
 from fp8train.parallel.layout import Layout
 from fp8train.tools.bench.timing import interleave
@@ -41,8 +41,9 @@ def measure_rates(mesh: Mesh, rounds: int, dim: int | None = None) -> dict[str, 
         narrow = square.astype(jnp.float8_e4m3fn)
         rates["fp8"] = rate(2 * dim**3, matmul, narrow, narrow)
     q, k = normal(1, dim, 8, _GROUP, _HEAD), normal(1, dim, 8, _HEAD)
-    trial = Call(CUDNN, (q, k, k, None), (("window", None),))
-    if on_gpu and not faults([trial], device, interpret=False, runs=True):
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k, k)]
+    trial = Call(CUDNN, (*shapes, None), (("window", None),))
+    if on_gpu and not Judge(device).verdicts([trial])[CUDNN.name].fault:
         both = alone.jit(lambda q, k, v, g: jax.vjp(cudnn_attention, q, k, v)[1](g))
         rates["attention"] = rate((2 + 5) * q.size * dim, both, q, k, k, q)
     rates["memory"] = rate(2 * long.nbytes, alone.jit(jnp.negative), long)

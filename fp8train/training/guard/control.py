@@ -12,6 +12,7 @@ from fp8train.data.dataset import Dataset
 from fp8train.optim.offload import device_bytes
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.memory import peak_bytes
+from fp8train.parallel.stopping import compile_limit
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.checkpoint.store import agreed_checkpoints
@@ -41,8 +42,9 @@ class Control:
         """
         config = replace(self.program.config, precision={"recipe": "wide", "dtype": self.dtype})
         config = replace(config, lora=config.lora.following())
-        wide = Program(config, self.program.layout.mesh)
-        step = wide.lower_step().compile()
+        wide = self.program.rebuilt(config)
+        with compile_limit(config.timeout.compile):
+            step = wide.lower_step().compile()
         if not all(current_group().gather(self._fits(step, beside))):
             return None
         if start:

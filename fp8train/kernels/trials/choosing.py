@@ -1,0 +1,132 @@
+"""Decides which of a program's fast paths give way: those that are wrong, and those that are slow."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fp8train.config.schema import Timeouts
+from fp8train.kernels.choice import Call, Kernels, Rehearsal
+from fp8train.kernels.kernel import Kernel
+from fp8train.kernels.trials import child
+from fp8train.kernels.trials.record import Record
+from fp8train.kernels.trials.trial import THREADS, Attempt, Trial, Verdict
+from fp8train.parallel.cluster.group import current_group
+
+log = logging.getLogger(__name__)
+
+_MARGIN = 0.95  # Another path wins if it takes less than this share of the time.
+_SHORTEST = 1e-4  # seconds. The time of a shorter call is mostly the host's.
+
+
+@dataclass
+class Judge:
+    """Tries calls on one device. If that `runs` nothing, a kernel need only compile for it."""
+
+    device: Any
+    interpret: bool = False
+    runs: bool = True
+    timed: bool = False
+    seconds: float = Timeouts.kernel
+    _known: dict[str, Verdict] = field(default_factory=dict)
+
+    def verdicts(self, calls: Iterable[Call]) -> dict[str, Verdict]:
+        """For each kernel, its first fault, or else the seconds of all its calls together."""
+        every = (Trial(call, self.interpret, self.timed and self.runs) for call in calls)
+        trials = {trial.key: trial for trial in every}
+        new = [trial for key, trial in trials.items() if key not in self._known]
+        self._known |= self._run(new) if self.runs else self._compile(new)
+        by_kernel: dict[str, list[Verdict]] = {}
+        for key in filter(self._known.__contains__, trials):
+            by_kernel.setdefault(trials[key].call.kernel.name, []).append(self._known[key])
+        return {name: _together(verdicts) for name, verdicts in by_kernel.items()}
+
+    def _compile(self, trials: list[Trial]) -> dict[str, Verdict]:
+        with ThreadPoolExecutor(THREADS, "trial") as threads:
+            faults = threads.map(lambda x: Attempt(x, self.device).compile_fault(), trials)
+            return {x.key: Verdict(fault) for x, fault in zip(trials, faults, strict=True)}
+
+    def _run(self, trials: list[Trial]) -> dict[str, Verdict]:
+        record = Record(self.device)
+        found = {x.key: verdict for x in trials if (verdict := record.get(x))}
+        known = self._known | found
+        failed = {x.call.kernel for x in trials if x.key in known and known[x.key].fault}
+        rest = [x for x in trials if x.key not in found and x.call.kernel not in failed]
+        for trial, verdict in child.verdicts(rest, self.device, self.seconds):
+            record.keep(trial, verdict)
+            found[trial.key] = verdict
+        return found
+
+
+def _together(verdicts: list[Verdict]) -> Verdict:
+    if faulty := [x for x in verdicts if x.fault]:
+        return faulty[0]
+    timed = [(x.seconds, x.instead) for x in verdicts if x.seconds and x.instead]
+    totals = [sum(max(x, _SHORTEST) for x in side) for side in zip(*timed, strict=True)]
+    return Verdict(None, False, *totals)
+
+
+def chosen(
+    kernels: Kernels,
+    trace: Callable[[Kernels], object],
+    judge: Judge,
+    forms: Sequence[Kernel] = (),
+    *,
+    only_forms: bool = False,
+) -> Kernels:
+    """Try the kernels that `trace` calls, and return `kernels` with those that must give way.
+
+    Each competes with its stand-in, and one of `forms` with the others too. All processes pool
+    their verdicts: a fault on any one counts, and so does the slowest time.
+    """
+    reasons: dict[str, str] = {}
+    while True:  # What takes a kernel's place may call others, which must be tried too.
+        rehearsal = Rehearsal()
+        trace(replace(kernels, rehearsal=rehearsal))
+        calls = [call for call in rehearsal.calls if call.kernel in forms or not only_forms]
+        rivals = [form for form in forms if judge.timed and form.name not in kernels.fallbacks]
+        others = [x._replace(kernel=form) for x in calls if x.kernel in forms for form in rivals]
+        pooled = current_group().gather(judge.verdicts(calls + others))
+        everyone = [{name: Verdict(*x) for name, x in own.items()} for own in pooled]
+        losers = {
+            kernel.name: reason
+            for kernel in dict.fromkeys(call.kernel for call in calls)
+            for reason in _why_not(kernel, rivals * (kernel in forms), everyone, judge)
+        }
+        if not losers:
+            break
+        reasons |= losers
+        kernels = replace(kernels, fallbacks=kernels.fallbacks.union(losers))
+    if reasons:
+        again = f" To try again, delete {Record(judge.device).folder}." if judge.runs else ""
+        notice = f"{'; '.join(reasons.values())}. Another form takes over, with the same results."
+        log.warning(notice + again, extra={"once": True})
+    return kernels
+
+
+def _why_not(
+    kernel: Kernel, rivals: list[Kernel], everyone: list[dict[str, Verdict]], judge: Judge
+) -> Iterator[str]:
+    """Yield the reason why a kernel gives way, if there is one."""
+    group, name, card = current_group(), kernel.name, f"the {judge.device.device_kind}"
+    for index, own in enumerate(everyone):
+        if fault := own[name].fault:
+            where = card + f" of {group.name(index)}" * (group.count > 1)
+            what = (
+                f"fails its check on {where}"
+                if judge.runs
+                else f"does not compile here for {where}"
+            )
+            yield f"{name} {what} ({fault})"
+            return
+    if not judge.timed:
+        return
+    times = {
+        x.name: max(own[x.name].seconds or math.inf for own in everyone) for x in (kernel, *rivals)
+    }
+    times["plain JAX"] = max(own[name].instead or math.inf for own in everyone)
+    best = min(times, key=times.__getitem__)
+    if times[best] < _MARGIN * times[name] < math.inf:
+        yield f"{name} takes {times[name] / times[best]:.2f} times as long as {best} on {card}"
