@@ -1,4 +1,4 @@
-"""`plan`'s memory, collectives and traffic, against a compile for the H100. Needs the cuda extra.
+"""`plan`'s memory, collectives, traffic and time, against a compile for the H100. Needs the cuda extra.
 
 The configs are drawn at random. Once a seed's configs have guided a change to the model, they are
 no longer held out: raise SEED.
@@ -23,7 +23,7 @@ from fp8train.tools.plan.search import estimate
 from fp8train.tools.verify.report import verify
 from fp8train.tracking.console import say, say_table
 
-SEED = 2
+SEED = 5
 
 # Each model, with its billions of parameters.
 _MODELS = {
@@ -38,6 +38,7 @@ _RECIPES = (
     *(f"precision={name}" for name in ("fp8", "bf16", "scalify")),  # The first two count twice.
     "precision=fp8 +precision.per_layer=[{layers:[0,-1],precision:bf16}]",
 )
+_UNITS = {"peak": "GiB", "collectives": "GiB", "traffic": "GiB", "step": "s"}
 _REMATS = ("none", "dots", "full")
 _STATE_GB = 48  # the most that weights, moments and gradients may take on a device
 _TOKENS = 16_384  # the most that a microbatch may put on a device
@@ -65,11 +66,11 @@ def draw(seed: int) -> Iterator[str]:
         )
 
 
-def compiled(config: str) -> dict[str, int]:
+def compiled(config: str) -> dict[str, float]:
     report = verify(load_config(config.split())).report
     sent = sum(found["bytes"] for found in report["collectives"])
-    peak = report["step_peak_bytes"]
-    return {"peak": peak, "collectives": sent, "traffic": report["traffic_bytes"]}
+    figures = (report["step_peak_bytes"], sent, report["traffic_bytes"])
+    return dict(zip(_UNITS, (*figures, report["schedule"]["step_seconds"]), strict=True))
 
 
 def planned(config: str) -> dict[str, float]:
@@ -77,13 +78,14 @@ def planned(config: str) -> dict[str, float]:
     (candidate,) = request.space.candidates(request.devices)
     found = estimate(request.space, candidate)
     sent = sum(found.timing.collective_bytes.values())
-    return {"peak": found.memory.peak, "collectives": sent, "traffic": found.timing.traffic_bytes}
+    figures = (found.memory.peak, sent, found.timing.traffic_bytes, found.timing.seconds)
+    return dict(zip(_UNITS, figures, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=SEED)
-    parser.add_argument("--configs", metavar="N", type=int, default=25)
+    parser.add_argument("--configs", metavar="N", type=int, default=12)
     parser.add_argument("--keep", metavar="FILE", type=Path, help="save results, and resume")
     args = parser.parse_args()
     kept: dict[str, Any] = {}
@@ -100,9 +102,10 @@ def main() -> None:
         cells = []
         for figure, size in theirs.items():
             errors[figure] += [ours[figure] / size - 1] if size else []
-            cells += [f"{size / 2**30:.1f}", f"{errors[figure][-1]:+.1%}" if size else "-"]
+            shown = size / 2**30 if _UNITS[figure] == "GiB" else size
+            cells += [f"{shown:.2f}", f"{errors[figure][-1]:+.1%}" if size else "-"]
         rows.append([*cells, config])
-    figures = (x for name in ("peak", "collectives", "traffic") for x in (f">{name} GiB", ">error"))
+    figures = (x for name, unit in _UNITS.items() for x in (f">{name} {unit}", ">error"))
     say_table([*figures, "config"], rows)
     for figure, signed in errors.items():
         say(

@@ -8,26 +8,26 @@ from jax.extend.core import Primitive
 
 
 def abstract_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, *, ours: bool = False
 ) -> jax.Array:
     """Trace an operation with the operands, results and residuals of cuDNN's causal attention.
 
-    The real one needs cuDNN even to be traced.
+    The real one needs cuDNN even to be traced. It notes whether it stands for `ours`.
     """
     bias = [] if mask is None else [jnp.where(mask, 0, -jnp.inf).astype(q.dtype)]
-    return _attention(q, k, v, bias)
+    return _attention(ours, q, k, v, bias)
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any) -> tuple[jax.Array, Any]:
-    mixed, log_sums = _forward_p.bind(q, k, v, *bias, mask_type="CAUSAL")
+def _forward(ours: bool, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any) -> Any:
+    mixed, log_sums = _forward_p.bind(q, k, v, *bias, mask_type="CAUSAL", ours=ours)
     return mixed, (q, k, v, *bias, mixed, log_sums)
 
 
-def _backward(kept: Any, g: jax.Array) -> Any:
-    return *_backward_p.bind(*kept, g, mask_type="CAUSAL"), None
+def _backward(ours: bool, kept: Any, g: jax.Array) -> Any:
+    return *_backward_p.bind(*kept, g, mask_type="CAUSAL", ours=ours), None
 
 
-_attention = jax.custom_vjp(lambda *args: _forward(*args)[0])
+_attention = jax.custom_vjp(lambda *args: _forward(*args)[0], nondiff_argnums=(0,))
 _attention.defvjp(_forward, _backward)
 
 _forward_p, _backward_p = Primitive("fp8train_attention"), Primitive("fp8train_attention_backward")

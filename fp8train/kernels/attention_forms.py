@@ -61,7 +61,7 @@ def abstract_form(form: Kernel) -> Kernel:
     """`form`, with its kernel replaced by a stand-in. No tile of ours is known to be skipped."""
 
     def attend(q: Array, k: Array, v: Array, mask: Array | None, _: Any) -> Array:
-        return abstract_attention(q, k, v, None if form is PALLAS else mask)
+        return abstract_attention(q, k, v, None if form is PALLAS else mask, ours=form is PALLAS)
 
     return replace(form, fast=functools.partial(form.fast, attend=attend))
 

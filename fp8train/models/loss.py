@@ -132,7 +132,10 @@ class Head:
         total, first = visit(None, [chunk[0] for chunk in chunks])
         found = jax.tree.map(lambda x: x[None], first)
         if len(chunks[0]) > 1:
-            total, rest = jax.lax.scan(visit, total, [chunk[1:] for chunk in chunks])
+            others = [chunk[1:] for chunk in chunks]
+            if len(others[0]) == 1:  # XLA drops a loop of one trip, and would fuse the two chunks.
+                total, found, others = jax.lax.optimization_barrier((total, found, others))
+            total, rest = jax.lax.scan(visit, total, others)
             found = jax.tree.map(lambda *pair: jnp.concatenate(pair), found, rest)
         return total, found
 

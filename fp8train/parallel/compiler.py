@@ -24,10 +24,12 @@ _OPTIONS: dict[str, dict[str, bool | int | str]] = {
 
 Kind = Literal["unrolled", "experts", "local", "checksums"]
 
+JOINED_GATHER_BYTES = 2**28
+
 _BY_LAYER: dict[str, bool | int | str] = {
     # Short gathers of weights join a long one. One by one, the scheduler leaves many with nothing
     # beside them, or behind a long sum.
-    "xla_gpu_all_gather_combine_threshold_bytes": 2**28,
+    "xla_gpu_all_gather_combine_threshold_bytes": JOINED_GATHER_BYTES,
     # Each weight's gradient is summed beside the next one's GEMM. This counts a shard's bytes,
     # so on a large mesh the default would join them into a few sums, after the last GEMM.
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**16,

@@ -14,9 +14,10 @@ from fp8train.costs.placement import Transfer
 from fp8train.costs.rates import LAUNCH_SECONDS, Rates
 from fp8train.runs.settings import load_config
 from fp8train.tools.plan.memory import memory_of
+from fp8train.tools.plan.overlap import overlapped
 from fp8train.tools.plan.request import read_request
 from fp8train.tools.plan.space import Candidate
-from fp8train.tools.plan.timing import overlapped, timing_of
+from fp8train.tools.plan.timing import timing_of
 from fp8train.tools.plan.tracing import Sketches, trace
 from fp8train.tools.verify.report import verify
 from fp8train.training.abstract import model_flops

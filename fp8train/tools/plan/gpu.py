@@ -7,6 +7,8 @@ from fp8train.costs.fusion import is_rename
 from fp8train.costs.graph import Graph, Node, Value
 from fp8train.costs.primitives import CASTS, COPY
 from fp8train.costs.rules import work_of
+from fp8train.tools.plan.kernels import gemm_work, is_own_gemm
+from fp8train.tools.plan.relayout import note_neighbours
 
 
 def as_on_gpu(graph: Graph) -> None:
@@ -18,10 +20,15 @@ def as_on_gpu(graph: Graph) -> None:
         if node.name == "loop" and not node.params.get("unrolled"):
             _copy_slices(node)
             _clear_stacks(graph, node)
+        elif node.name == "reduce_precision":
+            node.name, node.work = "copy", ()  # `remat` rounds what it saves to its own type.
+        elif is_own_gemm(node):
+            node.work = (gemm_work(node),)
         elif node.name == "dot_general":
             _scale_in_gemm(graph, node, makers)
             _add_in_gemm(graph, node, users)
             _transpose_fp8(graph, node)
+    note_neighbours(graph)
 
 
 def _copy_slices(loop: Node) -> None:

@@ -8,6 +8,7 @@ from fp8train.costs.graph import Value
 from fp8train.costs.liveness import Homes, homes_of, occupancy
 from fp8train.costs.placement import Placement
 from fp8train.costs.primitives import SCATTERS
+from fp8train.tools.plan.relayout import relayout
 from fp8train.tools.plan.tracing import Step
 
 
@@ -50,6 +51,7 @@ def _peak(schedule: Schedule, placement: Placement, homes: Homes) -> tuple[float
     for kernel, used, live in occupancy(schedule, placement, homes):
         inside = (_peak(body, placement, homes_of(kernel, body)) for body in kernel.bodies)
         more, kept = max(inside, default=(0.0, 0.0))
+        more += relayout(kernel.root, placement).scratch
         if used + more > best[0]:
             best = used + more, kept + sum(x.bytes for x in live if x.value in activations)
     return best
@@ -60,8 +62,6 @@ def _early_zeros(schedule: Schedule, placement: Placement) -> Schedule:
 
     The embedding's gradient is such a table. With no tensor parallelism that gather is the head's,
     so the table waits beside the logits.
-
-    With no tensor parallelism that gather is the head's, so the table waits beside the logits.
     """
     scatters = (kernel for kernel in schedule.kernels if kernel.root.name in SCATTERS)
     tables = {value for kernel in scatters for value in kernel.reads}

@@ -15,6 +15,7 @@ from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.memory import Memory, memory_of
 from fp8train.tools.plan.offload import offloaded
 from fp8train.tools.plan.space import Candidate, Space
+from fp8train.tools.plan.spare import with_spare
 from fp8train.tools.plan.timing import Timing, timing_of
 from fp8train.tools.plan.tracing import Sketches, Step, trace
 from fp8train.tools.verify.report import compile_step
@@ -49,10 +50,11 @@ class Estimate:
 def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = None) -> Estimate:
     step: Step = sketches(candidate) if sketches else trace(space.configure(candidate))
     card = space.config.hardware
-    memory, timing = memory_of(step), timing_of(step, Rates(card))
+    rates, room = Rates(card), usable_bytes(card)
+    memory, timing = memory_of(step), timing_of(step, rates)
     if space.config.optimizer.offload:
         memory, timing = offloaded(step, memory, timing, card)
-    room, caveats = usable_bytes(card), tuple(_caveats(step, candidate))
+    memory, caveats = with_spare(step, memory, rates, room), tuple(_caveats(step, candidate))
     return Estimate(candidate, memory, timing, room, bool(sketches), step.emulated, caveats)
 
 

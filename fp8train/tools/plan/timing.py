@@ -2,23 +2,25 @@
 
 import collections
 import functools
-import heapq
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from fp8train.costs.account import kernel_bytes
 from fp8train.costs.fusion import Fusion, Schedule
-from fp8train.costs.graph import Work
+from fp8train.costs.graph import Node, Work
 from fp8train.costs.liveness import is_free
-from fp8train.costs.placement import Placement
-from fp8train.costs.primitives import KERNELS
-from fp8train.costs.rates import LAUNCH_SECONDS, OWN_RATE, Rates
+from fp8train.costs.placement import Placement, Transfer
+from fp8train.costs.rates import LAUNCH_SECONDS, Rates
 from fp8train.costs.reading import scope_of
+from fp8train.parallel.compiler import JOINED_GATHER_BYTES
+from fp8train.tools.plan import kernels
+from fp8train.tools.plan.overlap import overlapped
+from fp8train.tools.plan.relayout import relayout
 from fp8train.tools.plan.tracing import Step
 
 BOUNDS = ("compute", "memory", "interconnect")
 _ELEMENTWISE = "elementwise"
-_COMBINED_BYTES = 2**16  # XLA joins smaller sums into one collective.
+_SMALL_BYTES = 2**16
 
 
 @dataclass
@@ -71,39 +73,71 @@ class _Clock:
     rates: Rates
     timing: Timing
 
-    def run(self, schedule: Schedule, runs: float) -> float:
-        """Return the seconds of one run of `schedule`, and add `runs` of it to the totals."""
-        durations, combined = [], set()
+    def run(self, schedule: Schedule, runs: float, unrolled: float = 1) -> float:
+        """Return the seconds of one run of `schedule`, and add `runs` of it to the totals.
+
+        So many of them are `unrolled` into one program.
+        """
+        durations, copying = [], 0.0
+        seen: set[Any] = set()
         for kernel in schedule.kernels:
-            node, seconds = kernel.root, 0.0
-            transfers = self.placement.transfers(node)
+            node, transfers = kernel.root, self.placement.transfers(kernel.root)
+            seconds = sum(self._collective(x, node, unrolled, seen) for x in transfers)
             for transfer in transfers:
                 self.timing.collective_bytes[transfer.kind] += runs * transfer.payload
-                if transfer.kind == "all-reduce" and transfer.payload < _COMBINED_BYTES:
-                    if transfer.axes in combined:
-                        continue
-                    combined.add(transfer.axes)
-                seconds += self.rates.seconds(transfer, self.placement.mesh)
             self.timing.busy["interconnect"] += runs * seconds
             if kernel.bodies:
                 trips = self.placement.trips(node) if node.name == "loop" else 1
-                dearest = max(kernel.bodies, key=_size)
-                seconds = trips * self.run(dearest, runs * trips)
+                together = trips if node.params.get("unrolled") else 1
+                seconds = trips * self.run(max(kernel.bodies, key=_size), runs * trips, together)
             elif not transfers and not is_free(kernel, self.placement):
                 seconds = self._kernel(kernel, runs)
+            elif moved := relayout(node, self.placement).traffic:
+                copying += self._charge(kernel, _ELEMENTWISE, runs, moved)
             durations.append((bool(transfers), seconds))
-        return overlapped(schedule, durations)
+        return copying + overlapped(schedule, durations, self.rates.beside_collectives)
+
+    def _collective(self, transfer: Transfer, node: Node, unrolled: float, seen: set[Any]) -> float:
+        """Its seconds. XLA joins small sums, and those of weights, which then share one latency.
+
+        Among unrolled layers, it joins the gathers of several, and no sums of gradients.
+        """
+        whole = self.rates.seconds(transfer, self.placement.mesh)
+        latency = self.rates.seconds(transfer._replace(payload=0), self.placement.mesh)
+        small, gathers = transfer.payload < _SMALL_BYTES, "gather_weight" in node.stack
+        if not (small or gathers or ("weight_grad" in node.stack and unrolled == 1)):
+            return whole
+        if (kind := (transfer.kind, transfer.axes)) in seen:
+            return whole - latency
+        seen.add(kind)
+        return (
+            whole
+            - latency
+            + latency / max(min(JOINED_GATHER_BYTES / transfer.payload, unrolled), 1)
+        )
 
     def _kernel(self, kernel: Fusion, runs: float) -> float:
-        flops, computing, kind = 0.0, 0.0, _ELEMENTWISE
+        flops, computing, issuing, kind = 0.0, 0.0, 0.0, _ELEMENTWISE
         for node in kernel.nodes:
+            share = self.placement.share(node.split)
+            issuing += kernels.instructions(node) * share / self.rates.instructions
             for work in node.work:
-                count = work.flops * self.placement.share(node.split)
-                flops += count
-                own = node.name in KERNELS and work.unit == "matmul"
-                computing += count / self.rates.flops(work) / (OWN_RATE if own else 1)
+                flops += work.flops * share
+                computing += work.flops * share / self.rates.flops(work) / kernels.rate(node)
                 kind = _kind(work) or kind
         moved = kernel_bytes(kernel, self.placement)
+        return self._charge(kernel, kind, runs, moved, flops, max(computing, issuing))
+
+    def _charge(
+        self,
+        kernel: Fusion,
+        kind: str,
+        runs: float,
+        moved: float,
+        flops: float = 0,
+        computing: float = 0,
+    ) -> float:
+        """Add a kernel's runs to the totals, and return the seconds of one."""
         seconds = LAUNCH_SECONDS + max(computing, moved / self.rates.memory)
         self.timing.busy["compute" if computing > moved / self.rates.memory else "memory"] += (
             runs * seconds
@@ -119,7 +153,7 @@ def _kind(work: Work) -> str | None:
     if work.unit == "matmul":
         narrow = {"float8": "FP8", "float4": "FP4"}.get(work.dtype.partition("_")[0])
         return f"{narrow or work.dtype} matmul"
-    return "cuDNN attention" if work.unit == "attention" else None
+    return "attention" if work.unit == "attention" else None
 
 
 def _size(schedule: Schedule) -> float:
@@ -131,38 +165,3 @@ def _region(stack: str) -> str:
     """Return the model's region for a name stack: its outermost known scope, or "other"."""
     scopes = scope_of(stack).split("/")
     return next((name for name in scopes if name in ("attention", "mlp", "head", "dense")), "other")
-
-
-def overlapped(schedule: Schedule, durations: Sequence[tuple[bool, float]]) -> float:
-    """Return a schedule's seconds when compute and collectives run on two streams.
-
-    Each stream starts its first kernel in program order whose operands are ready.
-
-    `durations` say whether each kernel is a collective. Nothing overlaps across a loop's trips.
-    """
-    if not any(collective for collective, _ in durations):
-        return sum(seconds for _, seconds in durations)
-    writer = {value: at for at, kernel in enumerate(schedule.kernels) for value in kernel.writes}
-    waits, followers = [], collections.defaultdict(list)
-    for at, kernel in enumerate(schedule.kernels):
-        needs = {writer[value] for value in kernel.reads if value in writer}
-        waits.append(len(needs))
-        for earlier in needs:
-            followers[earlier].append(at)
-    ready: dict[bool, list[int]] = {False: [], True: []}
-    for at, count in enumerate(waits):
-        ready[durations[at][0]] += [at] * (count == 0)
-    running: dict[bool, tuple[float, int]] = {}
-    now = 0.0
-    while True:
-        for stream, queue in ready.items():
-            if queue and stream not in running:
-                at = heapq.heappop(queue)
-                running[stream] = now + durations[at][1], at
-        if not running:
-            return now
-        now, done = running.pop(min(running, key=running.__getitem__))
-        for at in followers[done]:
-            waits[at] -= 1
-            if not waits[at]:
-                heapq.heappush(ready[durations[at][0]], at)
