@@ -23,7 +23,7 @@ from fp8train.tools.plan.search import estimate
 from fp8train.tools.verify.report import verify
 from fp8train.tracking.console import say, say_table
 
-SEED = 5
+SEED = 6
 
 # Each model, with its billions of parameters.
 _MODELS = {

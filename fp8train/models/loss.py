@@ -132,10 +132,10 @@ class Head:
         total, first = visit(None, [chunk[0] for chunk in chunks])
         found = jax.tree.map(lambda x: x[None], first)
         if len(chunks[0]) > 1:
-            others = [chunk[1:] for chunk in chunks]
-            if len(others[0]) == 1:  # XLA drops a loop of one trip, and would fuse the two chunks.
-                total, found, others = jax.lax.optimization_barrier((total, found, others))
-            total, rest = jax.lax.scan(visit, total, others)
+            # XLA would keep the first chunk's logits for later, or fuse it with a single second.
+            later = [chunk[1:] for chunk in chunks]
+            total, found, later = jax.lax.optimization_barrier((total, found, later))
+            total, rest = jax.lax.scan(visit, total, later)
             found = jax.tree.map(lambda *pair: jnp.concatenate(pair), found, rest)
         return total, found
 

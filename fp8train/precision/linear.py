@@ -234,9 +234,8 @@ class Linear(nnx.Module):
             return self.matmul().operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
 
         def mapped(function: Callable[..., Prepared]) -> Callable[..., Prepared]:
-            if (
-                self.backend.kernels.fused
-            ):  # Under `vmap`, a kernel is not the one that has been checked.
+            if self.backend.kernels.fused:
+                # Under `vmap`, a kernel is not the one that has been checked.
                 return lambda *stacks: jax.lax.map(lambda own: function(*own), stacks)
             return jax.vmap(function)
 

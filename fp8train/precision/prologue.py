@@ -14,7 +14,7 @@ import jax
 from fp8train.kernels import norm, swiglu
 from fp8train.kernels.choice import Kernels
 from fp8train.parallel.layout import Axes, constrain
-from fp8train.parallel.manual import mesh_axes_of, per_shard
+from fp8train.parallel.manual import mesh_axes_of, per_shard, shard_shape
 from fp8train.precision.casting import Casting
 
 
@@ -54,7 +54,8 @@ class Prologue(abc.ABC):
 class Norm(Prologue):
     """RMSNorm as a prologue.
 
-    Its kernels need whole rows, so a residual stream that is split by feature is gathered.
+    Its kernels need whole rows. A stream that is split by feature is normed in plain JAX, for which
+    only each row's sum crosses the mesh.
     """
 
     eps: float
@@ -66,10 +67,14 @@ class Norm(Prologue):
         )
 
     def cast(self, x: jax.Array, gain: jax.Array, casting: Casting) -> Any:
+        if _is_split(x, casting.axes):
+            return casting.plain(self.reference(x, gain))
         rows = (*casting.axes[:-1], None)
         return replace(casting, axes=rows).run(norm.CAST, (x, rows), (gain, ()), eps=self.eps)
 
     def forward(self, x: jax.Array, gain: jax.Array, axes: Axes, kernels: Kernels) -> jax.Array:
+        if _is_split(x, axes):
+            return self.reference(x, gain)
         rows = (*axes[:-1], None)
 
         def local(x: jax.Array, gain: jax.Array) -> tuple[jax.Array]:
@@ -80,6 +85,9 @@ class Norm(Prologue):
     def backward(
         self, x: jax.Array, gain: Any, g: jax.Array, around: jax.Array, axes: Axes, kernels: Kernels
     ) -> tuple[jax.Array, jax.Array]:
+        if _is_split(x, axes):
+            dx, dgain = norm.BACKWARD.reference(x, gain, constrain(g, axes), around, eps=self.eps)
+            return constrain(dx, axes), dgain
         rows = (*axes[:-1], None)
         split = mesh_axes_of(x.shape, rows)
 
@@ -119,6 +127,10 @@ class SwiGLU(Prologue):
             return (kernels.run(swiglu.BACKWARD, x.reshape(len(g), -1), g).reshape(x.shape),)
 
         return per_shard(local, [(x, _halves(axes)), (g, axes)], [(x.shape, _halves(axes))])[0]
+
+
+def _is_split(x: jax.Array, axes: Axes) -> bool:
+    return shard_shape(x.shape, axes)[-1] < x.shape[-1]
 
 
 def _matrix(x: jax.Array) -> jax.Array:

@@ -5,13 +5,14 @@ The operands are quantized beforehand, so these are the GEMMs alone and not a st
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.gpu_report.setting import Rows, Setting
 from fp8train.kernels import block_gemm
 from fp8train.kernels.choice import Kernels
 from fp8train.numerics.blocks import BLOCK
@@ -30,8 +31,6 @@ class Shape(NamedTuple):
 
 
 _PLAIN = "XLA's plain FP8"  # cuBLASLt's, with no scales
-FULL = {"dense": Shape(1, 8192, 4096, 14_336), "grouped": Shape(32, 4096, 2048, 1536)}
-SMALL = {"dense": Shape(1, 128, 128, 128), "grouped": Shape(2, 128, 128, 128)}
 
 
 def contenders(shape: Shape, kernels: Kernels) -> dict[str, dict[str, tuple[Any, ...]]]:
@@ -79,16 +78,16 @@ def contenders(shape: Shape, kernels: Kernels) -> dict[str, dict[str, tuple[Any,
     }
 
 
-def timings(shapes: dict[str, Shape], rounds: int) -> Iterator[tuple[str, str]]:
+def timings(setting: Setting) -> Rows:
     """Rows for a table. Only a card that runs the kernels gives speeds."""
-    device = jax.devices()[0]
+    device, rounds = jax.devices()[0], setting.size.rounds
     kernels = Kernels.choose("pallas" if device.platform == "cpu" else "auto", device)
     if not kernels.fused:
         yield "block-scaled GEMMs", f"not timed: the {device.device_kind} does not run them"
         return
     jit = functools.partial(jax.jit, compiler_options=compiler_options(device.platform))
-    for title, shape in shapes.items():
-        for name, forms in contenders(shape, kernels).items():
+    for title, shape in setting.size.gemms.items():
+        for name, forms in contenders(Shape(*shape), kernels).items():
             runs: dict[str, Callable[[], Any]] = {
                 form: functools.partial(jit(function), *arrays)
                 for form, (function, *arrays) in forms.items()
