@@ -1,4 +1,4 @@
-"""`plan`'s memory, collectives, traffic and time, against a compile for the H100. Needs the cuda extra.
+"""`plan`'s memory, collectives, traffic and time, against an H100 compile. Needs the cuda extra.
 
 The configs are drawn at random. Once a seed's configs have guided a change to the model, they are
 no longer held out: raise SEED.

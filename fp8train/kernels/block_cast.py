@@ -1,7 +1,7 @@
 """Casts a matrix to E4M3 with a scale for each 128 values, along its rows, its columns or both.
 
-A block holds a tile of 128 x 128 in shared memory, so each value is read once for both scales and both
-casts. The copy whose scales run along the columns is written transposed, as a GEMM reads it.
+A block holds a tile of 128 x 128 in shared memory, so each value is read once for both scales and
+both casts. The copy whose scales run along the columns is written transposed, as a GEMM reads it.
 """
 
 import functools
@@ -77,11 +77,10 @@ def cast_blocks(source: tiles.TileSource, ways: tuple[Way, ...], interpret: Any)
     def body(*refs: Any, parked: Any = None, spare: Any = None, vectors: Any = None) -> None:
         *arrays, statistics = refs
         inputs, outs = arrays[: -2 * len(ways)], arrays[-2 * len(ways) :]
-        (firsts, arrived), (others, staged) = (
-            parked or ([], None),
-            ([], []) if spare is None else spare,
-        )
-        pieces, copies = list(source.pieces(frame, inputs, ([*firsts, *others], arrived))), []
+        firsts, arrived = parked or ([], None)
+        others, staged = ([], []) if spare is None else spare
+        pieces = list(source.pieces(frame, inputs, ([*firsts, *others], arrived)))
+        copies: list[_Copy] = []
         for part in range(cut.parts):
             rows, columns = tiles.own_rows(frame), tiles.own_columns(frame, cut, part)
             places = {"rows": (rows, columns), "columns": (columns, rows)}
@@ -143,7 +142,7 @@ class _Copy:
                 into[band, strip] = self._frame.narrowed(scaled(*pair), E4M3.dtype)
 
     def _start(self, piece: tiles.Piece) -> int:
-        return piece[self._axis].start
+        return (piece.strip if self._axis else piece.band).start
 
 
 def _record(frame: Frame, sample: TileSample, statistics: Any, copies: list[_Copy]) -> None:
@@ -170,9 +169,12 @@ def block_kernel(
 
 
 def _meaning(found: BlockCast) -> list[jax.Array]:
-    """The values under their scales, since a prologue's last bit may tip a scale into the next."""
+    """The values under their scales, since a prologue's last bit may tip a scale into the next.
+
+    The underflows are left out, since they are estimated.
+    """
     copies = [_restored(values, scale_inv.T) for values, scale_inv in found.copies]
-    return [*copies, found.seen[0], found.seen]
+    return [*copies, *(found.seen[row] for row in (0, 1, 3))]
 
 
 def _restored(values: jax.Array, scale_inv: jax.Array) -> jax.Array:

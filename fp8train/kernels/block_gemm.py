@@ -339,17 +339,19 @@ def _sample(
     """Groups of random sizes, of which the second is empty, and a spare tile after them."""
     random, grouped = np.random.default_rng(0), b.ndim == 3
     tiles = min(a.shape[0 if grouped else 1], max(most, _FEWEST_TRIED * BLOCK)) // BLOCK
-    edges = np.int32([tiles])
+    edges = np.array([tiles], np.int32)
     if len(ends) > 1:
         inner = np.sort(random.integers(tiles, size=len(ends) - 2))
-        edges = np.int32([*inner[:1], *inner, *[max(tiles - 1, 1)] * 2][: len(ends)])
+        edges = np.array([*inner[:1], *inner, *[max(tiles - 1, 1)] * 2][: len(ends)], np.int32)
 
     def cut(x: Any, axis: int | None, size: int = BLOCK) -> Any:
         shape = [tiles * size if at == axis else n for at, n in enumerate(x.shape)]
         return x.update(shape=tuple(shape))
 
     def scales(x: Any, *how: Any) -> np.ndarray | None:
-        return None if x is None else random.choice(np.float32([0.25, 1, 2]), cut(x, *how).shape)
+        return (
+            None if x is None else random.choice(np.array([0.25, 1, 2], "f4"), cut(x, *how).shape)
+        )
 
     if grouped:
         return (cut(a, 0), scales(a_scales, 1), b, scales(b_scales, None), edges), options

@@ -31,7 +31,7 @@ def cast_rows(
 ) -> Any:
     """A `Cast` of the matrix whose rows `produce` gives; or with no scale, its amax."""
     sizes = sorted({tile.size for tile in rows.tiles})
-    folds = [(jnp.maximum, jnp.max), *[(jnp.add, jnp.sum)] * 2 * (scale is not None)]
+    folds: list[Any] = [(jnp.maximum, jnp.max), *[(jnp.add, jnp.sum)] * 2 * (scale is not None)]
 
     def body(*refs: Any) -> None:
         *inputs, statistics = refs
@@ -116,7 +116,13 @@ def casting_kernel(
     def reference(*arrays: Any, fmt: Format, both_ways: bool, **options: Any) -> Any:
         return rounding.reference(source(*arrays[:-1], **options), arrays[-1], fmt, both_ways)
 
-    return CastingKernel(name, fast, reference, in_blocks=block_kernel(name, source, squares))
+    in_blocks = block_kernel(name, source, squares)
+    return CastingKernel(name, fast, reference, meaning=_exact_parts, in_blocks=in_blocks)
+
+
+def _exact_parts(found: Any) -> Any:
+    """Of a `Cast`, all but its underflows, which may be estimated."""
+    return found._replace(counts=found.counts[0]) if isinstance(found, Cast) else found
 
 
 def _sample(most: int, x: Any, scale: Any, **options: Any) -> Sample:

@@ -119,7 +119,7 @@ class _QueryTile:
         team, member, band = self.team, self.team.member, TILE // self.team.members
         rows = pl.ds(self.tile * TILE + member * band, band)
         own = queries.take(0, self._queries())[0].at[pl.ds(member * band, band)]
-        edge = (rows.start, self.latest[self.row, self.tile])
+        edge: Any = (rows.start, self.latest[self.row, self.tile])
         first = team.load_vector(self.first.at[self.row, rows], 0)
         scores, mixed = team.full((band, TILE), 0), team.full((band, self.sizes.dim), 0)
 
@@ -144,8 +144,8 @@ class _QueryTile:
                 team.signal(turns, 1 - member)
                 found = team.read(new, pending=1)
                 keys.release(step)
-                found = self._softmax(self._visible(found, step, first, *edge), highest, total)
-                for ref, x in zip(results, team.settled(found), strict=True):
+                made = self._softmax(self._visible(found, step, first, *edge), highest, total)
+                for ref, x in zip(results, team.settled(made), strict=True):
                     ref[...] = x
 
             _, mixed, wide, *by_row, decay = team.multiplying(
@@ -251,18 +251,16 @@ class _KeyTile:
 
     def compute(self, keys: Queue, queries: Queue, shared: Any, staged: Any) -> None:
         team, sizes, band = self.team, self.sizes, TILE // self.team.members
-        (every_key, every_value), scores = (
-            keys.take(0, self._keys()),
-            team.full((band, self.span), 0),
-        )
+        every_key, every_value = keys.take(0, self._keys())
+        scores = team.full((band, self.span), 0)
 
         def visit(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             # Worked out before the loop, the addresses that follow from this would be spilled.
-            own = pl.ds(team.member * band, band)
+            own: Any = pl.ds(team.member * band, band)
             k, v, top = every_key.at[own], every_value.at[own], self.tile * TILE + own.start
             # The members halve a step's gradient of the queries along its longer side.
-            some, columns = pl.ds(0, self.span), pl.ds(0, sizes.dim)
-            some, columns = (own, columns) if self.span > sizes.dim else (some, own)
+            whole: Any = (pl.ds(0, self.span), pl.ds(0, sizes.dim))
+            some, columns = (own, whole[1]) if self.span > sizes.dim else (whole[0], own)
             (dk, dv, *at), result = carry, team.full((some.size, columns.size), 0)
             q, g, log_sums, overlaps = queries.take(step, self._queries(*at))
 
@@ -282,7 +280,7 @@ class _KeyTile:
 
             def second_half(dk: Any, dv: Any, dq: Any) -> None:
                 team.add(dv, weights, g)
-                every = team.joined(dscores, *shared, step, some)
+                every = team.joined(dscores, shared[0], shared[1], step, some)
                 team.add(dq, team.transposed(every), every_key.at[:, columns])
                 team.add(dk, dscores, q)
                 corner = (at[0] * self.span + some.start, columns.start)

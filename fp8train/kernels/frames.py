@@ -83,7 +83,7 @@ class Frame:
         return parts
 
     def parked(self, x: jax.Array, ref: Any) -> Callable[[], jax.Array]:
-        """Free a value's registers by writing it over part of a fetched tile. Returns its loader."""
+        """Free a value's registers by writing it over part of a fetched tile. Gives its loader."""
         return lambda: x
 
     def gathered(self, runs: Sequence[jax.Array], vector: Any) -> jax.Array:
@@ -105,14 +105,14 @@ class Frame:
         """One number for each row of a tile (axis 0), or for each column."""
         return ref[...]
 
-    def spread(self, vector: jax.Array, axis: int, shape: tuple[int, int]) -> jax.Array:
+    def spread(self, vector: jax.Array, axis: int, shape: tuple[int, ...]) -> jax.Array:
         return lax.broadcast_in_dim(vector, shape, [axis])
 
     def full(self, shape: tuple[int, ...], value: float) -> jax.Array:
         """A float32 tile, or a number for each of its rows."""
         return jnp.full(shape, value, jnp.float32)
 
-    def indices(self, shape: tuple[int, int], axis: int) -> jax.Array:
+    def indices(self, shape: tuple[int, ...], axis: int) -> jax.Array:
         return lax.broadcasted_iota(jnp.int32, shape, axis)
 
     def sigmoid(self, x: jax.Array) -> jax.Array:
@@ -202,14 +202,14 @@ class MosaicFrame(Frame):
     def load_vector(self, ref: Any, axis: int) -> jax.Array:
         return compat.load_tile(ref, self.layout.reduce(1 - axis))
 
-    def spread(self, vector: jax.Array, axis: int, shape: tuple[int, int]) -> jax.Array:
+    def spread(self, vector: jax.Array, axis: int, shape: tuple[int, ...]) -> jax.Array:
         return self.gpu.layout_cast(super().spread(vector, axis, shape), self.layout)
 
     def full(self, shape: tuple[int, ...], value: float) -> jax.Array:
         layout = self.layout if len(shape) == 2 else self.layout.reduce(1)
         return self.gpu.layout_cast(super().full(shape, value), layout)
 
-    def indices(self, shape: tuple[int, int], axis: int) -> jax.Array:
+    def indices(self, shape: tuple[int, ...], axis: int) -> jax.Array:
         return self.gpu.layout_cast(super().indices(shape, axis), self.layout)
 
     def store_transposed(self, ref: Any, y: jax.Array) -> None:

@@ -6,7 +6,7 @@ single member does the work of both, and reads global memory.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ class Team(Frame):
         compute: Callable[..., None],
         arrays: Sequence[jax.Array],
         results: Sequence[Tile],
-        queues: dict[str, tuple[int, Sequence[Tile]]],
+        queues: Mapping[str, tuple[int, Sequence[Tile]]],
         **scratch: Any,
     ) -> Any:
         """Run both roles on references to the arrays and results, and on the named `queues`.
@@ -89,7 +89,7 @@ class Team(Frame):
                 *refs[:count], *refs[-len(types) :], **dict.fromkeys(queues, Queue()), **scratch
             )
 
-        how = {"grid": launch.grid, "name": launch.name, "cost_estimate": launch.cost}
+        how: Any = {"grid": launch.grid, "name": launch.name, "cost_estimate": launch.cost}
         if launch.zeroed:
             arrays = (*arrays, jnp.zeros(*results[-1]))
             how["input_output_aliases"] = {count: len(types) - 1}
@@ -126,7 +126,7 @@ class Team(Frame):
         """Wait for all matmuls but the last `pending`."""
 
     def fresh(self, number: jax.Array) -> jax.Array:
-        """The same number, from which nothing is worked out ahead of a loop and kept in registers."""
+        """The same number, from which nothing is worked out before a loop and kept in registers."""
         return lax.optimization_barrier(number)
 
     def settled(self, tiles: Any) -> Any:

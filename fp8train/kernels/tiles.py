@@ -136,7 +136,7 @@ class Elementwise:
         strips = [pl.ds(left, _STRIP) for left in range(0, cut.across, _STRIP)]
         for at in itertools.product(bands(), strips):
             for part, x in enumerate(make(*at)):
-                yield Piece(*at, part, x, again(at, part, x))
+                yield Piece(at[0], at[1], part, x, again(at, part, x))
 
 
 def cast_tiles(source: TileSource, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:

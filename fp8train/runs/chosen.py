@@ -15,7 +15,7 @@ def choice_record(config: Config, device: Any, fallbacks: frozenset[str]) -> dic
 
 
 def earlier_choice(config: Config, device: Any) -> frozenset[str] | None:
-    """The kernels that gave way when the run last started, if that was under the same conditions."""
+    """The kernels that gave way when the run last started, if under the same conditions."""
 
     def read() -> list[str] | None:
         run = Path(config.run_dir or "").expanduser()

@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from fp8train.kernels import gemm, swiglu
+from fp8train.tools.plan.kernels import INSTRUCTIONS
 from fp8train.tools.verify.hlo import instructions
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda_extra")]
@@ -20,6 +21,17 @@ def verified(cli, *settings):
     outcome = cli("verify", *settings, "--json", "--hlo", "step.hlo")
     assert outcome.code == 0, outcome.err
     return json.loads(outcome.out)
+
+
+def check_machine_code(report):
+    """Nothing spills, and `plan` knows how many instructions each name's busiest kernel takes."""
+    assert {kernel["spill_bytes"] for kernel in report["machine_code"]} == {0}
+    busiest = {kernel["name"]: kernel for kernel in reversed(report["machine_code"])}
+    known = busiest.keys() & INSTRUCTIONS
+    assert len(known) >= 5
+    for name in known:
+        each = busiest[name]["instructions_per_element"]
+        assert each == pytest.approx(INSTRUCTIONS[name], rel=0.15), name
 
 
 def test_the_shipped_llama_8b_and_what_plan_says_of_it(cli):
@@ -43,7 +55,10 @@ def test_the_shipped_llama_8b_and_what_plan_says_of_it(cli):
     planned = json.loads(cli("plan", "experiment=llama_8b_8k", "--json").out)["candidates"][0]
     assert planned["traffic_bytes"] == pytest.approx(report["traffic_bytes"], rel=0.1)
     assert planned["peak_bytes"] == pytest.approx(report["step_peak_bytes"], rel=0.1)
-    assert planned["tokens_per_second"] >= 8 * 16_000
+    schedule = report["schedule"]
+    assert schedule["tokens_per_second"] >= 8 * 16_000 and schedule["bare_collective_share"] < 0.05
+    assert planned["step_seconds"] == pytest.approx(schedule["step_seconds"], rel=0.05)
+    check_machine_code(report)
 
 
 def test_packed_rows_and_windows_need_no_mask(cli, step_alone):
@@ -67,8 +82,9 @@ def test_current_scaling_has_kernels_and_both_savings_reach_the_compile(cli, ste
     report = verified(
         cli, *TWO_LAYERS, "precision=fp8_current", "mesh=8x1", "unroll=false", *savings
     )
-    for name in ("fused_amax", "fused_cast_transpose"):
-        assert len({(x["site"], x["pass"]) for x in report["traffic"] if x["kernel"] == name}) == 8
+    for ending in ("_amax", "_both_ways"):
+        own = (x for x in report["traffic"] if x["kernel"].endswith(ending))
+        assert len({(x["site"], x["pass"]) for x in own}) == 8
     assert ["reason" in x for x in report["matmuls"] if x["site"] == "head"] == [False] * 3
     summed = {x["dtype"]: x["bytes"] for x in report["collectives"] if x["op"] == "reduce-scatter"}
     matrices = 2 * (4 * 256 * 256 + 3 * 256 * 512) + 256 * 256

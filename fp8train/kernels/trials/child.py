@@ -38,7 +38,7 @@ Found = Iterator[tuple[Trial, Verdict]]
 
 
 def verdicts(trials: Sequence[Trial], device: Any, seconds: float) -> Found:
-    """Carry out the trials, except those of a kernel that has failed. A stage may take `seconds`."""
+    """Carry out the trials, but none of a kernel that has failed. A stage may take `seconds`."""
     pending, ahead = list(trials), True
     try:
         while pending:
@@ -78,7 +78,7 @@ def _settle(pending: list[Trial], verdict: Verdict) -> tuple[Trial, Verdict]:
 def _in_a_child(
     pending: list[Trial], device: Any, seconds: float, *, ahead: bool
 ) -> Iterator[Verdict]:
-    """Yield a verdict on the first of `pending`, which the caller shortens, while one child lasts."""
+    """While one child lasts, yield verdicts on the first of `pending`. The caller shortens it."""
     sent = list(pending)
     with _started(device) as (line, process):
 

@@ -1,4 +1,4 @@
-"""Decides which of a program's fast paths give way: those that are wrong, and those that are slow."""
+"""Decides which of a program's fast paths give way: those that are wrong or slow."""
 
 import logging
 import math

@@ -39,7 +39,7 @@ class Record:
 
 @functools.cache
 def versions() -> tuple[str, ...]:
-    """All that may change a verdict: JAX, NVIDIA's libraries and driver, and our kernels' source."""
+    """What may change a verdict: JAX, NVIDIA's libraries and driver, and our kernels' source."""
     installed = {f"{x.name}=={x.version}" for x in importlib.metadata.distributions()}
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     texts = (path.read_text("utf-8") for path in (*sources, *filter(Path.exists, [_DRIVER])))

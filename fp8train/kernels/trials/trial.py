@@ -84,7 +84,7 @@ class Attempt:
 
     def compile_fault(self, *, all_of_it: bool = False) -> str | None:
         """Compile the fast path, or all that `verdict` will need. Returns why that fails, if so."""
-        others = [self._kernel.reference, *[self._stand_in] * self.trial.timed]
+        others: list[Any] = [self._kernel.reference, *[self._stand_in] * self.trial.timed]
         try:
             for function in (self._fast, *others * all_of_it):
                 self._compiled(function, self.trial.rows[0])
@@ -168,17 +168,19 @@ class Attempt:
     def _compiled(self, function: Callable[..., Any], rows: int) -> Any:
         if (rows, function) not in self._programs:
             arrays, options = self.trial.sample(rows)
-            placed = jax.NamedSharding(jax.sharding.Mesh([self.device], "one"), jax.P())
-            shapes = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arrays
+            mesh = jax.sharding.Mesh([self.device], "one")
+            placed = functools.partial(
+                jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P())
             )
+            shapes = jax.tree.map(lambda x: placed(x.shape, x.dtype), arrays)
             passes = _both_passes(
                 functools.partial(function, **options), self._kernel.differentiated
             )
-            how = compiler_options(self.device.platform, "local")
-            self._programs[rows, function] = (
-                jax.jit(passes, compiler_options=how).lower(*shapes).compile()
+            jitted = jax.jit(
+                passes, compiler_options=compiler_options(self.device.platform, "local")
             )
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # It tells a kernel the cores.
+                self._programs[rows, function] = jitted.lower(*shapes).compile()
             self.progress()
         return self._programs[rows, function]
 

@@ -13,7 +13,7 @@ def overlapped(
     """Return a schedule's seconds when compute and collectives run on two streams.
 
     `durations` say whether each kernel is a collective. Beside one, a kernel has that `share` of
-    its rate. Collectives start in the program's order. Of the other kernels that are ready, that one
+    its rate. Collectives start in the program's order. Of the kernels that are ready, that one
     starts for which the longest chain of collectives waits. Nothing overlaps across a loop's trips.
     """
     if not any(collective for collective, _ in durations):

@@ -28,7 +28,7 @@ from fp8train.tools.verify.footprint import beside_the_step
 from fp8train.tools.verify.groups import axes_spanned
 from fp8train.tools.verify.hlo import Instruction, entry_of, walk
 from fp8train.tools.verify.machine_code import MachineCode
-from fp8train.tools.verify.schedule import predict
+from fp8train.tools.verify.schedule import predict, unpredictable
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.tools.verify.traffic import moved_bytes
 from fp8train.training import describe
@@ -77,12 +77,14 @@ def speed_of(
     config, found = program.config, list(walk(entry))
     code = MachineCode.of(compiled, found)
     report: dict[str, Any] = {"machine_code": code.report(found)}
+    why = unpredictable(entry)
     try:
         config.hardware.check_plannable()
     except UsageError as error:
-        log.warning(f"the step's time is left out: {error}")
-        return report
-    if code.covers(found):
+        why = str(error)
+    if why:
+        log.warning(f"the step's time is left out: {why}")
+    elif code.covers(found):
         tokens, mesh = config.batch_size * config.seq_len, program.layout.mesh.shape
         report["schedule"] = predict(entry, code, Rates(config.hardware), mesh, tokens)
     return report

@@ -32,6 +32,19 @@ def predict(
     }
 
 
+def unpredictable(entry: list[Instruction]) -> str | None:
+    """Why this schedule cannot be timed, if it cannot."""
+    for op in walk(entry):
+        if (
+            op.opcode == "while"
+            and op.runs
+            and op.trips
+            and "known_trip_count" not in op.attributes
+        ):
+            return f"a loop has no fixed count of trips ({op.scope or op.name})."
+    return None
+
+
 @dataclass
 class _Clock:
     code: MachineCode

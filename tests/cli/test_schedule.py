@@ -1,0 +1,94 @@
+"""The step's time from a schedule, against sums on paper; and what `verify` cannot read."""
+
+import json
+
+import pytest
+
+from fp8train.costs.placement import Transfer
+from fp8train.costs.rates import LAUNCH_SECONDS, Rates
+from fp8train.runs.settings import load_config
+from fp8train.tools.verify import machine_code
+from fp8train.tools.verify.hlo import entry_of
+from fp8train.tools.verify.schedule import predict, unpredictable
+
+RATES, MESH = Rates(load_config().hardware), {"data": 8, "model": 1}
+START = (
+    "%s = (bf16[1024,8192], bf16[8192,8192]) all-gather-start(%shard), dimensions={0}, "
+    "replica_groups={{0,1,2,3,4,5,6,7}}"
+)
+DONE = "%d = bf16[8192,8192] all-gather-done(%s)"
+GATHER = RATES.seconds(Transfer("all-gather", ("data",), 2 * 8192**2), MESH)
+DOT = LAUNCH_SECONDS + 2 * 8192**3 / (RATES.bf16_peak * RATES.efficiency.bf16)
+
+
+def gemm(name="g"):
+    dims = '{"lhs_contracting_dimensions":["1"]}'
+    call = f'custom_call_target="__cublas$lt$matmul", backend_config={dims}'
+    return f"%{name} = bf16[8192,8192] custom-call(%x, %x), {call}"
+
+
+def ours(name):
+    scope = f'metadata={{op_name="a/{name}/mpmd_map"}}'
+    return f'%k = bf16[8192,8192] custom-call(%x, %x), custom_call_target="mosaic_gpu_v2", {scope}'
+
+
+def program(*lines, body=()):
+    inputs = ["%x = bf16[8192,8192] parameter(0)", "%shard = bf16[1024,8192] parameter(1)"]
+    parts = (("%body", body), ("ENTRY %main", lines))
+    return entry_of(
+        "".join(f"{head} () {{\n  " + "\n  ".join([*inputs, *own]) + "\n}\n" for head, own in parts)
+    )
+
+
+class Code:
+    def __init__(self, instructions=0, rate=1):
+        self.instructions, self.rate = (lambda _: instructions), (lambda _: rate)
+
+
+def predicted(*lines, code=None, **more):
+    return predict(program(*lines, **more), code or Code(), RATES, MESH, tokens=100)
+
+
+def test_a_collective_overlaps_only_what_lies_in_its_span_and_slows_that():
+    bare = predicted(START, DONE, gemm())
+    assert bare["step_seconds"] == pytest.approx(GATHER + DOT)
+    assert (bare["exposed_seconds"], bare["bare_collective_share"]) == (GATHER, 1)
+    hidden = predicted(START, gemm(), DONE)
+    assert hidden["step_seconds"] == pytest.approx(DOT + GATHER * 16 / 132)
+    assert (hidden["exposed_seconds"], hidden["bare_collective_share"]) == (0, 0)
+    assert hidden["tokens_per_second"] == 100 / hidden["step_seconds"]
+    blocking = predicted(START + ', backend_config={"is_sync":true}', gemm(), DONE)
+    assert blocking["step_seconds"] == bare["step_seconds"]
+
+
+def test_a_loop_runs_its_trips_and_one_with_no_count_is_not_guessed():
+    loop = "%w = bf16[8192,8192] while(%x), body=%body"
+    counted = loop + ', backend_config={"known_trip_count":{"n":"5"}}'
+    found = predicted(counted, body=[START, DONE, gemm()])
+    assert found["step_seconds"] == pytest.approx(5 * (GATHER + DOT))
+    assert found["exposed_seconds"] == pytest.approx(5 * GATHER)
+    assert not unpredictable(program(counted, body=[gemm()]))
+    assert "no fixed count" in unpredictable(program(loop, body=[gemm()]))
+
+
+def test_a_kernel_of_ours_waits_for_its_instructions_its_bytes_or_its_share_of_the_rate():
+    def seconds(name, **code):
+        return predicted(ours(name), code=Code(**code))["step_seconds"] - LAUNCH_SECONDS
+
+    assert seconds("cast", instructions=1) == pytest.approx(6 * 8192**2 / RATES.memory)
+    assert seconds("cast", instructions=1e12) == pytest.approx(1e12 / (132 * 128 * 1.98e9 / 2))
+    assert seconds("block_gemm", rate=0.6) == pytest.approx((DOT - LAUNCH_SECONDS) / 0.6)
+
+
+@pytest.mark.slow
+def test_with_no_disassembler_verify_leaves_out_what_needs_one(
+    cli, cuda_extra, step_alone, monkeypatch
+):
+    tiny = ["verify", "model.layers=1", "seq_len=16", "batch_size=1", "precision=bf16"]
+    shown = cli(*tiny)
+    assert "norm_gradient" in shown.out and "Predicted from the schedule" in shown.out
+    monkeypatch.setattr(machine_code, "_disassembler", lambda: None)
+    outcome = cli(*tiny, "--json")
+    report = json.loads(outcome.out)
+    assert outcome.code == 0 and outcome.err.count("there is no disassembler") == 1
+    assert not report["machine_code"] and "schedule" not in report and report["matmuls"]
