@@ -23,7 +23,7 @@ from fp8train.tools.plan.search import estimate
 from fp8train.tools.verify.report import verify
 from fp8train.tracking.console import say, say_table
 
-SEED = 6
+SEED = 7
 
 # Each model, with its billions of parameters.
 _MODELS = {

@@ -18,6 +18,7 @@ from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
 from fp8train.models.embedding import embed, look_up
 from fp8train.models.experts import Mixture
+from fp8train.models.in_order import scan_in_order
 from fp8train.models.layers import RMSNorm, geglu, rotate, rotations
 from fp8train.models.lora import adapt, freeze, stacks_of
 from fp8train.models.loss import Head, Loss
@@ -26,6 +27,7 @@ from fp8train.models.routing import Load, imbalance
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part, Stored
 from fp8train.parallel.layout import Axes, constrain
+from fp8train.parallel.manual import shard_shape
 from fp8train.precision.backend import Backend
 from fp8train.precision.experts.exchange import Stream
 from fp8train.precision.fused import gated_matmuls, rotated_matmul
@@ -375,6 +377,8 @@ class Transformer(Ends):
             policy = (_FROZEN_POLICIES if frozen else _REMAT_POLICIES)[self.config.remat]
             layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or len(span) == 1)
         numbers = jnp.arange(span.start, span.stop) if frozen else None
+        if unroll and shard_shape(x.shape, STREAM)[1:] != x.shape[1:]:
+            return scan_in_order(layer, x, stacked, numbers)
         return jax.lax.scan(layer, x, (stacked, numbers), unroll=unroll)
 
 
