@@ -56,6 +56,8 @@ class _Pass:
         self.nodes.append(node)
         for place, value in enumerate(results if partial else ()):
             (user, *others), made = self.users.get(value, [None]), node.outputs[place]
+            if user and not others and user.name == "constraint":  # It says how to scatter the sum.
+                value.spec, value.split = list(made.spec), made.split
             if user and not others and user.name in _LINEAR and made.spec == value.spec:
                 node.outputs[place], self.partial[value] = value, partial
             else:

@@ -272,7 +272,10 @@ class _MosaicTeam(MosaicFrame, Team):
                     gpu.barrier_wait(queue.emptied.at[slot])
 
         # Unlike `gpu.kernel`, Pallas's own lets a kernel write to an array that exists already.
-        sums = [jax.new_ref(jnp.zeros(*results[-1]))] if launch.zeroed else []
+        sums = []
+        if launch.zeroed:  # With no barrier, XLA makes all layers' zeros at once, and keeps them.
+            zero, arrays = lax.optimization_barrier((jnp.zeros((), results[-1][1]), arrays))
+            sums = [jax.new_ref(jnp.broadcast_to(zero, results[-1][0]))]
         scratch["memory"] = {name: self._queue(*queue) for name, queue in queues.items()}
 
         def scoped(*refs: Any) -> None:

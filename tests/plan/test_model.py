@@ -90,11 +90,11 @@ def test_only_what_reaches_an_fp8_gemm_runs_at_its_rate(settings, fp8_layers, em
 
 
 @pytest.mark.slow
-def test_the_embeddings_gradient_waits_beside_the_heads():
+def test_only_the_heads_gradient_is_ever_whole():
     settings = "model=llama_8b precision=bf16 mesh=64x1 batch_size=64 seq_len=512 model.remat=full"
     memory = memory_of(trace(read_request(settings.split()).space.config))
-    # Both gradients in float32, and the head's gathered weight in bf16.
-    assert 1 < memory.temporaries / ((4 + 4 + 2) * TABLE) < 1.2
+    # In float32, beside the head's gathered weight in bf16. The embedding's stays in its shards.
+    assert 1 < memory.temporaries / ((4 + 2) * TABLE) < 1.2
 
 
 @pytest.mark.slow
@@ -119,9 +119,10 @@ def test_memory_and_collectives_are_the_compilers(cuda_extra, step_alone):
         ("all-reduce", ("model",), (4, 8), 2 * (7 / 8 / 100 + 7e-6)),
         # One member in each of 4 nodes, so one adapter each.
         ("all-gather", ("data",), (4, 8), 3 / 4 / 10 + 3e-5),
-        # Eight members in each, whose adapters together are slower than NVLink.
-        ("reduce-scatter", ("data",), (64, 1), 7 / 8 / 80 + 56e-6 + 7e-5),
-        ("all-gather", ("model",), (1, 16), 15 / 16 / 100 + 14e-6 + 1e-5),
+        # Eight members in each, whose adapters together are slower than NVLink. A ring sends
+        # all shares but one over each of its links, also between two nodes.
+        ("reduce-scatter", ("data",), (64, 1), 63 / 64 / 80 + 56e-6 + 7e-5),
+        ("all-gather", ("model",), (1, 16), 15 / 16 / 80 + 14e-6 + 1e-5),
     ],
 )
 def test_links_within_a_node_and_between_nodes(kind, axes, mesh, seconds):

@@ -61,7 +61,7 @@ def _early_zeros(schedule: Schedule, placement: Placement) -> Schedule:
     """Move the zeroing of each scatter's table up to the last gather before it, as XLA does.
 
     The embedding's gradient is such a table. With no tensor parallelism that gather is the head's,
-    so the table waits beside the logits.
+    so the table, or a device's columns of it, waits beside the logits.
     """
     scatters = (kernel for kernel in schedule.kernels if kernel.root.name in SCATTERS)
     tables = {value for kernel in scatters for value in kernel.reads}
