@@ -62,8 +62,9 @@ class TileSample:
         @pl.when(sampled | overflows)
         def _() -> None:
             found = (losses(x, multiplier, fmt) for x, multiplier in pairs)
-            by_row = [[count.sum(axis=1) for count in pair] for pair in found]
-            over, under = (sum(counts[1:], counts[0]).sum() for counts in zip(*by_row, strict=True))
+            # Each piece is summed whole, or the compiler would hold all in registers at once.
+            sums = [[count.sum(axis=1).sum() for count in pair] for pair in found]
+            over, under = (sum(counts[1:], counts[0]) for counts in zip(*sums, strict=True))
             statistics[1, *at] = over
             statistics[2, *at] = jnp.where(sampled, under, 0.0)
 
