@@ -46,9 +46,6 @@ class Propagation:
 
         An axis serves only one letter: that to which the result is pinned, or else a kept one, of
         the larger array.
-
-        An axis serves only one: that to which the result is pinned, or else a kept one, of the
-        larger array.
         """
         einsum: Einsum = self.einsum(node)
         kept = {letter for letters in einsum.outputs for letter in letters}
@@ -200,6 +197,8 @@ class Propagation:
 
         A `shard_map` stacks its residuals over every axis, and one of size 1 may split nothing.
         """
+        if len(labels) in range(2, len(self.sizes)) and set(labels) & set(self.gathered):
+            return labels  # A weight's, or its gradient's.
         return tuple(x for x in labels if len(labels) == 1 or self.sizes[x] > 1 or x in held)
 
     def _riding(self, labels: Sequence[str] | None) -> Labels:
