@@ -197,7 +197,7 @@ class Propagation:
 
         A `shard_map` stacks its residuals over every axis, and one of size 1 may split nothing.
         """
-        if len(labels) in range(2, len(self.sizes)) and set(labels) & set(self.gathered):
+        if len(labels) < len(self.sizes) and set(labels) & set(self.gathered):
             return labels  # A weight's, or its gradient's.
         return tuple(x for x in labels if len(labels) == 1 or self.sizes[x] > 1 or x in held)
 

@@ -9,6 +9,7 @@ import yaml
 
 from fp8train.config.compose import CONFIG_DIR
 from fp8train.runs.settings import load_config
+from fp8train.tools.plan import chart
 from tests.helpers import SMALL
 
 LLAMA = ["model=llama_8b", "precision=bf16", "kernels=xla", "seq_len=8192"]
@@ -43,6 +44,7 @@ main(sys.argv[1:])
     assert 1.2 < report["fp8"]["gain"] < 2
     assert report["run_cost"] == pytest.approx(2 * best["step_seconds"] * 8 * 2.5)
     assert "FP8 peak" in (tmp_path / "a.svg").read_text()
+    assert set(chart._COLOURS) - {x["kind"] for x in report["parts"]} == {"FP4 matmul"}
 
     config = load_config(shlex.split(report["command"])[2:])
     assert (config.mesh, config.accumulate) == (best["mesh"], best["accumulate"])

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fp8train.config.hardware import Hardware
 from fp8train.costs.rates import Rates
 
-_COLOURS = {"cuDNN attention": "#009e73", "elementwise": "#8a6fb3"}
+_COLOURS = {"attention": "#009e73", "elementwise": "#8a6fb3"}
 _COLOURS |= {"FP8 matmul": "#d55e00", "FP4 matmul": "#e69f00"}
 _WIDE_MATMUL, _GREY = "#0072b2", "#666666"
 _SMALLEST = 0.005  # of the step: less is not drawn
