@@ -38,6 +38,7 @@ class Rates:
         self.instructions = self.vector_peak / 2
         self.beside_collectives = max(card.cores - _COLLECTIVES_CORES, 1) / card.cores
         self.memory = card.memory_bytes_per_second * card.efficiency.memory
+        self.host = (card.host_bytes_per_second or 0) * card.efficiency.link
         self._link = card.link_bytes_per_second * card.efficiency.link
         self._network = card.network_bytes_per_second * card.efficiency.network
 

@@ -80,6 +80,17 @@ def test_a_kernel_of_ours_waits_for_its_instructions_its_bytes_or_its_share_of_t
     assert seconds("block_gemm", rate=0.6) == pytest.approx((DOT - LAUNCH_SECONDS) / 0.6)
 
 
+def test_host_memory_is_read_and_written_at_the_rate_of_its_link():
+    there, here = "bf16[8192,8192]{1,0:S(5)}", "bf16[8192,8192]{1,0}"
+    found = predicted(
+        f"%c = ({there}, {here}, u32[]) copy-start(%x)",
+        f"%h = {there} copy-done(%c)",
+        f"%y = {here} negate(%h)",
+    )
+    crossing = 2 * 8192**2 / (64e9 * RATES.efficiency.link)
+    assert found["step_seconds"] == pytest.approx(2 * (LAUNCH_SECONDS + crossing))
+
+
 @pytest.mark.slow
 def test_with_no_disassembler_verify_leaves_out_what_needs_one(
     cli, cuda_extra, step_alone, monkeypatch

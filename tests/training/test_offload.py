@@ -14,7 +14,8 @@ from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.runs.settings import load_config
-from fp8train.tools.verify.report import compile_step
+from fp8train.tools.verify.hlo import entry_of
+from fp8train.tools.verify.report import compile_step, speed_of
 from fp8train.training.inputs import without_data
 from tests.helpers import batch_for, read_metrics, small_program, started, train_steps
 from tests.inference.test_bad_input import refused
@@ -100,8 +101,11 @@ def test_plan_suggests_what_would_fit_and_counts_the_transfers(cli):
 def test_an_h100_is_spared_the_states_size(cli, cuda_extra):
     settings = ["model=llama_1b", "model.remat=full", "batch_size=1", "seq_len=2048", "kernels=xla"]
     configs = (without_data(load_config([*settings, *x])) for x in ([], [ON]))
-    plain, moved = (peak_bytes(compile_step(config)[1]) for config in configs)
+    steps = [compile_step(config) for config in configs]
+    plain, moved = (peak_bytes(step) for _, step in steps)
     plans = [as_json("plan", *settings, *x) for x in ([], [ON])]
     before, after = (plan["candidates"][0]["peak_bytes"] for plan in plans)
     assert plain - moved > 0.95 * 8 * plans[0]["parameters"]
     assert before - after == pytest.approx(plain - moved, rel=0.1)
+    schedule = speed_of(*steps[1], entry_of(steps[1][1].as_text()))["schedule"]
+    assert schedule["step_seconds"] > plans[1]["candidates"][0]["host_seconds"] > 0.3

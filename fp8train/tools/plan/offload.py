@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fp8train.config.hardware import Hardware
+from fp8train.costs.rates import Rates
 from fp8train.models.stored import STACK
 from fp8train.optim.offload import IN_FLIGHT, MOST_PIECES
 from fp8train.tools.plan.memory import Memory
@@ -10,9 +10,8 @@ from fp8train.tools.plan.timing import Timing
 from fp8train.tools.plan.tracing import Step
 
 
-def offloaded(step: Step, memory: Memory, timing: Timing, card: Hardware) -> tuple[Memory, Timing]:
+def offloaded(step: Step, memory: Memory, timing: Timing, rates: Rates) -> tuple[Memory, Timing]:
     """The state leaves the device, and crosses the host's link twice a step, with no overlap."""
-    assert card.efficiency and card.host_bytes_per_second
     size = step.placement.bytes
     moved, gradients = sum(map(size, step.moments)), sum(map(size, step.trained.values()))
     layer = sum(size(x) / x.shape[0] for name, x in step.trained.items() if name.startswith(STACK))
@@ -21,7 +20,7 @@ def offloaded(step: Step, memory: Memory, timing: Timing, card: Hardware) -> tup
     memory = memory._replace(optimizer=memory.optimizer - round(moved))
     if updating > memory.activations + memory.temporaries:  # The peak is then in the update.
         memory = memory._replace(activations=0, temporaries=updating)
-    seconds = 2 * moved / (card.host_bytes_per_second * card.efficiency.link)
+    seconds = 2 * moved / rates.host
     busy = timing.busy | {"interconnect": timing.busy["interconnect"] + seconds}
     timing = replace(timing, host_bytes=2 * moved, host_seconds=seconds, busy=busy)
     return memory, replace(timing, seconds=timing.seconds + seconds)

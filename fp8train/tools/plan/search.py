@@ -53,7 +53,7 @@ def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = Non
     rates, room = Rates(card), usable_bytes(card)
     memory, timing = memory_of(step), timing_of(step, rates)
     if space.config.optimizer.offload:
-        memory, timing = offloaded(step, memory, timing, card)
+        memory, timing = offloaded(step, memory, timing, rates)
     memory, caveats = with_spare(step, memory, rates, room), tuple(_caveats(step, candidate))
     return Estimate(candidate, memory, timing, room, bool(sketches), step.emulated, caveats)
 
@@ -131,7 +131,7 @@ def remedies(space: Space, devices: int) -> Iterator[tuple[str, Space, Estimate]
 def _peak(space: Space, step: Step) -> int:
     memory = memory_of(step)
     if space.config.optimizer.offload:
-        memory, _ = offloaded(step, memory, Timing(), space.config.hardware)
+        memory, _ = offloaded(step, memory, Timing(), Rates(space.config.hardware))
     return memory.peak
 
 

@@ -14,7 +14,7 @@ from fp8train.precision.experts.rounds import LATER_ROUNDS, RECOMPUTED
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(.*)")
-_ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\]")
+_ARRAY = re.compile(r"\b([a-z][a-z0-9]*)\[([0-9,]*)\](\{[^}]*S\(5\))?")  # 5: host memory
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^\s,]+)")
 _CONTROL = ("while", "call", "conditional", "async-start")
 _FUSIONS = ("fusion", "fusion-start")  # The second runs on a stream of its own.
@@ -26,6 +26,7 @@ _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "col
 class ArrayType(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+    on_host: bool = False
 
     @property
     def bytes(self) -> int:
@@ -182,8 +183,10 @@ def _parameters_first(match: re.Match[str]) -> float:
 
 
 def _arrays(text: str) -> list[ArrayType]:
-    found = _ARRAY.findall(text)
-    return [ArrayType(dtype, tuple(int(n) for n in dims.split(",") if n)) for dtype, dims in found]
+    return [
+        ArrayType(dtype, tuple(int(n) for n in dims.split(",") if n), bool(host))
+        for dtype, dims, host in _ARRAY.findall(text)
+    ]
 
 
 def _find(pattern: str, text: str) -> str:

@@ -79,7 +79,7 @@ def speed_of(
     report: dict[str, Any] = {"machine_code": code.report(found)}
     why = unpredictable(entry)
     try:
-        config.hardware.check_plannable()
+        config.hardware.check_plannable(offload=config.optimizer.offload)
     except UsageError as error:
         why = str(error)
     if why:

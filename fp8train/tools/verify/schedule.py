@@ -12,7 +12,7 @@ from fp8train.costs.streams import Streams
 from fp8train.tools.verify.groups import axes_spanned
 from fp8train.tools.verify.hlo import Instruction, walk
 from fp8train.tools.verify.machine_code import MachineCode
-from fp8train.tools.verify.traffic import moved_bytes
+from fp8train.tools.verify.traffic import host_bytes, moved_bytes
 
 _TYPES = {"f4": "float4", "f8": "float8", "f3": "float32"}
 
@@ -105,6 +105,9 @@ class _Clock:
             return 0
         if op.is_ours:
             seconds.append(self.code.instructions(op) / self.rates.instructions)
+        if crossing := host_bytes(op):  # An offload. It is given no overlap.
+            seconds.append(crossing / self.rates.host)
+            kind = "host transfers"
         total = LAUNCH_SECONDS + max(moved / self.rates.memory, *seconds)
         self.kernels[kind] += op.runs * total
         return total

@@ -39,6 +39,12 @@ def moved_bytes(kernel: Instruction) -> int:
     return kernel.runs * _size([*kernel.operands, *kernel.results])
 
 
+def host_bytes(kernel: Instruction) -> int:
+    """Return the bytes that one run of a kernel reads from host memory, or writes to it."""
+    results = kernel.results[:1] if kernel.opcode == "copy-start" else kernel.results
+    return _size(x for x in (*kernel.operands, *results) if x.on_host)
+
+
 class _Fusion:
     def __init__(self, body: list[Instruction]) -> None:
         self.body, self.by_name = body, {x.name: x for x in body}
