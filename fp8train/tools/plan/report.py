@@ -19,7 +19,7 @@ from fp8train.training.describe import parameter_count
 
 log = logging.getLogger(__name__)
 
-_MARGIN = 1.1  # for the error of a planned peak
+_MARGIN = 1.2  # XLA's peak has been up to 1.16 times the planned one.
 
 
 def plan(
@@ -59,7 +59,7 @@ def plan(
     peak = best.compiled_bytes or best.memory.peak * _MARGIN
     if peak > best.room:
         log.warning(
-            "the best candidate is within 10% of the card's memory. Check it with --compile."
+            "the best candidate comes near the limit of the card's memory. Check it with --compile."
         )
     seconds = None if config.epochs else config.steps * best.timing.seconds  # type: ignore[operator]
     return report | {
