@@ -51,7 +51,7 @@ def ptx(instruction: str) -> None:
 
 def mosaic_mixes_fp8_formats() -> bool:
     """Whether a Mosaic GPU kernel can multiply E5M2 by E4M3."""
-    return jax.__version_info__ >= (0, 12)
+    return jax.__version_info__ >= (0, 11, 2)
 
 
 def coordination_store() -> Any:

@@ -33,22 +33,19 @@ def binaries(compiled: jax.stages.Compiled, hashes: Collection[bytes]) -> dict[b
 
 
 def _chunks(serialized: bytes) -> Iterator[bytes]:
-    """The records of each chunk that Snappy has compressed, which is how XLA writes them.
-
-    From jax 0.12 that file lies inside another, which is not compressed.
-    """
+    """The records of each chunk, decompressed. From jax 0.11, one of them is another such file."""
     blocks = range(serialized.find(_SIGNATURE), len(serialized), _BLOCK)
     data, at = b"".join(serialized[x + _BLOCK_HEADER : x + _BLOCK] for x in blocks), 0
     while at + _CHUNK_HEADER.size <= len(data):
         size, kind = _CHUNK_HEADER.unpack_from(data, at)
         start = at + _CHUNK_HEADER.size
         at = start + size
-        if kind + data[start : start + 1] == b"rs":
+        records = data[start:at]
+        if kind + records[:1] == b"rs":  # Snappy has compressed their lengths, and then them.
             lengths, start = _varint(data, start + 1)
             whole, start = _varint(data, start + lengths)
-            yield pyarrow.decompress(data[start:at], whole, "snappy", asbytes=True)
-        elif _SIGNATURE in (inner := data[start:at]):
-            yield from _chunks(inner)
+            records = pyarrow.decompress(data[start:at], whole, "snappy", asbytes=True)
+        yield from _chunks(records) if _SIGNATURE in records else [records]
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
