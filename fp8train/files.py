@@ -36,6 +36,14 @@ def make_folder(path: Path, setting: str) -> None:
         ) from error
 
 
+def lies_in(path: Path, folder: Path) -> bool:
+    """Whether `path` is that folder or lies inside it, by any link, mount or spelling."""
+    if not (path.exists() and folder.exists()):
+        return False
+    path = path.resolve()
+    return any(folder.samefile(x) for x in (path, *path.parents))
+
+
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fp8train")
 

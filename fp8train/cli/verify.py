@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 GIB = 2**30
 _KERNELS_SHOWN = 12
+_HLO_START = b"HloModule"
 _OWN_FIXES = {"diagnostics": "Set diagnostics.every=0", "sampling": "Drop eval.prompt"}
 
 
@@ -24,8 +25,8 @@ def run(arguments: list[str]) -> int:
     args = parser.parse_intermixed_args(arguments)
     os.environ["JAX_PLATFORMS"] = "cpu"  # before a plugin loads JAX: any GPU here stays free
     config = load_config(args.overrides, args.config_dir)
-    if args.hlo and (args.hlo.is_dir() or not args.hlo.parent.is_dir()):
-        raise UsageError(f"--hlo {args.hlo} cannot be written. Name a file in an existing folder.")
+    if args.hlo:
+        _check_replaceable(args.hlo)
 
     from fp8train.tools.verify.report import verify
 
@@ -53,6 +54,16 @@ def run(arguments: list[str]) -> int:
             f"{first['site']} ({first['pass']}): {first['reason']}."
         )
     return 0
+
+
+def _check_replaceable(hlo: Path) -> None:
+    """Refuse to write over anything but earlier HLO, such as a config or a plugin."""
+    if hlo.is_dir() or not hlo.parent.is_dir():
+        raise UsageError(f"--hlo {hlo} cannot be written. Name a file in an existing folder.")
+    if hlo.is_file():
+        with hlo.open("rb") as file:
+            if not _HLO_START.startswith(file.read(len(_HLO_START))):
+                raise UsageError(f"--hlo {hlo} exists, and holds no HLO. Name another file.")
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ import safetensors
 import safetensors.numpy
 
 from fp8train.errors import Failure, UsageError, first_line
-from fp8train.files import make_folder, read_object, write_atomically
+from fp8train.files import lies_in, make_folder, read_object, write_atomically
 from fp8train.hub import local_path
 from fp8train.inference import peft
 from fp8train.inference.runner import Runner
@@ -50,6 +50,7 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
         config = to_config_json(source.model) | source.text.token_ids()
     target = local_path(out).resolve()
     _check_replaceable(target)
+    _check_not_needed(target, source)
     read, _ = Runner(source, "fp32").load()  # It needs neither the run's recipe nor its scales.
     _, family = family_of(config)
     if fault := family.tokenizer_fault(source.text.tokenizer.definition):
@@ -152,6 +153,17 @@ def _write_weights(folder: Path, shards: Iterator[Shard], single: str) -> dict[s
 def _listing(folder: Path) -> dict[str, list[int]]:
     stats = {path.name: path.lstat() for path in folder.iterdir() if path.name != RECEIPT}
     return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
+
+
+def _check_not_needed(target: Path, source: Source) -> None:
+    """Refuse a target that holds what the source is made from, even if only a link leads there."""
+    for path in map(local_path, source.needs):
+        files = filter(Path.is_file, path.iterdir()) if path.is_dir() else ()
+        if any(lies_in(own, target) for own in (path, *files)):
+            raise UsageError(
+                f"--out {target} would replace the files of {path}, which this export's source "
+                "needs. Name another folder."
+            )
 
 
 def _check_replaceable(target: Path) -> None:

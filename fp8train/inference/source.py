@@ -1,5 +1,6 @@
 """A command's SOURCE: a run folder, a Hugging Face model folder or a Hub name."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -50,6 +51,7 @@ class Source:
     lora: LoraConfig | None = None
     base: Base | None = None  # of its adapters
     rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
+    needs: tuple[str, ...] = ()  # the models and files that it is made from, by path or Hub name
 
     def precision(self, name: str | None) -> dict[str, Any]:
         """The section that `--precision` names. By default a run's own, and otherwise bf16."""
@@ -78,7 +80,7 @@ def open_source(name: str, step: int | None = None, base: str | None = None) -> 
         read_json(own).get("quantization_config") if (own := files.find("config.json")) else None
     )
     source = Source(model, text, lambda layout, scaled: (Safetensors(files, model), {}), seq_len)
-    return replace(source, rounds_inputs=quantized.rounds_inputs(declared))
+    return replace(source, rounds_inputs=quantized.rounds_inputs(declared), needs=(name,))
 
 
 def _refuse_base(name: Any, base: str | None) -> None:
@@ -110,7 +112,18 @@ def _open_run(run: Path, step: int | None, place: str | None) -> Source:
         run=run,
         lora=lora_of(manifest),
         base=base,
+        needs=_needs_of_run(run, manifest, place),
     )
+
+
+def _needs_of_run(run: Path, manifest: Manifest, place: str | None) -> tuple[str, ...]:
+    """Its base, where it lay and where it lies; and what its command must read to resume."""
+    names = [place, (manifest.base or {}).get("pretrained")]
+    with contextlib.suppress(UsageError):  # Its checkpoints open without a config.
+        config = read_config(run)
+        names += [config["model"].get("pretrained"), config["data"].get("chat_template")]
+        names += {config["data"]["tokenizer"]} - {"bytes"}
+    return tuple(filter(None, names))
 
 
 def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
