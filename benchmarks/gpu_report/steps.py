@@ -9,6 +9,7 @@ from dataclasses import replace
 from benchmarks import lora_speed
 from benchmarks.gpu_report.setting import Rows, Setting
 from fp8train.cli.bench import recipe_configs
+from fp8train.config.compose import shipped
 from fp8train.config.schema import Config
 from fp8train.runs.settings import load_config
 from fp8train.tools.bench.report import bench
@@ -77,7 +78,7 @@ def schedule(setting: Setting) -> Rows:
     if "fp8" not in ours:
         yield title, _NO_STEP
         return
-    cards = (f"hardware={name}" for name in ("h100", "h200", "b200", "a100", "l4"))
+    cards = (f"hardware={name}" for name in shipped("hardware"))
     card = next((x for x in cards if load_config([x]).hardware.describes(ours["device"])), None)
     overrides = [*setting.size.timed.split(), card or "hardware=h100", f"mesh={ours['devices']}x1"]
     command = [sys.executable, "-m", "fp8train", "verify", "precision=fp8", *overrides, "--json"]

@@ -1,5 +1,6 @@
 """Writes a source as a Hugging Face model folder or a PEFT adapter, whole or not at all."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -28,6 +29,7 @@ from fp8train.models.hub_config import family_of, to_config_json
 from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
 from fp8train.models.lora import merged
 from fp8train.models.stored import Read
+from fp8train.runs.folder import read_config
 from fp8train.runs.needs import naming_plugins
 
 log = logging.getLogger(__name__)
@@ -157,13 +159,24 @@ def _listing(folder: Path) -> dict[str, list[int]]:
 
 def _check_not_needed(target: Path, source: Source) -> None:
     """Refuse a target that holds what the source is made from, even if only a link leads there."""
-    for path in map(local_path, source.needs):
+    for path in map(local_path, (*source.needs, *_read_to_resume(source.run))):
         files = filter(Path.is_file, path.iterdir()) if path.is_dir() else ()
         if any(lies_in(own, target) for own in (path, *files)):
             raise UsageError(
                 f"--out {target} would replace the files of {path}, which this export's source "
                 "needs. Name another folder."
             )
+
+
+def _read_to_resume(run: Path | None) -> list[str]:
+    """The pretrained model, the chat template and the tokenizer that a run's command names."""
+    if run is None:
+        return []
+    with contextlib.suppress(UsageError):  # Its checkpoints open without a config.
+        config = read_config(run)
+        names = [config["model"].get("pretrained"), config["data"].get("chat_template")]
+        return [*filter(None, names), *{config["data"]["tokenizer"]} - {"bytes"}]
+    return []
 
 
 def _check_replaceable(target: Path) -> None:

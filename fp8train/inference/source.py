@@ -1,6 +1,5 @@
 """A command's SOURCE: a run folder, a Hugging Face model folder or a Hub name."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -51,7 +50,7 @@ class Source:
     lora: LoraConfig | None = None
     base: Base | None = None  # of its adapters
     rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
-    needs: tuple[str, ...] = ()  # the models and files that it is made from, by path or Hub name
+    needs: tuple[str, ...] = ()  # the model itself; or a run's base, where it lay and where it lies
 
     def precision(self, name: str | None) -> dict[str, Any]:
         """The section that `--precision` names. By default a run's own, and otherwise bf16."""
@@ -112,18 +111,8 @@ def _open_run(run: Path, step: int | None, place: str | None) -> Source:
         run=run,
         lora=lora_of(manifest),
         base=base,
-        needs=_needs_of_run(run, manifest, place),
+        needs=tuple(filter(None, [place, (manifest.base or {}).get("pretrained")])),
     )
-
-
-def _needs_of_run(run: Path, manifest: Manifest, place: str | None) -> tuple[str, ...]:
-    """Its base, where it lay and where it lies; and what its command must read to resume."""
-    names = [place, (manifest.base or {}).get("pretrained")]
-    with contextlib.suppress(UsageError):  # Its checkpoints open without a config.
-        config = read_config(run)
-        names += [config["model"].get("pretrained"), config["data"].get("chat_template")]
-        names += {config["data"]["tokenizer"]} - {"bytes"}
-    return tuple(filter(None, names))
 
 
 def _text_of_run(run: Path, fingerprint: str) -> TextFormat:

@@ -110,11 +110,8 @@ class _Clock:
         if (kind := (transfer.kind, transfer.axes)) in seen:
             return whole - latency
         seen.add(kind)
-        return (
-            whole
-            - latency
-            + latency / max(min(JOINED_GATHER_BYTES / transfer.payload, unrolled), 1)
-        )
+        layers = max(min(JOINED_GATHER_BYTES / transfer.payload, unrolled), 1)
+        return whole - latency + latency / layers
 
     def _kernel(self, kernel: Fusion, runs: float) -> float:
         flops, computing, issuing, kind = 0.0, 0.0, 0.0, _ELEMENTWISE
