@@ -52,7 +52,7 @@ def main() -> None:
         runs: dict[str, Callable[[], Any]] = {}
         for name, program in (("bare", bare), ("guarded", guarded)):
             guard = Guard(Path(folder), program.config, data)
-            guard.follow(program, 0)
+            guard.follow(program, 0, None, None)
             runs[name] = functools.partial(burst, program, guard)
         runs["diagnostics"] = lambda: board.log_diagnostics(
             1, diagnostics(guarded.diagnose(state, batch))

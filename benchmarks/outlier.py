@@ -1,4 +1,4 @@
-"""Plants an outlier that ruins FP8, and trains from it in bf16, unguarded, and guarded."""
+"""Plants an outlier that ruins FP8, and trains from it in bf16, unguarded, and by default."""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
@@ -45,11 +45,10 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if not (planted := args.runs / "planted").exists():
         plant(planted, args.overrides, args.layer)
-    arms = {"bf16": "precision=bf16", "unguarded": "guard.action=off"}
-    arms["guarded"] = "guard.action=recover"
+    arms = {"bf16": ["precision=bf16"], "unguarded": ["guard.action=off"], "guarded": []}
 
     def run(name: str) -> dict[str, Any]:
-        return train(args.runs / name, *args.overrides, f"init_from={planted}", arms[name])
+        return train(args.runs / name, *args.overrides, f"init_from={planted}", *arms[name])
 
     with ThreadPoolExecutor(args.jobs) as pool:
         summaries = dict(zip(arms, pool.map(run, arms), strict=True))

@@ -21,14 +21,14 @@ trackers: []  # such as [wandb, mlflow], beside the console, the metrics file an
 steps: 300
 epochs: null  # passes over the data, in place of steps
 tokens: null  # or a budget, such as 100e9
-batch_size: 16  # rows in one optimizer step, over all devices
-seq_len: 128
+batch_size: 16  # rows in one optimizer step, over all devices; or auto, to fit the data
+seq_len: 128  # or auto
 accumulate: 1  # splits the batch into this many microbatches
 seed: 0
 
 run_dir: null  # null makes a new folder under runs/; an existing run resumes
-init_from: null  # RUN or RUN@STEP: start from that checkpoint's weights
-branch_from: null  # RUN or RUN@STEP: go on from that checkpoint's whole state, as a new run
+init_from: null  # RUN, RUN@STEP or RUN@best: start from that checkpoint's weights
+branch_from: null  # likewise: go on from that checkpoint's whole state, as a new run
 max_skipped_steps: null  # non-finite steps in a row that end the run
 
 lora:
@@ -36,6 +36,8 @@ lora:
   alpha: null  # null is twice the rank
   sites: null  # such as [q,v]; null is every projection
   base: null  # how the frozen weights are held: fp8 or bf16; null follows precision
+  tokens: null  # ids whose rows also train; null: those in the data that the base never learned
+  base_path: null  # where a checkpoint's base lies, if it has moved
 
 # Here null follows the run's length.
 log:
@@ -45,15 +47,17 @@ eval:
   max_tokens: 1048576
   prompt: null  # a text to continue, or to answer, at each evaluation
   sample_tokens: 64  # at most so many tokens of it
+  patience: null  # ends the run after so many evaluations with no new best
 checkpoint:
   every: null
   keep: 3
   keep_every: null  # also keep, for good, the checkpoints at multiples of this step
+  best: true  # also save and keep the one with the lowest validation loss
 diagnostics:
   every: null  # a closer look at each quantized tensor; 0 is never
 
 guard:
-  action: warn  # off, warn, stop or recover
+  action: auto  # mends what FP8 harms; or off, warn, stop, recover
   overflow: 0.01  # a tensor is in trouble once this share of it overflows,
   underflow: 0.2  # or this share underflows,
   patience: 10  # for this many steps

@@ -40,6 +40,16 @@ def first_line(error: BaseException) -> str:
     return textwrap.shorten(lines[0], 300).rstrip(".") if lines else type(error).__name__
 
 
+def printable(text: str, keep: str = "") -> str:
+    """Show control characters, but for those in `keep`, as escapes: a terminal would obey them."""
+    return "".join(x if x.isprintable() or x in keep else ascii(x)[1:-1] for x in text)
+
+
+def for_the_terminal(message: str) -> str:
+    """A notice, an error or a traceback as it is shown: it may quote a URL, or the user's data."""
+    return printable(without_keys(message), keep="\n")
+
+
 def without_keys(text: str) -> str:
     """`text` without the parts of its URLs that may hold a key: the user, and the query.
 

@@ -3,24 +3,24 @@
 import contextlib
 import errno
 import json
-import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from fp8train.errors import UsageError, first_line
-
-log = logging.getLogger(__name__)
+from fp8train.errors import Failure, UsageError, first_line
 
 MAX_JSON_BYTES = 2**27
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_PATIENCE_SECONDS = 10
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
-class Unreachable(UsageError):
-    """The Hub did not answer."""
+class Unavailable(Failure):
+    """The Hub has answered only with errors, or not at all. A later try may work."""
+
+
+class Offline(UsageError):
+    """A file is not in the cache, and the user has turned the network off."""
 
 
 class ModelFiles:
@@ -35,8 +35,7 @@ class ModelFiles:
         self.folder = path if path.is_dir() else None
         self._repository, _, revision = name.partition("@")
         self._revision = revision or None
-        self._pinned = False  # to the first file's commit, so that all come from one
-        self._unreachable: Unreachable | None = None
+        self._snapshot: Path | None = None  # of the first file's commit, so that all come from one
         if path.is_file():
             raise UsageError(f"{name} is a file. Give the model's folder, which has config.json.")
         if not (self.folder or _HUB_NAME.fullmatch(self._repository)):
@@ -49,7 +48,7 @@ class ModelFiles:
         """A name for these very files: an absolute path, or the commit that has been fetched."""
         if self.folder:
             return str(self.folder.absolute())
-        return f"{self._repository}@{self._revision}" if self._pinned else self.name
+        return f"{self._repository}@{self._revision}" if self._snapshot else self.name
 
     def find(self, filename: str) -> Path | None:
         """The file's path, or None if the model has no such file."""
@@ -65,40 +64,34 @@ class ModelFiles:
         found = found or self._download(filename)
         if not isinstance(found, str):  # The cache also remembers what does not exist.
             return None
-        self._revision, self._pinned = Path(found).parent.name, True
+        self._snapshot = Path(found).parents[filename.count("/")]
+        self._revision = self._snapshot.name
         return Path(found)
 
     def find_optional(self, filename: str) -> Path | None:
-        """As `find`, but with no network the copies fetched earlier are all that there is."""
+        """As `find`, but under HF_HUB_OFFLINE the copies fetched earlier are all that there is."""
         try:
             return self.find(filename)
-        except Unreachable:
+        except Offline:
             return None
 
     def has(self, filename: str) -> bool:
         """Whether the model has this file, which is not fetched."""
         if self.folder:
             return (self.folder / filename).is_file()
-        return self._download(filename, look_only=True) is not None
+        return self._download(filename, dry_run=True) is not None
 
-    def _download(self, filename: str, *, look_only: bool = False) -> str | None:
+    def _download(self, filename: str, **how: Any) -> Any:
+        """The file's path, or None if the Hub says that there is none. The client retries."""
         import huggingface_hub
         from huggingface_hub import errors
 
-        if self._unreachable:
-            raise self._unreachable
         try:
-            # One plain request first: the download retries for half a minute before it gives up.
-            url = huggingface_hub.hf_hub_url(self._repository, filename, revision=self._revision)
-            with contextlib.suppress(errors.RemoteEntryNotFoundError):
-                huggingface_hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
-                if look_only:
-                    return url
             return huggingface_hub.hf_hub_download(
-                self._repository, filename, revision=self._revision
+                self._repository, filename, revision=self._revision, **how
             )
         except errors.RemoteEntryNotFoundError:
-            return None
+            return self._remember_absence(filename)
         except errors.RevisionNotFoundError as error:
             raise UsageError(
                 f"{self._repository} has no revision {self._revision}. Give a branch, a tag or a "
@@ -112,23 +105,39 @@ class ModelFiles:
         except Exception as error:  # The client's errors for a dead network share no base class.
             if getattr(error, "errno", None) in _DISK_FAULTS:
                 raise
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status == 404 and not isinstance(error, errors.RepositoryNotFoundError):
-                return None  # A mirror does not say what it is that it lacks.
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            cause = cause or error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if status == 404 and not isinstance(cause, errors.RepositoryNotFoundError):
+                return self._remember_absence(filename)  # A mirror does not say what it lacks.
             if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
                 raise UsageError(
                     f"{self.name} is no folder here, and the Hub has no such model that you may "
                     "read. Check the name; for a private model, log in with `hf auth login`."
                 ) from error
-            offline = isinstance(error, errors.OfflineModeIsEnabled)
-            cause = "HF_HUB_OFFLINE is set" if offline else first_line(error)
-            self._unreachable = Unreachable(
-                f"{self.name} is no folder here, its {filename} is not in the cache, and the Hub "
-                f"was not reached ({cause}). Check the name and the network, or give a folder."
+            if huggingface_hub.constants.HF_HUB_OFFLINE:
+                raise Offline(
+                    f"{self.name} is no folder here, its {filename} is not in the cache, and "
+                    "HF_HUB_OFFLINE is set. Check the name, or give a folder."
+                ) from error
+            what = (
+                f"answered with HTTP {status}"
+                if status
+                else f"was not reached ({first_line(cause)})"
             )
-            if self._pinned and not offline:
-                log.warning(f"the Hub was not reached, so only cached files of {self.name} count.")
-            raise self._unreachable from error
+            # With no answer at all, a name that nothing vouches for may be a misspelt folder.
+            raise (Unavailable if status or self._snapshot else UsageError)(
+                f"{self.name} is no folder here, its {filename} is not in the cache, and the Hub "
+                f"{what}. Try again, or give a folder. HF_HUB_OFFLINE=1 uses only cached files."
+            ) from error
+
+    def _remember_absence(self, filename: str) -> None:
+        """Mark it in the cache, as the client does for the Hub, but not for every mirror."""
+        if self._snapshot:
+            with contextlib.suppress(OSError):
+                mark = self._snapshot.parents[1] / ".no_exist" / self._snapshot.name / filename
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
 
 def local_path(name: str) -> Path:

@@ -7,8 +7,8 @@ data:
   pack: true
 
 epochs: 3
-batch_size: 8
-seq_len: 512
+batch_size: auto
+seq_len: auto
 
 optimizer:
   lr: 1.0e-4  # for models of a few billion parameters, use 1e-5 to 2e-5

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from fp8train.config.parse import CountOrZero, convert
+from fp8train.config.parse import convert
 from fp8train.config.plugins import load_plugins
 from fp8train.errors import UsageError
 
@@ -33,6 +33,12 @@ class Parser(Command):
         self.add_argument("--config-dir", metavar="DIR", help="a folder of your own configs")
 
 
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is no step. Give a whole number, or best")
+    return text if text == "best" else int(text)
+
+
 class SourceParser(Command):
     """The parser of a command that takes a model."""
 
@@ -44,7 +50,8 @@ class SourceParser(Command):
             metavar="SOURCE",
             help="a run folder, a Hugging Face model folder or a Hub name",
         )
-        self.add_number("--step", CountOrZero, None, "a run's checkpoint; by default its last")
+        help = "a run's checkpoint, or best; by default its last"
+        self.add_argument("--step", type=_step, metavar="N", help=help)
         self.add_argument("--base", metavar="MODEL", help="a LoRA run's base, if it has moved")
         self.add_plugins()
 

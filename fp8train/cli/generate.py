@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from fp8train.cli.arguments import SourceParser
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Range
-from fp8train.data.readers.fields import clean
+from fp8train.data.readers.fields import as_text, clean
+from fp8train.data.readers.piece import Message, Piece
 from fp8train.data.readers.prompts import read_prompts
 from fp8train.errors import UsageError
 from fp8train.hub import local_path
@@ -43,7 +44,7 @@ def run(arguments: list[str]) -> int:
         print("loading and compiling...", file=sys.stderr)
     job = Job(runner, prompts, options)
 
-    texts = [text for text, _ in prompts]
+    texts = [as_text(prompt.messages[-1].content) for prompt in prompts]
     if not args.json:
         speed = job.run(_Stream(texts, job.completions, args.chat).advance)
         print(f"{speed:,.1f} tokens/s", file=sys.stderr)
@@ -62,7 +63,8 @@ def _parser() -> SourceParser:
     parser = SourceParser("generate", __doc__)
     add = parser.add_argument
     add("--prompt", metavar="TEXT", action="append", default=[], help="repeat it for several")
-    add("--prompts", metavar="FILE", help="a prompt on each line; or JSON or CSV, with a prompt")
+    add("--prompts", metavar="FILE", help="a prompt on each line; or rows, as for training")
+    add("--system", metavar="TEXT", help="a system message for each prompt that has none")
     add("--chat", action="store_true", help="ask each prompt through the chat template")
     parser.add_number("--max-tokens", Count, 128, "new tokens for each prompt, at most")
     parser.add_number("--temperature", NonNegative, None, "0, greedy; or 1 with --top-k or --top-p")
@@ -79,14 +81,17 @@ def _parser() -> SourceParser:
     return parser
 
 
-def _prompts(args: argparse.Namespace) -> list[tuple[str, str]]:
-    """Each prompt, and what a message calls it."""
-    prompts = [(clean(text), f"prompt {n}") for n, text in enumerate(args.prompt, 1)]
+def _prompts(args: argparse.Namespace) -> list[Piece]:
+    prompts = [Piece.asking(clean(text), f"prompt {n}") for n, text in enumerate(args.prompt, 1)]
     if args.prompts is not None:
         prompts += read_prompts(local_path(args.prompts))
     if not prompts:
         raise UsageError("there is no prompt. Pass --prompt TEXT, or --prompts FILE.")
-    return prompts
+    system = (Message("system", clean(args.system)),) if args.system else ()
+    return [
+        x if x.messages[0].role == "system" else x._replace(messages=system + x.messages)
+        for x in prompts
+    ]
 
 
 class _Stream:

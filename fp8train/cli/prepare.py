@@ -11,11 +11,10 @@ from fp8train.cli.arguments import Parser
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import Count, convert
 from fp8train.config.schema import Config
-from fp8train.data.notes import printable
 from fp8train.data.preview import first_documents
 from fp8train.data.sources import Sources
 from fp8train.data.tokenizer import Tokenizer, load_tokenizer
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, printable
 from fp8train.parallel.cluster.place import find_place
 from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_facts
@@ -64,8 +63,13 @@ def _show(config: Config, count: int, *, as_json: bool) -> None:
     if not isinstance(config.model, ModelConfig):
         raise UsageError("--show is for text, and model=mlp reads images. Drop it.")
     tokenizer = load_tokenizer(config.data.tokenizer)
-    sources = Sources(config.data, tokenizer, config.model.resolved(tokenizer.size).vocab_size)
-    documents = first_documents(sources, count, config.seq_len)
+    rows = config.model.resolved(tokenizer.rows_needed(config.model)).vocab_size or 0
+    grows = config.lora.rank or config.data.tokenizer != config.model.source
+    sources = Sources(config.data, tokenizer, max(rows, tokenizer.size) if grows else rows)
+    longest = (
+        (config.model.longest or sys.maxsize) if "seq_len" in config.blanks else config.seq_len
+    )
+    documents = first_documents(sources, count, longest)
     if as_json:
         say(json.dumps({"documents": documents}))
         return

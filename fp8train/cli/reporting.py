@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from fp8train.errors import Failure, first_line, without_keys
+from fp8train.errors import Failure, first_line, for_the_terminal
 from fp8train.parallel.cluster.group import Ending, announce
 from fp8train.parallel.signals import Stopped
 
@@ -25,7 +25,7 @@ class _Notices(logging.Handler):
                 return
             self._shown.add(record.getMessage())
         # `sys.stderr` is looked up each time: the progress bar swaps it while it is shown.
-        print(f"note: {without_keys(record.getMessage())}", file=sys.stderr, flush=True)
+        print(f"note: {for_the_terminal(record.getMessage())}", file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:
@@ -39,7 +39,7 @@ def show_notices() -> None:
 
 
 def show_bug(error: BaseException) -> None:
-    print(without_keys("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+    print(for_the_terminal("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def guarded(command: Callable[[], int]) -> int:

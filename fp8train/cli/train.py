@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import itertools
 import os
 import shlex
@@ -69,10 +68,11 @@ def _sweep_dir(run_dir: Any) -> str:
 
 def _train(composed: DictConfig, default_dir: str | None, arguments: list[str]) -> int:
     launch, place = HydraConfig.get(), find_place(os.environ)
-    config = freeze(composed, launch.overrides.task)
-    config = dataclasses.replace(config, run_dir=config.run_dir or default_dir)
-    if launch.mode == RunMode.MULTIRUN:
-        config = dataclasses.replace(config, run_dir=launch.runtime.output_dir)
+    swept = launch.runtime.output_dir if launch.mode == RunMode.MULTIRUN else None
+    with explain_hydra_errors():
+        scheduled = None if composed.get("run_dir") is not None else default_dir
+    config = freeze(composed, launch.overrides.task, swept or scheduled)
+    if swept:
         print(f"job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)
     check_run_dir(config.run_dir)
     # A process must not join another run's coordinator. One that has just been restarted may

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
-from fp8train.config.limits import Tokens
+from fp8train.config.limits import Length, Tokens
 from fp8train.config.parse import Positive, Range, Share
 from fp8train.errors import UsageError
 
@@ -54,6 +54,7 @@ class DataConfig(DataSource):
     val_fraction: Share | None = None
     cache_dir: str | None = None
     pack: bool | None = None  # by default, if a source holds conversations
+    fill: Length | None = None  # tokens, beyond which a packed row takes no further document
     chat_template: str | None = None
     special_tokens: Literal["text", "tokens"] | None = None  # by default, text in a message only
     workers: Annotated[int, Range(lambda n: 1 <= n <= 1024, "from 1 to 1,024")] | None = None

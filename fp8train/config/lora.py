@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from fp8train.config.limits import Rank
-from fp8train.config.parse import Positive
+from fp8train.config.parse import CountOrZero, Positive
 from fp8train.errors import UsageError, suggest
 
 SITES = {
@@ -28,11 +28,15 @@ class LoraConfig:
     alpha: Positive | None = None  # an adapter's product is multiplied by alpha / rank
     sites: tuple[str, ...] | None = None
     base: Literal["fp8", "bf16"] | None = None  # how the frozen weights are held
+    tokens: tuple[CountOrZero, ...] | None = None  # whose rows of the embedding and the head train
+    base_path: str | None = None  # where a checkpoint's base lies, if it has moved
 
     def __post_init__(self) -> None:
         for key in ("alpha", "sites", "base"):
             if getattr(self, key) is not None and not self.rank:
                 raise UsageError(f"lora.{key} has no effect without lora.rank. Pass lora.rank=16.")
+        if self.tokens and not self.rank:
+            raise UsageError("lora.tokens has no effect without lora.rank. Pass lora.rank=16.")
         if self.sites == ():
             raise UsageError("lora.sites is empty, so nothing would train. Drop it, for all.")
         _ = self.adapted  # Raises if a site is misspelt.
@@ -62,7 +66,8 @@ class LoraConfig:
         if not self.rank:
             return {}
         alpha = self.alpha or self.gain * self.rank
-        return {"lora": {"rank": self.rank, "alpha": alpha, "sites": self.adapted}}
+        tokens = {"tokens": list(self.tokens)} if self.tokens else {}
+        return {"lora": {"rank": self.rank, "alpha": alpha, "sites": self.adapted, **tokens}}
 
     def following(self) -> "LoraConfig":
         """The same adapters, over a base that follows the recipe."""

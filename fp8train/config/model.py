@@ -12,6 +12,9 @@ from fp8train.errors import UsageError
 
 _OF_BALANCE = ("balance_loss", "balance_pooled", "bias_rate", "expert_capacity")
 _FREE = ("remat", "z_loss", "pretrained", "revision", *_OF_BALANCE)
+REINTERPRETING = ("rope_theta", "rope_scaling", "local_rope_theta", "context", "family")
+"""What a new run may change in its parent's model, as it does for a longer context."""
+ADJUSTABLE = (*REINTERPRETING, "remat", "z_loss", *_OF_BALANCE)
 _OF_EXPERTS = ("experts_per_token", "expert_width", "shared_width", "raw_gates", "router_bias")
 _NEEDS = {
     "revision": "pretrained",
@@ -184,7 +187,7 @@ class ModelConfig:
             raise UsageError(
                 f"the tokenizer has {tokenizer_size:,} tokens, but the embedding of "
                 f"{self.pretrained} has only {self.vocab_size:,} rows. Use the tokenizer that it "
-                "was trained with, or resize its embedding first."
+                "was trained with. Tokens may be added to that."
                 if self.pretrained
                 else f"model.vocab_size={self.vocab_size} is too small for the tokenizer's "
                 f"{tokenizer_size} tokens. Raise it, or pass model.vocab_size=null."

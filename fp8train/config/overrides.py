@@ -8,7 +8,7 @@ from fp8train.errors import UsageError
 
 # Keys whose values are the user's own text. Hydra rejects `=`, `,`, `(` and accents unless quoted.
 _TEXT_KEY = re.compile(
-    r"\+{0,2}(run_dir|init_from|branch_from|mesh|model\.(pretrained|revision)|eval\.prompt|"
+    r"\+{0,2}(run_dir|init_from|branch_from|mesh|lora\.base_path|model\.(pretrained|revision)|eval\.prompt|"
     r"hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
     r"(path|val_path|text_field|subset|split|val_split|files|revision|tokenizer|"
     r"chat_template|cache_dir))"

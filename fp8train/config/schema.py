@@ -1,7 +1,7 @@
 """The config's sections. `configs/` holds their defaults, and `docs/configuration.md` their use."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from fp8train.config import limits
@@ -16,6 +16,8 @@ from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 
 KernelChoice = Literal["auto", "pallas", "xla"]
+
+USUAL_BATCH, USUAL_LENGTH = 8, 512  # what `auto` starts from
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class EvalConfig:
     max_tokens: Count | None = None
     prompt: str | None = None
     sample_tokens: Length = 64
+    patience: Count | None = None  # evaluations with no new best that end the run
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class CheckpointConfig:
     every: Count | None = None
     keep: Count = 3
     keep_every: Count | None = None
+    best: bool = True  # whether the one with the lowest validation loss is saved and kept
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class GuardConfig:
-    action: Literal["off", "warn", "stop", "recover"] = "warn"
+    action: Literal["auto", "off", "warn", "stop", "recover"] = "auto"
     overflow: Share = 0.01
     underflow: Share = 0.2
     patience: Count = 10
@@ -161,6 +165,8 @@ class Config:
     plugins: tuple[str, ...] = ()
     trackers: tuple[str, ...] = ()
     lora: LoraConfig = LoraConfig()  # noqa: RUF009 (it is frozen)
+    # The keys that the command left open. What they hold gives way to the data, or to a begun run.
+    blanks: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         self._check_length()
@@ -215,6 +221,15 @@ class Config:
         """The sizes of the mesh's axes, or None to take all devices."""
         return None if self.mesh is None else MeshShape.parse(self.mesh)
 
+    def having(self, values: Mapping[str, Any]) -> "Config":
+        """This config with other values under some dotted keys, which are then no blanks."""
+        changed: dict[str, Any] = {"blanks": tuple(x for x in self.blanks if x not in values)}
+        for key, value in values.items():
+            section, _, name = key.partition(".")
+            own = changed.get(section, getattr(self, section))
+            changed[section] = replace(own, **{name: value}) if name else value
+        return replace(self, **changed)
+
     def resolved(self, *, steps: int, tokenizer_size: int) -> "Config":
         """This config with every default that follows the data or the run's length filled in."""
 
@@ -226,6 +241,7 @@ class Config:
             self,
             diagnostics=DiagnosticsConfig(0 if diagnose == 0 else interval(diagnose, 5, 250, 1000)),
             steps=steps,
+            blanks=(),
             model=self.model.resolved(tokenizer_size),
             optimizer=self.optimizer.resolved(steps),
             max_skipped_steps=interval(self.max_skipped_steps, 4, 1, 10),

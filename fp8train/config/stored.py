@@ -13,7 +13,7 @@ from fp8train.errors import UsageError
 def config_today(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A stored config with today's defaults filled in, or as it is if today's rules reject it."""
     try:
-        return asdict(parse(Config, stored))
+        return asdict(parse(Config, {"guard": {"action": "warn"}, **stored}))
     except UsageError:
         return dict(stored)
 

@@ -53,6 +53,23 @@ def best_fit(counts: Sequence[int]) -> np.ndarray:
     return np.array(placements, PLACEMENT)
 
 
+def spread(counts: Sequence[int], fill: int) -> np.ndarray:
+    """`best_fit` in rows of `fill` tokens. Each longer part has a row to itself.
+
+    >>> placements = spread(np.bincount([2, 5, 4, 3, 2], minlength=9), 4)
+    >>> [[length for _, length in parts_of(placements, row)] for row in range(4)]
+    [[5], [4], [3], [2, 2]]
+    """
+    alone, taken = [], 0
+    for length in (n for n in range(len(counts) - 1, fill, -1) if counts[n]):
+        alone.append((taken, taken + counts[length] - 1, 1, taken, 1, length))
+        taken += counts[length]
+    rest = best_fit(counts[: fill + 1])
+    for name in ("low", "high", "first"):
+        rest[name] += taken
+    return np.concatenate([np.array(alone, PLACEMENT), rest])
+
+
 def parts_of(placements: np.ndarray, row: int) -> Iterator[tuple[int, int]]:
     """Yield each part of a row: its place in the order of packing, and its length."""
     own = placements[(placements["low"] <= row) & (row <= placements["high"])]

@@ -11,14 +11,16 @@ from fp8train.data import flags
 from fp8train.data.cache.tokens import Span, TokenCache
 from fp8train.data.dataset import Position
 from fp8train.data.fork import Fork
+from fp8train.data.held_out import Split, by_position, without_copies
 from fp8train.data.notes import Notes
-from fp8train.data.packing import document_starts
 from fp8train.data.rows import Rows, cut_rows, padded_batches
 from fp8train.data.shuffle import shuffled
 from fp8train.data.sources import Begun, Sources
 from fp8train.errors import UsageError
 
 log = logging.getLogger(__name__)
+
+_SCAN_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Part:
     train_rows: Rows
     held_out_rows: Rows
     notes: Notes
+    cache: TokenCache  # with all of its documents
+    held_out_digest: str  # of the cache that `held_out` is from
+    copies: int  # see `Split`
 
     @property
     def rows(self) -> int:
@@ -41,59 +46,59 @@ class Part:
 class Corpus:
     """The `Dataset` of a language model: a mixture of tokenized sources."""
 
-    def __init__(self, data: Sources, seq_len: int, seed: int, begun: Begun | None = None) -> None:
-        self.seq_len, self.seed = seq_len, seed
+    def __init__(
+        self,
+        data: Sources,
+        seq_len: int,
+        seed: int,
+        begun: Begun | None = None,
+        fill: int | None = None,
+    ) -> None:
+        """With `fill`, a packed row takes no further document beyond so many tokens."""
+        self.seq_len, self.seed, self._fill = seq_len, seed, fill
         config, sources = data.config, data.config.named_sources()
         if config.val_fraction is not None and all(s.has_own_held_out for s in sources.values()):
-            log.warning("data.val_fraction has no effect, because val_path or val_split is set.")
+            _notice("data.val_fraction has no effect, because val_path or val_split is set.")
         encoder, caches = data.open(begun)
         self.tokenizer, self.packed = encoder.tokenizer, encoder.packed
         chat = any(cache.manifest.conversations for cache in caches.values())
         self.template = encoder.template if chat else None
         if config.chat_template and not chat:
-            log.warning("data.chat_template has no effect, because no row is a conversation.")
+            _notice("data.chat_template has no effect, because no row is a conversation.")
+
+        labels = {name: data.readers[name, False].label for name in sources}
+        splits, as_cut = {}, set()
+        for name in sources:
+            cache = caches[name, False]
+            if val := caches.get((name, True)):
+                splits[name] = Split(Span(cache, 0, len(cache)), Span(val, 0, len(val)))
+            else:
+                splits[name] = by_position(cache, config.val_fraction, seq_len)
+            as_cut |= {name} if begun and cache.manifest.digest[:16] in begun.as_cut else set()
+        splits = without_copies(splits, data.documents, labels, but=as_cut)
 
         total = sum(source.weight for source in sources.values())
         self.parts: dict[str, Part] = {}
-        for name, source in sources.items():
-            cache, label = caches[name, False], data.readers[name, False].label
-            if val := caches.get((name, True)):
-                spans = Span(cache, 0, len(cache)), Span(val, 0, len(val))
-            else:
-                cut = self._cut(cache, config.val_fraction)
-                spans = Span(cache, 0, cut), Span(cache, cut, len(cache))
-            labels = label, f"the held-out part of {label}"
-            rows = [
-                cut_rows(span, seq_len, called, data.progress, packed=self.packed)
-                for span, called in zip(spans, labels, strict=True)
-            ]
-            notes = data.notes((name, False), cache)
-            part = Part(label, source.weight / total, *spans, rows[0], rows[1], notes)
-            self.parts[name] = part
+        for name, (train, held_out, copies) in splits.items():
+            cache, label, how = caches[name, False], labels[name], (data.progress, self.packed)
+            self.parts[name] = part = Part(
+                label,
+                sources[name].weight / total,
+                train,
+                held_out,
+                cut_rows(train, seq_len, label, *how, fill),
+                cut_rows(held_out, seq_len, f"the held-out part of {label}", *how),
+                data.notes((name, False), cache),
+                cache,
+                caches.get((name, True), cache).manifest.digest,
+                copies,
+            )
             if not part.rows:
                 raise UsageError(
                     f"{label} is too short: of its {len(cache):,} tokens, {len(part.train):,} "
                     f"are left to train on, and one row of seq_len={seq_len} takes {seq_len + 1}. "
                     "Add text, or lower seq_len or data.val_fraction."
                 )
-
-    def _cut(self, cache: TokenCache, fraction: float | None) -> int:
-        """Where the held-out tokens start. No conversation is split, and one at least is kept."""
-        tokens = len(cache)
-        if fraction is None:
-            tail = max(tokens // 100, self.seq_len + 1)
-            tail = min(tail, max(tokens // 10, 1)) if cache.manifest.masked else tail
-        else:
-            tail = max(round(tokens * fraction), 2) if fraction else 0
-        cut = max(tokens - tail, 0)
-        if not (tail and cache.manifest.masked):
-            return cut
-        # The last start up to the cut, unless it is the first document's; or else the next.
-        before = document_starts(Span(cache, 1, max(cut + 1, 1)), backward=True)
-        if (last := next((starts[-1] for starts in before if len(starts)), None)) is not None:
-            return int(last)
-        after = document_starts(Span(cache, cut + 1, tokens))
-        return next((int(starts[0]) for starts in after if len(starts)), tokens)
 
     def start(self) -> Position:
         return dict.fromkeys(self.parts, 0)
@@ -144,18 +149,29 @@ class Corpus:
         """What decides the rows and their order. Paths do not: a corpus may move."""
         sources = {
             name: {
-                "content": part.train.cache.manifest.digest[:16],
+                "content": part.cache.manifest.digest[:16],
                 "training_tokens": len(part.train),
                 "share": round(part.share, 12),
             }
+            | ({"copies": part.copies} if part.copies else {})
             for name, part in self.parts.items()
         }
         data: dict[str, Any] = {"tokenizer": self.tokenizer.fingerprint, "sources": sources}
         data |= {"pack": self.packed, "chat": self.template is not None}
+        data |= {"fill": self._fill} if self._fill and self.packed else {}
         return {"seq_len": self.seq_len, "seed": self.seed, "data": data}
 
+    def used_tokens(self) -> np.ndarray:
+        """The ids that occur in the data, in order."""
+        used = np.zeros(0, np.int32)
+        for cache in (part.cache for part in self.parts.values()):
+            for at in range(0, len(cache), _SCAN_TOKENS):
+                entries = cache.read(at, min(at + _SCAN_TOKENS, len(cache))) & flags.ID
+                used = np.union1d(used, np.flatnonzero(np.bincount(entries)))
+        return used
+
     def held_out_identity(self) -> dict[str, str]:
-        return {name: p.held_out.cache.manifest.digest[:16] for name, p in self.parts.items()}
+        return {name: p.held_out_digest[:16] for name, p in self.parts.items()}
 
     def describe(self, rows_drawn: int, start: Position | None = None) -> list[dict[str, Any]]:
         """Each source's counts, and its epochs once so many rows are drawn after `start`."""
@@ -165,16 +181,21 @@ class Corpus:
                 "name": name,
                 "path": part.label,
                 "share": part.share,
-                "documents": part.train.cache.manifest.documents,
-                "skipped_rows": part.train.cache.manifest.skipped,
-                "tokens": len(part.train.cache),
+                "documents": part.cache.manifest.documents,
+                "skipped_rows": part.cache.manifest.skipped,
+                "tokens": len(part.cache),
                 "training_tokens": len(part.train),
                 "held_out_tokens": len(part.held_out),
+                "held_out_copies": part.copies,
                 "epochs": (start[name] + rows_drawn * part.share) / part.rows,
-                "conversations": part.train.cache.manifest.conversations,
-                "digest": part.train.cache.manifest.digest,
-                "cache": str(part.train.cache.folder),
+                "conversations": part.cache.manifest.conversations,
+                "digest": part.cache.manifest.digest,
+                "cache": str(part.cache.folder),
                 "notes": part.notes.described(),
             }
             for name, part in self.parts.items()
         ]
+
+
+def _notice(text: str) -> None:
+    log.warning(text, extra={"once": True})

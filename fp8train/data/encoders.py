@@ -55,7 +55,7 @@ class Encoder:
         for piece in () if self.packed else filter(needs_packing, pieces):
             what = "is a conversation" if piece.messages else "has tokens that are not scored"
             raise NeedsPacking(f"{piece.where} {what}, so data.pack=false cannot work.")
-        self.check_id(*worst_ready_id(pieces))
+        self.check_id(*worst_id([(x.ids, x.where) for x in pieces if x.ids is not None]))
         texts = [piece for piece in pieces if piece.text]
         tokenized = iter(self.tokenizer.documents(texts, literal=self._literal))
         for piece in pieces:
@@ -75,7 +75,12 @@ class Encoder:
                 notes.add(_NOTHING_TO_LEARN, piece.where)
 
     def check_id(self, token: int, where: str) -> None:
-        """Refuse a ready token that the model does not have."""
+        """Refuse a token that the model does not have."""
+        if self.vocabulary <= token < self.tokenizer.size:
+            raise UsageError(
+                f"{where}: the data uses the token {self.tokenizer.spelling([token])}, for which "
+                "the model's embedding has no row. Remove it, or train it with lora.rank=16."
+            )
         if not 0 <= token < self.vocabulary:
             raise UsageError(
                 f"{where}: the token {token:,} is outside the vocabulary of {self.vocabulary:,}. "
@@ -99,15 +104,14 @@ class Encoder:
         return entries
 
 
-def worst_ready_id(pieces: Sequence[Piece]) -> tuple[int, str]:
-    """Of the tokens that came ready, a negative one, or else the largest; and where it stands."""
-    ready = [(piece.ids, piece.where) for piece in pieces if piece.ids is not None]
-    every = np.concatenate([np.zeros(0, np.int64), *(ids for ids, _ in ready)])
+def worst_id(documents: Sequence[tuple[np.ndarray, str]]) -> tuple[int, str]:
+    """Of some documents' tokens, a negative one, or else the largest; and where it stands."""
+    every = np.concatenate([ids for ids, _ in documents] or [np.zeros(0)])
     if not len(every):
         return 0, ""
     at = every.argmin() if every.min() < 0 else every.argmax()
-    owner = np.cumsum([len(ids) for ids, _ in ready]).searchsorted(at, "right")
-    return int(every[at]), ready[owner][1]
+    owner = np.cumsum([len(ids) for ids, _ in documents]).searchsorted(at, "right")
+    return int(every[at]), documents[int(owner)][1]
 
 
 def needs_packing(piece: Piece) -> bool:

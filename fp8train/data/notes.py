@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from fp8train.errors import printable
+
 log = logging.getLogger(__name__)
 
 _SHOWN = 5
@@ -62,11 +64,6 @@ class Notes:
         """Give each note as a notice."""
         for line in self.lines():
             log.warning(line, extra={"once": True})
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Show control characters, but for those in `keep`, as escapes: a terminal would obey them."""
-    return "".join(x if x.isprintable() or x in keep else ascii(x)[1:-1] for x in text)
 
 
 def _sentence(phrase: str, count: int) -> str:

@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 
 from fp8train.data import flags
-from fp8train.data.best_fit import PLACEMENT, best_fit, parts_of
+from fp8train.data.best_fit import PLACEMENT, parts_of, spread
 from fp8train.data.cache.tokens import Span
 from fp8train.files import flush, make_folder, read_object, write_atomically
 
@@ -27,14 +27,23 @@ class PackedRows:
     an answer means nothing without its question, and is dropped if no answer is left.
     """
 
-    def __init__(self, span: Span, seq_len: int, progress: Callable[[int, float], None]) -> None:
+    def __init__(
+        self,
+        span: Span,
+        seq_len: int,
+        progress: Callable[[int, float], None],
+        fill: int | None = None,
+    ) -> None:
         self._cache, self._size = span.cache, seq_len + 1
         name = f"{span.cache.manifest.digest[:16]}-{span.start}-{span.stop}-{seq_len}"
+        name += f"-{fill}" if fill else ""
         self._path = path = span.cache.folder / "packing" / f"{name}.rows"
         if not (stored := _stored(path)):
             make_folder(path.parent, "data.cache_dir")
             with filelock.FileLock(path.with_suffix(".lock")):
-                stored = _stored(path) or _pack(span, self._size, path, progress)
+                stored = _stored(path) or _pack(
+                    span, self._size, fill or self._size, path, progress
+                )
         self._placements = np.fromfile(path, PLACEMENT, offset=8 * stored["parts"])
         self.whole = self.count = int(self._placements["high"].max(initial=-1)) + 1
         self.fill = stored["tokens"] / max(self.count * self._size, 1)
@@ -73,7 +82,7 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _pack(
-    span: Span, size: int, path: Path, progress: Callable[[int, float], None]
+    span: Span, size: int, fill: int, path: Path, progress: Callable[[int, float], None]
 ) -> dict[str, Any]:
     """Write each part's start, in the order of packing, and then the placements."""
     counts, too_long = np.zeros(size + 1, np.int64), _TooLong()
@@ -87,7 +96,7 @@ def _pack(
             progress(done, done / len(span))
         _sort(unsorted, counts, file)
         file.seek(8 * int(counts.sum()))
-        file.write(best_fit(counts.tolist()).tobytes())
+        file.write(spread(counts.tolist(), fill).tobytes())
     flush(partial)
     partial.replace(path)
     stored = {

@@ -24,7 +24,11 @@ def first_documents(sources: Sources, count: int, seq_len: int) -> list[dict[str
         packed = any(map(needs_packing, itertools.chain(*pieces.values())))
     documents = []
     for name, reader in readers.items():
-        own = _documents(sources.encoder(packed), pieces[name], notes[name], seq_len)
+        own = list(_documents(sources.encoder(packed), pieces[name], notes[name], seq_len))
+        if not own and len(pieces[name]) < count:
+            raise reader.refusal_of_nothing(notes[name])
+        for document in own:
+            sources.encoder(packed).check_id(max(document["tokens"]), reader.label)
         left = reader.source.max_tokens or np.inf
         for document in own:
             if left > 0:

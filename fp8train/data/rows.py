@@ -33,11 +33,18 @@ class StreamRows:
 Rows = StreamRows | PackedRows
 
 
-def cut_rows(span: Span, seq_len: int, label: str, progress: OnProgress, *, packed: bool) -> Rows:
+def cut_rows(
+    span: Span,
+    seq_len: int,
+    label: str,
+    progress: OnProgress,
+    packed: bool,
+    fill: int | None = None,
+) -> Rows:
     """The span's rows. Of conversations that are too long for one, the user is told."""
     if not packed:
         return StreamRows(span, seq_len)
-    rows = PackedRows(span, seq_len, functools.partial(progress, f"packing {label}"))
+    rows = PackedRows(span, seq_len, functools.partial(progress, f"packing {label}"), fill)
     if rows.dropped and not rows.count:
         raise UsageError(
             f"{label}: {rows.dropped:,} conversations have a prompt that is longer than a row of "
@@ -50,7 +57,8 @@ def cut_rows(span: Span, seq_len: int, label: str, progress: OnProgress, *, pack
         log.warning(
             f"{label}: {rows.cut + rows.dropped:,} conversations are longer than seq_len="
             f"{seq_len}, so {rows.cut:,} are cut off, and {rows.dropped:,} left out. The first are "
-            f"documents {numbers}."
+            f"documents {numbers}.",
+            extra={"once": True},
         )
     return rows
 

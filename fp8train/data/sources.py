@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from fp8train.config.data import DataConfig
 from fp8train.data.cache.build import Builder, OnProgress
 from fp8train.data.cache.released import open_released
 from fp8train.data.cache.tokens import TokenCache
+from fp8train.data.documents import documents_of
 from fp8train.data.encoders import Encoder, NeedsPacking, needs_packing
 from fp8train.data.notes import Notes
 from fp8train.data.readers.reader import Reader
@@ -30,10 +33,12 @@ Caches = tuple[Encoder, dict[Key, TokenCache]]
 
 @dataclass(frozen=True)
 class Begun:
-    """What a run that has begun was trained on: each cache's digest, as far as it is recorded."""
+    """What a run has been trained on, as far as it is recorded."""
 
-    digests: Mapping[Key, str]
+    digests: Mapping[Key, str]  # of its caches. Empty for a parent, whose data is not binding.
     packed: bool
+    tokenizer: str | None = None  # its fingerprint
+    as_cut: frozenset[str] = frozenset()  # the digests of those that were split by position alone
 
     def has(self, caches: Mapping[Key, TokenCache]) -> bool:
         """Whether these caches hold those tokens."""
@@ -62,18 +67,29 @@ class Sources:
         self.encoder = functools.cache(
             lambda packed: Encoder(config, tokenizer, vocabulary, packed=packed)
         )
+        self._opened: Caches | None = None
+        self.documents = functools.cache(self._documents)
 
     def open(self, begun: Begun | None = None) -> Caches:
         """Each reader's cache, built if need be. The user is told what was passed over.
 
         If the run that has `begun` read the same files otherwise, it keeps the cache that it has.
         """
-        kept = begun and self._released(begun)
+        self._opened = self._opened or self._open(begun)
+        return self._opened
+
+    def _documents(self, cache: TokenCache) -> np.ndarray:
+        encoder = self.open()[0]
+        return documents_of(cache, None if encoder.packed else [*encoder.tokenizer.end, -1][0])
+
+    def _open(self, begun: Begun | None) -> Caches:
+        kept = self._released(begun) if begun and begun.digests else None
         if not all(current_group().gather(bool(kept))):
             return self._tell(self._today())
         assert kept and begun
-        how = "may have read"  # Several processes could not all go on after one's refusal.
-        if current_group().count == 1:
+        # Several processes could not all go on after one's refusal, and a large corpus takes hours.
+        how = "may have read"
+        if current_group().count == 1 and all(cache.is_small for cache in kept[1].values()):
             how = "read"
             with contextlib.suppress(UsageError):
                 if begun.has((today := self._today())[1]):
@@ -128,7 +144,7 @@ class Sources:
         return {key: Builder(reader, *how) for key, reader in self.readers.items()}
 
     def _released(self, begun: Begun) -> Caches | None:
-        if self.config.pack not in (None, begun.packed) or self.config.special_tokens:
+        if self.config.pack not in (None, begun.packed):
             return None
         encoder = self.encoder(begun.packed)
         found = {key: open_released(x, encoder, self._root) for key, x in self.readers.items()}

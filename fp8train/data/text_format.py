@@ -7,7 +7,8 @@ from typing import Any
 
 from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.corpus import Corpus
-from fp8train.data.tokenizer import DEFINITION, SETTINGS, TEMPLATE, Tokenizer, load_tokenizer
+from fp8train.data.tokenizer import Tokenizer, load_tokenizer
+from fp8train.data.tokenizer_files import DEFINITION, SETTINGS, TEMPLATE
 from fp8train.files import write_atomically
 from fp8train.hub import ModelFiles, read_json
 
@@ -26,8 +27,8 @@ class TextFormat:
     chat: ChatTemplate | None = None  # if it was trained here on conversations
 
     @classmethod
-    def of_files(cls, files: ModelFiles) -> "TextFormat":
-        return cls(load_tokenizer(files.name), _generation(files))
+    def of_files(cls, files: ModelFiles, begun_with: str | None = None) -> "TextFormat":
+        return cls(load_tokenizer(files.name, begun_with), _generation(files))
 
     @classmethod
     def of_corpus(cls, data: Corpus, pretrained: str | None) -> "TextFormat":
@@ -53,8 +54,11 @@ class TextFormat:
         ids = {"bos_token_id": start[0]} if start and declared["bos_token_id"] is None else {}
         return declared | ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
 
-    def write(self, folder: Path) -> None:
-        """Write the files that `transformers` reads, and `of_files` too."""
+    def write(self, folder: Path, *, ends_with_answer: bool = False) -> None:
+        """Write the files that `transformers` reads, and `of_files` too.
+
+        `ends_with_answer` makes the token that ends an answer the tokenizer's own end token.
+        """
         tokenizer = self.tokenizer
         settings = {k: v for k, v in tokenizer.settings.items() if k not in _REBUILDING}
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -62,8 +66,8 @@ class TextFormat:
         # Training matched special tokens in the template, so `transformers` must too.
         settings.pop("split_special_tokens", None)
         settings.setdefault("clean_up_tokenization_spaces", False)
-        if tokenizer.end:
-            settings["eos_token"] = tokenizer.spelling(tokenizer.end)
+        if end := (ends_with_answer and self.template().stop) or tokenizer.end:
+            settings["eos_token"] = tokenizer.spelling(end)
         if self.chat and self.chat.for_tools() is self.chat:
             settings["chat_template"] = self.chat.source
         generation = {

@@ -7,19 +7,17 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fp8train.data.readers.piece import Piece
+from fp8train.data.tokenizer_files import TokenizerFiles, content_of
 from fp8train.errors import UsageError, first_line
-from fp8train.hub import ModelFiles, local_path, read_json
+from fp8train.hub import Unavailable
 
 log = logging.getLogger(__name__)
 
-DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
-TEMPLATE = "chat_template.jinja"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
@@ -33,6 +31,9 @@ class Tokenizer:
         self.size = max(self._backend.get_vocab().values()) + 1
         added = bare.get("added_tokens") or []
         self.special = {token["content"]: token["id"] for token in added if token.get("special")}
+        self.added = {token["id"] for token in added}
+        model = bare["model"]
+        self.unknown = self.special.get(model.get("unk_token"), model.get("unk_id"))
         self._anchor = self.ids("a")
         framed = self.ids("a", framed=True)
         # What it puts before a text, such as Llama's beginning-of-text token; and after one.
@@ -41,6 +42,12 @@ class Tokenizer:
         self.end = [n for n in map(self._backend.token_to_id, ends) if n is not None][:1]
         digest = hashlib.sha256(json.dumps([bare, self.end], sort_keys=True).encode())
         self.fingerprint = digest.hexdigest()[:16]  # the same wherever the tokenizer is stored
+
+    def rows_needed(self, model: Any) -> int:
+        """How many rows a model's embedding must have. An imported one may lack added tokens'."""
+        rows = (model.vocab_size or 0) if getattr(model, "family", None) else 0
+        lacking = range(rows, self.size) if rows else ()
+        return rows if lacking and self.added.issuperset(lacking) else self.size
 
     def __getstate__(self) -> dict[str, Any]:
         """What a worker is sent. It compiles the definition for itself."""
@@ -122,9 +129,7 @@ class Tokenizer:
 
     def named(self, role: str) -> str | None:
         """The token that the settings name for a role, such as "eos_token"."""
-        token = self.settings.get(role)
-        token = token.get("content") if isinstance(token, dict) else token
-        return token if isinstance(token, str) else None
+        return content_of(self.settings.get(role))
 
 
 class ByteTokenizer(Tokenizer):
@@ -179,13 +184,21 @@ def _array(encoding: Any) -> np.ndarray:
     return np.frombuffer(array.array("I", encoding.ids), np.uint32)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json, or a folder or Hub model that has one."""
+def load_tokenizer(name: str, begun_with: str | None = None) -> Tokenizer:
+    """`name` is "bytes", a tokenizer.json, or a folder or Hub model that has one.
+
+    `begun_with` is the fingerprint that a run has. Earlier releases read fewer of the files.
+    """
     if name == "bytes":
         return ByteTokenizer()
     try:
-        definition, settings = _read_files(name)
-        tokenizer = Tokenizer(definition, settings)
+        files = TokenizerFiles(name)
+        tokenizer = Tokenizer(*files.whole())
+        if begun_with not in (None, tokenizer.fingerprint):
+            earlier = Tokenizer(files.definition, files.settings)
+            tokenizer = earlier if earlier.fingerprint == begun_with else tokenizer
+    except Unavailable:
+        raise
     except Exception as error:  # `tokenizers` raises a bare Exception.
         raise UsageError(
             f"the tokenizer {name} did not load: {first_line(error)}. data.tokenizer takes bytes, "
@@ -194,18 +207,3 @@ def load_tokenizer(name: str) -> Tokenizer:
     if not tokenizer.end:
         log.warning(f"the tokenizer {name} has no end token, so documents run into each other.")
     return tokenizer
-
-
-def _read_files(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The definition and the settings. These take in the chat template, if it has a file."""
-    local = local_path(name)
-    if name.endswith(".json") and not local.exists():
-        raise FileNotFoundError("there is no such file")
-    files = ModelFiles(str(local.parent) if local.is_file() else name)
-    definition: Path | None = local if local.is_file() else files.find(DEFINITION)
-    if definition is None:
-        raise FileNotFoundError(f"it has no {DEFINITION}")
-    settings = read_json(path) if (path := files.find(SETTINGS)) else {}
-    if path := files.find_optional(TEMPLATE):
-        settings["chat_template"] = path.read_text("utf-8-sig")
-    return read_json(definition), settings

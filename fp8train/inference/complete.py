@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fp8train.data.readers.piece import Piece
 from fp8train.inference.runner import Runner
 from fp8train.inference.sampling import Sampling
 from fp8train.inference.scheduler import compile_for, decode
@@ -28,11 +29,9 @@ class Options:
 
 
 class Job:
-    """Checks the prompts, each given with what to call it, then loads the model and compiles."""
+    """Checks the prompts, then loads the model and compiles."""
 
-    def __init__(
-        self, runner: Runner, prompts: Sequence[tuple[str, str]], options: Options
-    ) -> None:
+    def __init__(self, runner: Runner, prompts: Sequence[Piece], options: Options) -> None:
         source, tokenizer = runner.source, runner.source.text.tokenizer
         context = source.model.longest
         template = source.text.template() if options.chat else None
@@ -40,7 +39,7 @@ class Job:
             log.warning(f"this model has no chat template, so --chat uses {template.label}.")
         if source.chatted and not template:
             log.warning("this run learned conversations. --chat asks it as it was trained.")
-        encoded = [prompt_ids(text, tokenizer, template, context, name) for text, name in prompts]
+        encoded = [prompt_ids(prompt, tokenizer, template, source.model) for prompt in prompts]
 
         stop_ids = set(() if options.ignore_eos else source.text.stop_ids(template))
         stop_ids |= {tokenizer.special[x] for x in options.stop if x in tokenizer.special}

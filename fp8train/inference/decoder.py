@@ -23,6 +23,7 @@ from fp8train.models.base import hold
 from fp8train.models.packed import Places
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import STACK, Arrays, Read
+from fp8train.models.token_rows import with_rows
 from fp8train.models.transformer import Block, Ends, Stream
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
@@ -67,9 +68,12 @@ class Decoder:
         lora: LoraConfig | None = None,
     ) -> None:
         self.config, self.recipe, self.layout = config, recipe, layout
+        self._tokens = lora.tokens if lora else None
         self.lowering = Lowering.for_device(layout.mesh.devices.flat[0])
         narrow = self.lowering is Lowering.CPU and _narrow_dots_run(config, recipe, layout, rows)
-        self._backend = backend = Backend(Lowering.CPU_NARROW if narrow else self.lowering)
+        self._backend = backend = Backend(
+            Lowering.CPU_NARROW if narrow else self.lowering, by_token=True
+        )
         self.ends = Skeleton(lambda own: Ends(config, recipe, own, jax.random.key(0)), backend)
         sites = list(Skeleton(lambda own: Block(config, recipe, own, nnx.Rngs(0)), backend).linears)
         recipes = zip(*recipe_map(recipe, sites, config.layers).values(), strict=True)
@@ -99,7 +103,8 @@ class Decoder:
             table = self._backend.lowering.operand(x.astype(self.recipe.dtype))
             return table if x.ndim > 1 else x.astype(jnp.float32)
 
-        ends = {n: rounded(x.place(read, None, self.layout)) for n, x in self.ends.parts.items()}
+        whole = with_rows(read, self._tokens, self.recipe.dtype)
+        ends = {n: rounded(x.place(whole, None, self.layout)) for n, x in self.ends.parts.items()}
         return Weights(_head_transposed(ends), [layer(*each) for each in enumerate(self.kinds)])
 
     def run(

@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ from fp8train.inference.served import quantize_rows
 from fp8train.inference.source import Source
 from fp8train.models import quantized
 from fp8train.models.hub_config import family_of, to_config_json
-from fp8train.models.huggingface import INDEX, SINGLE, HubTensor, tensors
+from fp8train.models.huggingface import HubTensor, tensors
 from fp8train.models.lora import merged
 from fp8train.models.stored import Read
+from fp8train.models.weight_files import INDEX, SINGLE
 from fp8train.runs.folder import read_config
 from fp8train.runs.needs import naming_plugins
 
@@ -49,12 +51,24 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     if adapter and not source.lora:
         raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
     with naming_plugins(source.run):
-        config = to_config_json(source.model) | source.text.token_ids()
+        # A server takes the context as it stands, even where YaRN stretches it.
+        model = replace(source.model, context=source.model.longest or None)
+        config = to_config_json(model) | source.text.token_ids()
+    _, family = family_of(config)
+    if fault := family.serving_fault(model):
+        if dtype == "fp8":
+            raise UsageError(
+                f"--dtype fp8 is for serving, and {fault}. No other architecture fits this model. "
+                "Drop --dtype fp8, to export it for transformers."
+            )
+        log.warning(f"this export is for transformers, and not for a server: {fault}.")
     target = local_path(out).resolve()
     _check_replaceable(target)
     _check_not_needed(target, source)
-    read, _ = Runner(source, "fp32").load()  # It needs neither the run's recipe nor its scales.
-    _, family = family_of(config)
+    runner = Runner(source, "fp32")  # It needs neither the run's recipe nor its scales.
+    read, _ = runner.load()
+    if adapter and source.base and source.base_is_named:  # A merge reads all of it anyway.
+        source.base.verify(runner.layout)
     if fault := family.tokenizer_fault(source.text.tokenizer.definition):
         log.warning(
             f"{fault}, so AutoTokenizer may give other ids than training saw. Load this tokenizer "
@@ -66,7 +80,9 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
         folder = scratch / "new"
         folder.mkdir()
         if adapter:
-            shards = _shards(peft.tensors(source, family), read, dtype, math.inf)
+            shards = _shards(
+                peft.tensors(source, family), peft.reader(source, read), dtype, math.inf
+            )
             written = _write_weights(folder, shards, peft.WEIGHTS)
             _write_json(folder / peft.CONFIG, peft.config_of(source, family))
         else:
@@ -78,7 +94,7 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
                 served = quantized.served(routers=bool(source.model.experts))
                 config["quantization_config"], written["dtype"] = served, dtype
             _write_json(folder / "config.json", config)
-        source.text.write(folder)
+        source.text.write(folder, ends_with_answer=adapter and source.chatted)
         files = _listing(folder)
         write_atomically(folder / RECEIPT, json.dumps(files))
         _check_replaceable(target)

@@ -60,6 +60,7 @@ class Runner:
     ) -> tuple[Engine, Weights]:
         """An engine and its weights, for texts of at most `longest` tokens."""
         model = self.source.model
+        slots = slots if self.recipe.allows_kernels else 1  # Its scales span all that runs at once.
         engine = Engine(
             model,
             self.recipe,

@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 
 from fp8train.config.model import ModelConfig
+from fp8train.data.readers.piece import Piece
 from fp8train.data.text_format import TextFormat
 from fp8train.inference.engine import Engine
 from fp8train.inference.scheduler import decode
@@ -25,7 +26,8 @@ class Sampler:
         assert isinstance(model, ModelConfig) and config.eval.prompt
         self.prompt, self._text, self._count = config.eval.prompt, text, config.eval.sample_tokens
         context = max(model.longest, config.seq_len)
-        self._ids = prompt_ids(self.prompt, text.tokenizer, text.chat, context, "eval.prompt")
+        asked = Piece.asking(self.prompt, "eval.prompt")
+        self._ids = prompt_ids(asked, text.tokenizer, text.chat, replace(model, context=context))
         capacity = capacity_for(model, context, len(self._ids) + self._count)
         # The weights stay split as the run splits them, so that their copy fits beside it.
         rules = replace(config.rules, batch=(), sequence=(), embed=())

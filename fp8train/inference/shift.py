@@ -16,6 +16,7 @@ from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
 from fp8train.inference.score import open_rows, score_rows
 from fp8train.inference.source import Source, open_source
+from fp8train.runs.begun import begun_on
 from fp8train.runs.folder import read_config
 from fp8train.tracking.data_progress import tokenizing
 
@@ -97,7 +98,8 @@ def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
         )
         with tokenizing() as progress:
             sources = Sources(config, source.text.tokenizer, source.model.vocab_size, progress)
-            sets = [part.held_out_rows for part in Corpus(sources, seq_len, 0).parts.values()]
+            corpus = Corpus(sources, seq_len, 0, begun_on(str(source.run)))
+            sets = [part.held_out_rows for part in corpus.parts.values()]
     else:
         raise UsageError("this model has no held-out data.")
     spaced = _Spaced(sets, max(_MOST_TOKENS.get(jax.default_backend(), 0) // seq_len, 1))

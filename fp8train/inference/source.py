@@ -1,5 +1,6 @@
 """A command's SOURCE: a run folder, a Hugging Face model folder or a Hub name."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from fp8train.config.parse import parse
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
-from fp8train.hub import ModelFiles, local_path, read_json
+from fp8train.hub import ModelFiles, local_path
 from fp8train.models import quantized
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
@@ -25,7 +26,7 @@ from fp8train.parallel.layout import Layout
 from fp8train.precision.recipe import RECIPES
 from fp8train.runs.base import Base, lora_of, moved, with_adapters
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
-from fp8train.runs.checkpoint.store import choose
+from fp8train.runs.checkpoint.store import Step, choose, split_step
 from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.folder import TEXT_FILES, read_config
 
@@ -49,6 +50,7 @@ class Source:
     run: Path | None = None
     lora: LoraConfig | None = None
     base: Base | None = None  # of its adapters
+    base_is_named: bool = False  # by the command, and so is yet to be checked
     rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
     needs: tuple[str, ...] = ()  # the model itself; or a run's base, where it lay and where it lies
 
@@ -62,9 +64,14 @@ class Source:
         return known[name or "bf16"]
 
 
-def open_source(name: str, step: int | None = None, base: str | None = None) -> Source:
+def open_source(name: str, step: Step = None, base: str | None = None) -> Source:
     """`base` is where the base of a LoRA run lies, if it has moved."""
     path = local_path(name)
+    run, named = split_step(name) if "@" in name else (path, None)
+    if named is not None and (run / "checkpoints").is_dir():
+        if step is not None:
+            raise UsageError(f"{name} names a step, and so does --step. Drop one.")
+        path, step = run, named
     is_run = any((path / entry).exists() for entry in ("checkpoints", "config.yaml"))
     if name and is_run and not (path / "config.json").exists():
         return _open_run(path.absolute(), step, base)
@@ -73,11 +80,9 @@ def open_source(name: str, step: int | None = None, base: str | None = None) -> 
         raise UsageError(f"--step chooses a run's checkpoint, but {name} is not a run. Drop it.")
     files = ModelFiles(name)
     model, text = pretrained_model(files), TextFormat.of_files(files)
-    model = model.resolved(text.tokenizer.size)
+    model = model.resolved(text.tokenizer.rows_needed(model))
     seq_len = min(model.context or SEQ_LEN, SEQ_LEN)
-    declared = (
-        read_json(own).get("quantization_config") if (own := files.find("config.json")) else None
-    )
+    declared = quantized.declared(files)
     source = Source(model, text, lambda layout, scaled: (Safetensors(files, model), {}), seq_len)
     return replace(source, rounds_inputs=quantized.rounds_inputs(declared), needs=(name,))
 
@@ -87,7 +92,7 @@ def _refuse_base(name: Any, base: str | None) -> None:
         raise UsageError(f"--base is for a LoRA run whose base has moved. {name} is none. Drop it.")
 
 
-def _open_run(run: Path, step: int | None, place: str | None) -> Source:
+def _open_run(run: Path, step: Step, place: str | None) -> Source:
     checkpoint = choose(run, step)
     try:
         manifest = read_manifest(checkpoint)
@@ -97,6 +102,8 @@ def _open_run(run: Path, step: int | None, place: str | None) -> Source:
     if "kind" in identity["model"]:
         raise UsageError(f"{run} trained model=mlp, which reads no text. Give a language model.")
     model = parse(ModelConfig, identity["model"], "model")
+    with contextlib.suppress(UsageError):  # An export hands the weight of its loss on.
+        model = replace(model, balance_loss=read_config(run)["model"].get("balance_loss"))
     if not manifest.base or "seed" in manifest.base:
         _refuse_base(run, place)
     base = Base(model, moved(manifest.base, place), "--base") if manifest.base else None
@@ -111,18 +118,19 @@ def _open_run(run: Path, step: int | None, place: str | None) -> Source:
         run=run,
         lora=lora_of(manifest),
         base=base,
+        base_is_named=place is not None,
         needs=tuple(filter(None, [place, (manifest.base or {}).get("pretrained")])),
     )
 
 
 def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
     if (run / TEXT_FILES).is_dir():
-        return TextFormat.of_files(ModelFiles(str(run / TEXT_FILES)))
+        return TextFormat.of_files(ModelFiles(str(run / TEXT_FILES)), fingerprint)
     # A run of an earlier release kept only its tokenizer's name.
     name = "bytes"
     if fingerprint != name:
         name = read_config(run)["data"]["tokenizer"]
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(name, fingerprint)
     if tokenizer.fingerprint != fingerprint:
         raise UsageError(f"the tokenizer {name} has changed since {run} used it. Restore it.")
     return TextFormat(tokenizer, {})

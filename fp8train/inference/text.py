@@ -3,7 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from fp8train.config.model import ModelConfig
+from fp8train.data.chat.encoder import ChatEncoder
 from fp8train.data.chat.template import ChatTemplate
+from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
 from fp8train.inference.scheduler import Request
@@ -13,17 +15,26 @@ _LEAD_TOKENS = 8
 
 
 def prompt_ids(
-    prompt: str, tokenizer: Tokenizer, template: ChatTemplate | None, context: int, called: str
+    prompt: Piece, tokenizer: Tokenizer, template: ChatTemplate | None, model: ModelConfig
 ) -> list[int]:
-    """Tokenize a prompt, and check that it fits the context. An empty one starts a document."""
-    ids = template.prompt(prompt) if template else tokenizer.start + tokenizer.ids(prompt)
-    ids = ids or tokenizer.end
-    if not ids:
-        raise UsageError(f"{called} has no tokens. Give some text.")
-    if len(ids) > context:
+    """Tokenize a prompt, and check that it suits the model. An empty one starts a document."""
+    if template:
+        ids = ChatEncoder(template).prompt(prompt)
+    elif len(prompt.messages) > 1 or prompt.variables:
+        raise UsageError(f"{prompt.where} is a conversation, or has a system message. Pass --chat.")
+    else:
+        ids = tokenizer.start + tokenizer.ids(str(prompt.messages[0].content))
+    if not (ids := ids or tokenizer.end):
+        raise UsageError(f"{prompt.where} has no tokens. Give some text.")
+    if len(ids) > model.longest:
         raise UsageError(
-            f"{called} is {len(ids):,} tokens long, and the model's context is {context:,}. "
-            "Shorten it."
+            f"{prompt.where} is {len(ids):,} tokens long, and the model's context is "
+            f"{model.longest:,}. Shorten it."
+        )
+    if model.vocab_size and max(ids) >= model.vocab_size:
+        raise UsageError(
+            f"{prompt.where} has the token {tokenizer.spelling([max(ids)])}, for which the model's "
+            "embedding has no row. Remove it."
         )
     return ids
 

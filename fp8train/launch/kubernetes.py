@@ -21,6 +21,7 @@ Resource = dict[str, Any]
 
 ARRIVAL_SECONDS = 1800  # A pod may wait for a node, and then for the image.
 USER = 1000  # the image's
+FOLDERS = {"runs": f"{WORKSPACE}/runs", "data": f"{WORKSPACE}/data", "cache": "/cache"}
 GKE_DRIVER = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}  # Elsewhere the folder is just absent.
 
 
@@ -134,6 +135,7 @@ def pod(options: argparse.Namespace, overrides: list[str]) -> Resource:
             "fsGroup": USER,
             "fsGroupChangePolicy": "OnRootMismatch",
         },
+        **({} if options.claim else {"initContainers": [handover(options)]}),
         "containers": [container(options, overrides)],
         "volumes": [
             {
@@ -142,6 +144,27 @@ def pod(options: argparse.Namespace, overrides: list[str]) -> Resource:
             },
             {"name": "memory", "emptyDir": {"medium": "Memory"}},
         ],
+    }
+
+
+def handover(options: argparse.Namespace) -> Resource:
+    """Gives the image's user the folders of a new volume, which belongs to root.
+
+    By default Kubernetes applies no `fsGroup` to one that is ReadWriteMany. Where root is squashed
+    the folders cannot change hands, and are opened to all.
+    """
+    folders = " ".join(f"/shared/{name}" for name in FOLDERS)
+    script = f"mkdir -p {folders} && (chown {USER}:{USER} {folders} || chmod a+rwx {folders})"
+    return {
+        "name": "own-the-volume",
+        "image": options.image,
+        "command": ["sh", "-c", script],
+        "securityContext": {
+            "runAsUser": 0,
+            "runAsNonRoot": False,
+            "allowPrivilegeEscalation": False,
+        },
+        "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
     }
 
 
@@ -159,7 +182,6 @@ def container(options: argparse.Namespace, overrides: list[str]) -> Resource:
     capabilities = {"capabilities": {"add": ["IPC_LOCK"]}} if options.rdma else {}
     own_index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
     limits = {"nvidia.com/gpu": str(options.gpus)} if options.gpus else {}
-    folders = {"runs": f"{WORKSPACE}/runs", "data": f"{WORKSPACE}/data", "cache": "/cache"}
     return {
         "name": "train",
         "image": options.image,
@@ -174,7 +196,7 @@ def container(options: argparse.Namespace, overrides: list[str]) -> Resource:
         "securityContext": {"allowPrivilegeEscalation": False, **capabilities},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
-            *({"name": "shared", "subPath": sub, "mountPath": at} for sub, at in folders.items()),
+            *({"name": "shared", "subPath": sub, "mountPath": at} for sub, at in FOLDERS.items()),
             {"name": "memory", "mountPath": "/dev/shm"},  # NCCL needs more than the default 64 MB.
         ],
     }

@@ -96,6 +96,10 @@ class Family:
         """Why `transformers` would not take this tokenizer.json as it is, if it would not."""
         return None
 
+    def serving_fault(self, model: ModelConfig) -> str | None:
+        """Why vLLM would refuse or misread the export of this model, if it would."""
+        return None
+
     def write(self, model: ModelConfig) -> dict[str, Any]:
         """The config.json of a resolved model, with the keys of both `transformers` 4 and 5."""
         values = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
@@ -122,6 +126,7 @@ def read_experts(values: Values, count: str, width: str) -> dict[str, Any]:
         "experts_per_token": convert(Count, values["num_experts_per_tok"], "num_experts_per_tok"),
         "expert_width": inner,
         "mlp_width": inner,
+        "balance_loss": values.get("router_aux_loss_coef"),
     }
 
 
@@ -129,7 +134,8 @@ def write_experts(model: ModelConfig, count: str, width: str) -> dict[str, Any]:
     """The inverse of `read_experts`."""
     if not model.experts:
         raise UsageError("this family's layers are mixtures of experts.")
-    sizes = {count: model.experts, width: model.expert_width}
+    sizes: dict[str, Any] = {count: model.experts, width: model.expert_width}
+    sizes |= {} if model.balance_loss is None else {"router_aux_loss_coef": model.balance_loss}
     return sizes | {"num_experts_per_tok": model.experts_per_token}
 
 

@@ -10,6 +10,7 @@ from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, read_json
 from fp8train.models.family import FAMILIES, Family, Values
 from fp8train.models.quantized import block_sizes
+from fp8train.models.weight_files import has_own_head
 
 
 def pretrained_model(files: ModelFiles) -> ModelConfig:
@@ -25,15 +26,22 @@ def pretrained_model(files: ModelFiles) -> ModelConfig:
         )
     values = read_json(path)
     try:
-        return replace(from_config_json(values), pretrained=files.name)
+        model = from_config_json(values)
     except UsageError as error:
         raise UsageError(f"the config.json of {files.name}: {error}") from None
+    untied = False  # As in `transformers`, a head of its own outranks the config.
+    if model.tie_embeddings and files.folder:
+        with contextlib.suppress(UsageError):  # Whatever needs the weights says what is wrong.
+            untied = has_own_head(files)
+    return replace(model, pretrained=files.name, tie_embeddings=model.tie_embeddings and not untied)
 
 
 def from_config_json(given: Values) -> ModelConfig:
     """The resolved model that a config.json describes."""
     name, family = family_of(given)
-    block_sizes(given.get("quantization_config"))  # It refuses a format that we do not read.
+    block_sizes(
+        given.get("quantization_config") or given.get("compression_config")
+    )  # It may refuse.
     values = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **family.defaults, **given}
     return parse(ModelConfig, family.read(values) | {"family": name}, "model").resolved(0)
 
@@ -64,7 +72,9 @@ def family_of(values: Values) -> tuple[str, Family]:
     kind, named = values.get("model_type"), values.get("architectures")
     known = {name: FAMILIES.find(name, "model.family") for name in FAMILIES.names()}
     for name, family in known.items():
-        if kind == family.model_type and (not named or named == [family.architecture]):
+        stem = family.architecture.removesuffix("ForCausalLM")
+        saved_as = ([family.architecture], [f"{stem}Model"], [f"{stem}TextModel"])
+        if kind == family.model_type and (not named or named in saved_as):
             if "AutoModel" in str(values.get("auto_map")):
                 raise UsageError(
                     "its auto_map asks for the model's own remote code, which is never run. If it "

@@ -1,28 +1,28 @@
 """Weights in safetensors files, under Hugging Face's names, to our stored form and back."""
 
 import collections
-import json
+import logging
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy, and so safetensors, the name "bfloat16")
 import numpy as np
-import safetensors
 
 from fp8train.config.model import ModelConfig
-from fp8train.errors import UsageError, first_line
+from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, read_json
 from fp8train.models import quantized
 from fp8train.models.family import FAMILIES, Family
 from fp8train.models.stored import Part
+from fp8train.models.token_rows import ROWS
 from fp8train.models.transformer import stored_parts
+from fp8train.models.weight_files import EMBEDDING, HEAD, entries
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+log = logging.getLogger(__name__)
 
-_TYPES = ("F32", "BF16", "F16")
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
+_TYPES = ("F32", "BF16", "F16", "F64")
+_OTHER_HEADS = ("v_head.", "score.", "classifier.")  # No logit depends on them.
 
 
 class HubTensor(NamedTuple):
@@ -73,49 +73,53 @@ class Safetensors:
 
     def __init__(self, files: ModelFiles, model: ModelConfig) -> None:
         family = FAMILIES.find(str(model.family), "model.family")
-        self._label = files.name
+        self._label, self._rows = files.name, model.vocab_size or 0
+        self._entries = entries(files)
+        if model.tie_embeddings and HEAD in self._entries:
+            self._entries.setdefault(EMBEDDING, self._entries[HEAD])
+        rows = (read_json(own) if (own := files.find("config.json")) else {}).get("vocab_size")
+        if isinstance(rows, int) and 0 < rows < self._rows:  # It grows for its tokenizer.
+            model = replace(model, vocab_size=rows)
         self._tensors = collections.defaultdict[Any, list[HubTensor]](list)  # one for each expert
         for tensor in (every := list(tensors(model, family))):
             self._tensors[tensor.part.name, tensor.layer].append(tensor)
-        self._paths: dict[str, Path] = {}
-        headers: dict[str, Any] = {}
-        for path in _weight_files(files):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    entry = file.get_slice(name)
-                    headers[name] = (tuple(entry.get_shape()), entry.get_dtype())
-                    self._paths[name] = path
-        self._headers = dict(headers)
+        headers = {name: (entry.shape, entry.dtype) for name, entry in self._entries.items()}
         self._scaled: dict[str, tuple[str, quantized.Block]] = {}  # the scales of each FP8 weight
-        described = read_json(own) if (own := files.find("config.json")) else {}
-        if declared := described.get("quantization_config"):
+        if declared := quantized.declared(files):
             self._find_scales(headers, quantized.block_sizes(declared))
         for tensor in sorted(every, key=lambda tensor: tensor.name):
             self._check(tensor, headers.pop(tensor.name, None))
-        if model.tie_embeddings and headers.pop("lm_head.weight", None):
+        if model.tie_embeddings and (headers.pop(HEAD, None) is not None):
             self._check_tied()
         # Early versions of `transformers` saved RoPE's frequencies, which the config implies.
-        if extra := sorted(name for name in headers if not name.endswith("rotary_emb.inv_freq")):
-            raise UsageError(
-                f"{self._label} has the tensor {extra[0]}, for which its config.json has no "
-                "place. Use a model of a plain architecture; merge any adapter first."
+        for name in sorted(name for name in headers if not name.endswith("rotary_emb.inv_freq")):
+            if not name.startswith(_OTHER_HEADS):
+                raise UsageError(
+                    f"{self._label} has the tensor {name}, for which its config.json has no "
+                    "place. Use a model of a plain architecture; merge any adapter first."
+                )
+            log.warning(
+                f"{name} of {self._label} is another head, and is not used.", extra={"once": True}
             )
 
     def __call__(self, name: str, layer: int | None) -> np.ndarray:
         """Read one of our stored arrays, or one layer of it, in the type that the file has.
 
-        One in FP8 comes dequantized, in float32.
+        One in FP8 comes dequantized, in float32. Each row that a table gains is the others' mean.
         """
         some = self._tensors[name, layer]
         arrays = [tensor.ours(self._read(tensor.name)) for tensor in some]
+        if name in ROWS and (more := self._rows - arrays[0].shape[axis := int(name == "head")]):
+            mean = arrays[0].mean(axis, np.float64, keepdims=True).astype(arrays[0].dtype)
+            return np.concatenate([arrays[0], mean.repeat(more, axis)], axis)
         return np.stack(arrays) if some[0].part.by_expert else arrays[0]
 
     def _find_scales(self, headers: dict[str, Any], blocks: set[quantized.Block]) -> None:
         """Pair each FP8 weight with its scales, and take all scales out of `headers`."""
-        for name, (shape, dtype) in self._headers.items():
-            if name.endswith(quantized.OF_INPUTS):
+        for name, (shape, dtype) in list(headers.items()):
+            if name.endswith(quantized.UNUSED):
                 del headers[name]
-            if dtype not in quantized.TYPES or len(shape) != 2:
+            if dtype not in quantized.TYPES or len(shape) != 2 or name not in headers:
                 continue
             own = next((name + end for end in quantized.SCALES if name + end in headers), "")
             sizes, kind = headers.pop(own, ((), None))
@@ -128,13 +132,11 @@ class Safetensors:
             self._scaled[name] = own, block
 
     def _read(self, name: str) -> np.ndarray:
-        if name in self._scaled:
-            (scales, block), (shape, dtype) = self._scaled[name], self._headers[name]
-            values = _bytes_of(self._paths[name], name).view(quantized.TYPES[dtype]).reshape(shape)
-            return quantized.dequantize(values, self._read(scales), block)
-        # Opened anew each time: the pages of a mapped file count as ours until it is closed.
-        with _open(self._paths[name]) as file:
-            return file.get_tensor(name)
+        values = self._entries[name].read()
+        if name not in self._scaled:
+            return values
+        scales, block = self._scaled[name]
+        return quantized.dequantize(values, self._read(scales), block)
 
     def _check(self, tensor: HubTensor, header: tuple[tuple[int, ...], str] | None) -> None:
         name = tensor.name
@@ -155,57 +157,8 @@ class Safetensors:
             )
 
     def _check_tied(self) -> None:
-        if not np.array_equal(self._read("lm_head.weight"), self("embedding", None)):
+        if not np.array_equal(self._read(HEAD), self._read(EMBEDDING)):
             raise UsageError(
                 f"the config.json of {self._label} has tie_word_embeddings, but its lm_head.weight "
-                "differs from its embedding. Set tie_word_embeddings to false."
+                "differs from its embedding. Download it, and give its folder."
             )
-
-
-def _weight_files(files: ModelFiles) -> Iterator[Path]:
-    if single := files.find_optional(SINGLE):
-        yield single
-        return
-    index = files.find(INDEX)
-    if index is None:
-        files.find(SINGLE)  # Raises if it was the network that hid it.
-        raise _no_weights(files)
-    shards = read_json(index).get("weight_map")
-    names = list(shards.values()) if isinstance(shards, dict) else []
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise UsageError(f"the weight_map of {index} must name files beside it. Fetch it again.")
-    for name in sorted(set(names)):
-        path = files.find(name)
-        if path is None:
-            raise UsageError(
-                f"{files.name} lacks the shard {name}, which its index names. Fetch it again."
-            )
-        yield path
-
-
-def _no_weights(files: ModelFiles) -> UsageError:
-    if pickled := next(filter(files.has, _PICKLES), None):
-        return UsageError(
-            f"{files.name} has its weights only as a pickle ({pickled}), which could run any code, "
-            "and is never loaded. If you trust it, load it in `transformers` and call "
-            "save_pretrained, which writes safetensors."
-        )
-    return UsageError(f"{files.name} has neither {SINGLE} nor {INDEX}. Fetch its weights.")
-
-
-def _bytes_of(path: Path, name: str) -> np.ndarray:
-    """A tensor's bytes, in a file that has been checked. `safetensors` gives NumPy no FP8."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start, stop = header[name]["data_offsets"]
-        return np.fromfile(file, np.uint8, stop - start, offset=start)
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise UsageError(
-            f"{path} is cut short or damaged ({first_line(error)}). Fetch it again; in a git "
-            "clone, run `git lfs pull`."
-        ) from error

@@ -16,6 +16,7 @@ from fp8train.errors import UsageError
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.stored import STACK, Read
+from fp8train.models.token_rows import with_rows
 from fp8train.parallel.layout import constrain
 from fp8train.precision.experts.rounds import ADAPTERS
 from fp8train.precision.frozen import Frozen, Rounding, serves_one_byte
@@ -135,7 +136,7 @@ def merged(read: Read, lora: LoraConfig) -> Read:
     """A `Read` of the base with its adapters added in, in float32. `read` serves both."""
 
     def one(name: str, layer: int | None) -> jax.Array:
-        wide = jnp.asarray(read(name, layer), jnp.float32)
+        wide = jnp.asarray(with_rows(read, lora.tokens, jnp.float32)(name, layer), jnp.float32)
         if not lora.adapts(name.removeprefix(STACK)):
             return wide
         a, b = (read(name + end, layer) for end in (DOWN, UP))

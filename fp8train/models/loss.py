@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from fp8train.kernels.softmax import log_sum_exp
@@ -31,6 +32,7 @@ PerToken = Float[Array, "batch seq"]
 Loss = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
 """What training differentiates, and the metrics that add up to it: "loss" is the cross-entropy."""
 
+Gradients = tuple[Stream, HeadWeight | None, Array | None]  # the last of the trained columns
 Visit = Callable[[Array | None, Any], tuple[Array, Any]]
 
 _WHOLE_ROWS: Axes = ("batch", None, None)
@@ -60,6 +62,7 @@ class Head:
     backend: Backend
     z_loss: float = 0.0
     frozen: bool = False  # whether the kernel has no gradient
+    trained: tuple[int, ...] = ()  # the tokens whose columns of a frozen kernel have one
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """All logits of a few tokens, in float32. `kernel` has been rounded already."""
@@ -77,22 +80,31 @@ class Head:
         found = jax.lax.map(visit, _cut(kernel, x, targets))
         return {name: _join(chunks, targets.shape) for name, chunks in found.items()}
 
-    def total(self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Loss:
-        """The sum of the tokens' losses times their `weights`."""
-        return _total(
-            self, x, kernel if self.frozen else kernel.astype("float32"), targets, weights
-        )
+    def total(
+        self,
+        x: Stream,
+        kernel: HeadWeight,
+        targets: Targets,
+        weights: PerToken,
+        rows: Array | None = None,
+    ) -> Loss:
+        """The sum of the tokens' losses times their `weights`.
+
+        `rows` are in `kernel` already. They receive the gradient of its `trained` columns.
+        """
+        kernel = kernel if self.frozen else kernel.astype("float32")
+        return _total(self, x, kernel, rows, targets, weights)
 
     def _total_and_gradients(
-        self, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken
-    ) -> tuple[Loss, tuple[Stream, HeadWeight | None]]:
+        self, x: Stream, kernel: HeadWeight, rows: Any, targets: Targets, weights: PerToken
+    ) -> tuple[Loss, Gradients]:
         """`total` and its gradients. A chunk's are taken while its logits are at hand."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
         copies = _copies(
             self._operand(constrain(kernel, _STORED), dtype, Role.WEIGHT, kernel), len(x)
         )
 
-        def visit(dcopies: Array | None, chunk: Any) -> tuple[Any, Any]:
+        def visit(dcopies: Any, chunk: Any) -> tuple[Any, Any]:
             values, targets, shares = chunk
             own = inputs._replace(values=values)
             logits = self._logits(own, copies)
@@ -109,17 +121,23 @@ class Head:
                 sides = (own, range(1, 2)), (g, range(1, 2))
                 part = self._dot(WEIGHT_GRAD, *sides, "float32", _BY_VOCAB)
                 dcopies = part if dcopies is None else constrain(dcopies + part, _BY_VOCAB)
+            elif self.trained:
+                some = g.map(lambda values: values[..., np.array(self.trained)])
+                sides = (some, range(1, 2)), (own, range(1, 2))
+                dcopies += self._dot(WEIGHT_GRAD, *sides, "float32", _WHOLE_ROWS)
             dx = self._dot(INPUT_GRAD, (g, range(2, 3)), (copies, range(2, 3)), dtype, _WHOLE_ROWS)
             return dcopies, ({name: term * shares for name, term in terms.items()}, dx)
 
         chunks = _cut(kernel, inputs.values, targets, weights)
         if self.frozen:
-            found = jax.lax.scan(visit, None, chunks)[1]
-            return _summed(found[0]), (_join(found[1], x.shape), None)
+            zeros = jnp.zeros((len(copies.values), *rows.shape)) if self.trained else None
+            drows, found = jax.lax.scan(visit, zeros, chunks)
+            drows = None if drows is None else drows.sum(0)
+            return _summed(found[0]), (_join(found[1], x.shape), None, drows)
         dcopies, found = self._sum_over(visit, chunks, copies.values.shape)
         summed = dcopies.astype(self.recipe.reduction_dtype)
         dkernel = constrain(summed.sum(0, summed.dtype), _STORED).astype(jnp.float32)
-        gradients = (_join(found[1], x.shape), dkernel)
+        gradients = (_join(found[1], x.shape), dkernel, None)
         if self.backend.kernels.on_gpu:
             # XLA would leave the kernel's gradient to the end, where nothing hides its sum.
             gradients = jax.lax.optimization_barrier(gradients)
@@ -165,7 +183,9 @@ class Head:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(head: Head, x: Stream, kernel: HeadWeight, targets: Targets, weights: PerToken) -> Loss:
+def _total(
+    head: Head, x: Stream, kernel: HeadWeight, rows: Any, targets: Targets, weights: PerToken
+) -> Loss:
     return _summed({name: term * weights for name, term in head.terms(x, kernel, targets).items()})
 
 
@@ -174,10 +194,10 @@ def _summed(terms: dict[str, Array]) -> Loss:
     return functools.reduce(jnp.add, metrics.values()), metrics
 
 
-def _backward(_: Head, gradients: tuple[Stream, HeadWeight | None], cotangents: Loss) -> Any:
-    (dx, dkernel), g = gradients, cotangents[0]  # The metrics are only logged.
-    dkernel = None if dkernel is None else dkernel * g
-    return (dx.astype(g.dtype) * g).astype(dx.dtype), dkernel, None, None
+def _backward(_: Head, gradients: Gradients, cotangents: Loss) -> Any:
+    (dx, *others), g = gradients, cotangents[0]  # The metrics are only logged.
+    dx = (dx.astype(g.dtype) * g).astype(dx.dtype)
+    return dx, *jax.tree.map(lambda x: x * g, others), None, None
 
 
 _total.defvjp(Head._total_and_gradients, _backward)

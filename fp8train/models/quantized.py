@@ -12,10 +12,16 @@ import numpy as np
 
 from fp8train.config.parse import Count, convert
 from fp8train.errors import UsageError
+from fp8train.hub import ModelFiles, read_json
 
 TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 SCALES = ("_scale", "_scale_inv")  # after a weight's name. Despite its name, the second multiplies.
-OF_INPUTS = ("input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale")  # not used
+UNUSED = (
+    *(f"{x}_scale" for x in ("input", "activation", "output", "q", "k", "v", "kv", "prob")),
+    "_zero_point",  # of a format that is symmetric
+)
+_FORMATS = ("float-quantized", "naive-quantized")
+_OF_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8")
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _BY_TOKEN = {"strategy": "token", "dynamic": True}
@@ -44,15 +50,40 @@ def served(*, routers: bool) -> dict[str, Any]:
     return SERVED | {"ignore": ["lm_head", *[_ROUTERS] * routers]}
 
 
+def declared(files: ModelFiles) -> Any:
+    """A model's `quantization_config`, from any of the places where vLLM looks for it."""
+    values = read_json(path) if (path := files.find("config.json")) else {}
+    if found := values.get("quantization_config") or values.get("compression_config"):
+        return found
+    return read_json(path) if (path := files.find_optional("hf_quant_config.json")) else None
+
+
+def _method(config: Mapping[str, Any]) -> str:
+    producer = config.get("producer")
+    named = config.get("quant_method") or (isinstance(producer, dict) and producer.get("name"))
+    return str(named or None).lower().replace("compressed_tensors", "compressed-tensors")
+
+
 def block_sizes(config: Any) -> set[Block]:
     """The sizes of the blocks that have a scale each. A format that is not FP8 is refused."""
     if config is None:
         return set()
     config = convert(dict[str, Any], config, "quantization_config")
-    if (method := config.get("quant_method")) in ("fp8", "fbgemm_fp8"):
+    if (method := _method(config)) in ("fp8", "fbgemm_fp8"):
         blocks = [config.get("weight_block_size")]
     elif method == "compressed-tensors":
         blocks = list(map(_block_of, _weights_of(config)))
+    elif method == "modelopt":
+        inner = convert(dict[str, Any], config.get("quantization") or config, "quantization")
+        if (algorithm := str(inner.get("quant_algo")).upper()) not in _OF_MODELOPT:
+            raise _unread(f"quant_algo={algorithm}")
+        blocks = [[128, 128]] * (algorithm == "FP8_PB_WO")
+    elif method == "quark":
+        overall = convert(dict[str, Any], config.get("global_quant_config"), "global_quant_config")
+        weights = convert(dict[str, Any], overall.get("weight"), "global_quant_config.weight")
+        if not str(weights.get("dtype")).startswith("fp8"):
+            raise _unread(f"dtype={weights.get('dtype')}")
+        blocks = [weights.get("block_size")]
     else:
         raise _unread(f"quant_method={method}")
     return {convert(tuple[Count, ...], x, "a block's size") for x in blocks if x}
@@ -60,7 +91,7 @@ def block_sizes(config: Any) -> set[Block]:
 
 def rounds_inputs(config: Any) -> bool:
     """Whether a config that `block_sizes` accepts has each projection's input in FP8, by token."""
-    if not config or config.get("quant_method") != "compressed-tensors":
+    if not config or _method(config) != "compressed-tensors":
         return False
     wanted = _FP8 | _BY_TOKEN
     inputs = [x.get("input_activations") for x in (config.get("config_groups") or {}).values()]
@@ -85,7 +116,8 @@ def block_for(weight: tuple[int, ...], scales: tuple[int, ...], blocks: set[Bloc
     if scales in ((), (1,), (1, 1)):
         return weight
     for block in (block for block in sorted(blocks) if len(block) == 2):
-        if scales == tuple(-(-n // size) for n, size in zip(weight, block, strict=True)):
+        rows, columns = (-(-n // size) for n, size in zip(weight, block, strict=True))
+        if scales in ((rows, columns), (rows, 1, columns, 1)):
             return block
     return (1, weight[1]) if scales in ((weight[0],), (weight[0], 1)) else None
 
@@ -98,7 +130,7 @@ def _weights_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
             raise _unread(key)
     groups = convert(dict[str, dict[str, Any]], config.get("config_groups") or {}, "config_groups")
     for group in groups.values():
-        if (form := group.get("format") or config.get("format")) != "float-quantized":
+        if (form := group.get("format") or config.get("format")) not in _FORMATS:
             raise _unread(f"format={form}")
     return [convert(dict[str, Any], x.get("weights") or {}, "weights") for x in groups.values()]
 

@@ -26,6 +26,7 @@ from fp8train.models.packed import PLAIN, Places, scored_share, unpack
 from fp8train.models.routing import Load, imbalance
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part, Stored
+from fp8train.models.token_rows import differences_at, with_differences
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.parallel.manual import shard_shape
 from fp8train.precision.backend import Backend
@@ -251,6 +252,11 @@ class Ends(nnx.Module):
         self.frozen = lora is not None
         if lora:
             freeze(self, lora, recipe)
+        self.tokens = (lora and lora.tokens) or ()  # whose rows train, in tables that are frozen
+        self.embedding_rows, self.head_rows = (
+            nnx.data(nnx.Param(jnp.zeros((len(self.tokens), config.width))) if wanted else None)
+            for wanted in (self.tokens, self.tokens and not config.tie_embeddings)
+        )
 
     @jax.named_scope("embedding")
     def embed(
@@ -262,6 +268,9 @@ class Ends(nnx.Module):
             x = table[tokens].astype(dtype)
         else:
             x = look_up(table, tokens).astype(dtype) if self.frozen else embed(table, tokens, dtype)
+        if self.embedding_rows is not None:
+            added = differences_at(tokens, self.tokens, self.embedding_rows[...], len(table))
+            x = (x.astype(jnp.float32) + constrain(added, STREAM)).astype(dtype)
         if self.config.scale_embedding:  # The factor is rounded too, as in `transformers`.
             x *= jnp.asarray(self.config.width**0.5, dtype)
         return places.blank(constrain(x, STREAM))
@@ -273,7 +282,13 @@ class Ends(nnx.Module):
 
     def _head(self) -> tuple[Head, Float[Array, "width vocab"]]:
         kernel = self.embedding[...].T if self.head is None else self.head[...]
-        return Head(self.recipe, self.backend, self.config.z_loss, self.frozen), kernel
+        if (rows := self._head_rows()) is not None:
+            kernel = with_differences("head", kernel, self.tokens, jax.lax.stop_gradient(rows))
+        return Head(self.recipe, self.backend, self.config.z_loss, self.frozen, self.tokens), kernel
+
+    def _head_rows(self) -> Float[Array, "trained width"] | None:
+        rows = self.embedding_rows if self.head is None else self.head_rows
+        return None if rows is None else rows[...]
 
 
 class Transformer(Ends):
@@ -330,7 +345,7 @@ class Transformer(Ends):
         weights = jnp.where(scored, weights, 0) if self.packed else weights
         with jax.named_scope("head"):
             head, kernel = self._head()
-            total, terms = head.total(x, kernel, targets, weights)
+            total, terms = head.total(x, kernel, targets, weights, self._head_rows())
         if load is None:
             return total, terms
         weight = self.config.balance_weight * share * self.scored_share(rows)

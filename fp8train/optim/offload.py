@@ -11,14 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from fp8train.config.schema import OptimizerConfig
-from fp8train.errors import UsageError
-from fp8train.models.stored import STACK, Parameter, Stored
-from fp8train.optim.optimizer import Model, Weights, apply_gradients, transformation
+from fp8train.models.stored import STACK
+from fp8train.optim.optimizer import Weights
 from fp8train.parallel.placement import shard_bytes
-from fp8train.precision.recipe import Recipe
 
 IN_FLIGHT = 2  # rounds on the device at one time, so that one arrives while another leaves
 MOST_PIECES = 16  # of a table
@@ -98,7 +94,7 @@ class Offloading:
 
     def to_host(self, state: Any) -> Any:
         """An optimizer's state, with each array that it has for a weight as `Pieces`."""
-        cut = _for_weights(lambda name, x: _split(x, self._cuts[name]), state, self._cuts)
+        cut = for_weights(lambda name, x: _split(x, self._cuts[name]), state, self._cuts)
         return _moved(cut, self._cuts, jax.memory.Space.Host)
 
     def update(
@@ -107,7 +103,7 @@ class Offloading:
         """Run `update` on one round's pieces after another's."""
         weights, done = dict(weights), list[Any]()
         for names, index in self.rounds():
-            some = _for_weights(functools.partial(_pick, index), state, self._cuts, only=names)
+            some = for_weights(functools.partial(_pick, index), state, self._cuts, only=names)
             # Left free, XLA would fetch every piece before the forward pass, and keep it.
             waited = done[-IN_FLIGHT] if len(done) >= IN_FLIGHT else None
             slopes = {name: grads[name] for name in names}
@@ -147,53 +143,6 @@ def device_bytes(tree: Any) -> int:
     return shard_bytes([x for x in jax.tree.leaves(tree, is_leaf=is_pieces) if not is_pieces(x)])
 
 
-def check_offload(config: OptimizerConfig, recipe: Recipe) -> None:
-    """Refuse a recipe that holds the state its own way, or an optimizer that needs it whole."""
-    if not config.offload:
-        return
-    if type(recipe).hold is not Recipe.hold or type(recipe).wrap is not Recipe.wrap:
-        raise UsageError(
-            f"optimizer.offload does not work under {recipe.name}, which holds the optimizer's "
-            "state in a form of its own. Drop one of the two."
-        )
-    if not _works_in_pieces(config):
-        raise UsageError(
-            f"optimizer.offload updates a piece of a weight at a time, and the optimizer "
-            f"{config.name} needs more than that at once. Drop optimizer.offload."
-        )
-
-
-def _works_in_pieces(config: OptimizerConfig) -> bool:
-    """Whether two steps on small random weights give the same, taken whole and in pieces."""
-    shapes = {"embedding": (2, 3), f"{STACK}a.kernel": (2, 4, 4), f"{STACK}b.kernel": (2, 4, 4)}
-    rng, optimizer = np.random.default_rng(0), transformation(config)
-    arrays = [{n: rng.standard_normal(x, np.float32) for n, x in shapes.items()} for _ in range(3)]
-    first = jax.eval_shape(optimizer.init, arrays[0])
-    shaped = _for_weights(lambda name, x: x.shape == shapes[name], first, shapes)
-    if any(x is False for x in jax.tree.leaves(shaped)):
-        return False
-    offloading = Offloading({name: jax.ShapeDtypeStruct(x, "f4") for name, x in shapes.items()})
-
-    model = Model({n: Parameter.of(n, x, stored=Stored(inputs=1)) for n, x in shapes.items()})
-    how: Any = {"grad_norm": 1.0, "rate": 0.1, "model": model}
-
-    def trained(weights: Weights, *grads: Weights) -> Weights:
-        state = optimizer.init(weights)
-        for own in grads:
-            weights, state = apply_gradients(config, weights, state, own, **how)
-        return weights
-
-    @jax.jit
-    def pairs(arrays: list[Weights]) -> list[tuple[jax.Array, jax.Array]]:
-        whole, found = trained(*arrays), []
-        for names, index in offloading.rounds():
-            apart = trained(*(offloading.pieces(x, names, index) for x in arrays))
-            found += [(apart[n], x) for n, x in offloading.pieces(whole, names, index).items()]
-        return found
-
-    return all(np.allclose(a, b, 1e-4, 1e-6) for a, b in pairs(arrays))
-
-
 def _cut_of_table(name: str, x: jax.ShapeDtypeStruct) -> Cut:
     local = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
     for axis, size in enumerate(x.shape if x.ndim == 2 and not name.startswith(STACK) else ()):
@@ -215,14 +164,14 @@ def _pick(index: int, name: str, x: Pieces) -> jax.Array:
 
 
 def _moved(state: Any, weights: Mapping[str, Any], space: Any) -> Any:
-    return _for_weights(lambda name, x: jax.device_put(x, space), state, weights)
+    return for_weights(lambda name, x: jax.device_put(x, space), state, weights)
 
 
 def _is_by_weight(node: Any, weights: Mapping[str, Any]) -> bool:
     return isinstance(node, dict) and node.keys() == weights.keys()
 
 
-def _for_weights(
+def for_weights(
     function: Callable[[str, Any], Any],
     state: Any,
     weights: Mapping[str, Any],

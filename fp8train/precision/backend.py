@@ -28,6 +28,7 @@ class Backend:
     microscaling: tuple[Format, ...] = ()  # those for which the device has block-scaled GEMMs
     peels_head: bool = True  # whether the head's first chunk of tokens runs before its loop
     notice: str | None = None  # why a GPU misses the tuned path, if the user did not choose that
+    by_token: bool = False  # whether each token's input is rounded as if it were alone
     # These two differ between the passes of one run.
     probing: bool = True  # see `Recipe.quantize`; False once every scale is known to be set
     diagnosing: bool = False  # whether probes get diagnoses, in place of observations

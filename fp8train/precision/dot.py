@@ -63,6 +63,8 @@ def dot(
     y = lax.dot_general(*values, preferred_element_type=lowering.result(dtype), **options)
     y = constrain(y.astype(dtype), axes)
     inverses = [operand.scale_inv for operand in (a, b) if operand.scale_inv is not None]
+    # The left one may have a scale for each of its rows.
+    inverses = [jnp.expand_dims(x, range(x.ndim, y.ndim)) if jnp.ndim(x) else x for x in inverses]
     return (y.astype(jnp.float32) * math.prod(inverses)).astype(dtype) if inverses else y
 
 

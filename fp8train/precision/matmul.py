@@ -1,5 +1,6 @@
 """The scaled matmul under `Linear`: three dots, their casts and their shardings."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -169,6 +170,8 @@ class Matmul:
             # Both the cast and the statistics read `x`. Left alone, XLA stores it in float32.
             x = lax.optimization_barrier(x)
         x, lead = constrain(x, axes), lead if role is Role.GRADIENT else self._lead(x.ndim, role)
+        if self.backend.by_token and role is Role.INPUT and recipe.fp8 and recipe.allows_kernels:
+            return self._by_token(x, state, lead).map(lambda values: constrain(values, axes)), None
         seen: Any
         operand, seen = recipe.operand(
             x, role, state, lead, lowering=self.backend.lowering, probing=self.backend.probing
@@ -180,6 +183,18 @@ class Matmul:
         elif self.wide_weight:
             operand = operand.map(lambda values: values.astype(recipe.dtype))
         return operand.map(lambda values: constrain(values, axes)), seen
+
+    def _by_token(self, x: jax.Array, state: ScaleState, lead: int) -> Operand:
+        """An input whose `scale_inv`, if it has one, has an entry for each token."""
+        lowering = self.backend.lowering
+
+        def one(token: jax.Array) -> Operand:
+            how = {"lowering": lowering, "probing": self.backend.probing}
+            own = self.recipe.operand(token[None], Role.INPUT, state, 1, **how)[0].over_columns()
+            own = own.untiled(lowering.value or jnp.bfloat16) if own.tiling else own
+            return own.map(lambda values: values[0])
+
+        return functools.reduce(lambda f, _: jax.vmap(f), range(lead), one)(x)
 
     def weight_operand(self, weight: Any, state: ScaleState) -> Prepared:
         """The weight as an operand. A frozen one is that already, if this recipe has rounded it."""

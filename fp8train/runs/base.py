@@ -1,7 +1,9 @@
 """A LoRA run's base: where its frozen weights come from, and whether they are still the same."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from fp8train.config.lora import LoraConfig
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import parse
 from fp8train.config.schema import Config
-from fp8train.errors import UsageError
+from fp8train.errors import Failure, UsageError
 from fp8train.hub import ModelFiles
 from fp8train.models.base import load_base
+from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.seeded import seeded
 from fp8train.models.stored import Read
@@ -22,11 +25,15 @@ from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
-from fp8train.runs.checkpoint.store import choose, split_step
+from fp8train.runs.checkpoint.store import choose, list_checkpoints, split_step
 from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.state import StateSpec, TrainState
 
 _FUSED = 3  # the most stored arrays that make one weight
+
+
+class BaseChanged(UsageError):
+    """The refusal of a base whose weights are not those that were recorded."""
 
 
 class Base:
@@ -40,7 +47,7 @@ class Base:
     def __init__(self, model: Any, record: Mapping[str, Any], key: str = "") -> None:
         assert isinstance(model, ModelConfig)
         self._model, self.record = model, dict(record)
-        self._key = key or ("init_from" if "run" in record else "model.pretrained")
+        self._key = key or ("lora.base_path" if "run" in record else "model.pretrained")
         self._checksums = self.record.setdefault("checksums", {})
 
     @classmethod
@@ -56,12 +63,22 @@ class Base:
     @classmethod
     def again(cls, config: Config, record: Mapping[str, Any]) -> "Base":
         """The base that a checkpoint has recorded, wherever `config` says that it lies now."""
+        if place := config.lora.base_path:
+            return cls(config.model, moved(record, place), "lora.base_path")
         place = getattr(config.model, "source", None) if "pretrained" in record else None
         if place and record["pretrained"].startswith(f"{place}@"):  # the Hub's, at that commit
             place = None
-        if "run" in record and not Path(record["run"]).exists():
-            place = config.init_from
+        if "run" in record and config.init_from and not _holds_a_base(record):
+            named = {**record, "run": str(split_step(config.init_from)[0])}
+            return cls(config.model, named if _holds_a_base(named) else record)
         return cls(config.model, moved(record, place))
+
+    def verify(self, layout: Layout) -> None:
+        """Read all of it, and so refuse one that is not there, or has changed."""
+        read = self.reader(layout, in_order=True)
+        for part in stored_parts(self._model).values() if "seed" not in self.record else ():
+            for layer in range(*part.layers) if part.layers else [None]:
+                read(part.name, layer)
 
     def reader(self, layout: Layout, *, in_order: bool = False) -> Read:
         """A `Read` of the wide weights, which refuses any that has changed.
@@ -81,7 +98,7 @@ class Base:
             tensor = parts[name].place(opened(), layer, layout)
             label, found = name if layer is None else f"{name}[{layer}]", int(summed(tensor))
             if self._checksums.setdefault(label, found) != found:
-                raise UsageError(
+                raise BaseChanged(
                     f"the base has changed: {label} of {self} is not the one over which the "
                     f"adapters were trained. Restore it, or point {self._key} at the original."
                 )
@@ -104,7 +121,8 @@ class Base:
             if "run" in self.record:
                 return self._open_run(layout, in_order)
             files = ModelFiles(self.record["pretrained"])
-            read = Safetensors(files, self._model)
+            family = self._model.family or pretrained_model(files).family  # of a run's export
+            read = Safetensors(files, replace(self._model, family=family))
         except UsageError as error:
             if not self._checksums:
                 raise
@@ -135,9 +153,21 @@ class Base:
 
 def moved(record: Mapping[str, Any], place: str | None) -> dict[str, Any]:
     """`record`, for a base that now lies at `place`, if one is given."""
-    if place and "run" in record:
-        return {**record, "run": str(split_step(place)[0])}
-    return {**record, "pretrained": place} if place and "pretrained" in record else dict(record)
+    if not place or "seed" in record:
+        return dict(record)
+    others = {key: x for key, x in record.items() if key not in ("run", "step", "pretrained")}
+    run, step = split_step(place)
+    if not list_checkpoints(run):
+        return others | {"pretrained": place}
+    checkpoint = choose(run, record.get("step") if step is None else step)
+    return others | {"run": str(run), "step": int(checkpoint.name)}
+
+
+def _holds_a_base(record: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint that `record` names is there, and has more than adapters."""
+    with contextlib.suppress(Failure):
+        return read_manifest(choose(Path(record["run"]), record["step"])).base is None
+    return False
 
 
 def lora_of(manifest: Manifest) -> LoraConfig | None:

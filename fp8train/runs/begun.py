@@ -1,15 +1,26 @@
-"""Reads which tokens a run has begun on, before its data is opened."""
+"""Reads what a run has begun with, which it keeps: its tokens, and values that were left open."""
 
 import contextlib
+import re
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fp8train.config.changes import flatten
+from fp8train.config.schema import Config
+from fp8train.config.stored import config_today
 from fp8train.data.sources import Begun
-from fp8train.errors import Failure
+from fp8train.errors import Failure, UsageError
+from fp8train.files import read_steps
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.manifest import read_manifest
-from fp8train.runs.checkpoint.store import list_checkpoints
-from fp8train.runs.folder import RunFolder
+from fp8train.runs.checkpoint.store import list_checkpoints, split_step
+from fp8train.runs.folder import RunFolder, read_config
+from fp8train.tracking.trackers.jsonl import METRICS
+
+_SIZES = ("seq_len", "batch_size", "data.fill", "accumulate", "model.remat", "eval.every")
+# Defaults that have changed, with what they were.
+_EARLIER = {"guard.action": "warn", "model.balance_loss": None}
 
 
 def begun_on(run_dir: str | None) -> Begun | None:
@@ -18,9 +29,55 @@ def begun_on(run_dir: str | None) -> Begun | None:
     if "sources" not in data:
         return None
     digests = {(name, False): source["content"] for name, source in data["sources"].items()}
-    return Begun(
-        digests | {(name, True): x for name, x in held_out.items()}, data.get("pack", False)
-    )
+    digests |= {(name, True): x for name, x in held_out.items()}
+    as_cut = frozenset(x["content"] for x in data["sources"].values() if "copies" not in x)
+    return Begun(digests, data.get("pack", False), data["tokenizer"], as_cut)
+
+
+def begun_or_inherited(config: Config) -> Begun | None:
+    """What the run has recorded; or else what its parent has. A branch keeps the split."""
+    parent = config.branch_from or config.init_from
+    if (own := begun_on(config.run_dir)) or not parent:
+        return own
+    theirs = begun_on(str(split_step(parent)[0]))
+    as_cut = theirs.as_cut if theirs and config.branch_from else frozenset()
+    return theirs and replace(theirs, digests={}, as_cut=as_cut)
+
+
+def as_begun(config: Config) -> Config:
+    """The config, with its blanks filled in as the run in its `run_dir` has them.
+
+    A new branch on its parent's data takes the parent's sizes.
+    """
+    kept = current_group().decide(lambda: _kept(config))
+    return config.having({key: tuple(x) if isinstance(x, list) else x for key, x in kept.items()})
+
+
+def _kept(config: Config) -> dict[str, Any]:
+    run = Path(config.run_dir or "").expanduser()
+    if config.run_dir and (list_checkpoints(run) or any(read_steps(run / METRICS))):
+        stored = _stored(run)
+        kept: dict[str, Any] = {
+            k: was for k, was in _EARLIER.items() if k in stored and stored[k] == was
+        }
+        kept |= {key: stored[key] for key in _SIZES if key in stored}
+        kept |= {"lora.tokens": stored["lora.tokens"] or []} if "lora.tokens" in stored else {}
+    elif config.branch_from:
+        stored, ours = _stored(split_step(config.branch_from)[0]), flatten(asdict(config))
+        same = all(stored.get(key) == ours[key] for key in ours if re.match(r"data.*path$", key))
+        kept = {key: stored[key] for key in _SIZES if same and key in stored}
+    else:
+        return {}
+    if "batch_size" not in config.blanks and kept.get("batch_size") != config.batch_size:
+        kept.pop("accumulate", None)
+    return {key: x for key, x in kept.items() if key in config.blanks}
+
+
+def _stored(run: Path) -> dict[str, Any]:
+    try:
+        return flatten(config_today(read_config(run)))
+    except UsageError:
+        return {}
 
 
 def _recorded(run_dir: str | None) -> tuple[dict[str, Any], dict[str, str]]:

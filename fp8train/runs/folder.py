@@ -23,14 +23,14 @@ from fp8train.errors import UsageError, first_line
 from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.paths import check_writable
+from fp8train.runs.scores import INPUTS
 
 log = logging.getLogger(__name__)
 
 TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
 _LOCK = ".lock"
 _FILES = ("config.yaml", "metrics.jsonl", "summary.json", "guard.jsonl", "samples.jsonl")
-_INPUTS = "inputs.json"
-_OURS = (*_FILES, _INPUTS, "checkpoints", "tensorboard", TEXT_FILES)
+_OURS = (*_FILES, INPUTS, "checkpoints", "tensorboard", TEXT_FILES)
 
 
 def check_run_dir(run_dir: str | None) -> None:
@@ -117,7 +117,7 @@ class OtherTokens(UsageError):
 
 def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
     if differences := changes(theirs, ours):
-        tokens = re.compile(r"data\.(pack|chat|sources\..*\.(content|training_tokens)):")
+        tokens = re.compile(r"data\.(pack|chat|sources\..*\.(content|training_tokens|copies)):")
         raise (OtherTokens if all(map(tokens.match, differences)) else UsageError)(
             f"{run} holds a run of another model or data set, so this one cannot resume it. "
             "Restore these settings, or choose a new run_dir (init_from keeps the weights):\n  "
@@ -162,6 +162,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""
         values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
+        del values["blanks"]
         now = flatten(values)  # A recipe's key that an earlier release lacked has not changed.
         before = flatten(self.earlier or {}) | {"run_dir": values["run_dir"]}
         # Nor has a figure that the card's file did not give then.
@@ -176,11 +177,11 @@ class RunFolder:
         return read_object(self.path / "summary.json")
 
     def inputs(self) -> dict[str, Any]:
-        """Digests of the first weights and of the held-out data, and the choice of kernels."""
-        return read_object(self.path / _INPUTS)
+        """What the run began from, a digest of the held-out data, and the choice of kernels."""
+        return read_object(self.path / INPUTS)
 
     def write_inputs(self, inputs: dict[str, Any]) -> None:
-        write_atomically(self.path / _INPUTS, json.dumps(inputs, indent=2) + "\n")
+        write_atomically(self.path / INPUTS, json.dumps(inputs, indent=2) + "\n")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")

@@ -19,7 +19,12 @@ def last_step(config: Config, epoch_rows: int, progress: Progress) -> int:
         assert config.steps
         return config.steps
     steps = progress.step + left // config.batch_size
-    # A budget of less than a batch gets one step, and has that much.
+    if config.epochs and not (steps or progress.step):
+        raise UsageError(
+            f"epochs={config.epochs:g} is {left:,} rows of this data, which is less than one batch "
+            f"of {config.batch_size:,}. Lower batch_size or seq_len, or raise epochs."
+        )
+    # A budget of fewer tokens than a batch gets one step, and has that much.
     return max(steps, 1) if progress.step <= 1 and steps >= 0 else steps
 
 

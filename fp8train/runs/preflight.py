@@ -53,6 +53,7 @@ def check_settings(config: Config) -> None:
         for key in ("path", "val_path", "cache_dir", "tokenizer", "chat_template", "workers"):
             source.pop(key, None)
     settings["model"].pop("pretrained", None)
+    settings["lora"].pop("base_path")
     _require_same("versions", versions(), "Install the same on every host.")
     _require_same("settings", settings, "Start all with the same command and configs.")
 
@@ -181,6 +182,7 @@ def most_checkpoints(
     every = settings.keep_every
     for_good = len({*marked, *(step for step in held if every and step % every == 0)})
     for_good += multiples(every, start, steps - 1)
+    for_good += settings.best
     # The oldest goes only once a new one is whole.
     fullest = max(settings.keep + for_good, len(held)) + 1
     return min(len(held) + to_come, fullest) if start < steps else len(held)

@@ -7,17 +7,20 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from fp8train.config.changes import flatten
 from fp8train.config.compose import compose, explain_hydra_errors, shipped
+from fp8train.config.limits import Microbatches
 from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import convert, parse
 from fp8train.config.plugins import load_plugins
-from fp8train.config.schema import Config
+from fp8train.config.schema import USUAL_BATCH, USUAL_LENGTH, Config
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, local_path
 from fp8train.models.family import FAMILIES
 from fp8train.models.hub_config import pretrained_model
 from fp8train.optim.registry import OPTIMIZERS
+from fp8train.runs.inherited import Heritage
 from fp8train.runs.needs import require_plugins
 from fp8train.tracking.tracker import TRACKERS
 
@@ -29,21 +32,31 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
     return freeze(compose(overrides, config_dir), overrides)
 
 
-def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
-    """Load the plugins, and validate what Hydra composed. No `DictConfig` travels further."""
+def freeze(
+    composed: DictConfig, overrides: Sequence[str] = (), run_dir: str | None = None
+) -> Config:
+    """Load the plugins, and validate what Hydra composed. No `DictConfig` travels further.
+
+    `run_dir` is the folder of a run for which its sweep or its scheduler has chosen one.
+    """
     with explain_hydra_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    values["run_dir"] = run_dir or values.get("run_dir")
     typed = {override.lstrip("+").partition("=")[0] for override in overrides}
     load_plugins(convert(tuple[str, ...], values.get("plugins"), "plugins"))
-    if isinstance(run_dir := values.get("run_dir"), str):
-        require_plugins(run_dir)
+    if isinstance(values["run_dir"], str):
+        require_plugins(values["run_dir"])
     if values.get("mesh") is not None:
         values["mesh"] = str(MeshShape.parse(values["mesh"]))
     sections = (values.get(key) for key in ("data", "model", "optimizer", "precision"))
     data, model, optimizer, precision = (x if isinstance(x, dict) else {} for x in sections)
     OPTIMIZERS.check(str(optimizer.get("name", "adamw")), "optimizer.name")
     _drop_inherited(precision, typed)
-    if model.get("family") is not None and not model.get("pretrained"):
+    whole = all(isinstance(values.get(key), dict) for key in ("model", "data", "lora"))
+    given, heritage = dict(model), Heritage.find(values) if whole and "kind" not in model else None
+    if heritage:
+        heritage.fill(values, typed)
+    elif model.get("family") is not None and not model.get("pretrained"):
         options = FAMILIES.find(str(model["family"]), "model.family").options
         model |= {key: x for key, x in options.items() if f"model.{key}" not in typed}
     pretrained = model.get("pretrained")
@@ -51,14 +64,32 @@ def freeze(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
         revision = f"@{model['revision']}" if pretrained and model.get("revision") else ""
         data["tokenizer"] = f"{pretrained or 'bytes'}{revision}"
 
+    values["blanks"] = _take_blanks(values, given, typed)
     config = parse(Config, values)
     if config.lora.base == "bf16":
         config = _plain_lora(config, typed)
     for name in config.trackers:
         TRACKERS.check(name, "trackers")
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
-        return replace(config, model=_as_pretrained(config.model, typed))
+        imported = _as_pretrained(config.model, typed)
+        return replace(
+            config, model=heritage.over(imported, given, typed) if heritage else imported
+        )
     return config
+
+
+def _take_blanks(values: dict[str, Any], model: dict[str, Any], typed: set[str]) -> list[str]:
+    """The keys that the command leaves open. Each size that is `auto` gets a stand-in."""
+    flat = flatten(values | {"model": model})
+    blanks = [key for key in ("seq_len", "batch_size") if flat.get(key) == "auto"]
+    silent: dict[str, Any] = {"guard.action": "auto", "model.balance_loss": None}
+    silent |= {"lora.tokens": None} if flat.get("lora.rank") else {}
+    if blanks:
+        silent |= {"accumulate": 1, "data.fill": None, "eval.every": None, "model.remat": "none"}
+        step = convert(Microbatches, values.get("accumulate", 1), "accumulate")
+        stand_ins = {"seq_len": USUAL_LENGTH, "batch_size": max(USUAL_BATCH // step, 1) * step}
+        values |= {key: stand_ins[key] for key in blanks}
+    return blanks + [k for k, x in silent.items() if k in flat and flat[k] == x and k not in typed]
 
 
 def _drop_inherited(precision: dict[str, Any], typed: set[str]) -> None:
@@ -90,6 +121,7 @@ def _as_pretrained(given: ModelConfig, typed: set[str]) -> ModelConfig:
             f"model.revision is for the Hub, and {given.pretrained} is local. Drop it."
         )
     kept = {key: value for key, value in asdict(given).items() if key not in given.identity()}
+    kept = {key: value for key, value in kept.items() if value is not None}
     model = replace(pretrained_model(ModelFiles(str(given.source))), **kept)
     untouched = asdict(parse(ModelConfig, shipped("model")["tiny"]))
     theirs = asdict(model)

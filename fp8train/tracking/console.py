@@ -2,6 +2,8 @@
 
 import contextlib
 
+from fp8train.errors import printable
+
 
 def say(text: str = "") -> None:
     """Print a line. A closed pipe, as after `| head`, must not cost the run its checkpoint."""
@@ -12,7 +14,7 @@ def say(text: str = "") -> None:
 def say_facts(facts: list[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in facts)
     for name, fact in facts:
-        say(f"{name:<{width}}  {fact}")
+        say(f"{name:<{width}}  {printable(fact)}")
 
 
 def say_table(headers: list[str], rows: list[list[str]]) -> None:

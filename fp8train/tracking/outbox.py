@@ -1,49 +1,62 @@
 """`Outbox`: a tracker for a service, which training never waits for.
 
 The run leaves each message in its own folder. A process of its own, `fp8train.tracking.sender`,
-hands them to the service's client, and deletes them. What cannot be sent stays for the next start.
+hands them to the service's client. What has not been delivered is sent at the next start.
 """
 
 import importlib.util
 import json
 import logging
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from fp8train.config.changes import flatten
+from fp8train.config.changes import changes, flatten
+from fp8train.config.harmless import deciding
 from fp8train.errors import UsageError
-from fp8train.files import read_object, write_atomically
+from fp8train.files import read_object, read_steps, write_atomically
+from fp8train.tracking.mailbox import Mailbox, Message
 from fp8train.tracking.tracker import Record, RunInfo, Tracker
+from fp8train.tracking.trackers.jsonl import METRICS
 
 log = logging.getLogger(__name__)
 
-START, FAULT, MESSAGES = "start.json", "fault.json", "*.message"
 PATIENCE = 30  # seconds that a run's end waits for the last messages
+_RESTARTS = 3  # of a sender that has died
 
 
 class Client(Protocol):
     """The tracked run, in the service's own client."""
+
+    immediate: bool  # whether a call that has returned is delivered, and not only one to `close`
 
     def log(self, step: int, scalars: dict[str, float], seconds: float) -> None:
         """Record a step, which was logged at that time since 1970."""
 
     def note(self, key: str, text: str) -> None: ...
 
-    def close(self, *, finished: bool) -> None: ...
+    def close(self, status: str | None) -> None:
+        """Deliver all, and mark how the run ended: as its summary says, or None for a crash."""
+
+    def abandon(self) -> None:
+        """Close it, as a run that another replaces."""
 
 
 class Outbox(Tracker):
-    """Sends each step once: one that the run logs again, after a resume, keeps its first values."""
+    """Sends each step once. Neither service can forget one, so a rollback gets a new tracked run.
+
+    Steps that a resume only repeats, under the same settings, are no rollback.
+    """
 
     name: ClassVar[str]  # of the tracker, of its client's package and of its extra
     advice: ClassVar[str]  # for when it cannot send
 
     @classmethod
-    def connect(cls, box: Path, title: str, config: dict[str, Any]) -> Client:
-        """In the sender: open the tracked run, or make it. Its id is kept in the folder `box`."""
+    def connect(cls, box: Mailbox) -> Client:
+        """In the sender: open the tracked run, or make it. The folder's file `id` names it."""
         raise NotImplementedError
 
     @classmethod
@@ -56,49 +69,95 @@ class Outbox(Tracker):
 
     def __init__(self, run: RunInfo) -> None:
         super().__init__(run)
-        self._box, self._warned = run.folder / "trackers" / self.name, False
-        self._box.mkdir(parents=True, exist_ok=True)
-        (self._box / FAULT).unlink(missing_ok=True)
-        self._newest = read_object(self._box / "newest.json").get("step", 0)
-        start = {"title": run.folder.name, "config": flatten(run.config)}
-        write_atomically(self._box / START, json.dumps(start))
-        # A client's output may hold a key, so none of it is kept. Ctrl-C must not reach it either.
-        self._sender = subprocess.Popen(
-            [sys.executable, "-m", "fp8train.tracking.sender", self.name, self._box],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._box = box = Mailbox(run.folder / "trackers" / self.name)
+        self._warned, self._restarts = False, 0
+        before, now = box.start.get("config"), flatten(run.config)
+        self._newest = read_object(box.folder / "newest.json").get("step", 0)
+        if before and self._newest > run.resume_after and changes(deciding(before), deciding(now)):
+            box.open(box.start["title"], before)
+            box.begin_again(self._history())
+            self._note_newest(run.resume_after)
+        box.open(run.folder.name, now)
+        box.fault.unlink(missing_ok=True)
+        self._sender = self._start_sender()
 
     def log(self, record: Record) -> None:
         if record.step > self._newest:
-            self._newest, scalars = record.step, record.scalars()
-            self._post(record.step, "step", scalars=scalars, seconds=time.time())
-            write_atomically(self._box / "newest.json", json.dumps({"step": record.step}))
+            self._box.post(
+                {"step": record.step, "scalars": record.scalars(), "seconds": time.time()}
+            )
+            self._note_newest(record.step)
+        self._revive()
         self._warn_of_a_fault()
 
     def log_guard(self, entry: dict[str, Any]) -> None:
         key = f"guard/step_{entry['step']}/{entry['action']}"
-        self._post(entry["step"], entry["action"], key=key, text=entry["message"])
+        self._box.post({"key": key, "text": entry["message"]})
 
     def close(self) -> None:
+        self._box.post({"status": read_object(self.run.folder / "summary.json").get("status")})
+        self._revive()
         assert self._sender.stdin
         self._sender.stdin.close()
         try:
-            self._sender.wait(PATIENCE)
+            if code := self._sender.wait(PATIENCE):
+                self._warn_of_a_fault(f"its sender ended with code {code}")
         except subprocess.TimeoutExpired:
             log.warning(f"{self.name} is slow. The last numbers are being sent in the background.")
         self._warn_of_a_fault()
 
-    def _post(self, step: int, kind: str, **content: Any) -> None:
-        path = self._box / MESSAGES.replace("*", f"{step:010d}.{kind}")
-        write_atomically(path, json.dumps({"step": step, **content}))
+    def _history(self) -> list[Message]:
+        """The messages that still hold. The metrics stand in for any that were not kept."""
+        messages = [
+            x
+            for x, _ in self._box.read()
+            if x.get("step", 0) <= self.run.resume_after or "key" in x
+        ]
+        first = min(
+            (x["step"] for x in messages if "scalars" in x), default=self.run.resume_after + 1
+        )
+        rows = (row for row in read_steps(self.run.folder / METRICS) if row["step"] < first)
+        known = ({key: x for key, x in row.items() if x is not None} for row in rows)
+        now = time.time()
+        earlier = [
+            {"step": x["step"], "scalars": Record(x["step"], x).scalars(), "seconds": now}
+            for x in known
+        ]
+        return earlier + messages
 
-    def _warn_of_a_fault(self) -> None:
-        if not self._warned and (kind := read_object(self._box / FAULT).get("kind")):
+    def _note_newest(self, step: int) -> None:
+        self._newest = step
+        write_atomically(self._box.folder / "newest.json", json.dumps({"step": step}))
+
+    def _start_sender(self) -> subprocess.Popen[bytes]:
+        """A client's output may hold a key, so none is kept. Ctrl-C must not reach it either."""
+        ours = Path(__file__).resolve().parents[2]
+        path = [x for x in sys.path if Path(x).resolve() != Path.cwd()]  # none of the user's files
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "fp8train.tracking.sender", self.name, self._box.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([*path, str(ours)])},
+            start_new_session=True,
+        )
+
+    def _revive(self) -> None:
+        if (code := self._sender.poll()) is None:
+            return
+        if self._restarts == _RESTARTS:
+            self._warn_of_a_fault(f"its sender ended with code {code}")
+            return
+        log.warning(f"the sender for {self.name} ended with code {code}. Starting it again.")
+        assert self._sender.stdin
+        self._sender.stdin.close()
+        self._restarts, self._sender = self._restarts + 1, self._start_sender()
+
+    def _warn_of_a_fault(self, otherwise: str | None = None) -> None:
+        if not self._warned and (kind := read_object(self._box.fault).get("kind", otherwise)):
             self._warned = True
             log.warning(
-                f"{self.name} cannot send ({kind}). {self.advice} Its numbers wait in {self._box}, "
-                f"and go when it can, or by python -m fp8train.tracking.sender {self.name} FOLDER"
+                f"{self.name} cannot send ({kind}). {self.advice} Its numbers wait in "
+                f"{self._box.folder}, and go when it can, or by python -P -m "
+                f"fp8train.tracking.sender {self.name} FOLDER"
             )

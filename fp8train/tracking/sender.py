@@ -1,4 +1,4 @@
-"""Sends what waits in an `Outbox`: `python -m fp8train.tracking.sender NAME FOLDER`.
+"""Sends what waits in an `Outbox`: `python -P -m fp8train.tracking.sender NAME FOLDER`.
 
 Under a run it goes on until its standard input closes, as it does however that run ends.
 """
@@ -14,48 +14,68 @@ from typing import Any
 import filelock
 
 from fp8train.files import read_object, write_atomically
-from fp8train.tracking.outbox import FAULT, MESSAGES, START, Client
+from fp8train.tracking.mailbox import Mailbox, Message
+from fp8train.tracking.outbox import Client
 from fp8train.tracking.tracker import TRACKERS
 
 _POLL, _RETRY = 0.5, 30.0  # seconds
 _LAST_CHANCE = 600  # seconds for one message, once the run has ended
 
 
-def send(name: str, box: Path, ended: threading.Event) -> bool:
+def send(name: str, folder: Path, ended: threading.Event) -> bool:
     """Send all messages until the run has `ended`. False if some are left."""
     tracker: Any = TRACKERS.find(name, "trackers")
-    start, client = read_object(box / START), None
+    box, client, mark, status = Mailbox(folder), None, 0, None
+    if any(folder.glob("*.message")):
+        box.open(box.start["title"], box.start["config"])
     while True:
         last = ended.is_set()
         try:
-            client = client or tracker.connect(box, start["title"], start["config"])
-            _empty(box, client, ended)
+            if client is None:
+                mark = _replace_any_abandoned_run(tracker, box)
+                client = tracker.connect(box)
+            for message, after in box.read(mark):
+                if ended.is_set():
+                    signal.alarm(_LAST_CHANCE)
+                _hand_over(message, client)
+                mark, status = after, message.get("status")
+                if client.immediate and "status" not in message:
+                    box.confirm(mark)
             if last:
-                newest = read_object(box / "newest.json").get("step")
-                client.close(finished=newest == start["config"].get("steps"))
+                client.close(
+                    status or read_object(folder.parents[1] / "summary.json").get("status")
+                )
+                box.confirm(mark)
                 return True
             ended.wait(_POLL)
         except Exception as error:  # Clients raise all kinds. Their texts may hold a key.
-            write_atomically(box / FAULT, json.dumps({"kind": type(error).__name__}))
+            write_atomically(box.fault, json.dumps({"kind": type(error).__name__}))
             if ended.is_set():
                 return False
             ended.wait(_RETRY)
 
 
-def _empty(box: Path, client: Client, ended: threading.Event) -> None:
-    for path in sorted(box.glob(MESSAGES)):
-        if ended.is_set():
-            signal.alarm(_LAST_CHANCE)
-        message = read_object(path)
-        if "scalars" in message:
-            client.log(message["step"], message["scalars"], message["seconds"])
-        elif "key" in message:
-            client.note(message["key"], message["text"])
-        path.unlink()
+def _replace_any_abandoned_run(tracker: Any, box: Mailbox) -> int:
+    """Retire the tracked run if it is an earlier attempt's. Returns the mark to go on from."""
+    attempt, mark = box.delivered()
+    if attempt == box.attempt:
+        return mark
+    if (own := box.folder / "id").exists():
+        tracker.connect(box).abandon()
+        own.unlink()
+    box.confirm(0)
+    return 0
+
+
+def _hand_over(message: Message, client: Client) -> None:
+    if "scalars" in message:
+        client.log(message["step"], message["scalars"], message["seconds"])
+    elif "key" in message:
+        client.note(message["key"], message["text"])
 
 
 def main() -> None:
-    name, box, ended = sys.argv[1], Path(sys.argv[2]), threading.Event()
+    name, box, ended = sys.argv[1], Path(sys.argv[2]).absolute(), threading.Event()
 
     def await_the_end() -> None:
         if not sys.stdin.isatty():

@@ -99,6 +99,8 @@ def _lora(program: Program, base: Base) -> list[tuple[str, str]]:
         f"{', '.join(some) if len(by_type) > 1 else 'projections'} in {kind}"
         for kind, some in by_type.items()
     )
+    if tokens := lora.tokens:
+        sites += f", and the rows of {len(tokens):,} token{'s' * (len(tokens) > 1)}"
     size = sum(x.size * x.dtype.itemsize for x in skeleton.frozen_shapes.values())
     return [
         ("adapters", f"{trainable_count(program):,} parameters train: rank {lora.rank} on {sites}"),

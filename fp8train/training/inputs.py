@@ -7,8 +7,10 @@ from fp8train.data.dataset import Dataset
 from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.parallel.cluster.group import current_group
+from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.length import last_step
+from fp8train.training import fitting
 from fp8train.training.tasks import task_of
 
 log = logging.getLogger(__name__)
@@ -17,12 +19,15 @@ log = logging.getLogger(__name__)
 class Inputs:
     """A run's data, and its config as `asked`: with nothing that follows the length filled in."""
 
-    def __init__(self, config: Config, begun: Begun | None = None) -> None:
+    def __init__(
+        self, config: Config, begun: Begun | None = None, mesh: fitting.Mesh | None = None
+    ) -> None:
         with current_group().leader_first():  # It downloads what the others then only read.
-            tokenizer = load_tokenizer(config.data.tokenizer)
-        config.model.resolved(tokenizer.size)  # A misfit is refused before hours of tokenizing.
-        self.data, self.asked = task_of(config).open(tokenizer, begun)
-        self._tokenizer_size = tokenizer.size
+            tokenizer = load_tokenizer(config.data.tokenizer, begun.tokenizer if begun else None)
+        self.resumes = bool(begun and begun.digests)
+        self._tokenizer_size = tokenizer.rows_needed(config.model)
+        config.model.resolved(self._tokenizer_size)  # A misfit is refused before any tokenizing.
+        self.data, self.asked = task_of(config).open(tokenizer, begun, mesh or _axes(config))
 
     def last_step(self, progress: Progress | None = None) -> int:
         return last_step(self.asked, self.data.size, progress or Progress(0, self.data.start()))
@@ -36,17 +41,34 @@ class Inputs:
             log.warning(notice)
 
 
-def without_data(config: Config) -> Config:
-    """Resolve a config with no data read: a run's length only sets constants in its schedule."""
-    size = load_tokenizer(config.data.tokenizer).size
+def without_data(config: Config, devices: int = 1) -> Config:
+    """Resolve a config for a compile: a run's length only sets constants in its schedule.
+
+    The data is read only if it is named, and a size is `auto`.
+    """
+    if fitting.is_auto(config):
+        mesh, given = _axes(config, devices), config.data.path or config.data.sources
+        config = fitting.assumed(config, mesh)
+        config = Inputs(config, mesh=mesh).asked if given else config
+        sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
+        log.warning(
+            f"the data gives {sizes} accumulate={config.accumulate}."
+            if given
+            else f"with no data.path to fit, auto is assumed to be {sizes}."
+        )
+    size = load_tokenizer(config.data.tokenizer).rows_needed(config.model)
     each = config.batch_size * config.seq_len
     steps = max(config.tokens // each, 1) if config.tokens else config.steps or 1000
     return config.resolved(steps=steps, tokenizer_size=size)
 
 
+def _axes(config: Config, devices: int = 1) -> dict[str, int]:
+    return config.mesh_shape._asdict() if config.mesh_shape else {"data": devices}
+
+
 def open_data(config: Config) -> tuple[Config, Dataset]:
     """The resolved config of a new run, and its data."""
-    inputs = Inputs(config)
+    inputs = Inputs(as_begun(config), begun_or_inherited(config))
     resolved = inputs.resolved(inputs.last_step())
     inputs.give_notices(resolved)
     return resolved, inputs.data

@@ -14,6 +14,7 @@ from fp8train.parallel.cluster.watchdog import Watchdog
 from fp8train.parallel.stopping import StopVote
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.checkpoint.writer import CheckpointWriter
+from fp8train.runs.scores import Scores
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.training.batches import batches
 from fp8train.training.evaluation import evaluate
@@ -37,6 +38,7 @@ class Loop:
     watchdog: Watchdog
     sample: Callable[[TrainState], str] | None  # continues `eval.prompt`
     progress: Progress  # as of the last step that the host has waited for
+    scores: Scores
     _in_flight: list[tuple[int, Position, Metrics]] = field(default_factory=list)
 
     def run(self, state: TrainState, vote: StopVote, *, saved: bool) -> None:
@@ -48,7 +50,8 @@ class Loop:
         assert config.steps
         window, calibrated = program.empty_window(), False
         numbers = range(self.progress.step + 1, config.steps + 1)
-        if self.progress.step and not saved:  # A branch must outlive its parent's checkpoint.
+        # A branch must outlive its parent's checkpoint, and so must a start that the guard needs.
+        if not saved and (self.progress.step or (config.init_from and self.guard.goes_back)):
             with self._aside("saving"):
                 self.checkpoints.save(state, self.progress)
         self._expect_step()
@@ -85,9 +88,16 @@ class Loop:
                             state, metrics, program.statistics(state, window, batch), evaluating
                         )
                         window = program.empty_window()
+                    last |= evaluating and self.scores.outlast(config.eval.patience)
                     # Amid skipped steps, a new checkpoint would push out the last good ones.
-                    if last or stopping or (saving and not self.progress.skipped_in_a_row):
-                        self.checkpoints.save(state, self.progress, self.guard.saving(step))
+                    due = bool(last or stopping or (saving and not self.progress.skipped_in_a_row))
+                    if due or (
+                        evaluating and config.checkpoint.best and self.scores.best() == step
+                    ):
+                        spare = self.guard.saving(step)
+                        self.checkpoints.save(state, self.progress, spare, due=due)
+                if last:
+                    return
                 if stopping:
                     raise stopping
 
@@ -95,6 +105,8 @@ class Loop:
         config, step = self.program.config, self.progress.step
         validation = evaluate(self.program, state, self.data) if evaluating else {}
         self.recorder.log(metrics, validation, seen, state.scales)
+        if "val_loss" in validation:
+            self.scores.add(step, validation["val_loss"])
         if not self.program.recipe.observes_each_step:
             self.guard.see_survey(step, seen)
         if step == config.steps and not math.isfinite(validation.get("val_loss", 0)):
@@ -115,12 +127,11 @@ class Loop:
             self._expect_step()
             self.recorder.completed(step, metrics)
             if trouble := self.guard.see(step, metrics):
-                with self._aside("the guard's replay"):
+                with self._aside("the guard's replay", math.inf):  # It may go back many steps.
                     self.checkpoints.wait()
-                    if self.guard.interrupts:
+                    if self.guard.meet(trouble):
                         self.recorder.log(metrics, {}, {}, {})
                         raise Alarm(trouble)
-                    self.guard.warn(trouble)
             if in_a_row >= (self.program.config.max_skipped_steps or math.inf):
                 self.recorder.log(metrics, {}, {}, {})
                 raise Diverged(f"no step since step {step - in_a_row} has been finite")
@@ -129,10 +140,10 @@ class Loop:
         self.watchdog.expect(f"step {self.progress.step + 1}", self.program.config.timeout.step)
 
     @contextlib.contextmanager
-    def _aside(self, what: str) -> Iterator[None]:
+    def _aside(self, what: str, seconds: float | None = None) -> Iterator[None]:
         """Mark work between steps, which counts in no step's time and has a limit of its own."""
         when = f"{what} after step {self.progress.step}"
-        self.watchdog.expect(when, self.program.config.timeout.other)
+        self.watchdog.expect(when, seconds or self.program.config.timeout.other)
         with self.recorder.paused():
             yield
         self._expect_step()

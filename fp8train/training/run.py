@@ -12,7 +12,7 @@ from fp8train.config.schema import Config
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import Diverged
 from fp8train.models.lora import check_recipe
-from fp8train.optim.offload import check_offload
+from fp8train.optim.in_pieces import check_offload
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compile_cache import agree_on_cache, keep_compiles
 from fp8train.parallel.devices import global_mesh
@@ -22,20 +22,20 @@ from fp8train.parallel.signals import Stopped, stop_when_safe
 from fp8train.parallel.stopping import StopVote, compile_limit, watched
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
-from fp8train.runs.begun import begun_on
+from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import FORMAT_VERSION
-from fp8train.runs.checkpoint.store import agreed_checkpoints
+from fp8train.runs.checkpoint.store import agreed_checkpoints, list_checkpoints
 from fp8train.runs.checkpoint.writer import CheckpointWriter
-from fp8train.runs.chosen import earlier_choice
 from fp8train.runs.folder import RunFolder, check_run_dir, claim
 from fp8train.runs.origin import check_origin, manifest_of
 from fp8train.tracking.console import say
 from fp8train.tracking.tracker import TRACKERS
-from fp8train.training import describe
+from fp8train.training import describe, fitting
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.inputs import Inputs
 from fp8train.training.loop import Loop
 from fp8train.training.recorder import Recorder, totals
+from fp8train.training.settling import settle
 from fp8train.training.start import Start, Starter
 from fp8train.training.step import Program
 
@@ -51,6 +51,7 @@ def train(
     group, recipe = current_group(), build_recipe(config.precision)
     check_run_dir(config.run_dir)
     preflight.check_settings(config)
+    config = as_begun(config)
     for name in config.trackers:
         TRACKERS.find(name, "trackers").check()
     reserve_memory()
@@ -59,18 +60,17 @@ def train(
         keep_compiles()
     with compile_limit(config.timeout.compile):
         agree_on_cache(mesh)
+    config = fitting.assumed(config, mesh.shape)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
     check_recipe(config.lora, recipe)
     check_offload(config.optimizer, recipe)  # It computes, so it comes after the mesh.
     preflight.check_memory(config, recipe, mesh)
     with group.leader_first():  # It downloads what the others then only read.
         check_origin(config)
-    inputs = Inputs(config, begun_on(config.run_dir))
-    config, data = inputs.resolved(inputs.last_step()), inputs.data
-    preflight.check_data(data.identity())
-    if (device := mesh.local_devices[0]).platform == "gpu":
-        say("checking the kernels...")
-    program = Program(config, mesh, chosen=earlier_choice(config, device))
+    inputs = Inputs(config, begun := begun_or_inherited(config), mesh.shape)
+    preflight.check_data(inputs.data.identity())
+    inputs, program = settle(inputs, begun, mesh)
+    config, data = program.config, inputs.data
     links = check_links(mesh, config.timeout.step)  # JAX now takes the memory that the check had.
     text = program.task.text_format(data)
     sample = sampler(program, text) if config.eval.prompt else None
@@ -88,7 +88,7 @@ def train(
                 program = starter.program
                 sample = sample and sampler(program, text)
             config, progress = program.config, start.progress
-            guard.follow(program, progress.step, start.base)
+            guard.follow(program, progress.step, start.base, starter.beginning)
             recorder = Recorder(folder.path, program, progress.step)
             writer = CheckpointWriter(
                 folder.path, program, manifest_of(config, data, start.base), config.checkpoint
@@ -96,17 +96,29 @@ def train(
             with contextlib.ExitStack() as stack:
                 stack.callback(recorder.finish)
                 watchdog = stack.enter_context(watched())
-                loop = Loop(
-                    program, start.step, data, recorder, writer, guard, watchdog, sample, progress
-                )
+                parts = (data, recorder, writer, guard, watchdog, sample)
+                loop = Loop(program, start.step, *parts, progress, start.scores)
                 if _supervise(loop, start, folder, advise):
                     break
-        quoted = shlex.quote(str(folder.path))
         if advise:
-            say(f"finished. To see it: fp8train report {quoted}, or tensorboard --logdir {quoted}")
-        if advise and text and text.chat:
-            say(f"To talk to it: fp8train generate {quoted} --chat --prompt Hello")
+            _say_farewell(folder.path, loop, chats=bool(text and text.chat))
         return folder.path
+
+
+def _say_farewell(run: Path, loop: Loop, *, chats: bool) -> None:
+    quoted, scores, last = shlex.quote(str(run)), loop.scores, loop.progress.step
+    if last != loop.program.config.steps:
+        patience = loop.program.config.eval.patience
+        say(f"ended at step {last}, since eval.patience={patience} ran out with no new best.")
+    say(f"finished. To see it: fp8train report {quoted}, or tensorboard --logdir {quoted}")
+    if (best := scores.best(list_checkpoints(run))) and best != last:
+        quoted += " --step best"
+        say(
+            f"The best val_loss was {scores[best]:.4f}, at step {best}; the last is "
+            f"{scores[last]:.4f}. To keep that model: fp8train export {quoted} --out DIR"
+        )
+    if chats:
+        say(f"To talk to it: fp8train generate {quoted} --chat --prompt Hello")
 
 
 def _supervise(loop: Loop, start: Start, folder: RunFolder, advise: bool) -> bool:
@@ -165,6 +177,8 @@ def _summary(loop: Loop, folder: RunFolder, status: str) -> dict[str, Any]:
         "tokens": progress.tokens(program.config.seq_len),
         "skipped_steps": progress.skipped,
         **totals(folder.path),
+        "best_step": (best := loop.scores.best(list_checkpoints(folder.path))),
+        "best_val_loss": best and loop.scores[best],
         "step_compilations": program.step_traces,
         **describe.environment(program),
     }

@@ -1,7 +1,7 @@
 """Finds the state from which a run goes on, and makes its folder and its step ready."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +13,17 @@ from fp8train.errors import UsageError
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.stopping import compile_limit
 from fp8train.runs import preflight
-from fp8train.runs.base import Base
+from fp8train.runs.base import Base, BaseChanged
 from fp8train.runs.checkpoint.items import stored_shapes
 from fp8train.runs.checkpoint.manifest import Progress, read_manifest
 from fp8train.runs.checkpoint.restore import resume
-from fp8train.runs.checkpoint.store import keep_for_good
+from fp8train.runs.checkpoint.store import keep_for_good, list_checkpoints
 from fp8train.runs.chosen import choice_record
 from fp8train.runs.folder import TEXT_FILES, RunFolder
 from fp8train.runs.length import check_length
-from fp8train.runs.origin import Beginning, fingerprint, manifest_of
+from fp8train.runs.origin import Beginning, manifest_of, origin_of
 from fp8train.runs.record import refuse_other_origin, refuse_other_result
+from fp8train.runs.scores import Scores
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.tracking.console import say, say_facts
 from fp8train.training import describe
@@ -39,6 +40,7 @@ class Start(NamedTuple):
     progress: Progress
     saved: bool  # whether the run's own folder holds this state
     base: Base | None
+    scores: Scores
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Starter:
     guard: Guard
     program: Program  # rebuilt when the run's length or its recipe turns out to be another
     links: list[tuple[str, str]]
+    beginning: Beginning | None = None  # kept, so that a recovery meets the same first weights
 
     def __call__(self) -> Start | None:
         """Load or make the state, and compile the step. None if the run has finished."""
@@ -60,15 +63,19 @@ class Starter:
         if restored := resume(folder.path, self.program, wanted, self._check):
             state, progress = restored
             self._fit(steps := self._last_step(progress))
-            if progress.step == steps and group.decide(folder.summary).get("status") == "finished":
-                key = self.inputs.asked.length_key
-                say(f"{folder.path} has finished its {steps} steps. Raise {key} to go on.")
-                return None
             recorded = read_manifest(folder.path / "checkpoints" / str(progress.step)).base
             base = Base.again(self.program.config, recorded) if recorded else None
+            finished = (
+                progress.step == steps and group.decide(folder.summary).get("status") == "finished"
+            )
+            if finished or self._ended_early(progress):
+                self._check_base(base)
+                key = self.inputs.asked.length_key if finished else "eval.patience"
+                say(f"{folder.path} has finished its {progress.step} steps. Raise {key} to go on.")
+                return None
             return self._prepare(state, progress, None, base)
         group.decide(lambda: folder.check_restart(self.program.config))
-        beginning = Beginning(self.program.config, data)
+        beginning = self.beginning = self.beginning or Beginning(self.program.config, data)
         if parent := self.inputs.asked.branch_from:
             check_length(self.inputs.asked, data.size, beginning.progress, parent, more=1)
         self._fit(self.inputs.last_step(beginning.progress))
@@ -102,12 +109,34 @@ class Starter:
             return progress.step
         return self.inputs.last_step(progress)
 
+    def _scores(self, progress: Progress) -> Scores:
+        def read() -> list[tuple[int, float]]:
+            return list(Scores.read(self.folder.path, progress.step).items())
+
+        return Scores.of(current_group().decide(read))
+
+    def _ended_early(self, progress: Progress) -> bool:
+        """Whether the run has finished here, and today's `eval.patience` is spent too."""
+        summary = current_group().decide(self.folder.summary)
+        ended = (summary.get("status"), summary.get("step")) == ("finished", progress.step)
+        return ended and self._scores(progress).outlast(self.inputs.asked.eval.patience)
+
+    def _check_base(self, base: Base | None) -> None:
+        """Refuse a finished run's base if it has changed. One that is gone tells nothing."""
+        try:
+            if base:
+                base.verify(self.program.layout)
+        except UsageError as error:
+            if isinstance(error, BaseChanged) or self.program.config.lora.base_path:
+                raise
+
     def _check(self, progress: Progress) -> None:
         folder, inputs, group = self.folder, self.inputs, current_group()
         if (steps := self._last_step(progress)) < progress.step:
             check_length(inputs.asked, inputs.data.size, progress, str(folder.path), more=0)
-        config = self._config((folder.earlier or {}).get("steps") or steps)
-        if steps == progress.step:
+        early = steps != progress.step and self._ended_early(progress)
+        config = self._config(steps if early else (folder.earlier or {}).get("steps") or steps)
+        if early or steps == progress.step:
             group.decide(lambda: refuse_other_result(folder, config, inputs.data))
         else:
             group.decide(lambda: refuse_other_origin(folder, config))
@@ -136,7 +165,7 @@ class Starter:
         facts = describe.run_facts(program, data, progress, base)
         say_facts([*facts[:2], *self.links, *facts[2:], ("run", self._whence(progress, beginning))])
         if group.leads:
-            self._write(data, beginning)
+            self._write(data, progress, beginning)
         say("compiling...")
         # The first step waits for all three.
         with compile_limit(config.timeout.compile), ThreadPoolExecutor(1, "compile") as thread:
@@ -146,7 +175,7 @@ class Starter:
                 program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
         step = compiling.result()
         group.decide(folder.clear_summary)  # All have compiled before any waits in a collective.
-        return Start(step, state, progress, beginning is None, base)
+        return Start(step, state, progress, beginning is None, base, self._scores(progress))
 
     def _keep_what_was_kept(self, progress: Progress) -> None:
         if (earlier := self.folder.earlier) and not self.folder.written:
@@ -156,14 +185,28 @@ class Starter:
                 self.folder.path, progress.step if finished else earlier.get("steps"), every
             )
 
-    def _write(self, data: Dataset, beginning: Beginning | None) -> None:
-        config = self.program.config
-        known: dict[str, Any] = {"held_out": data.held_out_identity()}
-        self.folder.write_config(config)
-        known |= choice_record(config, self.program.device, self.program.backend.kernels.fallbacks)
+    def _write(self, data: Dataset, progress: Progress, beginning: Beginning | None) -> None:
+        config, folder = self.program.config, self.folder
+        before, known = folder.inputs(), dict[str, Any](held_out=data.held_out_identity())
+        capped = (folder.earlier or asdict(config)).get("eval", {}).get("max_tokens")
+        other = before.get("held_out", known["held_out"]) != known["held_out"]
+        if not folder.written and (other or capped != config.eval.max_tokens):
+            # Scores so far do not compare with those to come, so their best is kept for good.
+            best = Scores.read(folder.path).best(list_checkpoints(folder.path))
+            keep_for_good(folder.path, best if config.checkpoint.best else None, None)
+            known["held_out_since"] = progress.step
         if beginning:
-            known |= {"origin": fingerprint(config, beginning.manifest)}
-        self.folder.write_inputs(self.folder.inputs() | known)
+            origin = beginning.record()
+            if folder.written and not origin.items() <= before.items():
+                raise UsageError(
+                    f"{origin_of(asdict(config))} has changed since the run began, so it cannot go "
+                    "back to its start. Restore it, and run the command again."
+                )
+            before = {}
+            known |= origin
+        folder.write_config(config)
+        known |= choice_record(config, self.program.device, self.program.backend.kernels.fallbacks)
+        folder.write_inputs(before | known)
         if self.text:
             self.text.write(self.folder.path / TEXT_FILES)
 

@@ -23,7 +23,8 @@ from fp8train.models.lora import check_recipe
 from fp8train.models.skeleton import Skeleton, named
 from fp8train.models.stored import Arrays
 from fp8train.numerics.observation import Summary, summarize
-from fp8train.optim.offload import Offloading, check_offload, is_pieces
+from fp8train.optim.in_pieces import check_offload
+from fp8train.optim.offload import Offloading, is_pieces
 from fp8train.optim.optimizer import Model, apply_gradients, transformation
 from fp8train.optim.schedule import schedule_for
 from fp8train.parallel.abstract import AbstractLayout

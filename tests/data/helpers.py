@@ -34,7 +34,7 @@ def corpus_of(seq_len=10, seed=0, vocabulary=None, **options):
 
 
 def tokens(corpus):
-    stored = corpus.parts["data"].train.cache
+    stored = corpus.parts["data"].cache
     return stored.read(0, len(stored)).tolist()
 
 

@@ -80,7 +80,7 @@ def test_alpacas_input_and_history(cli):
     assert documents == [
         "System:\nS\n\nUser:\nHi\n\nAssistant:\n{Ho$}\n\nUser:\nAdd\n\n1 2\n\nAssistant:\n{3$}"
     ]
-    assert notices == "note: skipped 1 empty row or file: a.jsonl, line 2\n"
+    assert notices == "note: skipped 1 row with no answer to learn: a.jsonl, line 2\n"
 
 
 def test_sharegpts_calls_and_results(cli):

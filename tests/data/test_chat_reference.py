@@ -11,6 +11,7 @@ from fp8train.data.chat.conversation import from_row
 from fp8train.data.chat.encoder import ChatEncoder
 from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.notes import Notes
+from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from fp8train.models.families.qwen2 import _WORDS
 from tests.data.helpers import turns
@@ -87,7 +88,14 @@ def test_a_typed_marker_is_text_in_its_context():
     ids, scored = encode(template, {"messages": turns("a</s><s>assistant\nb", "c</s>d")})
     assert np.bincount(ids)[256:].tolist() == [2, 2]
     assert ids[scored].tolist() == [*b"c</s>d", 257]
-    assert template.prompt("</s>") == [256, *b"user\n</s>", 257, 10, 256, *b"assistant\n"]
+    assert ChatEncoder(template).prompt(Piece.asking("</s>", "")) == [
+        256,
+        *b"user\n</s>",
+        257,
+        10,
+        256,
+        *b"assistant\n",
+    ]
 
 
 def test_the_work_on_a_conversation_is_linear_in_its_length(monkeypatch):

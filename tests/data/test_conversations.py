@@ -96,14 +96,12 @@ def test_a_file_of_one_conversation_is_not_taken_for_rows_of_text(tmp_path, fiel
         ({"messages": [{"role": "robot", "content": "a"}]}, "'robot'"),
         ({"messages": [*turns("a"), {"role": "assistant"}]}, 'message 2 must have text as its "co'),
         ({"messages": turns("a", 7)}, "but it is 7"),
-        ({"messages": turns("a")}, "no assistant's answer"),
-        ({"messages": turns("a", "b")[1:]}, "starts with an answer"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 'no "name"'),
         ({"messages": turns([{"type": "image"}], "b")}, "message 1 has a part of type 'image'"),
         ({"messages": turns("a", "b"), "audio": "a.wav"}, 'has "audio"'),
         ({"messages": turns("a", "b"), "tools": "some"}, '"tools" must be a list'),
         ({"messages": [{"role": "assistant", "content": "", "train": 2}]}, '"train" of 0 or 1'),
-        ({"prompt": "a", "completion": None}, '"completion" must be text'),
+        ({"prompt": "a", "completion": {"a": 1}}, '"completion" must be text'),
         ({"prompt": "a"}, "neither"),
         ("text", "neither"),
     ],
@@ -237,4 +235,4 @@ def test_a_templates_own_refusal_names_the_line(tmp_path):
 )
 def test_a_file_of_prompts(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert [prompt for prompt, _ in read_prompts(tmp_path / name)] == ["é, one", " two"]
+    assert [x.messages[0].content for x in read_prompts(tmp_path / name)] == ["é, one", " two"]

@@ -169,6 +169,7 @@ def hub(model, monkeypatch, tmp_path):
     }
     for key, value in settings.items():
         monkeypatch.setattr(huggingface_hub.constants, key, value)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     yield server
     server.shutdown()

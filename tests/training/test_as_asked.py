@@ -115,7 +115,7 @@ def test_a_budget_holds_across_a_change_of_batch(cli, tiny, halfway):
 def test_a_key_that_an_earlier_release_lacked_is_no_change(cli, tiny, done):
     """Each of these has a default that is not "off"."""
     stored = yaml.safe_load((done / "config.yaml").read_text())
-    today = config_today(stored)
+    today = config_today(stored | {"guard": {"action": "warn"}})  # as that release had it
     del stored["guard"], stored["optimizer"]["eps"], stored["model"]["norm_eps"], stored["seed"]
     assert config_today(stored) == today
     (done / "config.yaml").write_text(yaml.safe_dump(stored))

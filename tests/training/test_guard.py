@@ -80,7 +80,7 @@ def test_the_rules_survive_a_resume(cli, planted, recovered, tmp_path):
 
 @pytest.mark.slow
 def test_a_warning_comes_once_and_changes_nothing(cli, planted):
-    outcome = cli(*planted, "run_dir=warned")
+    outcome = cli(*planted, "guard.action=warn", "run_dir=warned")
     assert (outcome.code, outcome.err.count(TENSOR)) == (0, 1)
     assert TENSOR not in cli(*planted, "run_dir=off", "guard.action=off").err
     assert curve("warned") == curve("off")

@@ -8,12 +8,13 @@ from tests.helpers import small_config
 @pytest.mark.parametrize(
     ("settings", "held", "most"),
     [
-        ("steps=1000 checkpoint.every=100", [], 4),  # three kept, and the one being written
+        ("steps=1000 checkpoint.every=100", [], 5),  # three kept, the best, and a new one
+        ("steps=1000 checkpoint.every=100 checkpoint.best=false", [], 4),
         ("steps=150 checkpoint.every=100", [], 2),
         ("steps=200 checkpoint.every=100", [100], 2),
         ("steps=200 checkpoint.every=100", [100, 200], 2),
         ("steps=250 checkpoint.every=100", [100, 200, 250], 3),
-        ("steps=1000 checkpoint.every=100 checkpoint.keep=1 checkpoint.keep_every=500", [], 3),
+        ("steps=1000 checkpoint.every=100 checkpoint.keep=1 checkpoint.keep_every=500", [], 4),
     ],
 )
 def test_how_many_checkpoints_need_room(settings, held, most):

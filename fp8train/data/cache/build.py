@@ -25,7 +25,7 @@ from fp8train.parallel.cluster.group import Group, current_group
 
 log = logging.getLogger(__name__)
 
-VERSION = 2  # Raise it when the same file may give other tokens, or other batches.
+VERSION = 3  # Raise it when the same file may give other tokens, or other batches.
 
 OnProgress = Callable[[str, int, float], None]
 """A callback that gets what is being done, to how many tokens so far, and what share that is."""
@@ -69,7 +69,8 @@ class Builder:
                     if not self.existing():
                         self._finish()
         assert self._cache
-        self.encoder.check_id(*self._cache.manifest.largest)
+        largest, where = self._cache.manifest.largest
+        self.encoder.check_id(largest, where or self.reader.label)
         return self._cache
 
     def _share_files(self) -> None:

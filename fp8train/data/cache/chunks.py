@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp8train.data.encoders import Encoded, Encoder, worst_ready_id
+from fp8train.data.encoders import Encoded, Encoder, worst_id
 
 
 class Chunk(NamedTuple):
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     documents: int
     conversations: int
     masked: int  # the documents that are scored only in part, conversations included
-    largest: list[Any]  # of the tokens that came ready, and where it stands
+    largest: list[Any]  # of its tokens, and where that stands
     notes: list[dict[str, Any]]
     file_notes: list[dict[str, Any]]  # of the whole file, so far
 
@@ -85,7 +85,7 @@ class ChunkWriter:
             len(starts),
             sum(bool(x.piece.messages) for x in own),
             sum(x.scored is not None for x in own),
-            list(worst_ready_id([x.piece for x in own])),
+            list(worst_id([(x.ids, x.piece.where) for x in own])),
             notes,
             file_notes,
         )

@@ -1,7 +1,7 @@
-"""Finds a token cache as commit 82cefe9 wrote it, for a run that began on it.
+"""Finds a token cache as an earlier release wrote it, for a run that began on it.
 
-That release read some rows otherwise. Its cache's name comes from the files that it would have
-read, and from its own default chat template.
+Those releases read some rows otherwise. A cache's name comes from the files that its release would
+have read; and under commit 82cefe9, from its own default chat template.
 """
 
 import hashlib
@@ -30,9 +30,21 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e).*|(dataset_(infos?|dict)|state)\.j
 
 
 def open_released(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
-    """That release's cache of the source's files as they are now, if it is there and whole."""
+    """An earlier cache of the source's files as they are now, if it is there and whole."""
+    return _of_version_2(reader, encoder, root) or _of_version_1(reader, encoder, root)
+
+
+def _of_version_2(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
+    """It read all of a folder, whatever its splits."""
+    files, max_tokens = reader.fingerprint()
+    files = files if reader.on_hub else [file.key for file in reader.found]
+    folder = root / "tokens" / key_of(2, reader.home(), encoder.fingerprint)
+    return TokenCache.open(folder / f"{key_of([files, max_tokens])}.json")
+
+
+def _of_version_1(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
     source, fingerprint = reader.source, encoder.tokenizer.fingerprint
-    if source.max_tokens or source.files or source.format:
+    if source.max_tokens or source.files or source.format or encoder.fingerprint[1]:
         return None
     if template := encoder.template:
         own = with_tokens(_DEFAULT_TEMPLATE, encoder.tokenizer)
@@ -55,14 +67,14 @@ def _listings(reader: Reader) -> list[list[list[object]]]:
         inner = path.parents[: len(path.parts) - len(named.parts) - 1]
         return any(map(os.path.islink, inner))
 
-    unlinked = [file for file in reader.files if not is_linked(Path(file.name))]
+    unlinked = [file for file in reader.found if not is_linked(Path(file.name))]
     return [
         [
             file.version
             for file in files
             if not (drops and _PAPERWORK.fullmatch(Path(file.name).name))
         ]
-        for files in (reader.files, unlinked)
+        for files in (reader.found, unlinked)
         for drops in (False, True)
     ]
 

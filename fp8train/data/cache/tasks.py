@@ -101,13 +101,18 @@ def _just_enough(
     counts = [sum(chunk.tokens for chunk in run) for run in runs[: first + 1]]
     if (missing := wanted - sum(counts)) <= 0:
         return [], None
+    # Where files have given nothing, as many bytes again are tried, so that the rounds are few.
+    pairs = zip(reversed(files[:first]), reversed(counts[:-1]), strict=True)
+    barren = sum(file.size for file, _ in itertools.takewhile(lambda pair: not pair[1], pairs))
+    sizes = itertools.accumulate(file.size for file in files[first:])
+    stop = first + sum(size <= barren for size in sizes)
     if rate := max(
         (n / max(x.size, 1) for n, x in zip(counts[:-1], files, strict=False)), default=0
     ):
         expected = itertools.accumulate(rate * file.size for file in files[first:])
-        stop = first + sum(tokens <= missing + counts[-1] for tokens in expected)
-        if stop > first:
-            return [n for n in open_files if n < stop], None
+        stop = max(stop, first + sum(tokens <= missing + counts[-1] for tokens in expected))
+    if stop > first:
+        return [n for n in open_files if n < stop], None
     largest = max((chunk.tokens for run in runs[: first + 1] for chunk in run), default=0)
     # The first two rows of JSON are a batch of their own, and tell nothing of the others' size.
     more = math.ceil(missing / largest) if largest and len(runs[first]) > 1 else 2

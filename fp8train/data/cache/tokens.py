@@ -6,7 +6,7 @@ import json
 import os
 import weakref
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class CacheManifest:
     digest: str  # SHA-256 of the tokens as `dtype`: what makes two data sets the same
     conversations: int = 0  # among the documents
     masked: int = 0  # those that are scored only in part, conversations included
-    largest: Sequence[Any] = (0, "")  # of the tokens that came ready, and where it stands
+    largest: Sequence[Any] = (0, "")  # of its tokens, and where that stands
     notes: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -91,6 +91,20 @@ class TokenCache:
             found[at - start : at - start + count] = np.frombuffer(content, f"<u{width}")
             at, index = at + count, index + 1
         return found
+
+    def only(self, starts: np.ndarray, stops: np.ndarray) -> "Span":
+        """These stretches, which are in order, as one span. No token is copied."""
+        edges = np.setxor1d(starts, stops)  # Those that touch are one.
+        bounds = np.union1d(edges, self._stops)
+        inside = edges.searchsorted(bounds[:-1], "right") % 2 == 1
+        firsts, lengths = bounds[:-1][inside], np.diff(bounds)[inside]
+        index = self._stops.searchsorted(firsts, "right")
+        extents = self._extents[index]
+        extents["offset"] += (firsts - np.append(0, self._stops)[index]) * extents["width"]
+        extents["stop"] = lengths.cumsum()
+        digest = hashlib.sha256(self.manifest.digest.encode() + edges.tobytes()).hexdigest()
+        manifest = replace(self.manifest, tokens=int(lengths.sum()), digest=digest)
+        return Span(TokenCache(self.folder, manifest, self._blobs, extents), 0, manifest.tokens)
 
     def stamps(self) -> dict[str, list[int]]:
         """Each blob's size and modification time."""

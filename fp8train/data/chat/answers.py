@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fp8train.data.chat.conversation import REASONING, function_of, with_function
+from fp8train.data.chat.messages import REASONING, function_of, with_function
 from fp8train.data.chat.template import ANSWER, QUESTION, ChatTemplate, Turns
 
 _MARK = re.compile("\ud800([0-9]+)\ud801")  # No text that has been read holds these characters.

@@ -1,90 +1,179 @@
-"""Finds the conversation in a row: its `messages`, a prompt and its completion, or Alpaca's fields.
+"""Finds the conversation in a row: its `messages`, a question and its answer, or a preference.
 
-Each function raises `ValueError`, with the cause and the fix.
+Each function raises `ValueError`, with the cause and the fix. A row's names are folded, and each
+field that is used is taken out of it.
 """
 
 from typing import Any
 
+from fp8train.data.chat.messages import (
+    MEDIA,
+    REASONING,
+    as_objects,
+    as_reasoning,
+    read_message,
+    read_messages,
+    show,
+)
 from fp8train.data.notes import Notes
-from fp8train.data.readers.fields import fold, is_blank, map_text, parsed, valid
+from fp8train.data.readers.fields import (
+    MESSAGE_FIELDS,
+    PREFERENCE,
+    QUESTIONS,
+    as_text,
+    clean,
+    fold,
+    is_blank,
+    map_text,
+    parsed,
+    valid,
+)
 from fp8train.data.readers.piece import Message, Piece
 
-MAX_MESSAGES = 100_000
-REASONING = ("reasoning_content", "reasoning", "thinking")  # Templates know it by any of these.
-MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+NO_ANSWER = "skipped # row(s) with no answer to learn"
+MARKED_BAD = "skipped # row(s) whose answer is marked as bad"
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+# A row's verdicts on its answer, each with the value that says that it is bad.
+_VERDICTS = {
+    **dict.fromkeys(("label", "kto_tag", "desirable", "correct", "is_correct", "accepted"), False),
+    **dict.fromkeys(("chosen", "preferred", "weight"), False),
+    "rejected": True,
 }
-# The marks that say whether a turn is to be learned, and the value that says so.
-_MARKS = {
-    **dict.fromkeys(("weight", "train", "training", "trainable", "train_on_turn"), True),
-    **dict.fromkeys(("loss", "loss_mask", "step_loss_mask", "loss_weight"), True),
-    **dict.fromkeys(("mask", "masked"), False),
-}
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+Row = dict[str, Any]
 
 
-def from_row(
-    row: dict[str, Any], fields: tuple[str, ...], where: str, notes: Notes
-) -> Piece | None:
-    """The conversation in `fields`, with the row's system prompt and tools; None if it is blank.
-
-    The row's names are folded. Each field that is used is taken out of it.
-    """
-
-    def take(*names: str) -> Any:
-        return next((row.pop(name) for name in names if not is_blank(row.get(name))), None)
-
-    if media := next((name for name in MEDIA if not is_blank(parsed(row.get(name)))), None):
-        raise ValueError(f'this row has "{media}", and only text can be learned. Remove the row.')
-    values, said = [row.pop(name, None) for name in fields], set[str]()
-    if len(fields) == 1:
-        messages = _messages(values[0], said)
-    elif fields[0] == "prompt":
-        messages = _pair(fields, *values, said=said)
-    elif is_blank(values[1]):  # Alpaca itself has some of these.
+def from_row(row: Row, fields: tuple[str, ...], where: str, notes: Notes) -> Piece | None:
+    """The conversation in `fields`; or None, with a note, if it has no answer to learn."""
+    if _is_marked_bad(row):
+        notes.add(MARKED_BAD, where)
         return None
+    if fields == PREFERENCE and _is_transcript(row):
+        del row["rejected"]
+        return Piece(clean(row.pop("chosen")))
+    said = set[str]()
+    unanswered = len(fields) == 2 and is_blank(
+        row.get("chosen" if fields == PREFERENCE else fields[1])
+    )
+    if fields == PREFERENCE:
+        messages = _preferred(row, said)
+    elif len(fields) == 1:
+        messages = read_messages(row.pop(fields[0], None), said)
     else:
-        asked = [
-            x if isinstance(x, str) else str(x) for x in (values[0], take("input", "context")) if x
-        ]
-        answer = str(values[1]) if type(values[1]) in (int, float) else values[1]
-        messages = _pair(fields, "\n\n".join(asked), answer, said=said)
-    if len(fields) == 2:
-        messages[:0] = _history(take("history"))
-        if not messages[-1].others and (reasoning := take(*REASONING)):
-            messages[-1] = messages[-1]._replace(others=_reasoning(reasoning))
-
-    for name in ("system", "system_prompt"):
-        if messages[0].role != "system" and (system := take(name)):
-            messages.insert(0, _message({"role": "system", "content": system}, said))
-    variables = parsed(take("chat_template_kwargs")) or {}
-    if not isinstance(variables, dict):
-        raise ValueError('"chat_template_kwargs" must be an object. Repair the row.')
-    if tools := _objects(take("tools", "functions"), '"tools"'):
-        variables = variables | {"tools": tools}
-    _check(messages)
+        messages = _asked(row, fields[0], said) + _answer(row, fields[1], said)
+    found = _piece(row, _greeting_as_context(messages), where, said)
+    if not any(map(_teaches, found.messages)) or unanswered:
+        notes.add(NO_ANSWER, where)
+        return None
     for phrase in sorted(said):
         notes.add(phrase, where)
+    return found
+
+
+def prompt_of(row: Row, where: str) -> Piece | None:
+    """What a row asks, without any answer at its end. None if it has no prompt."""
+    said = set[str]()
+    messages = _context(row, said, (*QUESTIONS, "text"))
+    return _piece(row, messages, where, said) if messages else None
+
+
+def _take(row: Row, *names: str) -> Any:
+    return next((row.pop(name) for name in names if not is_blank(row.get(name))), None)
+
+
+def _piece(row: Row, messages: list[Message], where: str, said: set[str]) -> Piece:
+    """The messages, with the row's system prompt and tools."""
+    if media := next((name for name in MEDIA if not is_blank(parsed(row.get(name)))), None):
+        raise ValueError(f'this row has "{media}", and only text can be learned. Remove the row.')
+    if messages[0].role != "system" and (system := _take(row, "system", "system_prompt")):
+        messages = [read_message({"role": "system", "content": system}, said), *messages]
+    variables = parsed(_take(row, "chat_template_kwargs")) or {}
+    if not isinstance(variables, dict):
+        raise ValueError('"chat_template_kwargs" must be an object. Repair the row.')
+    variables = {str(name): x for name, x in variables.items()}
+    given = variables.pop("tools", None)
+    if tools := as_objects(_take(row, "tools", "functions") or given, '"tools"'):
+        variables["tools"] = tools
     return Piece("", messages=tuple(messages), where=where, variables=map_text(valid, variables))
 
 
-def _pair(fields: tuple[str, ...], *values: Any, said: set[str]) -> list[Message]:
-    """A prompt and its completion, each text or messages. An answer in the prompt is not scored."""
+def _is_marked_bad(row: Row) -> bool:
+    for name in _VERDICTS.keys() & row.keys():
+        if _TRUTHS.get(spelt := fold(row[name])) is not _VERDICTS[name]:
+            continue
+        if name == "label" and spelt != "false":
+            raise ValueError(
+                'a "label" of 0 may mark the answer as bad, or may be a class. Make it false, '
+                "to skip the row, or rename the field."
+            )
+        if name not in PREFERENCE or isinstance(row[name], bool) or spelt.isalpha():
+            return True
+    return False
 
-    def side(value: Any, name: str, role: str) -> list[Message]:
-        spelt = isinstance(value, str) and value.startswith(('[{"role"', "[{'role'"))
-        if isinstance(value, list) or spelt:
-            return _messages(value, said)
-        if not isinstance(value, str) or (role == "user" and not value.strip()):
-            raise ValueError(f'"{name}" must be text, but is {_show(value)}. Repair the row.')
-        return [Message(role, valid(value), scored=role == "assistant")]
 
-    prompt, completion = map(side, values, fields, ("user", "assistant"))
-    return [*(message._replace(scored=False) for message in prompt), *completion]
+def _are_messages(value: Any) -> bool:
+    spelt = isinstance(value, str) and value.startswith(('[{"role"', "[{'role'"))
+    return isinstance(value, list) or spelt
+
+
+def _asked(row: Row, name: str, said: set[str]) -> list[Message]:
+    """A prompt, which is text or messages, after any history. No answer in it is scored."""
+    value, history = row.pop(name, None), _history(_take(row, "history"))
+    if _are_messages(value):
+        return history + [x._replace(scored=False) for x in read_messages(value, said)]
+    if options := next((x for x in ("choices", "options") if not is_blank(row.get(x))), None):
+        raise ValueError(f'its answer needs its "{options}". Write them into "{name}".')
+    parts = [x for x in (value, _take(row, "input", "context")) if not is_blank(x)]
+    if not parts or isinstance(value, dict):
+        raise ValueError(f'"{name}" must be text, but is {show(value)}. Repair the row.')
+    return [*history, Message("user", valid("\n\n".join(map(as_text, parts))))]
+
+
+def _answer(row: Row, name: str, said: set[str]) -> list[Message]:
+    value = row.pop(name, None)
+    if isinstance(value, dict) and {"role", "from"} & set(map(fold, value)):
+        value = [value]
+    if isinstance(value, dict):
+        raise ValueError(f'"{name}" must be text, but is {show(value)}. Repair the row.')
+    text = "" if is_blank(value) else value
+    messages = (
+        read_messages(text, said)
+        if _are_messages(text)
+        else [Message("assistant", valid(as_text(text)), scored=True)]
+    )
+    if not messages[-1].others and (reasoning := _take(row, *REASONING)):
+        messages[-1] = messages[-1]._replace(others=as_reasoning(reasoning))
+    return messages
+
+
+def _context(row: Row, said: set[str], names: tuple[str, ...]) -> list[Message]:
+    """What leads up to a row's last answer. Nothing in it is scored."""
+    if (given := _take(row, *MESSAGE_FIELDS)) is not None:
+        messages = [x._replace(scored=False) for x in read_messages(given, said)]
+    else:
+        name = next((name for name in names if not is_blank(row.get(name))), None)
+        messages = _asked(row, name, said) if name else []
+    while messages and messages[-1].role == "assistant":
+        messages.pop()
+    return messages
+
+
+def _is_transcript(row: Row) -> bool:
+    """Whether a preference is between two whole texts, with no prompt beside them."""
+    prompts = (row.get(name) for name in (*MESSAGE_FIELDS, *QUESTIONS, "input"))
+    text = isinstance(chosen := row["chosen"], str) and chosen.strip() and not _are_messages(chosen)
+    return bool(text) and all(map(is_blank, prompts))
+
+
+def _preferred(row: Row, said: set[str]) -> list[Message]:
+    """The conversation that ends in the "chosen" answer. Only that answer was judged."""
+    del row["rejected"]
+    context, chosen = _context(row, said, (*QUESTIONS, "input")), _answer(row, "chosen", said)
+    if chosen[0].role not in ("system", "user"):
+        return context + chosen
+    asked = max(n for n, x in enumerate(chosen) if x.role in ("system", "user"))
+    return [x._replace(scored=x.scored and n > asked) for n, x in enumerate(chosen)]
 
 
 def _history(value: Any) -> list[Message]:
@@ -101,133 +190,12 @@ def _history(value: Any) -> list[Message]:
     ]
 
 
-def _messages(given: Any, said: set[str]) -> list[Message]:
-    if not isinstance(values := parsed(given), list) or not values:
-        raise ValueError(
-            'the messages must be a list, such as [{"role": "user", "content": "Hi"}, '
-            '{"role": "assistant", "content": "Hello"}]. Repair or remove the row.'
-        )
-    if len(values) > MAX_MESSAGES:
-        raise ValueError(f"this row has over {MAX_MESSAGES:,} messages. Split it.")
-    messages = []
-    for number, value in enumerate(values, 1):
-        try:
-            messages.append(_message(parsed(value), said))
-        except ValueError as error:
-            cause = str(error).removesuffix(". Repair the row.")
-            raise ValueError(f"message {number} {cause}. Repair or remove the row.") from None
-    return messages
+def _greeting_as_context(messages: list[Message]) -> list[Message]:
+    """What the assistant says first, before any other message, answers nothing."""
+    first = next((n for n, x in enumerate(messages) if x.role != "assistant"), len(messages))
+    return [x._replace(scored=False) for x in messages[:first]] + messages[first:]
 
 
-def _message(value: Any, said: set[str]) -> Message:
-    """One turn. What the user must be told of it is added to `said`."""
-    if not isinstance(value, dict):
-        raise ValueError(f'must be an object with "role" and "content", but is {_show(value)}')
-    fields = {fold(name): x for name, x in value.items() if x is not None}
-    given = fields.pop("role", None) or fields.pop("from", None)
-    if (role := _ROLES.get(fold(given))) is None:
-        raise ValueError(
-            f'must have the "role" system, user, assistant or tool, but it is {_show(given)}'
-        )
-    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
-    if isinstance(content, str) and not fields and given != "function_call":
-        return Message(role, valid(content), role == "assistant")
-
-    if fold(given) == "function_call":  # ShareGPT's
-        fields["function_call"], content = content, ""
-    if media := next((name for name in MEDIA if not is_blank(fields.get(name))), None):
-        raise ValueError(f'has "{media}", and only text can be learned')
-    learned = _is_learned(fields, role, said)
-    if isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
-        content = _joined(content, fields)
-    for name in [name for name in REASONING if name in fields]:
-        if not is_blank(reasoning := fields.pop(name)):
-            fields |= _reasoning(reasoning)
-            break
-    calls = _objects(fields.pop("tool_calls", None), 'has "tool_calls" that')
-    for call in _objects(fields.pop("function_call", None), 'has a "function_call" that'):
-        calls.append({"type": "function", "function": call})
-    if not all(isinstance(function_of(call).get("name"), str) for call in calls):
-        raise ValueError('calls a tool that has no "name"')
-    fields |= {"tool_calls": calls} if calls else {}
-
-    structured = role == "tool" and isinstance(content, dict | list)
-    silent = content is None and role == "assistant" and (calls or REASONING[0] in fields)
-    if not (isinstance(content, str) or structured or silent):
-        raise ValueError(f'must have text as its "content", but it is {_show(content)}')
-    return Message(role, map_text(valid, content), learned, map_text(valid, fields))
-
-
-def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """The part of a tool's call or definition that has its "name"."""
-    return call["function"] if isinstance(call.get("function"), dict) else call
-
-
-def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
-    """A copy of a tool's call, with `fields` set in the part that has its "name"."""
-    own = function_of(call)
-    return call | fields if own is call else call | {"function": own | fields}
-
-
-def _is_learned(fields: dict[str, Any], role: str, said: set[str]) -> bool:
-    """Whether a turn is an answer to learn. Its marks are taken out of `fields`."""
-    marks = {name: fields.pop(name) for name in _MARKS if name in fields}
-    for name, mark in marks.items():
-        if mark not in (0, 1):
-            raise ValueError(f'may have a "{name}" of 0 or 1, but it is {_show(mark)}')
-    learned = all(mark == _MARKS[name] for name, mark in marks.items())
-    if marks and learned and role != "assistant":
-        said.add("in # row(s), a turn is marked to be learned, but only the assistant's are")
-    return learned and role == "assistant"
-
-
-def _joined(parts: list[Any], fields: dict[str, Any]) -> str:
-    """The text of content that is a list of parts. Parts of reasoning go to `fields`."""
-    texts = []
-    for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in REASONING and isinstance(own := part.get(kind, part.get("text")), str):
-            fields[REASONING[0]] = fields.get(REASONING[0], "") + own
-        elif _is_text_part(part):
-            texts.append(part if isinstance(part, str) else part["text"])
-        else:
-            raise ValueError(f"has a part of type {_show(kind)}, and only text can be learned")
-    return "".join(texts)
-
-
-def _is_text_part(part: Any) -> bool:
-    if not isinstance(part, dict):
-        return isinstance(part, str)
-    return isinstance(part.get("text"), str) and part.get("type") not in MEDIA
-
-
-def _reasoning(value: Any) -> dict[str, str]:
-    if not isinstance(value, str):
-        raise ValueError(f"has reasoning that is {_show(value)}, not text. Repair the row.")
-    return dict.fromkeys(REASONING, valid(value))
-
-
-def _objects(value: Any, called: str) -> list[dict[str, Any]]:
-    """Tools or calls as a list of objects. Data sets often hold it, or each of them, as JSON."""
-    if is_blank(value := parsed(value)):
-        return []
-    objects = list(map(parsed, value)) if isinstance(value, list) else [value]
-    if not all(isinstance(x, dict) for x in objects):
-        raise ValueError(f"{called} must be a list of objects. Repair the row.")
-    return objects
-
-
-def _check(messages: list[Message]) -> None:
-    answers = (message for message in messages if message.scored)
-    if all(
-        is_blank(x.content) and not x.others.keys() & {"tool_calls", *REASONING} for x in answers
-    ):
-        raise ValueError("this row has no assistant's answer to learn. Add one, or remove the row.")
-    if messages[0].scored:
-        raise ValueError("this row starts with an answer. Put a user's message before it.")
-
-
-def _show(value: Any) -> str:
-    if value is None:
-        return "missing"
-    return f"of type {type(value).__name__}" if isinstance(value, list | dict) else repr(value)[:40]
+def _teaches(message: Message) -> bool:
+    acts = message.others.keys() & {"tool_calls", *REASONING}
+    return message.scored and bool(acts or not is_blank(message.content))

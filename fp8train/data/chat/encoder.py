@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fp8train.data.chat.answers import Answers, Rendered
-from fp8train.data.chat.conversation import function_of, with_function
-from fp8train.data.chat.special_text import ESCAPE
+from fp8train.data.chat.bounds import Exceeded
+from fp8train.data.chat.messages import function_of, with_function
+from fp8train.data.chat.special_text import has_escaped_token, protected
 from fp8train.data.chat.template import ChatTemplate, Turns
 from fp8train.data.notes import Notes
-from fp8train.data.readers.fields import map_text, parsed
+from fp8train.data.readers.fields import as_text, map_text, parsed
 from fp8train.data.readers.piece import Message, Piece
 from fp8train.errors import UsageError
 
 _AS_TEXT = "in # row(s), a special token's text is read as text (data.special_tokens changes that)"
+_NO_GREETING = "in # row(s), the chat template takes no opening greeting, so that is left out"
 
 
 class ChatEncoder:
@@ -34,12 +35,12 @@ class ChatEncoder:
         variables: Any = dict(piece.variables)
         learned = [message.scored for message in piece.messages]
         try:
-            if self._literal:
-                turns, variables = map_text(special.escape, [turns, variables])
+            escape = special.escape if self._literal else protected
+            turns, variables = map_text(escape, [turns, variables])
             text, spans, said = _render(answers, turns, learned, variables)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, Exceeded) as error:
             raise UsageError(f"{piece.where}: {error}. Repair or remove the row.") from error
-        for phrase in sorted(said) + [_AS_TEXT] * (ESCAPE in text):
+        for phrase in sorted(said) + [_AS_TEXT] * has_escaped_token(text):
             notes.add(phrase, piece.where)
 
         ids = special.ids(text)
@@ -48,6 +49,17 @@ class ChatEncoder:
         for start, stop in zip(places[::2], places[1::2], strict=True):
             scored[start:stop] = True
         return ids, scored
+
+    def prompt(self, piece: Piece) -> list[int]:
+        """Return the tokens of a conversation, up to where its next answer starts."""
+        template = self.template.for_tools() if "tools" in piece.variables else self.template
+        turns = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
+        try:
+            turns, variables = map_text(template.special.escape, [turns, dict(piece.variables)])
+            text = template.render(turns, variables, prompt=True)
+        except (ValueError, RecursionError, Exceeded) as error:
+            raise UsageError(f"{piece.where}: {error}. Change the prompt.") from error
+        return template.special.ids(text).tolist()
 
     @functools.cached_property
     def _plain(self) -> Answers:
@@ -73,18 +85,30 @@ def _answers(template: ChatTemplate) -> Answers:
             f"{template.label} ends an answer with no special token, so the model could "
             "not learn to stop. Give one that does with data.chat_template."
         )
-    return Answers(template)
+    try:
+        return Answers(template)
+    except Exceeded as error:
+        raise template.refusal(error) from error
 
 
 def _render(answers: Answers, turns: Turns, learned: list[bool], variables: Any) -> Rendered:
     """Render the turns as they are written; or, if the template stops, in a form that it takes."""
     try:
-        return answers.render(turns, learned, variables)
+        found = answers.render(turns, learned, variables)
     except ValueError:
-        for spelling in (parsed, _as_text):
+        for spelling in (parsed, as_text):
             with contextlib.suppress(ValueError):
                 return answers.render([_respelt(x, spelling) for x in turns], learned, variables)
-        raise
+        first = int(turns[0]["role"] == "system")
+        if first == len(turns) or turns[first]["role"] != "assistant" or learned[first]:
+            raise
+        kept = [n for n in range(len(turns)) if n != first]  # It takes no opening greeting.
+        found = _render(answers, [turns[n] for n in kept], [learned[n] for n in kept], variables)
+        return found._replace(notes=found.notes | {_NO_GREETING})
+    given = (function_of(x).get("arguments") for turn in turns for x in turn.get("tool_calls", ()))
+    if any(x and isinstance(x, dict) and str(x) in found.text for x in given):  # as Python prints
+        return answers.render([_respelt(x, as_text) for x in turns], learned, variables)
+    return found
 
 
 def _respelt(turn: Mapping[str, Any], spelling: Callable[[Any], Any]) -> dict[str, Any]:
@@ -94,8 +118,4 @@ def _respelt(turn: Mapping[str, Any], spelling: Callable[[Any], Any]) -> dict[st
         return with_function(call, arguments=spelling(function_of(call).get("arguments") or {}))
 
     calls = {"tool_calls": list(map(respelt, turn["tool_calls"]))} if "tool_calls" in turn else {}
-    return {**turn, "content": _as_text(turn["content"] or ""), **calls}
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return {**turn, "content": as_text(turn["content"] or ""), **calls}

@@ -1,11 +1,13 @@
 """Chat templates: which one a run uses, and how it renders a conversation."""
 
 import json
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
+from fp8train.data.chat.bounds import CHARACTERS, Exceeded, allowed, bounded
 from fp8train.data.chat.sandbox import Sandbox
 from fp8train.data.chat.special_text import SpecialText
 from fp8train.data.tokenizer import Tokenizer
@@ -59,18 +61,23 @@ class ChatTemplate:
         }  # fmt: skip
         self._always: dict[str, Any] = {"tools": [] if name == "tool_use" else None}
         try:
-            self._template = Sandbox().from_string(self.source)
+            with bounded(len(self.source)):
+                self._template = Sandbox().from_string(self.source)
             after = self.render([QUESTION, ANSWER]).partition(ANSWER["content"])[2]
-        except (jinja2.TemplateError, ValueError, RecursionError) as error:
-            raise UsageError(
-                f"{self.label} does not work: {first_line(error)}. Repair it, or train with "
-                "data.chat_template=default."
-            ) from error
+        except (jinja2.TemplateError, ValueError, RecursionError, SyntaxError, Exceeded) as error:
+            raise self.refusal(error) from error
         self.end = found[0] if (found := self.special.pattern.search(after)) else ""
         self.stop = [tokenizer.special[self.end]] if self.end else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatTemplate, self._arguments
+
+    def refusal(self, error: Exception) -> UsageError:
+        """The error for a template that fails on the simplest conversation."""
+        return UsageError(
+            f"{self.label} does not work: {first_line(error)}. Repair it, or train with "
+            "data.chat_template=default."
+        )
 
     def for_tools(self) -> "ChatTemplate":
         """The template for a conversation with tools. A few models have one of its own."""
@@ -83,21 +90,20 @@ class ChatTemplate:
     ) -> str:
         """Render messages as text. `prompt` adds what opens the assistant's turn.
 
-        Raises `ValueError`.
+        Raises `ValueError` or `Exceeded`.
         """
         given = {**self._tokens, **self._always, "documents": None, **(variables or {})}
+        size = len(pickle.dumps((turns, given)))
         try:
-            return self._template.render(given, messages=turns, add_generation_prompt=prompt)
+            with bounded(size):
+                text = self._template.render(given, messages=turns, add_generation_prompt=prompt)
+        except Exceeded:
+            raise
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ValueError(f"the chat template stopped: {first_line(error)}") from error
-
-    def prompt(self, text: str) -> list[int]:
-        """Return the tokens of a user's question, up to where the answer starts."""
-        question = {"role": "user", "content": self.special.escape(text)}
-        try:
-            return self.special.ids(self.render([question], prompt=True)).tolist()
-        except ValueError as error:
-            raise UsageError(f"{error}. Change the prompt.") from error
+        if len(text) > (most := allowed(CHARACTERS, size)):
+            raise Exceeded(f"the chat template writes over {most:,.0f} characters")
+        return text
 
 
 def own_templates(tokenizer: Tokenizer) -> dict[str, str]:

@@ -31,13 +31,13 @@ def read_batches(reading: Reading) -> Iterator[Pieces]:
         return _document(reading)
     if kind == "megatron":
         return (functools.partial(_given, batch) for batch in megatron_batches(reading))
-    sample = itertools.chain.from_iterable(_rows(dataclasses.replace(reading, notes=Notes())))
+    sample = itertools.chain.from_iterable(row_batches(dataclasses.replace(reading, notes=Notes())))
     records = Records(reading, sample, "line" if kind in ("json", "table", "lines") else "row")
 
     def pieces(batch: Batch, notes: Notes) -> Iterator[Piece]:
-        return (x for number, row in batch if (x := records.piece(number, row, notes)))
+        return (x for number, row in batch for x in records.pieces(number, row, notes))
 
-    return (functools.partial(pieces, batch) for batch in _rows(reading))
+    return (functools.partial(pieces, batch) for batch in row_batches(reading))
 
 
 def count_rows(reading: Reading, enough: int) -> int:
@@ -46,10 +46,13 @@ def count_rows(reading: Reading, enough: int) -> int:
         return columnar_rows.count_parquet_rows(reading)
     if reading.file.kind == "text":
         return 1
-    return sum(1 for _ in itertools.islice(itertools.chain.from_iterable(_rows(reading)), enough))
+    return sum(
+        1 for _ in itertools.islice(itertools.chain.from_iterable(row_batches(reading)), enough)
+    )
 
 
-def _rows(reading: Reading) -> Iterator[Batch]:
+def row_batches(reading: Reading) -> Iterator[Batch]:
+    """Yield the numbered rows of a file that has rows."""
     batches = {
         "json": json_batches,
         "table": table_batches,

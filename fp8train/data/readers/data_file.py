@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fp8train.data.notes import Notes
+from fp8train.data.readers.fields import QUESTIONS, wanted_names
 from fp8train.data.readers.remote import RemoteFile
 
 T = TypeVar("T")
@@ -57,6 +58,12 @@ class Reading:
     downloads: Path | None = None  # where the blocks of a remote file are kept
     notes: Notes = field(default_factory=Notes)
     share: float = 0.0  # of the file's bytes
+    prompts: bool = False  # whether its rows need no answer
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """The folded names of the fields, any of which is enough for a row."""
+        return (*QUESTIONS, "text") if self.prompts else wanted_names(self.text_field)
 
     def open(self) -> io.BufferedReader:
         """Open the file's bytes, as they are stored. The stream has no name to suggest a format."""

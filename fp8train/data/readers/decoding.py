@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text, with `xopen` and `charset_normalizer`."""
+"""Turns a file's bytes into text, with `xopen` and `chardet`."""
 
 import codecs
 import contextlib
@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import charset_normalizer
+import chardet
 import xopen
 
 from fp8train.data.readers.data_file import Reading
@@ -16,10 +16,15 @@ from fp8train.errors import Failure, UsageError, first_line
 
 CHUNK_BYTES = 2**20
 
-_CONTROL = re.compile(r"[\x00-\x07\x0e-\x19\x1c-\x1f]")
-_NOT_UTF8 = re.compile(r"[\x00-\x7f]*+[\udc80-\udcff]")  # from its first byte beyond ASCII
-_CHAOS = 0.95  # The library's own 0.2 refuses lines of Portuguese. Cyrillic has 1 and more.
-_WIDE = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # A byte-order mark outranks `data.encoding`.
+_CANDIDATES = (
+    *("ascii", "utf-8", *_MARKED, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"),
+    *("cp1252", "mac-roman", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "koi8-r"),
+    *("cp874", "cp932", "euc-jp", "gb18030", "big5", "cp949"),
+)
+_SURE, _TIE = 0.2, 0.005  # in `chardet`'s confidence
+# Logs and manual pages have these, which `chardet` would take for signs of a binary file.
+_OF_TERMINALS = bytes.maketrans(b"\x08\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 7)
 
 
 class BinaryFile(UsageError):
@@ -62,23 +67,19 @@ def read_text(reading: Reading) -> Iterator[str]:
             reading.share = raw.tell() / reading.file.size
             following = file.read(CHUNK_BYTES)
             # Text is ASCII until a chunk says otherwise.
-            if not decoder and (reading.encoding or not chunk.isascii() or (start and 0 in chunk)):
-                encoding = _encoding(reading, chunk, following)
+            if not decoder or (encoding == "ascii" and not chunk.isascii()):
+                encoding = _encoding(reading, chunk + following[:4], start=start)
                 decoder = codecs.getincrementaldecoder(encoding)()
             try:
-                text = decoder.decode(chunk, not following) if decoder else chunk.decode(encoding)
+                text = decoder.decode(chunk, not following)
             except UnicodeError as error:
                 before = chunk[: getattr(error, "start", 0)].decode(encoding, "replace")
-                if start and _is_binary(chunk.decode(encoding, "replace")):
-                    raise BinaryFile.named(name) from error
                 line = lines + before.count("\n") + 1
                 raise UsageError(
                     f"{name}, line {line}: these bytes are not valid {encoding}. Repair the line, "
                     "or name the file's encoding with data.encoding, such as cp1252, cp1251, "
                     "mac_roman, shift_jis or gbk."
                 ) from error
-            if start and _is_binary(text):
-                raise BinaryFile.named(name)
             text = newlines.decode(text.lstrip("\ufeff") if start else text, not following)
             lines += text.count("\n")
             yield text
@@ -108,32 +109,39 @@ def check_encoding(name: str) -> None:
         ) from None
 
 
-def _encoding(reading: Reading, chunk: bytes, following: bytes) -> str:
-    """The encoding of a file, given its first chunk that is not plain ASCII.
-
-    The library chooses among those that the chunk leaves open. Left free, it takes some valid UTF-8
-    for Windows-1252, and some Windows-1252 for UTF-16.
-    """
-    marked = charset_normalizer.utils.identify_sig_or_bom(chunk)[0]
-    if marked in ("utf_8", "utf_16", "utf_32"):
-        return marked
-    if reading.encoding:
-        return reading.encoding
-    if chunk[:4096].count(0) * 4 > len(chunk[:4096]):  # the high bytes of Latin letters
-        sample, candidates = chunk[:4096], _WIDE
-    elif _NOT_UTF8.match((chunk + following[:3]).decode(errors="surrogateescape")):
-        sample = b"\n".join(line for line in chunk.splitlines() if not line.isascii())
-        candidates = ["cp1252"]
-    else:
+def _encoding(reading: Reading, chunk: bytes, *, start: bool) -> str:
+    """The encoding of a file, given its `start`, or its first chunk that is not plain ASCII."""
+    name = reading.file.name
+    if not (0 in chunk or chunk.isascii()):  # Lines of ASCII would drown those that tell.
+        first, *others = chunk.split(b"\n")
+        chunk = b"\n".join([first, *(line for line in others if not line.isascii())])
+    guesses = chardet.detect_all(
+        chunk.translate(_OF_TERMINALS),
+        ignore_threshold=True,
+        compat_names=False,
+        include_encodings=_CANDIDATES,
+        max_bytes=len(chunk),
+    )
+    best, sure = guesses[0]["encoding"], guesses[0]["confidence"]
+    if best in _MARKED:
+        return best
+    if best is None and start and not re.search("16|32$", reading.encoding or ""):
+        raise BinaryFile.named(name)
+    if reading.encoding or best is None or best.startswith(("ascii", "utf")):
+        return reading.encoding or best or "utf-8"
+    beyond = re.sub(r"[\x00-\x7f]+", "", chunk.decode(errors="replace"))
+    if 2 * beyond.count("\ufffd") <= len(beyond):  # Damaged UTF-8 is refused, by line.
         return "utf-8"
-    sample = sample.replace(b"|", b" ")  # It takes a table's bars for signs of a wrong encoding.
-    found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=_CHAOS).best()
-    if found and found.encoding == "cp1252":
-        phrase = "read # file(s) as Windows-1252, not UTF-8 (data.encoding overrides this)"
-        reading.notes.add(phrase, reading.file.name)
-    return found.encoding if found else "utf-8"
-
-
-def _is_binary(head: str) -> bool:
-    sample = head[:8192]
-    return sample.startswith("%PDF-") or len(_CONTROL.findall(sample)) > 0.02 * len(sample)
+    western = next((x["confidence"] for x in guesses if x["encoding"] == "cp1252"), -1)
+    # It is so much the most common that it need only come near, the more so in a short text.
+    near = sure - western <= _TIE or western >= sure * (0.9 if sure >= _SURE else 0.3)
+    if near or chunk.decode(best, "replace") == chunk.decode("cp1252", "replace"):
+        best = "cp1252"
+    elif sure < _SURE:
+        raise UsageError(
+            f"{name} is not UTF-8, and has too little text to tell what it is. Name its encoding, "
+            f"such as data.encoding={best} or data.encoding=cp1252."
+        )
+    called = best.replace("cp125", "Windows-125")
+    reading.notes.add(f"read # file(s) as {called}, not UTF-8 (data.encoding overrides this)", name)
+    return best

@@ -10,12 +10,13 @@ from typing import Any
 USUAL_FIELDS = ("text", "content")
 TOKEN_FIELD = "input_ids"
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-PAIRS = (
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("instruction", "output"),  # Alpaca's
-    ("instruction", "response"),
+QUESTIONS = ("prompt", "instruction", "question", "problem", "query")
+PAIRS = tuple(
+    (question, answer)
+    for answer in ("completion", "output", "response", "solution", "answer")
+    for question in QUESTIONS
 )
+PREFERENCE = ("chosen", "rejected")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u024f]{4}")
 
@@ -30,9 +31,9 @@ def wanted_names(text_field: str | None) -> tuple[str, ...]:
 
 
 def chat_fields(names: Iterable[object]) -> tuple[str, ...]:
-    """Return the names that hold a conversation: the messages' field, else a pair, else none."""
+    """Return the names that hold a conversation: a preference, its messages, a pair, or none."""
     folded = set(map(fold, names))
-    forms = (*((name,) for name in MESSAGE_FIELDS), *PAIRS)
+    forms = (PREFERENCE, *((name,) for name in MESSAGE_FIELDS), *PAIRS)
     return next((form for form in forms if folded.issuperset(form)), ())
 
 
@@ -60,6 +61,11 @@ def parsed(value: Any) -> Any:
             # A NumPy array has line breaks between its objects, and no commas.
             return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
     return value
+
+
+def as_text(value: Any) -> str:
+    """A value as JSON spells it. Text is as it was."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def clean(text: str) -> str:

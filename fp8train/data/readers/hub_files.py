@@ -1,9 +1,7 @@
-"""Lists the files of a Hub data set's split, and resolves its slices. `datasets` chooses them."""
+"""Lists the files of a Hub data set's split. `datasets` chooses them."""
 
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,62 +10,19 @@ from fp8train.data.readers import remote
 from fp8train.data.readers.data_file import DataFile
 from fp8train.data.readers.datasets_rows import quiet_datasets
 from fp8train.data.readers.locate import KINDS, kind_of
+from fp8train.data.readers.splits import Count, files_of_split
 from fp8train.errors import Failure, UsageError, first_line, suggest
 
-_ALL = 2**62  # rows
 _NOT_OF_THE_FORMAT = ("name", "version", "data_dir", "data_files", "description", "features")
-
-Count = Callable[[DataFile, int], int]
-"""Counts a file's rows. It may stop once it has reached the given number."""
 
 
 def hub_files(source: DataSource, count: Count) -> list[DataFile]:
     """The files, or their slices, that hold the rows of `source.split`."""
-    datasets, spec = quiet_datasets(), re.sub(r"\s", "", source.split or "train")
-    count = functools.partial(_counted, count, {})
-    files: list[DataFile] = []
-    for part in spec.split("+"):
-        try:
-            instruction = datasets.ReadInstruction.from_spec(part)
-        except ValueError as error:
-            raise UsageError(
-                f"split={spec} cannot be read. Give a name, or a slice such as train[:1000] or "
-                "train[10%:20%]."
-            ) from error
-        name, sliced, bounds = part.partition("[")
-        whole, total = remote.patiently(functools.partial(_list, source, name), str(source.path))
-        if not sliced:
-            files += whole
-            continue
-        relative = "%" in bounds or "-" in bounds
-        total = (total or sum(count(file, _ALL) for file in whole)) if relative else _ALL
-        (rows,) = instruction.to_absolute({name: total})
-        files += _sliced(whole, rows.from_, _ALL if rows.to == total else rows.to, count)
-    return files
 
+    def listing(name: str) -> tuple[list[DataFile], int | None]:
+        return remote.patiently(functools.partial(_list, source, name), str(source.path))
 
-def _counted(count: Count, known: dict[str, int], file: DataFile, enough: int) -> int:
-    """Count a file's rows once. A count that stopped early is not kept."""
-    found = known[file.name] if file.name in known else count(file, enough)
-    if found < enough:
-        known[file.name] = found
-    return found
-
-
-def _sliced(files: list[DataFile], start: int, stop: int, count: Count) -> Iterator[DataFile]:
-    for file in files:
-        if stop <= max(start, 0):
-            return
-        if start <= 0 and stop > _ALL // 2:  # The rest is whole, and needs no counting.
-            yield file
-            continue
-        rows = count(file, stop + 1)
-        if start < rows:
-            whole = start <= 0 and rows <= stop
-            yield (
-                file if whole else dataclasses.replace(file, rows=[max(start, 0), min(stop, rows)])
-            )
-        start, stop = start - rows, stop - rows
+    return files_of_split(source.split, listing, count)
 
 
 def _list(source: DataSource, split: str) -> tuple[list[DataFile], int | None]:

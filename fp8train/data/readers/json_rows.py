@@ -13,7 +13,7 @@ from typing import Any
 from fp8train.data.readers import data_file
 from fp8train.data.readers.data_file import Batch, Reading, in_batches
 from fp8train.data.readers.decoding import read_text
-from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold, wanted_names
+from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
 from fp8train.errors import UsageError
 
@@ -28,8 +28,8 @@ def json_batches(reading: Reading) -> Iterator[Batch]:
     head = list(itertools.islice(values, 2))
     if len(head) == 1 and isinstance(document := head[0][0][1], dict):
         (line, _), size = head[0]
-        rows = _unwrap(document, reading.text_field)
-        yield from in_batches(((line, row), size // len(rows)) for row in rows)
+        rows = _unwrap(document, reading)
+        yield from in_batches(((line, row), size // max(len(rows), 1)) for row in rows)
         return
     yield from in_batches(head)
     yield from scanner.blocks()
@@ -38,10 +38,12 @@ def json_batches(reading: Reading) -> Iterator[Batch]:
         yield from scanner.blocks()
 
 
-def _unwrap(document: dict[str, Any], text_field: str | None) -> list[Any]:
+def _unwrap(document: dict[str, Any], reading: Reading) -> list[Any]:
     """Return the rows of a file that is one object: columns, a wrapped list, or a single row."""
     for name, value in document.items():
-        if fold(name) in wanted_names(text_field):
+        if fold(name) in reading.wanted:
+            if reading.prompts and isinstance(value, list | dict) and len(document) > 1:
+                return _conversations(document, (fold(name),))
             column = list(value.values()) if isinstance(value, dict) else value
             is_column = isinstance(column, list) and not any(isinstance(x, dict) for x in column)
             return column if is_column and not _are_ids(column) else [document]

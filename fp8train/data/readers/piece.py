@@ -30,3 +30,8 @@ class Piece(NamedTuple):
     variables: Mapping[str, Any] = _NOTHING  # further ones for the template, such as "tools"
     ids: np.ndarray | None = None
     scored: np.ndarray | None = None  # for each of `ids`; None if all are
+
+    @classmethod
+    def asking(cls, text: str, where: str) -> "Piece":
+        """A prompt: a conversation of one message."""
+        return cls("", messages=(Message("user", text),), where=where)

@@ -1,47 +1,50 @@
-"""Reads a file of prompts."""
+"""Reads a file of prompts, as training reads rows."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fp8train.data.chat.conversation import prompt_of
+from fp8train.data.readers.batches import row_batches
 from fp8train.data.readers.data_file import DataFile, Reading
-from fp8train.data.readers.decoding import read_text
-from fp8train.data.readers.fields import clean, fold
-from fp8train.data.readers.json_rows import json_batches
+from fp8train.data.readers.fields import clean, fold, is_blank
 from fp8train.data.readers.locate import kind_of
-from fp8train.data.readers.table_rows import table_batches
+from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError
 
 
-def read_prompts(path: Path) -> list[tuple[str, str]]:
-    """Return each prompt in a file, with its name for error messages.
-
-    The prompts are a text's lines, or the "prompt" of each row.
-    """
+def read_prompts(path: Path) -> list[Piece]:
+    """Return each prompt in a file: a text's lines, or what each row asks."""
     if not path.is_file():
         raise UsageError(f"cannot read {path}: it is not a file. Check the path.")
     prompts = []
     for line, row in _rows(path):
-        where = f"the prompt in {path}, line {line},"
-        fields = {fold(k): v for k, v in row.items()} if isinstance(row, Mapping) else {}
-        prompt = fields.get("prompt", fields.get("text")) if fields else row
-        if not isinstance(prompt, str):
-            raise UsageError(f'{where} is not text. Give a string, or a row with a "prompt".')
-        if prompt.strip():
-            prompts.append((clean(prompt), where))
+        where = f"the prompt in {path}, line {line}"
+        try:
+            prompts += _prompt(row, where)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{where}: {error}") from None
     if not prompts:
         raise UsageError(f"{path} holds no prompt. Put one on each line.")
     return prompts
 
 
+def _prompt(row: Any, where: str) -> list[Piece]:
+    if isinstance(row, str):
+        return [Piece.asking(clean(row), where)] if row.strip() else []
+    named = {fold(name): x for name, x in row.items()} if isinstance(row, dict) else {}
+    blank = any(is_blank(named[name]) for name in named.keys() & {"prompt", "text"})
+    if found := prompt_of(named, where):
+        return [found]
+    if blank:
+        return []
+    raise ValueError('it is not text. Give a string, or a row with a "prompt" or "messages".')
+
+
 def _rows(path: Path) -> Iterator[tuple[int, Any]]:
     kind = kind_of(path)
-    reading = Reading(DataFile.local(path, kind), "prompt")
-    if kind == "json":
-        yield from itertools.chain.from_iterable(json_batches(reading))
-    elif kind == "table":
-        yield from itertools.chain.from_iterable(table_batches(reading))
-    else:
-        yield from enumerate("".join(read_text(reading)).split("\n"), 1)
+    file = DataFile.local(path, "lines" if kind in ("text", "megatron") else kind)
+    reading = Reading(file, prompts=True)
+    yield from itertools.chain.from_iterable(row_batches(reading))
     reading.notes.tell()

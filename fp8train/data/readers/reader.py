@@ -13,10 +13,11 @@ from fp8train.data.readers.batches import BINARY, count_rows, read_batches
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.decoding import BinaryFile, check_encoding
 from fp8train.data.readers.hub_files import hub_files
-from fp8train.data.readers.locate import KINDS, find_files, home_of, is_hub_name, kind_of
+from fp8train.data.readers.locate import KINDS, expanded, find_files, home_of, is_hub_name, kind_of
 from fp8train.data.readers.piece import Piece
 from fp8train.data.readers.records import NO_TEXT
-from fp8train.errors import UsageError
+from fp8train.data.readers.splits import files_of_split, splits_in
+from fp8train.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +35,20 @@ class Reader:
             if source.format == "megatron":
                 raise UsageError(f"format=megatron is for local files. Download {source.path}.")
             return
-        self.files = list(map(self._local, find_files(source.path, self.notes)))
-        for key in ("subset", "split", "revision", "files"):
+        self.found = list(map(self._local, find_files(source.path, self.notes)))  # in any split
+        for key in ("subset", "revision", "files"):
             if getattr(source, key):
                 raise UsageError(
                     f"{key}={getattr(source, key)} chooses within a Hub data set, but "
                     f"{self.label} is local. Drop it, and name the files in the path."
                 )
+        self.files = self._local_split()
         if source.text_field and self.is_plain_text:
             log.warning(f"text_field has no effect on {self.label}, which is plain text.")
 
     @functools.cached_property
     def files(self) -> list[DataFile]:
-        return hub_files(self.source, lambda file, enough: count_rows(self.reading(file), enough))
+        return hub_files(self.source, self._count)
 
     @property
     def is_plain_text(self) -> bool:
@@ -58,11 +60,7 @@ class Reader:
         path = source.val_path or source.path
         own = DataSource(path, text_field=source.text_field, encoding=source.encoding)
         if not (path and is_hub_name(path)):
-            if source.val_split:
-                raise UsageError(
-                    f"val_split={source.val_split} chooses within a Hub data set, but "
-                    f"{path or self.label} is local. Drop it, and set val_path."
-                )
+            own = dataclasses.replace(own, split=source.val_split)
             told = kind_of(Path(str(path))) != "text"
             return Reader(dataclasses.replace(own, format=None if told else source.format))
         split = source.val_split or "validation"
@@ -105,7 +103,38 @@ class Reader:
             return UsageError(f"{label} tokens. Check the path, or raise max_tokens.")
         lone = notes.count(NO_TEXT) == 1 and len(notes.entries()) == 1
         causes = "".join(f"; {line}" for line in notes.lines() if not lone)
-        return UsageError(f"{self.label} holds no text{causes}. Check the path and text_field.")
+        return UsageError(
+            f"{self.label} holds no text, and so has no document{causes}. "
+            "Check the path and text_field."
+        )
+
+    def _count(self, file: DataFile, enough: int) -> int:
+        return count_rows(self.reading(file), enough)
+
+    def _local_split(self) -> list[DataFile]:
+        """The files of `source.split`. By default that is "train", or else the only one."""
+        asked, folder = self.source.split, expanded(self.source.path)
+        if not (self.source.path and folder.is_dir()):
+            if asked:
+                raise UsageError(
+                    f"split={asked} chooses within a folder or a Hub data set, and {self.label} "
+                    "is local, and no folder. Drop it, and name the files in the path."
+                )
+            return self.found
+        files = {Path(file.name): file for file in self.found}
+        splits = splits_in(folder, list(files))
+
+        def listing(name: str) -> tuple[list[DataFile], None]:
+            if name not in splits:
+                raise UsageError(f'{self.label} has no split "{name}". {suggest(name, splits)}')
+            return [files[path] for path in splits[name]], None
+
+        if not asked and len(splits) == 1:
+            return listing(*splits)[0]
+        for name in () if asked else sorted(splits.keys() - {"train"}):
+            phrase = f'left out # file(s) of the split "{name}" (data.val_split holds it out)'
+            self.notes.add(phrase, *map(str, splits[name]), count=len(splits[name]))
+        return files_of_split(asked, listing, self._count)
 
     def _local(self, path: Path) -> DataFile:
         """A file's kind is "untold" if it is taken for text because nothing says otherwise."""

@@ -6,11 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp8train.data.chat import conversation
+from fp8train.data.chat.messages import MEDIA, REASONING
 from fp8train.data.notes import Notes
 from fp8train.data.readers import token_rows
 from fp8train.data.readers.data_file import Reading
 from fp8train.data.readers.fields import (
     MESSAGE_FIELDS,
+    PREFERENCE,
+    QUESTIONS,
     TOKEN_FIELD,
     USUAL_FIELDS,
     chat_fields,
@@ -22,7 +25,7 @@ from fp8train.data.readers.fields import (
     wanted_names,
 )
 from fp8train.data.readers.piece import Piece
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, printable
 
 NO_TEXT = "skipped # empty row(s) or file(s)"
 
@@ -32,7 +35,7 @@ _MEANINGFUL = {
     *(*MESSAGE_FIELDS, *USUAL_FIELDS, TOKEN_FIELD, "position_ids", "seq_lengths", "role"),
     *("system", "system_prompt", "tools", "functions", "documents", "context", "history"),
     *("prompt", "completion", "instruction", "input", "output", "response", "question", "answer"),
-    *("chosen", "rejected", "weight", *conversation.REASONING, *conversation.MEDIA),
+    *("chosen", "rejected", "weight", "solution", *REASONING, *MEDIA),
 }
 _BOOKKEEPING = {
     *("id", "source", "dataset", "category", "task", "topic", "domain", "language", "license"),
@@ -60,15 +63,17 @@ class Records:
                 sample.append(row)
         names = list(dict.fromkeys(name for row in sample for name in row))
         prose = [name for name in names if any(is_prose(row.get(name)) for row in sample)]
-        if sample and (self._named or len(prose) != 1):
+        # Beside other fields, a question is not all that its row is meant to teach.
+        others = set(map(fold, names)) - _BOOKKEEPING - set(map(fold, prose))
+        if sample and (self._named or len(prose) != 1 or (fold(prose[0]) in QUESTIONS and others)):
             raise no_field(self._origin, reading.text_field, names)
         if sample:
             self._wanted = (fold(prose[0]), *self._wanted)
             phrase = f'read # file(s) by the only field of prose, "{prose[0][:40]}"'
             reading.notes.add(phrase, self._origin)
 
-    def piece(self, number: int, row: Any, notes: Notes) -> Piece | None:
-        """What a row holds; or None, with a note, if it holds nothing."""
+    def pieces(self, number: int, row: Any, notes: Notes) -> list[Piece]:
+        """What a row holds. One that holds nothing gets a note."""
         try:
             found = self._read(row, number, notes)
         except RecursionError:
@@ -79,12 +84,12 @@ class Records:
             raise UsageError(f"{self._where(number)}: {error}") from None
         if found is None:
             notes.add(NO_TEXT, self._where(number))
-        return found
+        return found or []
 
     def _where(self, number: int) -> str:
         return f"{self._origin}, {self._unit} {number}"
 
-    def _read(self, row: Any, number: int, notes: Notes) -> Piece | None:
+    def _read(self, row: Any, number: int, notes: Notes) -> list[Piece] | None:
         if not isinstance(row, dict):
             if self._chat and row:
                 raise ValueError(_NEITHER)
@@ -123,6 +128,8 @@ class Records:
             value = parsed(value) if field in MESSAGE_FIELDS else value
             held = _holds(value, dict) or (_holds(value, str) and field in MESSAGE_FIELDS)
             return (field,) if held or (self._chat and named) else ()
+        if named.keys() >= set(PREFERENCE) and not is_blank(named["rejected"]):
+            return PREFERENCE  # With no "chosen", its other answers may be the rejected one.
         # In a table that has several kinds of row, each has the others' fields too, but empty.
         fields = chat_fields(name for name, value in named.items() if not is_blank(value))
         if not fields and not named.keys() & {TOKEN_FIELD, *USUAL_FIELDS}:
@@ -135,14 +142,14 @@ class Records:
 
     def _conversation(
         self, named: dict[str, Any], fields: tuple[str, ...], where: str, notes: Notes
-    ) -> Piece | None:
+    ) -> list[Piece]:
         found = conversation.from_row(named, fields, where, notes)  # It takes out what it uses.
         repeats = [message.content for message in found.messages[:2]] if found else []
         for name, value in named.items() if found else ():
-            counts = name in _MEANINGFUL or (name == "label" and value is False) or is_prose(value)
+            counts = name in _MEANINGFUL or is_prose(value)
             if counts and not (name in _BOOKKEEPING or is_blank(value) or value in repeats):
                 self._unused(name, where, notes)
-        return found
+        return [found] if found else []
 
     def _unused(self, name: str, where: str, notes: Notes) -> None:
         readable = name in (*MESSAGE_FIELDS, TOKEN_FIELD) and not self._named
@@ -158,7 +165,7 @@ _NEITHER = (
 
 
 def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> UsageError:
-    listed = ", ".join(f'"{name[:40]}"' for name in itertools.islice(names, 20))
+    listed = ", ".join(f'"{printable(str(name)[:40])}"' for name in itertools.islice(names, 20))
     return UsageError(
         f'{origin} has no field "{text_field or USUAL_FIELDS[0]}". Its fields are {listed}. '
         'Name the one that holds the text with data.text_field. Conversations need "messages", '
@@ -186,7 +193,7 @@ def _holds(value: Any, kind: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
 
 
-def _text(value: Any, field: str) -> Piece | None:
+def _text(value: Any, field: str) -> list[Piece] | None:
     if is_blank(value):
         return None
     if not isinstance(value, str):
@@ -194,4 +201,4 @@ def _text(value: Any, field: str) -> Piece | None:
             f'"{field}" should be text, but its type is {type(value).__name__}. '
             "Repair the record, or name another field with data.text_field."
         )
-    return Piece(clean(value))
+    return [Piece(clean(value))]

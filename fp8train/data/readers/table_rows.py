@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fp8train.data.notes import Notes
 from fp8train.data.readers.data_file import Batch, Reading, in_batches
 from fp8train.data.readers.decoding import read_lines
-from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold, wanted_names
+from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
 from fp8train.data.readers.records import no_field
 from fp8train.errors import UsageError
@@ -42,7 +42,7 @@ def table_batches(reading: Reading) -> Iterator[Batch]:
     head = list(itertools.islice(read_lines(aside), HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
-    header = _find_header(path, head, reading.text_field)
+    header = _find_header(reading, head)
     for number, line in enumerate(head[: header.line - 1], 1):
         if line.strip(f" \n{_SEPARATORS}") and not line.startswith("sep="):
             reading.notes.add("skipped # line(s) above a table's header", f"{path}, line {number}")
@@ -98,9 +98,9 @@ def _records(
         ) from None
 
 
-def _find_header(path: str, head: list[str], text_field: str | None) -> _Header:
+def _find_header(reading: Reading, head: list[str]) -> _Header:
     """Find the first line that names what we read, or else a first row that is all names."""
-    title = _title_lines(head)
+    path, text_field, title = reading.file.name, reading.text_field, _title_lines(head)
     # Of one line, `csv` may name a comma in its text. So each line is tried with all that it names.
     separators = dict.fromkeys([*map(_separator, head), _NO_SEPARATOR])
     lines = [
@@ -113,7 +113,7 @@ def _find_header(path: str, head: list[str], text_field: str | None) -> _Header:
         )
     ]
     lines.sort(key=lambda line: (line.line, -len(line.names)))
-    named = [line for line in lines if _names_a_field(line, text_field)]
+    named = [line for line in lines if _names_a_field(line, reading)]
     lines = [line for line in lines if line.line > title or line in named]
     shapes = collections.Counter((line.separator, len(line.names)) for line in lines)
     usual = max(shapes, key=lambda x: (shapes[x] > len(head) / 4, x[1] > 1, shapes[x]))
@@ -123,7 +123,7 @@ def _find_header(path: str, head: list[str], text_field: str | None) -> _Header:
     below = named and named[0].line > first.line and first.all_names and _is_data(named[0])
     header = first if not named or below or (above and first in named[1:]) else named[0]
     if header in named:
-        for wanted in set(wanted_names(text_field)):
+        for wanted in set(reading.wanted):
             same = [name for name in header.names if fold(name) == wanted]
             if len(same) > len(set(same)):
                 raise UsageError(
@@ -150,10 +150,10 @@ def _title_lines(head: list[str]) -> int:
     return found.end() if found and '"' not in "".join(head[: found.end()]) else 0
 
 
-def _names_a_field(line: _Header, text_field: str | None) -> bool:
+def _names_a_field(line: _Header, reading: Reading) -> bool:
     names = set(map(fold, line.names))
-    others = not text_field and (chat_fields(names) or TOKEN_FIELD in names)
-    return bool(others or names.intersection(wanted_names(text_field)))
+    others = not reading.text_field and (chat_fields(names) or TOKEN_FIELD in names)
+    return bool(others or names.intersection(reading.wanted))
 
 
 def _is_data(line: _Header) -> bool:

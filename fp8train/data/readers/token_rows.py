@@ -9,12 +9,14 @@ from fp8train.data.readers.fields import is_blank, parsed
 from fp8train.data.readers.piece import Piece
 
 MASKS = ("loss_mask", "assistant_masks", "assistant_mask", "completion_mask", "mask")
-FIELDS = ("labels", "attention_mask", *MASKS)
+_PER_TOKEN = ("labels", "attention_mask", *MASKS)
+_OWNERS = ("segment_ids", "document_ids", "attention_mask")  # These may number a row's documents.
+FIELDS = (*_PER_TOKEN, *_OWNERS, "position_ids", "seq_lengths", "cu_seqlens")
 _IGNORED = -100  # PyTorch's label for a token that is not scored
 
 
-def from_tokens(row: Mapping[str, Any], field: str, where: str) -> Piece:
-    """The ids in `field` without their padding, and which are scored. Raises `ValueError`."""
+def from_tokens(row: Mapping[str, Any], field: str, where: str) -> list[Piece]:
+    """The documents in `field`, unpadded, and which tokens are scored. Raises `ValueError`."""
     ids = _numbers(row, field)
 
     def beside(name: str) -> np.ndarray:
@@ -22,12 +24,13 @@ def from_tokens(row: Mapping[str, Any], field: str, where: str) -> Piece:
             raise ValueError(
                 f'"{name}" has {len(values):,} entries for {len(ids):,} tokens. Repair the row.'
             )
-        if name != "labels" and not np.isin(values, (0, 1)).all():
+        if name in MASKS and not np.isin(values, (0, 1)).all():
             raise ValueError(f'"{name}" may hold only 0 and 1. Repair the row.')
         return values
 
-    given = {name: beside(name) for name in FIELDS if not is_blank(row.get(name))}
-    scored, real = np.ones(len(ids), bool), given.get("attention_mask", np.ones(len(ids))) == 1
+    names = (*_PER_TOKEN, *_OWNERS, "position_ids")
+    given = {name: beside(name) for name in names if not is_blank(row.get(name))}
+    scored, real = np.ones(len(ids), bool), given.get("attention_mask", np.ones(len(ids))) > 0
     for name in given.keys() & set(MASKS):
         scored &= given[name] == 1
     if (labels := given.get("labels")) is not None:
@@ -37,8 +40,29 @@ def from_tokens(row: Mapping[str, Any], field: str, where: str) -> Piece:
                 f'each of the "labels" must be its own token or {_IGNORED}, as `transformers` '
                 "takes them. Give them unshifted."
             )
-    ids, scored = ids[real], scored[real]
-    return Piece("", where=where, ids=ids, scored=None if scored[1:].all() else scored)
+    owners = _owners(row, given, len(ids))[real]
+    ids, scored, cuts = ids[real], scored[real], np.flatnonzero(np.diff(owners)) + 1
+    if not len(cuts):
+        return [Piece("", where=where, ids=ids, scored=None if scored[1:].all() else scored)]
+    parts = zip(np.split(ids, cuts), np.split(scored, cuts), strict=True)
+    return [Piece("", where=where, ids=own, scored=mask) for own, mask in parts]
+
+
+def _owners(row: Mapping[str, Any], given: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    """For each token of a row that was packed elsewhere, the number of its document."""
+    starts = np.zeros(count + 1, bool)
+    for name in given.keys() & set(_OWNERS):
+        if name != "attention_mask" or given[name].max(initial=0) > 1:
+            starts[1:count] |= np.diff(given[name]) != 0
+    if (positions := given.get("position_ids")) is not None:
+        starts[1:count] |= np.diff(positions) <= 0
+    for name in ("seq_lengths", "cu_seqlens"):
+        if not is_blank(parsed(row.get(name))):
+            ends = _numbers(row, name).cumsum() if name == "seq_lengths" else _numbers(row, name)
+            if ends.min() < 0 or ends.max() > count:
+                raise ValueError(f'"{name}" does not fit its {count:,} tokens. Repair the row.')
+            starts[ends] = True
+    return starts[:count].cumsum()
 
 
 def _numbers(row: Mapping[str, Any], name: str) -> np.ndarray:

@@ -4,13 +4,10 @@ from typing import Any, ClassVar
 
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import CountOrZero, convert
+from fp8train.data.tokenizer_files import QWEN_WORDS
 from fp8train.models.family import Family, Values, layer_types, read_window, register_family
 
-# How Qwen's tokenizers split a text into words.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+NO_OUT_BIAS = "vLLM drops the bias of a Qwen3's output projection, in silence"
 
 
 class Qwen2(Family):
@@ -37,12 +34,17 @@ class Qwen2(Family):
         steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers") or []
         found = [(x["type"], x.get("pattern"), bool(x.get("use_regex"))) for x in steps]
         if (
-            found == [("Split", {"Regex": _WORDS}, False), ("ByteLevel", None, False)]
+            found == [("Split", {"Regex": QWEN_WORDS}, False), ("ByteLevel", None, False)]
             and definition.get("normalizer") == {"type": "NFC"}
             and not definition["model"].get("ignore_merges")
         ):
             return None
         return "`transformers` gives any Qwen2 model Qwen's way to split text, and this has another"
+
+    def serving_fault(self, model: ModelConfig) -> str | None:
+        if len(set(model.slides)) > 1:
+            return "vLLM refuses a Qwen that has a sliding window in only some layers"
+        return NO_OUT_BIAS if model.out_bias else None
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         return super().write(model) | {

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from fp8train.config.model import ModelConfig
 from fp8train.models.families.mistral import Mistral
+from fp8train.models.families.qwen2 import NO_OUT_BIAS
 from fp8train.models.family import (
     Values,
     expert_names,
@@ -43,6 +44,9 @@ class Qwen3Moe(Mistral):
         own = dict.fromkeys(("qkv_bias", "out_bias"), values["attention_bias"])
         own |= {"qk_norm": True, "raw_gates": not values["norm_topk_prob"]}
         return super().read(values) | read_experts(values, *_SIZES) | own
+
+    def serving_fault(self, model: ModelConfig) -> str | None:
+        return NO_OUT_BIAS if model.out_bias else None
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         own = {"use_sliding_window": any(model.slides), "attention_bias": model.out_bias}

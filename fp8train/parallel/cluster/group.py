@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, TypeVar
 
-from fp8train.errors import without_keys
+from fp8train.errors import for_the_terminal
 
 T = TypeVar("T")
 
@@ -89,5 +89,5 @@ def announce(ending: Ending) -> None:
     with contextlib.suppress(OSError, ValueError):  # The log may be on the disk that is full.
         if ending.stacks:
             faulthandler.dump_traceback(2)
-        print(without_keys(ending.message), file=sys.stderr, flush=True)
+        print(for_the_terminal(ending.message), file=sys.stderr, flush=True)
         sys.stdout.flush()

@@ -1,15 +1,20 @@
 """Lists, finds and prunes the checkpoints in a run's `checkpoints/` folder."""
 
 import itertools
+import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from fp8train.config.schema import CheckpointConfig
 from fp8train.errors import UsageError
 from fp8train.files import flush, remove_atomically
 from fp8train.parallel.cluster.group import current_group
+from fp8train.runs.scores import BEST, Scores
+
+Step = int | str | None
+"""A step, `BEST`, or None for the newest."""
 
 Listing = Callable[[Path], dict[int, Path]]
 
@@ -35,7 +40,9 @@ def agreed_checkpoints(run: Path) -> dict[int, Path]:
 def discard_after(run: Path, step: int) -> None:
     if current_group().leads:
         for later, path in reversed(list_checkpoints(run).items()):
-            if later > step:
+            if later > step and (path / KEEP).exists():
+                set_aside(path, "abandoned")
+            elif later > step:
                 remove_atomically(path)
 
 
@@ -47,16 +54,22 @@ def remove_leftovers(run: Path) -> None:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def set_aside(checkpoint: Path) -> Path:
-    names = (checkpoint.with_name(f"{checkpoint.name}.damaged-{n}") for n in itertools.count(1))
+def set_aside(checkpoint: Path, why: str = "damaged") -> Path:
+    names = (checkpoint.with_name(f"{checkpoint.name}.{why}-{n}") for n in itertools.count(1))
     return checkpoint.rename(next(name for name in names if not name.exists()))
 
 
-def prune(run: Path, config: CheckpointConfig, spare: int | None) -> None:
-    every, marked = config.keep_every, kept_for_good(run)
-    for step, old in list(list_checkpoints(run).items())[: -config.keep]:
-        if step != spare and step not in marked and not (every and step % every == 0):
-            remove_atomically(old)
+def prune(
+    run: Path, config: CheckpointConfig, spare: int | None, passing: Collection[int] = ()
+) -> None:
+    """Delete what is no longer kept. Step 0 and those that are `passing` fill no quota."""
+    found, every = list_checkpoints(run), config.keep_every
+    regular = [step for step in found if step and step not in passing]
+    kept = {max(found, default=0), spare, *regular[-config.keep :], *kept_for_good(run)}
+    kept |= {step for step in regular if every and step % every == 0}
+    kept |= {Scores.read(run).best(found)} if config.best else set()
+    for step in sorted(found.keys() - kept):
+        remove_atomically(found[step])
 
 
 def kept_for_good(run: Path) -> list[int]:
@@ -66,17 +79,19 @@ def kept_for_good(run: Path) -> list[int]:
 def keep_for_good(run: Path, last_step: int | None, every: int | None) -> None:
     """Mark as `KEEP` the checkpoints that a run's settings have kept, before those change."""
     for step, path in list_checkpoints(run).items():
-        if (step == last_step or (every and step % every == 0)) and not (path / KEEP).exists():
+        if (step == last_step or (every and step and step % every == 0)) and not (
+            path / KEEP
+        ).exists():
             (path / KEEP).touch()
             flush(path)
 
 
-def split_step(text: str) -> tuple[Path, int | None]:
-    """Split RUN or RUN@STEP into the run's folder, and the step or None."""
+def split_step(text: str) -> tuple[Path, Step]:
+    """Split RUN, RUN@STEP or RUN@best into the run's folder, and the step or None."""
     run = Path(text).expanduser().absolute()
     name, at, number = run.name.rpartition("@")
-    if at and number.isdecimal() and not run.exists():
-        return run.with_name(name) if name else run.parent, int(number)
+    if at and (number.isdecimal() or number == BEST) and not os.access(run, os.F_OK):
+        return run.with_name(name) if name else run.parent, BEST if number == BEST else int(number)
     return run, None
 
 
@@ -85,15 +100,15 @@ def locate(key: str, text: str, listing: Listing = agreed_checkpoints) -> Path:
     return choose(*split_step(text), f"{key}={text}: ", listing)
 
 
-def choose(
-    run: Path, step: int | None, given: str = "", listing: Listing = list_checkpoints
-) -> Path:
+def choose(run: Path, step: Step, given: str = "", listing: Listing = list_checkpoints) -> Path:
     """Return a run's checkpoint of `step`, or its newest. `given` starts any message."""
     if not (found := listing(run)):
         raise UsageError(
             f"{given}{run} has no checkpoint yet, or is not a run folder. Give a run that has one."
         )
+    if step == BEST and (step := Scores.read(run).best(found)) is None:
+        raise UsageError(f"{given}{run} has no checkpoint with a validation loss. Name a step.")
     if step is not None and step not in found:
         steps = ", ".join(map(str, found))
         raise UsageError(f"{given}{run} has no checkpoint of step {step}. Choose from: {steps}.")
-    return found[max(found) if step is None else step]
+    return found[max(found) if step is None else int(step)]

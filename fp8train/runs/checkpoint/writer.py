@@ -39,11 +39,18 @@ class CheckpointWriter:
         self._offload, self._survey = Offload(spec), Survey(spec.layout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._passing: set[int] = set()
         store.remove_leftovers(run)
 
-    def save(self, state: TrainState, progress: Progress, spare: int | None = None) -> None:
-        """Start saving `state`. `spare` is a step whose checkpoint stays, however old."""
+    def save(
+        self, state: TrainState, progress: Progress, spare: int | None = None, *, due: bool = True
+    ) -> None:
+        """Start saving `state`. `spare` is a step whose checkpoint stays, however old.
+
+        One that is not `due` stays only while it is the newest, the best or spared.
+        """
         self.wait()
+        self._passing |= set() if due else {progress.step}
         arrays: Records = {item: {} for item in self._offload.shapes}
         items: Items = {item: {} for item in arrays}
         for held in on_the_devices(stored_slots(self._spec, state)):
@@ -94,7 +101,7 @@ class CheckpointWriter:
             group.gather(None, _CHANNEL)
             raise _failure(path, damage)
         if group.leads:
-            store.prune(self._run, self._config, spare)
+            store.prune(self._run, self._config, spare, self._passing)
 
 
 def _damage(checkpoint: Path, written: Items) -> str | None:

@@ -36,7 +36,7 @@ def bench(configs: dict[str, Config], rounds: int, dim: int | None = None) -> di
         flops, tokens = 6.0 * dim**3, dim
     else:
         size = first.model.vocab_size if hasattr(first.model, "vocab_size") else 1
-        size = size or load_tokenizer(first.data.tokenizer).size
+        size = size or load_tokenizer(first.data.tokenizer).rows_needed(first.model)
         resolved = {
             name: c.resolved(steps=100_000, tokenizer_size=size) for name, c in configs.items()
         }

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp8train.config.memory import users_share
-from fp8train.optim.offload import check_offload
+from fp8train.optim.in_pieces import check_offload
 from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.request import Request
 from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank, remedies

@@ -60,7 +60,7 @@ def read_request(
         rules = _rule_sets(folders, config_dir)
 
     space = Space(
-        without_data(config),
+        without_data(config, devices),
         rules,
         mesh if mesh and mesh.size == devices and "mesh" not in freed else None,
         getattr(config.model, "remat", None) if "model.remat" in held else None,

@@ -9,7 +9,7 @@ from fp8train.config.lora import LoraConfig
 from fp8train.config.memory import usable_bytes
 from fp8train.costs.rates import Rates
 from fp8train.errors import UsageError
-from fp8train.optim.offload import check_offload
+from fp8train.optim.in_pieces import check_offload
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.memory import Memory, memory_of

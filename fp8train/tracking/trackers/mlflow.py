@@ -1,17 +1,28 @@
 """MLflow."""
 
+import logging
 import os
 import re
+import shlex
 from pathlib import Path
-from typing import Any
 
 from fp8train.files import write_atomically
+from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.outbox import Client, Outbox
-from fp8train.tracking.tracker import register_tracker
+from fp8train.tracking.tracker import RunInfo, register_tracker
+
+log = logging.getLogger(__name__)
+
+_STATUSES: dict[str | None, str] = {"finished": "FINISHED", "stopped": "KILLED"}
 
 
 class _Run:
-    def __init__(self, box: Path, title: str, config: dict[str, Any]) -> None:
+    immediate = True
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        box, title, config = mailbox.folder, mailbox.start["title"], mailbox.start["config"]
+        if store := _own_store(box):
+            os.environ["MLFLOW_TRACKING_URI"] = store
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # The sender tries again.
         import mlflow.entities
 
@@ -20,7 +31,10 @@ class _Run:
             run = self._client.create_run(self._experiment(), run_name=title)
             write_atomically(box / "id", run.info.run_id)
         self._id = (box / "id").read_text()
-        known = self._client.get_run(self._id).data.params
+        run = self._client.get_run(self._id)
+        if run.info.lifecycle_stage == "deleted":  # A sender was cut off as it abandoned it.
+            self._client.restore_run(self._id)
+        known = run.data.params
         self._client.update_run(self._id, status="RUNNING")
         # A parameter cannot change, so one that a resume has changed becomes a tag.
         values = {_allowed(key): str(value) for key, value in config.items()}
@@ -45,8 +59,20 @@ class _Run:
     def note(self, key: str, text: str) -> None:
         self._client.set_tag(self._id, key, text)
 
-    def close(self, *, finished: bool) -> None:
-        self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
+    def close(self, status: str | None) -> None:
+        self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
+
+    def abandon(self) -> None:
+        """MLflow only hides a deleted run, and can restore it."""
+        self._client.set_terminated(self._id, "KILLED")
+        self._client.delete_run(self._id)
+
+
+def _own_store(box: Path) -> str | None:
+    """With no store named, one in the run's folder: MLflow's default is in the working folder."""
+    path = box.absolute() / "mlflow.db"
+    elsewhere = (box / "id").exists() and not path.exists()  # where an earlier start made the run
+    return None if os.environ.get("MLFLOW_TRACKING_URI") or elsewhere else f"sqlite:///{path}"
 
 
 def _allowed(key: str) -> str:
@@ -61,9 +87,17 @@ class MLflow(Outbox):
         "Check MLFLOW_TRACKING_URI, and that it is the store that has this run.",
     )
 
+    def __init__(self, run: RunInfo) -> None:
+        if store := _own_store(run.folder / "trackers" / self.name):
+            how = shlex.join(["mlflow", "ui", "--backend-store-uri", store])
+            log.warning(
+                f"MLFLOW_TRACKING_URI is not set. To see the run: {how}", extra={"once": True}
+            )
+        super().__init__(run)
+
     @classmethod
-    def connect(cls, box: Path, title: str, config: dict[str, Any]) -> Client:
-        return _Run(box, title, config)
+    def connect(cls, box: Mailbox) -> Client:
+        return _Run(box)
 
 
 register_tracker("mlflow", MLflow)

@@ -2,20 +2,23 @@
 
 import os
 import uuid
-from pathlib import Path
-from typing import Any
 
 from fp8train.files import write_atomically
+from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.outbox import Client, Outbox
 from fp8train.tracking.tracker import register_tracker
 
 
 class _Run:
-    def __init__(self, box: Path, title: str, config: dict[str, Any]) -> None:
+    immediate = False  # Its client queues what it is given.
+
+    def __init__(self, mailbox: Mailbox) -> None:
         import wandb
 
+        box, title, config = mailbox.folder, mailbox.start["title"], mailbox.start["config"]
         if not (box / "id").exists():
-            write_atomically(box / "id", os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex)
+            own = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex
+            write_atomically(box / "id", f"{own}-{mailbox.attempt}" if mailbox.attempt else own)
         # The client would otherwise describe the sender, and capture its output.
         quiet = wandb.Settings(console="off", x_disable_meta=True, save_code=False)
         os.environ.setdefault("WANDB_PROJECT", "fp8train")
@@ -30,8 +33,15 @@ class _Run:
     def note(self, key: str, text: str) -> None:
         self._run.summary[key] = text
 
-    def close(self, *, finished: bool) -> None:
-        self._run.finish(exit_code=0 if finished else 1)
+    def close(self, status: str | None) -> None:
+        if status == "stopped":
+            self._run.mark_preempting()  # It then shows as preempted, and not as failed.
+        self._run.finish(exit_code=int(status != "finished"))
+
+    def abandon(self) -> None:
+        self._run.name = f"{self._run.name} (abandoned)"
+        self._run.tags = (*(self._run.tags or ()), "abandoned")
+        self._run.finish(exit_code=0)
 
 
 class WeightsAndBiases(Outbox):
@@ -40,8 +50,8 @@ class WeightsAndBiases(Outbox):
     name, advice = "wandb", "Check `wandb login`, or set WANDB_MODE=offline."
 
     @classmethod
-    def connect(cls, box: Path, title: str, config: dict[str, Any]) -> Client:
-        return _Run(box, title, config)
+    def connect(cls, box: Mailbox) -> Client:
+        return _Run(box)
 
 
 register_tracker("wandb", WeightsAndBiases)

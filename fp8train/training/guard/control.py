@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
 from fp8train.optim.offload import device_bytes
 from fp8train.parallel.cluster.group import current_group
@@ -30,6 +31,7 @@ class Control:
     program: Program  # the run's own
     data: Dataset
     base: Base | None = None
+    beginning: Beginning | None = None  # of a run that has no checkpoint of step 0
 
     @property
     def dtype(self) -> str:
@@ -43,15 +45,13 @@ class Control:
         config = replace(self.program.config, precision={"recipe": "wide", "dtype": self.dtype})
         config = replace(config, lora=config.lora.following())
         wide = self.program.rebuilt(config)
-        with compile_limit(config.timeout.compile):
-            step = wide.lower_step().compile()
-        if not all(current_group().gather(self._fits(step, beside))):
+        if not (step := self._step_that_fits(wide, beside)):
             return None
-        if start:
-            state, progress = load(agreed_checkpoints(self.run)[start], wide)
+        if checkpoint := agreed_checkpoints(self.run).get(start):
+            state, progress = load(checkpoint, wide)
         else:
-            beginning = Beginning(config, self.data)
-            state, progress = beginning.state(wide) or wide.init(), beginning.progress
+            assert self.beginning
+            state, progress = self.beginning.state(wide) or wide.init(), self.beginning.progress
         state = self.base.beneath(state, wide) if self.base else state
         assert config.steps and config.max_skipped_steps
         watch = Watch(config.guard, [], trend, config.max_skipped_steps)
@@ -66,8 +66,17 @@ class Control:
                     return False
         return True
 
-    def _fits(self, step: jax.stages.Compiled, beside: bool) -> bool:
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or math.inf
-        if not beside:
-            return peak_bytes(step) < limit
-        return device_bytes(self.program.state_shapes) + peak_bytes(step) < 0.9 * limit
+    def has_room_for(self, config: Config) -> bool:
+        """Whether the run would fit its devices under `config`. Wider layers take more memory."""
+        return _limit() == math.inf or bool(self._step_that_fits(self.program.rebuilt(config)))
+
+    def _step_that_fits(self, program: Program, beside: bool = False) -> jax.stages.Compiled | None:
+        with compile_limit(program.config.timeout.compile):
+            step = program.lower_step().compile()
+        needed: float = peak_bytes(step)
+        needed = (device_bytes(self.program.state_shapes) + needed) / 0.9 if beside else needed
+        return step if all(current_group().gather(needed < _limit())) else None
+
+
+def _limit() -> float:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or math.inf

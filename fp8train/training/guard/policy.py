@@ -1,6 +1,7 @@
 """What the guard makes of trouble, and what it does about it."""
 
 import logging
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import numpy as np
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
 from fp8train.errors import Diverged
+from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.base import Base
-from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after
+from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after, list_checkpoints
 from fp8train.runs.journal import Action, Entry, Journal
+from fp8train.runs.origin import Beginning
 from fp8train.tracking.statistics import health, tensors
 from fp8train.tracking.tensors import Rule, as_override, listed, widening
 from fp8train.training.guard.control import Control
@@ -39,29 +42,40 @@ class Guard:
         self._run, self._config, self._data = run, config, data
         self._journal = Journal(run)
         self._trends = {0: Trend()}  # at the steps that the run can go back to
-        self.interrupts = config.guard.action in ("stop", "recover")
+        self._action = config.guard.action
+        self._verdict: Entry | None = None  # on the trouble that is ending the loop
+        self._passed = 0  # the step of the latest trouble past which the run is to go on
         self.advice = "Lower optimizer.lr."  # for a run that diverges
 
-    def widened(self, config: Config) -> Config:
-        """The run's config, with the rules that the guard has added so far."""
-        precision, rules = config.precision, self._journal.rules()
-        if not rules or (precision["recipe"] == "wide" and not precision.get("per_layer")):
-            return config
-        return replace(config, precision=precision | {"per_layer": self._with(rules)})
+    @property
+    def goes_back(self) -> bool:
+        """Whether it may take the run back to its start."""
+        return self._action in ("auto", "recover") and self._control.program.in_fp8
 
-    def follow(self, program: Program, step: int, base: Base | None = None) -> None:
+    def widened(self, config: Config, more: tuple[Rule, ...] = ()) -> Config:
+        """The run's config, with the rules that the guard has added so far, and any `more`."""
+        precision, rules = config.precision, self._journal.rules() + more
+        if self._action == "auto" and _widen_all(rules) and precision.get("fp8_head"):
+            precision = precision | {"fp8_head": False}
+        if rules and (precision["recipe"] != "wide" or precision.get("per_layer")):
+            precision = precision | {"per_layer": self._with(rules)}
+        return replace(config, precision=precision)
+
+    def follow(
+        self, program: Program, step: int, base: Base | None, beginning: Beginning | None
+    ) -> None:
         """Watch `program`, from the checkpoint of `step` on."""
         config, watched = program.config, tensors(program.window_shapes())
         assert config.max_skipped_steps
-        self._control = Control(self._run, program, self._data, base)
+        self._control = Control(self._run, program, self._data, base, beginning)
         self._trends = {step: self._trends.get(step, Trend())}
         self._watch = Watch(config.guard, watched, self._trends[step], config.max_skipped_steps)
         self._surveyed = step
-        if not self.interrupts:
+        if self._action == "warn":
             self._watch.mute([s for e in self._journal.entries if not e.rules for s in e.suspects])
 
     def see(self, step: int, metrics: Metrics) -> Trouble | None:
-        if self._config.guard.action == "off":
+        if self._action == "off":
             return None
         self._watch.see_loss(step, float(metrics.loss), bool(metrics.skipped_in_a_row))
         if len(metrics.health):
@@ -70,7 +84,7 @@ class Guard:
 
     def see_survey(self, step: int, window: Window) -> None:
         """Take in a logged step's statistics, for a recipe whose steps observe nothing."""
-        if self._config.guard.action != "off":
+        if self._action != "off":
             self._watch.see_tensors(step, jax.device_get(health(window)), step - self._surveyed)
             self._surveyed = step
 
@@ -79,19 +93,36 @@ class Guard:
         self._trends[step] = self._watch.trend
         good = self._last_before(self._watch.calm_until(step) + 1)
         self._trends = {saved: trend for saved, trend in self._trends.items() if saved >= good}
-        return good if self.interrupts else None
+        return good if self._action == "stop" or self.goes_back else None
 
-    def warn(self, trouble: Trouble) -> None:
-        entry = self._examine(trouble, "warned")
-        self._journal.add(replace(entry, message=f"{entry.message} {self.advice}"))
-        log.warning(f"guard: {entry.message} {self.advice}")
+    def meet(self, trouble: Trouble) -> bool:
+        """Whether the loop must end, so that the guard can `act`. If not, the user is warned."""
+        if self._action in ("stop", "recover"):
+            return True
+        if trouble.since <= self._passed:  # The run has gone back, and come to it again.
+            return False
+        entry = self._examine(trouble, "warned", beside=True)
+        if self._action == "auto" and entry.fp8 is None:
+            return True  # The replay needs the memory that the run's state takes.
+        self._verdict = self._remedied(entry)
+        if not self._verdict.rules:
+            self._warn(self._verdict)
+        return bool(self._verdict.rules)
 
     def act(self, trouble: Trouble) -> None:
-        """Roll the run folder back and widen what is affected, or else raise `Diverged`."""
-        entry, config = self._examine(trouble, "stopped"), self._config.guard
-        tries = sum(earlier.action == "recovered" for earlier in self._journal.entries)
-        if config.action == "recover" and entry.fp8 and tries < config.retries:
-            return self._recover(entry)
+        """Roll the run folder back and widen what is affected, or else raise `Diverged`.
+
+        Under `auto` it never raises: with no remedy, the run goes on from its last checkpoint.
+        """
+        if self._action == "auto":
+            known, self._verdict = self._verdict, None
+            if not (known and known.step == trouble.step):
+                known = self._remedied(self._examine(trouble, "warned", beside=False))
+            self._passed = self._passed if known.rules else trouble.step
+            return self._recover(known) if known.rules else self._warn(known)
+        entry, config = self._examine(trouble, "stopped", beside=False), self._config.guard
+        if config.action == "recover" and entry.fp8 and self._has_retries():
+            return self._recover(replace(entry, rules=self._rules(entry)))
         back = entry.checkpoint
         message = entry.message + (
             f" The guard has used up guard.retries={config.retries}."
@@ -102,21 +133,40 @@ class Guard:
         self._journal.add(replace(entry, message=f"{message} {self.advice}"))
         raise Diverged(f"the guard stopped the run: {message} {self.advice}")
 
+    def _warn(self, entry: Entry) -> None:
+        self._journal.add(replace(entry, message=f"{entry.message} {self.advice}"))
+        log.warning(f"guard: {entry.message} {self.advice}")
+
+    def _has_retries(self) -> bool:
+        tries = sum(earlier.action == "recovered" for earlier in self._journal.entries)
+        return tries < self._config.guard.retries
+
+    def _remedied(self, entry: Entry) -> Entry:
+        """The entry with the rules that `auto` adds for it, if there are any that can run."""
+        if self._action != "auto" or not entry.fp8 or _widen_all(self._journal.rules()):
+            return entry
+        rules = self._rules(entry if self._has_retries() else replace(entry, suspects=()))
+        if self._control.has_room_for(self.widened(self._control.program.config, rules)):
+            return replace(entry, rules=rules)
+        return replace(entry, message=f"{entry.message} Wider layers do not fit these devices.")
+
     def _recover(self, entry: Entry) -> None:
         # The checkpoints go first: a kill in between must not leave them under the new rules.
         discard_after(self._run, entry.checkpoint)
-        rules = self._rules(entry)
-        what = "their sites" if entry.suspects else "every layer"
+        what = "every layer" if _widen_all(entry.rules) else "their sites"
         message = (
             f"{entry.message} Going back to step {entry.checkpoint}, "
             f"with {what} in {self._control.dtype}."
         )
-        self._journal.add(replace(entry, action="recovered", message=message, rules=rules))
+        self._journal.add(replace(entry, action="recovered", message=message))
         log.warning(f"guard: {message}")
 
-    def _examine(self, trouble: Trouble, action: Action) -> Entry:
-        """Decide whether FP8 is to blame. If the loss is bad, only the control can tell."""
-        start = self._last_before(trouble.since)
+    def _examine(self, trouble: Trouble, action: Action, *, beside: bool) -> Entry:
+        """Decide whether FP8 is to blame. If the loss is bad, only the control can tell.
+
+        `beside` says that the run's own state is still on the devices.
+        """
+        start = self._last_before(trouble.since, {0, *agreed_checkpoints(self._run)})
         entry = Entry(trouble.step, trouble.since, action, "", True, start, trouble.suspects)
         seen, control = listed(trouble.suspects), self._control
         if trouble.loss is None:
@@ -127,11 +177,11 @@ class Guard:
         self.advice = "Lower optimizer.lr, or look at the data."
         if not control.program.in_fp8:
             return replace(cleared, message=f"{symptom} FP8 is not the cause: none is in use.")
-        survives = self._replay(start, trouble.step + self._config.guard.patience)
+        survives = self._replay(start, trouble.step + self._config.guard.patience, beside)
         if survives is None:
-            if not self.interrupts:
+            if self._action == "warn":
                 self.advice = (
-                    f"guard.action=stop would replay these steps in {control.dtype} to tell."
+                    f"guard.action=auto would replay these steps in {control.dtype} to tell."
                 )
             return replace(cleared, fp8=None, message=f"{symptom} FP8 may or may not be the cause.")
         replay = f"replayed from step {start}, {control.dtype}"
@@ -140,18 +190,20 @@ class Guard:
         where = seen or "no one tensor stands out"
         return self._blame(entry, f"{symptom} FP8 is the cause: {replay} does not fail. {where}.")
 
-    def _replay(self, start: int, end: int) -> bool | None:
-        if start and start not in agreed_checkpoints(self._run):
+    def _replay(self, start: int, end: int, beside: bool) -> bool | None:
+        first = self._control.beginning
+        begins = not start and first and (not first.checkpoint or first.checkpoint.exists())
+        if not current_group().decide(lambda: bool(begins) or start in list_checkpoints(self._run)):
             return None
-        if not self.interrupts and end - start > LONGEST_CASUAL_REPLAY:
+        if self._action == "warn" and end - start > LONGEST_CASUAL_REPLAY:
             return None
         log.warning(f"guard: the loss is in trouble. Replaying from step {start} without FP8...")
-        return self._control.survives(start, end, self._trends[start], beside=not self.interrupts)
+        return self._control.survives(start, end, self._trends[start], beside=beside)
 
     def _blame(self, entry: Entry, message: str) -> Entry:
         override = as_override(self._with(self._rules(entry)))
         self.advice = f"To take these sites out of FP8, pass {override}"
-        self.advice += ", or guard.action=recover." * (self._config.guard.action != "recover")
+        self.advice += ", or guard.action=auto." * (self._action in ("warn", "stop"))
         return replace(entry, message=message)
 
     def _rules(self, entry: Entry) -> tuple[Rule, ...]:
@@ -160,5 +212,10 @@ class Guard:
     def _with(self, rules: tuple[Rule, ...]) -> list[Rule]:
         return [*(self._config.precision.get("per_layer") or ()), *rules]
 
-    def _last_before(self, step: int) -> int:
-        return max((saved for saved in self._trends if saved < step), default=min(self._trends))
+    def _last_before(self, step: int, among: Container[int] | None = None) -> int:
+        known = (saved for saved in self._trends if among is None or saved in among)
+        return max((saved for saved in known if saved < step), default=min(self._trends))
+
+
+def _widen_all(rules: tuple[Rule, ...]) -> bool:
+    return any(rule.keys() == {"precision"} for rule in rules)

@@ -35,7 +35,9 @@ class Classifier(Task):
         for key in filter(given.get, given):
             raise UsageError(f"{key} is for text, and model=mlp reads images. Drop it.")
 
-    def open(self, tokenizer: Tokenizer, begun: object = None) -> tuple[Images, Config]:
+    def open(
+        self, tokenizer: Tokenizer, begun: object = None, mesh: object = None
+    ) -> tuple[Images, Config]:
         config = self.config
         with current_group().leader_first():  # It fills the cache, which the others then only read.
             data = Images(config.data.path or HUB_MNIST, self._model, config.seed)

@@ -1,6 +1,6 @@
 """The task of a language model: predicting each next token."""
 
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fp8train.config.model import ModelConfig
@@ -10,7 +10,9 @@ from fp8train.data.packing import PackedRows
 from fp8train.data.sources import Begun, Sources
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import Tokenizer
+from fp8train.runs.folder import TEXT_FILES
 from fp8train.tracking.data_progress import tokenizing
+from fp8train.training import fitting
 from fp8train.training.tasks.task import Means, Task
 
 
@@ -25,19 +27,36 @@ class LanguageModel(Task):
         self._model, self._packed = config.model, bool(config.data.pack)
         self.row_length, self.classes = config.seq_len + 1, config.model.vocab_size
 
-    def open(self, tokenizer: Tokenizer, begun: Begun | None) -> tuple[Corpus, Config]:
-        config = self.config
+    def open(self, tokenizer: Tokenizer, begun: Begun | None, mesh: Any) -> tuple[Corpus, Config]:
+        config, rows = self.config, self.classes or tokenizer.size
+        imports = self._model.pretrained and not (config.init_from or config.branch_from)
+        extended = config.data.tokenizer != self._model.source
+        may_grow = imports and rows < tokenizer.size and (config.lora.rank or extended)
         with tokenizing() as progress:
-            sources = Sources(config.data, tokenizer, self.classes, progress)
-            data = Corpus(sources, config.seq_len, config.seed, begun)
-        return data, replace(
-            config, data=replace(config.data, pack=data.packed or config.data.pack)
-        )
+            sources = Sources(config.data, tokenizer, None if may_grow else self.classes, progress)
+            caches = sources.open(begun)[1].values()
+
+            def cut(own: Config) -> Corpus:
+                return Corpus(sources, own.seq_len, own.seed, begun, own.data.fill)
+
+            if fitting.is_auto(config):
+                tables = [sources.documents(x) for x in caches if x.manifest.masked]
+                longest = max(
+                    (x["length"][x["prompted"]].max(initial=0) for x in tables), default=0
+                )
+                config = fitting.row_length(config, sum(map(len, caches)), int(longest))
+                data, config = fitting.batched(config, mesh, cut)
+            else:
+                data = cut(config)
+        if may_grow and (extended or any(x.manifest.largest[0] >= rows for x in caches)):
+            config = config.having({"model.vocab_size": tokenizer.size})
+        return data, config.having({"data.pack": data.packed or config.data.pack})
 
     def text_format(self, data: Corpus) -> TextFormat:
         # The stop tokens of a pretrained model mean nothing under another tokenizer.
-        own = self._model.source == self.config.data.tokenizer
-        return TextFormat.of_corpus(data, self._model.source if own else None)
+        name = self.config.data.tokenizer
+        own = name == self._model.source or Path(name).name == TEXT_FILES
+        return TextFormat.of_corpus(data, name if own else None)
 
     def backend(self, recipe: Any, device: Any, devices: int) -> Any:
         from fp8train.precision.backend import Backend
@@ -71,9 +90,10 @@ class LanguageModel(Task):
             source["skipped_rows"]
         )
         documents = f"{source['documents']:,} document{'s' * (source['documents'] != 1)}"
+        copies = f", with {source['held_out_copies']:,} copies" * bool(source["held_out_copies"])
         return (
             f"{mixed}{source['path']}: {documents}{skipped}; {source['training_tokens']:,} tokens, "
-            f"{source['held_out_tokens']:,} held out; {source['epochs']:.3g} epochs"
+            f"{source['held_out_tokens']:,} held out{copies}; {source['epochs']:.3g} epochs"
         )
 
     def facts(self, data: Corpus, tokens: int) -> tuple[str, list[tuple[str, str]], str]:

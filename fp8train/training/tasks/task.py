@@ -1,7 +1,7 @@
 """`Task`: all that the step, the loop and the tools know of what a run learns."""
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,10 +29,13 @@ class Task(abc.ABC):
         self.config = config
 
     @abc.abstractmethod
-    def open(self, tokenizer: Tokenizer, begun: Begun | None) -> tuple[Dataset, Config]:
+    def open(
+        self, tokenizer: Tokenizer, begun: Begun | None, mesh: Mapping[str, int]
+    ) -> tuple[Dataset, Config]:
         """The data, and the config with what follows from the data filled in.
 
         All processes of a run call it together. `begun` describes the run that is resumed.
+        `mesh` has the sizes of the axes over which a batch must split.
         """
 
     def text_format(self, data: Any) -> Any:

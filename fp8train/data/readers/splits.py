@@ -1,0 +1,107 @@
+"""Resolves `data.split` and its slices, and finds the splits in a local folder."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fp8train.data.readers.data_file import DataFile
+from fp8train.data.readers.datasets_rows import quiet_datasets
+from fp8train.data.readers.locate import kind_of
+from fp8train.errors import UsageError
+from fp8train.files import read_object
+
+_ALL = 2**62  # rows
+# The words by which `datasets` knows a split in a file's or a folder's name.
+_WORDS = {
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("train", "training"), "train"),
+}
+
+Count = Callable[[DataFile, int], int]
+"""Counts a file's rows. It may stop once it has reached the given number."""
+
+Listing = Callable[[str], tuple[list[DataFile], int | None]]
+"""Given a split's name, its files; and its count of rows, if that is known."""
+
+
+def files_of_split(split: str | None, listing: Listing, count: Count) -> list[DataFile]:
+    """The files, or their slices, that hold the rows of a split such as train[:10%]+test."""
+    spec, count = re.sub(r"\s", "", split or "train"), functools.partial(_counted, count, {})
+    files: list[DataFile] = []
+    for part in spec.split("+"):
+        name, sliced, bounds = part.partition("[")
+        if not sliced:
+            files += listing(name)[0]
+            continue
+        try:
+            instruction = quiet_datasets().ReadInstruction.from_spec(part)
+        except ValueError as error:
+            raise UsageError(
+                f"split={spec} cannot be read. Give a name, or a slice such as train[:1000] or "
+                "train[10%:20%]."
+            ) from error
+        whole, total = listing(name)
+        relative = "%" in bounds or "-" in bounds
+        total = (total or sum(count(file, _ALL) for file in whole)) if relative else _ALL
+        (rows,) = instruction.to_absolute({name: total})
+        files += _sliced(whole, rows.from_, _ALL if rows.to == total else rows.to, count)
+    return files
+
+
+def splits_in(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """A folder's files by split. Unless one is named for training, all are in "train"."""
+    objects = functools.cache(read_object)
+    named, saved = {}, False
+    for file in files:
+        own = file.relative_to(folder)
+        listed = file.suffix == ".arrow" and objects(file.with_name("state.json")).get(
+            "_data_files"
+        )
+        if isinstance(listed, list) and {"filename": file.name} not in listed:
+            continue  # what `map` has cached there
+        if listed and len(own.parts) > 1 and objects(file.parents[1] / "dataset_dict.json"):
+            named[file], saved = file.parent.name, True
+        else:
+            named[file] = _split_by_name(own)
+    splits: dict[str, list[Path]] = {}
+    told = saved or "train" in named.values()
+    for file, name in named.items():
+        splits.setdefault((told and name) or "train", []).append(file)
+    return splits
+
+
+def _split_by_name(path: Path) -> str:
+    """The split that a data file's path names, if any. Source code's names mean other things."""
+    if kind_of(path) == "text" and path.suffix.lower() != ".txt":
+        return ""
+    for part in reversed(path.parts):
+        if found := {_WORDS[x] for x in re.split(r"[-._ 0-9]", part.lower()) if x in _WORDS}:
+            return "train" if "train" in found else min(found)
+    return ""
+
+
+def _counted(count: Count, known: dict[str, int], file: DataFile, enough: int) -> int:
+    """Count a file's rows once. A count that stopped early is not kept."""
+    found = known[file.name] if file.name in known else count(file, enough)
+    if found < enough:
+        known[file.name] = found
+    return found
+
+
+def _sliced(files: list[DataFile], start: int, stop: int, count: Count) -> Iterator[DataFile]:
+    for file in files:
+        if stop <= max(start, 0):
+            return
+        if start <= 0 and stop > _ALL // 2:  # The rest is whole, and needs no counting.
+            yield file
+            continue
+        rows = count(file, stop + 1)
+        if start < rows:
+            whole = start <= 0 and rows <= stop
+            yield (
+                file if whole else dataclasses.replace(file, rows=[max(start, 0), min(stop, rows)])
+            )
+        start, stop = start - rows, stop - rows

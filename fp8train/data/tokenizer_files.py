@@ -1,0 +1,121 @@
+"""Gathers a tokenizer from all the files in which `transformers` looks for its parts."""
+
+from pathlib import Path
+from typing import Any
+
+from fp8train.hub import ModelFiles, local_path, read_json
+
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
+# How Qwen's tokenizers split a text into words.
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_OF_MERGES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+_LISTS = ("additional_special_tokens", "extra_special_tokens")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+Values = dict[str, Any]
+
+
+class TokenizerFiles:
+    """A tokenizer.json, and the settings beside it, which take in the chat template's file."""
+
+    def __init__(self, name: str) -> None:
+        local = local_path(name)
+        if name.endswith(".json") and not local.exists():
+            raise FileNotFoundError("there is no such file")
+        self._files = files = ModelFiles(str(local.parent) if local.is_file() else name)
+        definition: Path | None = local if local.is_file() else files.find(DEFINITION)
+        self.settings = read_json(path) if (path := files.find(SETTINGS)) else {}
+        self.definition = read_json(definition) if definition else self._from_merges()
+        if path := files.find_optional(TEMPLATE):
+            self.settings["chat_template"] = path.read_text("utf-8-sig")
+
+    def whole(self) -> tuple[Values, Values]:
+        """The definition and the settings, with the tokens that only other files name."""
+        settings = dict(self.settings)
+        listed = settings.get("added_tokens_decoder")
+        if listed is None:
+            settings |= self._optional("special_tokens_map.json")
+        specials = _special_tokens(settings)
+        if listed is None:
+            known = {x["content"] for x in self.definition.get("added_tokens") or []}
+            listed = {
+                index: {"content": text, "special": text in specials}
+                for text, index in self._optional("added_tokens.json").items()
+                if text not in known
+            }
+        in_order = [listed[index] for index in sorted(listed, key=int)]
+        usual = settings.get("chat_template")
+        if isinstance(usual, str) and (path := self._files.find_optional(_TOOL_TEMPLATE)):
+            named = {"default": usual, "tool_use": path.read_text("utf-8-sig")}
+            settings["chat_template"] = [{"name": k, "template": x} for k, x in named.items()]
+        return _with_tokens(self.definition, in_order, specials), settings
+
+    def _from_merges(self) -> Values:
+        """The definition of a byte-level BPE that is saved as vocab.json and merges.txt."""
+        kind = str(self.settings.get("tokenizer_class")).removesuffix("Fast")
+        merges = self._files.find("merges.txt") if kind in _OF_MERGES else None
+        if not (merges and (vocab := self._optional("vocab.json"))):
+            raise FileNotFoundError(
+                f"it has no {DEFINITION}. If `transformers` loads it, save_pretrained writes one"
+            )
+        lines = merges.read_text("utf-8-sig").splitlines()
+        pairs = [line for line in lines if line and not line.startswith("#version")]
+        qwen, prefix = kind.startswith("Qwen"), bool(self.settings.get("add_prefix_space"))
+        coder = {"type": "ByteLevel", "trim_offsets": True, "use_regex": not qwen}
+        coder["add_prefix_space"] = prefix
+        words = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated"}
+        both = {"type": "Sequence", "pretokenizers": [words | {"invert": False}, coder]}
+        return {
+            "version": "1.0",
+            "normalizer": {"type": "NFC"} if qwen else None,
+            "pre_tokenizer": both if qwen else coder,
+            "decoder": coder,
+            "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
+        }
+
+    def _optional(self, name: str) -> Values:
+        return read_json(path) if (path := self._files.find_optional(name)) else {}
+
+
+def content_of(token: Any) -> str | None:
+    """A token's text. The settings give it alone, or in an object."""
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None
+
+
+def _special_tokens(settings: Values) -> dict[str, Values]:
+    """The tokens that the settings name, by their text, in the order in which they get ids."""
+    usual = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    roles = dict.fromkeys([*usual, *(key for key in settings if key.endswith("_token"))])
+    tokens = list(map(settings.get, roles))
+    for some in filter(None, map(settings.get, _LISTS)):
+        tokens += some.values() if isinstance(some, dict) else some
+    return {
+        text: (token if isinstance(token, dict) else {}) | {"content": text, "special": True}
+        for token in tokens
+        if (text := content_of(token))
+    }
+
+
+def _with_tokens(definition: Values, listed: list[Values], specials: dict[str, Values]) -> Values:
+    """The definition, with each token that it lacks under the next id. `listed` flags prevail."""
+    before = definition.get("added_tokens") or []
+    added = {token["content"]: token for token in before}
+    vocab = definition["model"]["vocab"]
+    ids = vocab if isinstance(vocab, dict) else {x[0]: index for index, x in enumerate(vocab)}
+    following = max([len(ids), *(token["id"] + 1 for token in before)])
+    for token, prevails in (*((x, True) for x in listed), *((x, False) for x in specials.values())):
+        if (text := token["content"]) not in added:
+            blank = dict.fromkeys(_FLAGS, False) | {"normalized": not token.get("special")}
+            added[text] = {"id": ids.get(text, following), "content": text, **blank}
+            following += text not in ids
+        elif not prevails:
+            continue
+        added[text] = added[text] | {flag: token[flag] for flag in _FLAGS if flag in token}
+    after = list(added.values())
+    return definition if after == before else definition | {"added_tokens": after}

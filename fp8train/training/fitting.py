@@ -1,0 +1,99 @@
+"""Works out the `seq_len` and the `batch_size` that are `auto`. Needs no JAX."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fp8train.config.model import ModelConfig
+from fp8train.config.schema import USUAL_BATCH, USUAL_LENGTH, Config
+from fp8train.data.corpus import Corpus
+
+UPDATES = 30  # that a small set gets, if it has enough documents
+SHORTEST = 128  # tokens in a row. The kernels take its multiples.
+_MICROBATCH_TOKENS = 4096  # on one device, unless a row has more
+
+Mesh = Mapping[str, int]
+
+
+def is_auto(config: Config) -> bool:
+    return not {"seq_len", "batch_size"}.isdisjoint(config.blanks)
+
+
+def assumed(config: Config, mesh: Mesh) -> Config:
+    """The config with usual sizes for those that are `auto`. They stay blanks."""
+    sizes = {"batch_size": _batches(config, mesh)[0], "seq_len": _within(config, USUAL_LENGTH)}
+    return _trying(config, sizes)
+
+
+def row_length(config: Config, tokens: int, longest: int) -> Config:
+    """Rows that hold the `longest` conversation; and short ones, if the data has few `tokens`."""
+    length = USUAL_LENGTH
+    while length > SHORTEST and tokens * (config.epochs or 1) < length * USUAL_BATCH * UPDATES:
+        length //= 2
+    whole = longest - 1 + -(longest - 1) % SHORTEST
+    return _trying(config, {"seq_len": _within(config, max(length, whole))})
+
+
+def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Corpus]) -> tuple[Corpus, Config]:
+    """The data, and the largest batch that leaves `UPDATES`. If none does, rows are filled less."""
+    data, batches = cut(config), _batches(config, mesh)
+
+    def updates(batch: int) -> float:
+        """Under `steps` or `tokens`, it is enough that no batch holds a row twice."""
+        return data.size * (config.epochs or UPDATES) // batch
+
+    fill = config.seq_len
+    while "data.fill" in config.blanks and data.packed and updates(batches[-1]) < UPDATES:
+        if (fill := fill * 2 // 3) < 2:
+            break
+        data = cut(config := _trying(config, {"data.fill": fill}))
+    batch = next((n for n in batches if updates(n) >= UPDATES), batches[-1])
+    config = _trying(config, {"batch_size": batch})
+    config = _split(config, mesh, max(_MICROBATCH_TOKENS // config.seq_len, 1))
+    if config.epochs and config.epochs > 1 and data.size // batch < 50:  # It may overfit in one.
+        every = max(data.size // batch, int(updates(batch)) // 20, 10)
+        config = _trying(config, {"eval.every": every})
+    return data, config
+
+
+def smaller(config: Config, mesh: Mesh) -> Config | None:
+    """The next config to try, where this one does not fit the memory. Rows are cut last."""
+    shorter = config.seq_len * 3 // 4 // SHORTEST * SHORTEST
+    tries = (
+        _split(config, mesh, 1),
+        _trying(config, {"model.remat": "full"}),
+        _trying(config, {"seq_len": shorter or config.seq_len}),
+    )
+    return next((other for other in tries if other != config), None)
+
+
+def _trying(config: Config, values: Mapping[str, Any]) -> Config:
+    """The config with those of `values` that are its blanks, which they stay."""
+    changed = config.having({key: x for key, x in values.items() if key in config.blanks})
+    return replace(changed, blanks=config.blanks)
+
+
+def _within(config: Config, length: int) -> int:
+    model = config.model
+    return min(length, (isinstance(model, ModelConfig) and model.longest) or length)
+
+
+def _shards(config: Config, mesh: Mesh) -> int:
+    """The fewest rows that split over the mesh."""
+    return next(n for n in itertools.count(1) if not config.rules.batch_fault(n, 1, mesh))
+
+
+def _batches(config: Config, mesh: Mesh) -> list[int]:
+    """The sizes that a batch may have, the largest first."""
+    if "batch_size" not in config.blanks:
+        return [config.batch_size]
+    unit = _shards(config, mesh) * config.accumulate
+    return list(range(max(USUAL_BATCH // unit, 1) * unit, 0, -unit))
+
+
+def _split(config: Config, mesh: Mesh, rows: int) -> Config:
+    """The config with the fewest microbatches that give a device at most so many `rows`."""
+    each = max(config.batch_size // _shards(config, mesh), 1)
+    count = next(n for n in itertools.count(1) if each % n == 0 and each // n <= rows)
+    return _trying(config, {"accumulate": count})
