@@ -20,7 +20,7 @@ from fp8train.models.base import load_base
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.seeded import seeded
-from fp8train.models.stored import Read
+from fp8train.models.stored import Read, reader
 from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
@@ -179,4 +179,5 @@ def lora_of(manifest: Manifest) -> LoraConfig | None:
 
 def with_adapters(base: Read, adapters: Mapping[str, jax.Array]) -> Read:
     """A `Read` of a base and of its adapters."""
-    return lambda name, layer: adapters[name][layer] if name in adapters else base(name, layer)
+    own = reader(dict(adapters))
+    return lambda name, layer: (own if name in adapters else base)(name, layer)

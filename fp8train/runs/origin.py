@@ -101,7 +101,7 @@ class Beginning:
                 )
             if differences:
                 raise UsageError(
-                    f"{self._parent} holds another model. Its values are on the left. Drop your own, "
+                    f"{self._parent} holds another model. Its values are on the left. Drop yours, "
                     "to inherit them:\n  " + "\n  ".join(differences)
                 )
             before, now = (identity_today(x.identity)["model"] for x in (theirs, ours))

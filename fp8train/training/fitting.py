@@ -52,7 +52,7 @@ def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Corpus]) -> tupl
     config = _trying(config, {"batch_size": batch})
     config = _split(config, mesh, max(_MICROBATCH_TOKENS // config.seq_len, 1))
     if config.epochs and config.epochs > 1 and data.size // batch < 50:  # It may overfit in one.
-        every = max(data.size // batch, int(updates(batch)) // 20, 10)
+        every = max(-(-data.size // batch), int(updates(batch)) // 20, 10)
         config = _trying(config, {"eval.every": every})
     return data, config
 

@@ -34,7 +34,7 @@ def settle(inputs: Inputs, begun: Begun | None, mesh: Mesh) -> tuple[Inputs, Pro
     """The inputs with no blanks left, and their program."""
     if inputs.asked.lora.rank:
         tokens = _trained_tokens(inputs, Layout(mesh, inputs.asked.rules))
-        inputs.asked = inputs.asked.having({"lora.tokens": tokens})
+        inputs.asked = inputs.asked.having({"lora.tokens": tokens or None})
     config, device = inputs.resolved(inputs.last_step()), mesh.local_devices[0]
     if device.platform == "gpu":
         say("checking the kernels...")

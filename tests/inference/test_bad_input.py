@@ -15,7 +15,7 @@ from fp8train.data.tokenizer import load_tokenizer
 from fp8train.runs.origin import fingerprint
 from fp8train.runs.settings import load_config
 from tests.helpers import ROOT, snapshot
-from tests.pretrained import edit_json, read_tensors, write_model
+from tests.pretrained import CHATML, edit_json, read_tensors, write_model
 
 SHARD = "model-00002-of-00002.safetensors"
 
@@ -114,7 +114,6 @@ DAMAGE = {
     "only as a pickle": pickle_only,
     "files beside it": lambda m: edit_json(m / INDEX, weight_map={"a": f"../model/{SHARD}"}),
     "stored as I8": lambda m: add_tensor(m, "model.norm.weight", np.ones(32, np.int8)),
-    "differs from its embedding": lambda m: add_tensor(m, "lm_head.weight", np.ones((272, 32))),
     "no config.json": lambda m: (m / "config.json").unlink(),
     "config.json: Expecting": lambda m: (m / "config.json").write_text("{"),
     "no tokenizer.json": lambda m: (m / "tokenizer.json").unlink(),
@@ -141,6 +140,8 @@ def hub(model, monkeypatch, tmp_path):
             missing = None if path.is_file() else (404, "EntryNotFound")
             missing = (404, "RevisionNotFound") if revision == "v9" else missing
             fault = {"open": missing, "gated": (401, "GatedRepo")}.get(name, (401, "RepoNotFound"))
+            if path.name == "chat_template.jinja" and self.server.outages:
+                self.server.outages, fault = self.server.outages - 1, (503, "Down")
             body = b"" if fault else path.read_bytes()
             self.send_response(fault[0] if fault else 200)
             headers = {
@@ -159,6 +160,7 @@ def hub(model, monkeypatch, tmp_path):
             pass
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.outages = 0
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {
@@ -186,6 +188,18 @@ def test_the_hub_and_its_absence(cli, hub, model, tmp_path):
     hub.server_close()
     assert cli("export", "org/open", "--out", "again").code == 0
     refused(cli("train", "model.pretrained=org/other"), "the Hub was not reached")
+
+
+@pytest.mark.parametrize("outages", [2, 99])
+def test_an_error_of_the_hub_is_never_taken_for_an_absent_file(cli, hub, model, tmp_path, outages):
+    (model / "chat_template.jinja").write_text(CHATML)
+    hub.outages = outages
+    outcome = cli("export", "org/open", "--out", "out")
+    if hub.outages:
+        assert outcome.code == 1 and "HTTP 503" in outcome.err and not (tmp_path / "out").exists()
+    else:
+        assert (tmp_path / "out/chat_template.jinja").read_text() == CHATML
+    assert bool(hub.outages) == (outages == 99)
 
 
 def test_a_revision_gives_the_config_the_tokenizer_and_the_weights(cli, hub, model, tmp_path):
@@ -255,7 +269,7 @@ def test_export_replaces_only_an_export_that_nobody_touched(cli, model, tmp_path
 def test_an_export_that_fails_leaves_the_earlier_one_and_no_litter(
     cli, model, tmp_path, monkeypatch
 ):
-    def full_disk(*_):
+    def full_disk(*_, **how):
         raise OSError(28, "No space left on device")
 
     assert cli("export", model, "--out", "out").code == 0

@@ -36,6 +36,18 @@ FORMS = {
     "fp8 tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale", None),
     "fp8 block": ({"quant_method": "fp8", "weight_block_size": [12, 20]}, "_scale_inv", (12, 20)),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, "_scale", (1, 999)),
+    "naive": (compressed("channel") | {"format": "naive-quantized"}, "_scale", (1, 999)),
+    "underscore": (compressed("tensor") | {"quant_method": "compressed_tensors"}, "_scale", None),
+    "modelopt": (
+        {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}},
+        "_scale",
+        None,
+    ),
+    "quark": (
+        {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3"}}},
+        "_scale",
+        None,
+    ),
 }
 
 
@@ -54,7 +66,11 @@ def publish(folder, form):
         tensors |= {name: values, name + ending: scales if block else scales.reshape(())}
         tensors[name.replace("weight", "input_scale")] = np.ones((), np.float32)
     safetensors.numpy.save_file(tensors, path)
-    edit_json(folder / "config.json", quantization_config=config)
+    if form == "modelopt":
+        (folder / "hf_quant_config.json").write_text(json.dumps(config))
+    else:
+        key = "compression_config" if form == "underscore" else "quantization_config"
+        edit_json(folder / "config.json", **{key: config})
     return tensors, meant
 
 

@@ -7,6 +7,7 @@ import pytest
 from fp8train.config.data import DataConfig
 from fp8train.inference import score
 from fp8train.inference.runner import Runner
+from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import open_source
 from fp8train.kernels.lowering import Lowering
 from tests.helpers import SMALL, prose, read_summary, run_command
@@ -96,3 +97,24 @@ def test_an_nvfp4_run_scores_and_decodes_in_its_own_recipe(tmp_path, corpus, tex
     assert wide not in (scored, cached) and [scored, cached] == pytest.approx([wide] * 2, rel=0.02)
     made = as_json("generate", run, "--prompt", "The", "--max-tokens", "5", "--ignore-eos")
     assert len(made["completions"][0]["tokens"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        *(("tiny", x) for x in ("fp8", "fp8_current", "nvfp4", "scalify")),
+        ("tiny_moe", "fp8_current"),
+    ],
+)
+def test_an_answer_does_not_depend_on_its_neighbours(cli, corpus, model, precision):
+    settings = [*SMALL, f"model={model}", "precision=fp32", "mesh=1x1", f"data.path={corpus}"]
+    assert cli("train", *settings, "steps=1", "run_dir=run").code == 0
+    engine, weights = Runner(open_source("run"), precision).engine(3, 16, None)
+
+    def losses(*others):
+        texts = [list(text.encode()) for text in ("the tensor", *others)]
+        requests = [Request(ids[:2], len(ids) - 2, forced=ids[2:]) for ids in texts]
+        list(decode(engine, weights, requests))
+        return requests[0].losses
+
+    assert losses() == losses("ZZZ#ZZ!ZZZ", "0123456789") == losses("eight bits")

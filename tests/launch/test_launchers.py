@@ -224,6 +224,19 @@ def test_the_manifests_fit_kubernetes_schemas(manifests, needs, version):
         schemas.validate(manifests["Job"] | {"spec": {"paralelism": 4}}, version, strict=True)
 
 
+def test_the_pods_user_gets_each_folder_of_a_new_volume(manifests, tmp_path):
+    pod = manifests["Job"]["spec"]["template"]["spec"]
+    (first,), (container,) = pod["initContainers"], pod["containers"]
+    assert first["securityContext"]["runAsUser"] == 0
+    *shell, script = first["command"]
+    script = script.replace(first["volumeMounts"][0]["mountPath"], str(tmp_path))
+    subprocess.run([*shell, script], check=True)
+    folders = [x["subPath"] for x in container["volumeMounts"] if x["name"] == "shared"]
+    assert len(folders) == 3
+    for stat in ((tmp_path / name).stat() for name in folders):
+        assert stat.st_uid == pod["securityContext"]["fsGroup"] or stat.st_mode & 0o7 == 0o7
+
+
 def test_the_pods_find_each_other_and_their_run(manifests):
     job, service = manifests["Job"]["spec"], manifests["Service"]
     pod = job["template"]["spec"]

@@ -6,15 +6,19 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
-from fp8train.tracking import outbox
+from fp8train.tracking import outbox, sender
+from fp8train.tracking.mailbox import Mailbox
+from fp8train.tracking.tracker import Record, RunInfo
+from fp8train.tracking.trackers.wandb import WeightsAndBiases
 from tests.helpers import SMALL, read_metrics
 from tests.inference.test_bad_input import refused
 
 KEY = "k3y" * 13 + "x"
-SENDER = [sys.executable, "-m", "fp8train.tracking.sender", "mlflow", "run/trackers/mlflow"]
+SENDER = [sys.executable, "-P", "-m", "fp8train.tracking.sender", "mlflow", "run/trackers/mlflow"]
 
 
 @pytest.fixture
@@ -30,10 +34,10 @@ def command(corpus, monkeypatch, tmp_path, needs):
     return ["train", *SMALL, *settings, f"data.path={corpus}", "run_dir=run"]
 
 
-def in_mlflow(folder):
+def in_mlflow(folder, name="store.db"):
     import mlflow
 
-    client = mlflow.MlflowClient(f"sqlite:///{folder}/store.db")
+    client = mlflow.MlflowClient(f"sqlite:///{folder}/{name}")
     (run,) = client.search_runs([client.get_experiment_by_name("fp8train").experiment_id])
     return (
         run,
@@ -65,7 +69,12 @@ def as_dict(items):
 
 @pytest.mark.slow
 def test_a_resume_goes_on_in_the_same_run_and_logs_each_step_once(cli, command, tmp_path):
-    command += ["trackers=[wandb,mlflow]", "precision.margin=18", "guard.patience=2"]
+    command += [
+        "trackers=[wandb,mlflow]",
+        "precision.margin=18",
+        "guard.patience=2",
+        "guard.action=warn",
+    ]
     first = cli(*command, "steps=4")
     shutil.rmtree(tmp_path / "run/checkpoints/4")  # as if killed after it had logged that step
     second = cli(*command, "steps=6")
@@ -103,7 +112,7 @@ def test_a_store_that_is_down_stops_nothing_and_gets_all_later(cli, command, tmp
     subprocess.run(SENDER, check=True, stdin=subprocess.DEVNULL)
     run, logged, _ = in_mlflow(tmp_path)
     assert logged == {row["step"]: row["loss"] for row in read_metrics("run")}
-    assert run.info.status == "KILLED" and any(key.endswith("/stopped") for key in run.data.tags)
+    assert run.info.status == "FAILED" and any(key.endswith("/stopped") for key in run.data.tags)
 
 
 @pytest.mark.slow
@@ -121,6 +130,56 @@ def test_a_run_ends_while_its_store_has_yet_to_answer(cli, command, tmp_path, mo
     run, logged, _ = in_mlflow(tmp_path)
     assert logged == {row["step"]: row["loss"] for row in read_metrics("run")}
     assert len(logged) == 4 and run.info.status == "FINISHED"
+
+
+@pytest.mark.slow
+def test_a_rollback_leaves_one_run_with_the_values_that_hold(cli, command, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.syspath_prepend("")
+    for name in ("tokenize", "mlflow"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(9)")
+    command += ["trackers=[wandb,mlflow]", "steps=4", "precision=fp32"]
+    assert cli(*command).code == 0
+    shutil.rmtree(tmp_path / "run/checkpoints/4")
+    (tmp_path / "run/summary.json").unlink()
+    assert "cannot send" not in cli(*command, "optimizer.lr=0.1").err
+    losses = {row["step"]: row["loss"] for row in read_metrics("run")}
+
+    run, logged, client = in_mlflow(tmp_path / "run/trackers/mlflow", "mlflow.db")
+    assert logged == losses and len(client.get_metric_history(run.info.run_id, "train/loss")) == 4
+    assert not (tmp_path / "mlflow.db").exists()
+    records = in_wandb(tmp_path)
+    rows = [as_dict(x.item) for x in records("history")]
+    assert [(x["_step"], x["train/loss"]) for x in rows[4:]] == list(losses.items())
+    (abandoned,) = {x.run_id for x in records("run") if "abandoned" in x.tags}
+    current = (tmp_path / "run/trackers/wandb/id").read_text()
+    assert abandoned != current and {x.run_id for x in records("run")} == {abandoned, current}
+
+
+@pytest.mark.slow
+def test_a_sender_that_dies_is_replaced_and_a_stop_is_no_failure(command, tmp_path, notices):
+    tracker = WeightsAndBiases(RunInfo(tmp_path / "run", {"steps": 9}, 0))
+    tracker.log(Record(1, {"step": 1, "loss": 3.0}))
+    tracker._sender.kill()
+    tracker._sender.wait()
+    tracker.log(Record(2, {"step": 2, "loss": 2.0}))
+    (tmp_path / "run/summary.json").write_text('{"status": "stopped"}')
+    tracker.close()
+    assert notices == ["the sender for wandb ended with code -9. Starting it again."]
+    records = in_wandb(tmp_path)
+    assert [as_dict(x.item)["train/loss"] for x in records("history")] == [3.0, 2.0]
+    assert records("preempting")
+
+
+def test_a_message_counts_as_sent_only_once_it_is_delivered(tmp_path, monkeypatch):
+    client = mock.Mock(immediate=False, **{"close.side_effect": [OSError, None, None]})
+    monkeypatch.setattr(WeightsAndBiases, "connect", lambda box: client)
+    box, ended = Mailbox(tmp_path / "trackers/wandb"), mock.Mock()
+    monkeypatch.setattr(sender.signal, "alarm", lambda seconds: None)
+    box.open("run", {})
+    (box.folder / "1.message").write_text('{"step": 1, "scalars": {}, "seconds": 0}')
+    assert [sender.send("wandb", box.folder, ended) for _ in range(3)] == [False, True, True]
+    assert client.log.call_count == 2
 
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])

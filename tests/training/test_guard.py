@@ -11,6 +11,8 @@ import yaml
 from benchmarks.outlier import plant
 from fp8train.runs.checkpoint.store import list_checkpoints
 from fp8train.training.guard import watch
+from fp8train.training.guard.control import Control
+from fp8train.training.guard.policy import Guard
 from tests.helpers import SMALL, curve, read_metrics, read_summary, run_command, scalars
 
 TENSOR = "mlp.down/weight/layer_01"
@@ -144,3 +146,38 @@ def test_late_trouble_goes_back_to_a_checkpoint_that_pruning_spared(cli, healthy
     assert kept[0] == 12
     assert list(list_checkpoints(Path("run"))) == [40]
     assert [row["step"] for row in read_metrics("run")] == list(range(1, 41))
+
+
+@pytest.mark.slow
+def test_by_default_it_recovers_from_the_weights_that_it_began_with(
+    cli, planted, recovered, monkeypatch
+):
+    shutil.copytree(planted[-1].partition("=")[2], "parent")
+    meet = Guard.meet
+    monkeypatch.setattr(Guard, "meet", lambda *given: shutil.rmtree("parent") or meet(*given))
+    outcome = cli(*planted, "init_from=parent", "run_dir=run")
+    assert outcome.code == 0, outcome.err
+    assert curve("run") == curve(recovered[0]) and 0 not in list_checkpoints(Path("run"))
+
+
+@pytest.mark.slow
+def test_with_no_retry_left_it_widens_everything(cli, planted):
+    outcome = cli(*planted, "guard.retries=0", "precision.fp8_head=true", "run_dir=run")
+    assert outcome.code == 0 and [x["rules"] for x in journal("run")] == [[{"precision": "bf16"}]]
+    assert read_summary("run")["devices"]["fp8"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room_beside", [True, False])
+def test_where_fp8_is_not_the_cause_it_warns_and_goes_on(cli, healthy, monkeypatch, room_beside):
+    survives = Control.survives
+
+    def cramped(self, *given, beside):
+        return None if beside and not room_beside else survives(self, *given, beside=beside)
+
+    monkeypatch.setattr(Control, "survives", cramped)
+    outcome = cli(*healthy, "optimizer.lr=10", "run_dir=run")
+    assert outcome.code == 0 and "FP8 is not the cause" in outcome.err
+    assert {entry["action"] for entry in journal("run")} == {"warned"}
+    assert cli(*healthy, "optimizer.lr=10", "guard.action=off", "run_dir=off").code == 0
+    assert curve("run") == curve("off")

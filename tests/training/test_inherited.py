@@ -1,0 +1,94 @@
+"""What a new run takes from its parent, and when a finished one is no longer the command's."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+from fp8train.config.harmless import deciding
+from fp8train.runs.settings import load_config
+from tests.helpers import curve, run_command
+from tests.pretrained import write_model
+from tests.training.conftest import TINY
+
+
+@pytest.fixture(scope="module")
+def silent(tiny):
+    return [x for x in tiny if not x.startswith("model.")]
+
+
+@pytest.fixture(scope="module")
+def parent(tiny, tmp_path_factory):
+    run = tmp_path_factory.mktemp("parent") / "run"
+    outcome = run_command(
+        *tiny, "model.rope_theta=50", "model.z_loss=0.1", "steps=4", f"run_dir={run}"
+    )
+    assert outcome.code == 0, outcome.err
+    return run
+
+
+@pytest.mark.parametrize("key", ["init_from", "branch_from"])
+@pytest.mark.parametrize("given", [[], TINY[:2], ["experiment=finetune"]])
+def test_a_silent_command_has_its_parents_model(parent, key, given):
+    config = load_config([f"{key}={parent}", *given])
+    model = config.model
+    assert (model.layers, model.width, model.rope_theta, model.z_loss) == (1, 16, 50, 0.1)
+    assert (model.pretrained, config.data.tokenizer) == (None, "bytes")
+    assert load_config([f"{key}={parent}", "model.rope_theta=1e4"]).model.rope_theta == 10_000
+    assert load_config([f"{key}={parent}", "model=llama_1b"]).model.rope_theta == 50
+
+
+def test_a_branch_repeats_its_parent_and_then_needs_it_no_more(cli, silent, parent):
+    shutil.copytree(parent, "parent")
+    assert cli(*silent, "branch_from=parent@2", "steps=4", "run_dir=run").code == 0
+    assert curve("run") == curve(parent)[2:]
+    shutil.rmtree("parent")
+    assert "has finished" in cli(*silent, "branch_from=parent@2", "steps=4", "run_dir=run").out
+    for steps in (5, 6):
+        assert cli(*silent, f"steps={steps}", "run_dir=run").code == 0
+
+
+def test_a_parent_that_has_gone_on_makes_another_run(cli, tiny, silent, done):
+    child = [*silent, f"init_from={done}", "steps=2", "run_dir=child"]
+    assert cli(*child).code == 0 and "has finished" in cli(*child).out
+    assert cli(*tiny, "steps=8", f"run_dir={done}").code == 0
+    outcome = cli(*child)
+    assert outcome.code == 2 and f"those of {done}@6" in outcome.err
+    assert "has finished" in cli(*child, f"init_from={done}@6").out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["lora.rank=2"]])
+def test_weights_that_have_changed_in_place_make_another_run(cli, silent, more):
+    path = write_model(Path("model")) / "model.safetensors"
+    command = [*silent, *more, "model.pretrained=model", "steps=2", "run_dir=run"]
+    assert cli(*command).code == 0 and "has finished" in cli(*command).out
+    tensors = safetensors.numpy.load_file(path)
+    tensors["model.embed_tokens.weight"][7, 0] += 1
+    safetensors.numpy.save_file(tensors, path)
+    assert cli(*command).code == 2
+
+
+@pytest.mark.slow
+def test_a_child_has_its_parents_tokenizer_once_the_model_is_gone(cli, silent):
+    write_model(Path("model"))
+    assert cli(*silent, "model.pretrained=model", "steps=2", "run_dir=parent").code == 0
+    shutil.rmtree("model")
+    assert cli(*silent, "init_from=parent", "steps=2", "run_dir=child").code == 0
+    for name in ("tokenizer.json", "generation_config.json"):
+        theirs, ours = (Path(run, "huggingface", name).read_text() for run in ("parent", "child"))
+        assert ours == theirs
+    shutil.rmtree("parent")
+    assert cli(*silent, "init_from=parent", "steps=3", "run_dir=child").code == 0
+
+
+def test_a_setting_counts_unless_it_is_declared_harmless():
+    def of(*settings):
+        return deciding(asdict(load_config(["model=tiny_moe", *settings])))
+
+    for setting in ("model.expert_capacity=2", "accumulate=2", "eval.patience=1", "data.fill=9"):
+        assert of(setting) != of()
+    assert of("model.remat=full", "log.every=3", "eval.every=3", "mesh=2x1") == of()
+    assert deciding({"data": {"invented": 1}, "mesh": "1x1"}) == {"data.invented": 1}
