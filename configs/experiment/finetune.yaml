@@ -11,5 +11,5 @@ batch_size: auto
 seq_len: auto
 
 optimizer:
-  lr: 1.0e-4  # for models of a few billion parameters, use 1e-5 to 2e-5
+  lr: auto  # 1e-4, and less for a model that is wider than 576
   weight_decay: 0.0

@@ -15,5 +15,5 @@ batch_size: auto
 seq_len: auto
 
 optimizer:
-  lr: 1.0e-3  # for models of a few billion parameters, use 1e-4 to 2e-4
+  lr: auto  # 1e-3, and less for a model that is wider than 576
   weight_decay: 0.0

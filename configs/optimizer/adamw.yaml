@@ -1,5 +1,5 @@
 name: adamw
-lr: 3.0e-3
+lr: 3.0e-3  # or auto, which a wide or a pretrained model gets if nothing else is said
 schedule: cosine  # cosine, wsd or constant
 min_lr: null  # null: a tenth of lr
 warmup_steps: null  # null: 5% of the run, at most 2,000

@@ -23,7 +23,10 @@ def run(arguments: list[str]) -> int:
         parser.add_argument(f"--{key.replace('_', '-')}", metavar="NAME", help=f"as data.{key}")
     parser.add_argument("--format", choices=get_args(Format), help="as data.format")
     parser.add_number(
-        "--seq-len", Count, None, "tokens in a row; by default a run's, or else 1,024"
+        "--seq-len",
+        Count,
+        None,
+        "tokens in a row; by default a run's, or 1,024; more for a long conversation",
     )
     parser.add_argument("--cache", choices=["bf16", "fp8"], help="score through such a KV cache")
     parser.add_running()
@@ -46,7 +49,7 @@ def run(arguments: list[str]) -> int:
     runner = Runner(source, args.precision, args.mesh)
     keys = ("text_field", "encoding", "subset", "split", "format")
     data = DataConfig(args.data, pack=source.packed or None, **{k: getattr(args, k) for k in keys})
-    rows, seq_len = score.open_rows(source, data, args.seq_len or source.seq_len)
+    rows, seq_len = score.open_rows(source, data, args.seq_len)
     batches = (
         score.score_through_cache(runner, rows, seq_len, args.cache)
         if args.cache

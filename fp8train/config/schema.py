@@ -17,8 +17,6 @@ from fp8train.files import refuse_url
 
 KernelChoice = Literal["auto", "pallas", "xla"]
 
-USUAL_BATCH, USUAL_LENGTH = 8, 512  # what `auto` starts from
-
 
 @dataclass(frozen=True)
 class OptimizerConfig:

@@ -78,6 +78,11 @@ class Sources:
         self._opened = self._opened or self._open(begun)
         return self._opened
 
+    def longest_conversation(self) -> int:
+        """The tokens of the longest document that is scored only in part, once they are open."""
+        tables = (self.documents(x) for x in self.open()[1].values() if x.manifest.masked)
+        return max((int(x["length"][x["prompted"]].max(initial=0)) for x in tables), default=0)
+
     def _documents(self, cache: TokenCache) -> np.ndarray:
         encoder = self.open()[0]
         return documents_of(cache, None if encoder.packed else [*encoder.tokenizer.end, -1][0])

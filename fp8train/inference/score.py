@@ -32,8 +32,11 @@ Totals = Iterator[tuple[float, int]]
 """For each batch, its summed loss and its count of targets."""
 
 
-def open_rows(source: Source, data: DataConfig, seq_len: int) -> tuple[Rows, int]:
-    """The data's rows, cut as training cuts them, and the length that holds the longest."""
+def open_rows(source: Source, data: DataConfig, seq_len: int | None = None) -> tuple[Rows, int]:
+    """The data's rows, cut as training cuts them, and the length that holds the longest.
+
+    By default that is the source's own, or more if a conversation needs it and the context allows.
+    """
     tokenizer = source.text.tokenizer
     with tokenizing() as progress:
         sources = Sources(data, tokenizer, source.model.vocab_size, progress)
@@ -42,6 +45,8 @@ def open_rows(source: Source, data: DataConfig, seq_len: int) -> tuple[Rows, int
         # The end of a lone text file is where the file was cut, and no part of its text.
         lone = cache.manifest.documents == 1 and reader.is_plain_text
         span = Span(cache, 0, len(cache) - len(tokenizer.end) * lone)
+        whole = (longest := sources.longest_conversation() - 1) + -longest % 16
+        seq_len = seq_len or max(source.seq_len, min(whole, source.model.longest))
         seq_len = min(seq_len, len(span) + -len(span) % 16)
         rows = cut_rows(span, seq_len, reader.label, progress, packed=encoder.packed)
     if not rows.count:

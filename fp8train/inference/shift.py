@@ -87,9 +87,7 @@ class _Spaced:
 def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
     """Rows of the data at `path`, or else of a run's held-out data; and their length."""
     if path:
-        rows, seq_len = open_rows(
-            source, DataConfig(path, pack=source.packed or None), source.seq_len
-        )
+        rows, seq_len = open_rows(source, DataConfig(path, pack=source.packed or None))
         sets = [rows]
     elif source.run:
         config, seq_len = (

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fp8train.config.blanks import AUTO
 from fp8train.config.changes import flatten
 from fp8train.config.schema import Config
 from fp8train.config.stored import config_today
@@ -60,15 +61,17 @@ def _kept(config: Config) -> dict[str, Any]:
         kept: dict[str, Any] = {
             k: was for k, was in _EARLIER.items() if k in stored and stored[k] == was
         }
-        kept |= {key: stored[key] for key in _SIZES if key in stored}
+        kept |= {key: stored[key] for key in (*_SIZES, "optimizer.lr") if key in stored}
         kept |= {"lora.tokens": stored["lora.tokens"] or []} if "lora.tokens" in stored else {}
     elif config.branch_from:
         stored, ours = _stored(split_step(config.branch_from)[0]), flatten(asdict(config))
         same = all(stored.get(key) == ours[key] for key in ours if re.match(r"data.*path$", key))
         kept = {key: stored[key] for key in _SIZES if same and key in stored}
+        kept |= {"optimizer.lr": stored["optimizer.lr"]} if "optimizer.lr" in stored else {}
     else:
         return {}
-    if "batch_size" not in config.blanks and kept.get("batch_size") != config.batch_size:
+    other_batch = "batch_size" not in config.blanks and kept.get("batch_size") != config.batch_size
+    if other_batch or not (AUTO in config.blanks or kept.get("seq_len", 0) > config.seq_len):
         kept.pop("accumulate", None)
     return {key: x for key, x in kept.items() if key in config.blanks}
 

@@ -7,14 +7,13 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from fp8train.config.changes import flatten
+from fp8train.config.blanks import take_blanks, with_rate
 from fp8train.config.compose import compose, explain_hydra_errors, shipped
-from fp8train.config.limits import Microbatches
 from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import convert, parse
 from fp8train.config.plugins import load_plugins
-from fp8train.config.schema import USUAL_BATCH, USUAL_LENGTH, Config
+from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, local_path
 from fp8train.models.family import FAMILIES
@@ -64,7 +63,7 @@ def freeze(
         revision = f"@{model['revision']}" if pretrained and model.get("revision") else ""
         data["tokenizer"] = f"{pretrained or 'bytes'}{revision}"
 
-    values["blanks"] = _take_blanks(values, given, typed)
+    values["blanks"] = take_blanks(values, given, typed)
     config = parse(Config, values)
     if config.lora.base == "bf16":
         config = _plain_lora(config, typed)
@@ -72,24 +71,9 @@ def freeze(
         TRACKERS.check(name, "trackers")
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
         imported = _as_pretrained(config.model, typed)
-        return replace(
-            config, model=heritage.over(imported, given, typed) if heritage else imported
-        )
-    return config
-
-
-def _take_blanks(values: dict[str, Any], model: dict[str, Any], typed: set[str]) -> list[str]:
-    """The keys that the command leaves open. Each size that is `auto` gets a stand-in."""
-    flat = flatten(values | {"model": model})
-    blanks = [key for key in ("seq_len", "batch_size") if flat.get(key) == "auto"]
-    silent: dict[str, Any] = {"guard.action": "auto", "model.balance_loss": None}
-    silent |= {"lora.tokens": None} if flat.get("lora.rank") else {}
-    if blanks:
-        silent |= {"accumulate": 1, "data.fill": None, "eval.every": None, "model.remat": "none"}
-        step = convert(Microbatches, values.get("accumulate", 1), "accumulate")
-        stand_ins = {"seq_len": USUAL_LENGTH, "batch_size": max(USUAL_BATCH // step, 1) * step}
-        values |= {key: stand_ins[key] for key in blanks}
-    return blanks + [k for k, x in silent.items() if k in flat and flat[k] == x and k not in typed]
+        imported = heritage.over(imported, given, typed) if heritage else imported
+        config = replace(config, model=imported)
+    return with_rate(config, typed)
 
 
 def _drop_inherited(precision: dict[str, Any], typed: set[str]) -> None:

@@ -54,7 +54,7 @@ def run_facts(
         *[("optimizer", "its state lies in host memory")] * config.optimizer.offload,
         *(("data", task.source_line(source)) for source in data.describe(rows, start.rows)),
         *lines,
-        ("training", f"{config.steps:,} steps of {batch}"),
+        ("training", f"{config.steps:,} steps of {batch}, at a rate of {config.optimizer.lr:g}"),
     ]
 
 

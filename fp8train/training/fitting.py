@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from fp8train.config.blanks import AUTO, USUAL_BATCH, USUAL_LENGTH
 from fp8train.config.model import ModelConfig
-from fp8train.config.schema import USUAL_BATCH, USUAL_LENGTH, Config
+from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
 
 UPDATES = 30  # that a small set gets, if it has enough documents
@@ -17,22 +18,25 @@ Mesh = Mapping[str, int]
 
 
 def is_auto(config: Config) -> bool:
-    return not {"seq_len", "batch_size"}.isdisjoint(config.blanks)
+    return AUTO in config.blanks and not {"seq_len", "batch_size"}.isdisjoint(config.blanks)
 
 
 def assumed(config: Config, mesh: Mesh) -> Config:
     """The config with usual sizes for those that are `auto`. They stay blanks."""
     sizes = {"batch_size": _batches(config, mesh)[0], "seq_len": _within(config, USUAL_LENGTH)}
-    return _trying(config, sizes)
+    return _trying(config, sizes) if is_auto(config) else config
 
 
 def row_length(config: Config, tokens: int, longest: int) -> Config:
     """Rows that hold the `longest` conversation; and short ones, if the data has few `tokens`."""
+    whole = _within(config, longest - 1 + -(longest - 1) % SHORTEST)
+    if not is_auto(config):  # A default that would cut a conversation becomes `auto`.
+        grown = _trying(config, {"seq_len": max(whole, config.seq_len)})
+        return config if grown == config else replace(grown, blanks=(AUTO, *config.blanks))
     length = USUAL_LENGTH
     while length > SHORTEST and tokens * (config.epochs or 1) < length * USUAL_BATCH * UPDATES:
         length //= 2
-    whole = longest - 1 + -(longest - 1) % SHORTEST
-    return _trying(config, {"seq_len": _within(config, max(length, whole))})
+    return _trying(config, {"seq_len": max(_within(config, length), whole)})
 
 
 def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Corpus]) -> tuple[Corpus, Config]:

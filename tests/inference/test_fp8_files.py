@@ -136,7 +136,9 @@ def test_transformers_loads_the_export(reference, cli, tmp_path, architecture):
     import torch
     from safetensors.torch import load_file
 
-    folder = write_model(tmp_path / "in", architecture, tie_word_embeddings=False)
+    folder = write_model(
+        tmp_path / "in", architecture, tie_word_embeddings=False, max_window_layers=0
+    )
     (tmp_path / "a.txt").write_text(TEXT)
     loss = as_json("export", folder, "--out", "out", "--dtype", "fp8", "--data", "a.txt")["loss"]
     theirs, (read, _) = load_file("out/model.safetensors"), open_source("out").load(None, False)

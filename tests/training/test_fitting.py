@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 import yaml
 
+from fp8train.config.data import DataConfig
 from fp8train.data import flags
+from fp8train.inference.score import open_rows
+from fp8train.inference.source import open_source
 from fp8train.runs.settings import load_config
 from fp8train.training import settling
 from fp8train.training.inputs import Inputs, without_data
 from tests.data.helpers import write_lines
 from tests.helpers import SMALL, curve, prose
 from tests.inference.test_bad_input import refused
-from tests.pretrained import write_model
+from tests.pretrained import edit_json, write_model
 
 
 @pytest.fixture
@@ -92,3 +95,31 @@ def test_the_compile_decides_what_fits(cli, tuning, monkeypatch):
     assert cli(*command, "run_dir=tight").code == 0
     roomy, tight = (yaml.safe_load(Path(x, "config.yaml").read_text()) for x in ("roomy", "tight"))
     assert (roomy["accumulate"], tight["accumulate"]) == (1, 8)
+
+
+def test_the_default_length_cuts_no_conversation(cli):
+    write_chats(300, *[4] * 60)
+    assert Inputs(load_config(["data.path=a.jsonl"])).asked.seq_len == 384
+    assert Inputs(load_config(["data.path=a.jsonl", "seq_len=128"])).asked.seq_len == 128
+
+
+def test_eval_cuts_no_conversation_that_fits_the_context(tuning):
+    write_chats(2000, 4)
+    rows, length = open_rows(open_source("model"), DataConfig("a.jsonl"))
+    assert (rows.cut, rows.dropped, length) == (0, 0, 2032)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ("", 3e-3),
+        ("model=llama_8b", 3.8e-4),
+        ("model=llama_8b optimizer.lr=3e-3", 3e-3),
+        ("model.pretrained=model", 1.4e-5),
+        ("model.pretrained=model experiment=finetune", 1.4e-5),
+        ("model.pretrained=model experiment=lora", 1.4e-4),
+    ],
+)
+def test_the_default_rate_suits_the_model(tuning, settings, rate):
+    edit_json(Path("model/config.json"), hidden_size=4096)
+    assert load_config(settings.split()).optimizer.lr == pytest.approx(rate, rel=0.03)

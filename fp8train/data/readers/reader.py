@@ -66,8 +66,6 @@ class Reader:
         split = source.val_split or "validation"
         if path == source.path:
             own = dataclasses.replace(own, subset=source.subset, revision=source.revision)
-            if split.partition("[")[0] == (whole := source.split or "train") and not source.files:
-                log.warning(f"val_split={split} is held out, but all of {whole} is trained on.")
         return Reader(dataclasses.replace(own, split=split))
 
     def home(self) -> list[Any]:

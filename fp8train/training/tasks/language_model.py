@@ -39,15 +39,12 @@ class LanguageModel(Task):
             def cut(own: Config) -> Corpus:
                 return Corpus(sources, own.seq_len, own.seed, begun, own.data.fill)
 
-            if fitting.is_auto(config):
-                tables = [sources.documents(x) for x in caches if x.manifest.masked]
-                longest = max(
-                    (x["length"][x["prompted"]].max(initial=0) for x in tables), default=0
+            if "seq_len" in config.blanks:
+                config = fitting.row_length(
+                    config, sum(map(len, caches)), sources.longest_conversation()
                 )
-                config = fitting.row_length(config, sum(map(len, caches)), int(longest))
-                data, config = fitting.batched(config, mesh, cut)
-            else:
-                data = cut(config)
+            auto = fitting.is_auto(config)
+            data, config = fitting.batched(config, mesh, cut) if auto else (cut(config), config)
         if may_grow and (extended or any(x.manifest.largest[0] >= rows for x in caches)):
             config = config.having({"model.vocab_size": tokenizer.size})
         return data, config.having({"data.pack": data.packed or config.data.pack})
