@@ -58,6 +58,14 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def keep_if_possible(path: Path, content: bytes) -> None:
+    """Store what could be worked out again. Others may too, and the folder may be read-only."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        (partial := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
+        partial.replace(path)
+
+
 def read_object(path: Path) -> dict[str, Any]:
     """The object in a JSON file of ours; empty if there is none."""
     with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):

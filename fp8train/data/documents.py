@@ -1,12 +1,12 @@
 """Where a token cache's documents lie, and which of them are the same."""
 
 import contextlib
-import os
 
 import numpy as np
 
 from fp8train.data import flags
 from fp8train.data.cache.tokens import TokenCache
+from fp8train.files import keep_if_possible
 
 DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("hash", "<u8"), ("prompted", "?")])
 """One that is `prompted` is scored only in part, as a conversation is."""
@@ -21,10 +21,7 @@ def documents_of(cache: TokenCache, end: int | None) -> np.ndarray:
         if (table := np.fromfile(path, DOCUMENT))["length"].sum() == len(cache):
             return table
     table = _scan(cache, end)
-    with contextlib.suppress(OSError):  # A cache that is whole may be read-only.
-        path.parent.mkdir(exist_ok=True)
-        table.tofile(partial := path.with_suffix(f".{os.urandom(4).hex()}"))
-        partial.replace(path)
+    keep_if_possible(path, table.tobytes())
     return table
 
 

@@ -1,17 +1,21 @@
 """Splits each source into what is trained on and what is held out, with no document in both."""
 
+import json
 import logging
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fp8train.data.cache.tokens import Span, TokenCache
 from fp8train.data.packing import document_starts
+from fp8train.data.readers.data_file import key_of
+from fp8train.files import keep_if_possible, read_object
 
 log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**32  # of a plain text in which copies are looked for
+_STORED_FROM = 10**5  # documents. Fewer are compared at each start.
 
 Documents = Callable[[TokenCache], np.ndarray]
 
@@ -53,19 +57,33 @@ def without_copies(
     changing = searched.keys() - set(but)
     if not (changing and any(len(x.held_out) for x in searched.values())):
         return dict(splits)
-    chosen = {name: _regrouped(searched[name], documents, labels[name]) for name in changing}
-    hashes = np.concatenate(
-        [
+    spans = [
+        [x.cache.manifest.digest, x.start, x.stop]
+        for own in searched.values()
+        for x in (own.train, own.held_out)
+    ]
+    caches = [split.train.cache for split in searched.values()]
+    path = caches[0].folder / "packing" / f"{key_of(spans, list(searched), sorted(changing))}.split"
+    if not (found := read_object(path)):
+        chosen = {name: _regrouped(searched[name], documents, labels[name]) for name in changing}
+        hashes = [
             _within(x.held_out, documents)["hash"] if chosen.get(name) is None else chosen[name]
             for name, x in searched.items()
             if _is_searched(x.held_out.cache)
         ]
-        or [np.zeros(0, np.uint64)]
+        held = np.concatenate([np.zeros(0, np.uint64), *hashes])
+        found = {n: _apart(searched[n], documents, chosen[n], held, labels[n]) for n in changing}
+        if sum(cache.manifest.documents for cache in caches) >= _STORED_FROM:
+            keep_if_possible(path, json.dumps(found).encode())
+    return {name: _applied(split, found.get(name, {})) for name, split in splits.items()}
+
+
+def _applied(split: Split, change: dict[str, Any]) -> Split:
+    train, held_out = (
+        split.train.cache.only(np.array(change[key], int)) if key in change else getattr(split, key)
+        for key in ("train", "held_out")
     )
-    own = {
-        n: _apart(searched[n], documents, chosen[n], hashes, labels[n]) for n in sorted(changing)
-    }
-    return {**splits, **own}
+    return Split(train, held_out, change.get("copies", 0))
 
 
 def _is_searched(cache: TokenCache) -> bool:
@@ -105,22 +123,28 @@ def _regrouped(split: Split, documents: Documents, label: str) -> np.ndarray | N
 
 def _apart(
     split: Split, documents: Documents, chosen: np.ndarray | None, held: np.ndarray, label: str
-) -> Split:
-    """Hold out the documents with the `chosen` hashes, and train on none with a `held` one."""
-    cache, (train, held_out, _) = split.train.cache, split
+) -> dict[str, Any]:
+    """What changes in a split that holds out the `chosen` hashes, and trains on no `held` one.
+
+    Each span is given by the edges of its stretches.
+    """
+    cache, train = split.train.cache, split.train
     table = documents(cache)
     starts, stops = table["start"], table["start"] + table["length"]
     stop = train.stop if chosen is None else len(cache)
     copied = np.isin(table["hash"], held) & (stops <= stop)
     kept = ~copied & (starts < stop)
     if chosen is None and not copied.any():
-        return split
+        return {}
     if not kept.any():
         notice = f"all of {label} is also held out, so val_loss says nothing of new data."
         log.warning(notice, extra={"once": True})
-        return split
+        return {}
+    # An edge at which two stretches touch is none.
+    change: dict[str, Any] = {
+        "train": np.setxor1d(starts[kept], np.minimum(stops[kept], stop)).tolist()
+    }
     if chosen is not None:
         own = np.isin(table["hash"], chosen)
-        held_out = cache.only(starts[own], stops[own])
-    train = cache.only(starts[kept], np.minimum(stops[kept], stop))
-    return Split(train, held_out, max(int((copied & (starts < split.train.stop)).sum()), 1))
+        change["held_out"] = np.setxor1d(starts[own], stops[own]).tolist()
+    return change | {"copies": max(int((copied & (starts < train.stop)).sum()), 1)}

@@ -70,3 +70,12 @@ def test_copies_of_a_held_out_text_are_dropped(cli, monkeypatch):
     part = corpus_of(path="a.jsonl", val_fraction=2 / 60).parts["data"]
     assert list(texts(part.held_out)) == [b"text number 18", b"text number 19"]
     assert texts(part.train) == {b"text number %02d" % n: 3 for n in range(18)}
+
+
+def test_a_large_sets_split_is_worked_out_once(cli, monkeypatch):
+    monkeypatch.setattr("fp8train.data.held_out._STORED_FROM", 0)
+    first = corpus_of(64, path=f"{INPUTS}/repeated.jsonl")
+    monkeypatch.setattr("fp8train.data.sources.documents_of", None)
+    again = corpus_of(64, path=f"{INPUTS}/repeated.jsonl")
+    assert again.identity() == first.identity()
+    assert texts(again.parts["data"].held_out) == texts(first.parts["data"].held_out)

@@ -126,8 +126,8 @@ def test_val_split_names_the_held_out_rows(hub, notices):
 
     assert held_out(val_split="validation", files="data/train*") == stream(HELD_OUT)
     assert held_out(split="train[2:]", val_split="train[:2]") == stream(TEXTS[:2]) and not notices
-    held_out(val_split="train[:2]")
-    assert "all of train is trained on" in notices[0]
+    part = corpus_of(4, path="org/open", workers=1, val_split="train[:2]").parts["data"]
+    assert bytes(part.train.cache.read(0, len(part.train)).tolist()) == stream(TEXTS[2:])
 
 
 @pytest.mark.parametrize(

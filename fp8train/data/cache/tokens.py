@@ -92,9 +92,8 @@ class TokenCache:
             at, index = at + count, index + 1
         return found
 
-    def only(self, starts: np.ndarray, stops: np.ndarray) -> "Span":
-        """These stretches, which are in order, as one span. No token is copied."""
-        edges = np.setxor1d(starts, stops)  # Those that touch are one.
+    def only(self, edges: np.ndarray) -> "Span":
+        """The stretches that start and stop at `edges`, as one span. No token is copied."""
         bounds = np.union1d(edges, self._stops)
         inside = edges.searchsorted(bounds[:-1], "right") % 2 == 1
         firsts, lengths = bounds[:-1][inside], np.diff(bounds)[inside]
