@@ -11,7 +11,7 @@ from fp8train.files import keep_if_possible
 DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("hash", "<u8"), ("prompted", "?")])
 """One that is `prompted` is scored only in part, as a conversation is."""
 
-_SCAN_TOKENS = 2**21
+_SCAN_TOKENS = 2**17  # so that the work stays in a core's cache
 
 
 def documents_of(cache: TokenCache, end: int | None) -> np.ndarray:
