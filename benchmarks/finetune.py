@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.dialogue import SMOL, speeches, write_dialogue
-from benchmarks.runs import ask, train
+from benchmarks.runs import AS_CONFIGURED, ask, train
 
 SEQ_LEN, LONGEST = 64, 150  # tokens in a row, and characters in an exchange that fits it
 HELD_OUT = 400  # speeches, from the end
@@ -59,7 +59,9 @@ def main() -> None:
         print(f"before     validation loss {score(args.model)}", flush=True)
     for recipe in args.recipes.split(","):
         run = args.runs / "_".join([args.experiment, *args.overrides, recipe, str(args.steps)])
-        loss = train(run, *common, *args.overrides, f"precision={recipe}")["val_loss"]
+        loss = train(run, AS_CONFIGURED, *common, *args.overrides, f"precision={recipe}")[
+            "val_loss"
+        ]
         baseline = baseline or loss
         print(f"{recipe:<10} validation loss {loss:.4f} {loss / baseline - 1:+.2%}", flush=True)
         if args.export:

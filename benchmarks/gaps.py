@@ -15,7 +15,7 @@ from pathlib import Path
 
 from scipy.special import stdtrit
 
-from benchmarks.runs import KEEP_MEMORY, experiment, train
+from benchmarks.runs import AS_CONFIGURED, KEEP_MEMORY, experiment, train
 
 FIRST_SEED = 1000  # No setting is tuned on these.
 SEEDS = {"fp8": 10, "scalify": 10, "fp8_current": 5, "fp8_block": 5, "mxfp8": 5, "nvfp4": 5}
@@ -78,7 +78,7 @@ def main() -> None:
         words, seed = run[0].split(), args.first_seed + run[1]
         folder = args.runs / "_".join([*args.overrides, *words, str(seed)])
         own = [f"precision={words[0]}", *words[1:], f"seed={seed}"]
-        return train(folder, *common, *own, variables=KEEP_MEMORY)["val_loss"]
+        return train(folder, AS_CONFIGURED, *common, *own, variables=KEEP_MEMORY)["val_loss"]
 
     runs, losses = pairs(args.recipes), dict[str, list[float]]()
     ends_of_seeds = {index: name for name, index in runs}

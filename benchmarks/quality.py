@@ -7,7 +7,7 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks.runs import DATA, KEEP_MEMORY, experiment, train
+from benchmarks.runs import AS_CONFIGURED, DATA, KEEP_MEMORY, experiment, train
 from fp8train.runs.journal import Journal
 
 
@@ -26,7 +26,14 @@ def main() -> None:
         name = "_".join([args.experiment, *args.overrides, recipe])
         runs = [args.runs / f"{name}_{seed}" for seed in range(args.seeds)]
         summaries = [
-            train(run, *common, f"precision={recipe}", f"seed={seed}", variables=KEEP_MEMORY)
+            train(
+                run,
+                AS_CONFIGURED,
+                *common,
+                f"precision={recipe}",
+                f"seed={seed}",
+                variables=KEEP_MEMORY,
+            )
             for seed, run in enumerate(runs)
         ]
         actions = sum(len(Journal(run).entries) for run in runs)

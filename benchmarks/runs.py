@@ -28,6 +28,10 @@ def experiment(name: str) -> list[str]:
     return [f"experiment={name}", f"data.path={reference_data(name)}"]
 
 
+AS_CONFIGURED = "guard.action=warn"
+"""Keeps the guard from changing a recipe that is being measured."""
+
+
 def train(
     run_dir: Path, *overrides: str, variables: dict[str, str] | None = None
 ) -> dict[str, Any]:

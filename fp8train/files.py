@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,12 +58,18 @@ def write_atomically(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def keep_if_possible(path: Path, content: bytes) -> None:
+def keep_if_possible(path: Path, content: Iterable[bytes]) -> None:
     """Store what could be worked out again. Others may too, and the folder may be read-only."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        (partial := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
-        partial.replace(path)
+        partial = path.with_suffix(f".{os.urandom(4).hex()}")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(content)
+            flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Where a token cache's documents lie, and which of them are the same."""
 
-import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,40 +12,41 @@ DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("hash", "<u8"), ("pro
 """One that is `prompted` is scored only in part, as a conversation is."""
 
 _SCAN_TOKENS = 2**17  # so that the work stays in a core's cache
+_BLOCK = 2**17  # documents
 
 
-def documents_of(cache: TokenCache, end: int | None) -> np.ndarray:
-    """The table of `DOCUMENT`s. They end at the token `end`; or with None, the cache has flags."""
+def documents_of(cache: TokenCache, end: int | None) -> Iterator[np.ndarray]:
+    """Yield the `DOCUMENT`s, some at a time. They end at the token `end`, or with None by flags."""
     path = cache.folder / "packing" / f"{cache.manifest.digest[:16]}.documents"
-    with contextlib.suppress(OSError):
-        if (table := np.fromfile(path, DOCUMENT))["length"].sum() == len(cache):
-            return table
-    table = _scan(cache, end)
-    keep_if_possible(path, table.tobytes())
-    return table
+    if not path.exists():
+        keep_if_possible(path, (table.tobytes() for table in _scan(cache, end)))
+    if not path.exists():
+        yield from _scan(cache, end)
+        return
+    with path.open("rb") as file:
+        while len(table := np.fromfile(file, DOCUMENT, _BLOCK)):
+            yield table
 
 
-def _scan(cache: TokenCache, end: int | None) -> np.ndarray:
+def _scan(cache: TokenCache, end: int | None) -> Iterator[np.ndarray]:
     """A document's hash is a sum over its tokens, so each stretch of them adds its share."""
-    shares, last, opens = [], 0, True
+    unended, opens = np.zeros(0, DOCUMENT), True
     for at in range(0, len(cache), _SCAN_TOKENS):
         entries = cache.read(at, min(at + _SCAN_TOKENS, len(cache)))
         firsts = entries & flags.FIRST > 0 if end is None else np.append(opens, entries[:-1] == end)
         opens, bounds = entries[-1] == end, np.append(0, np.flatnonzero(firsts[1:]) + 1)
-        share = np.zeros(len(bounds), DOCUMENT)
-        share["start"], share["length"] = at + bounds, np.diff(bounds, append=len(entries))
-        share["start"][0] = at if firsts[0] else last
-        last = share["start"][-1]
-        places = at + np.arange(len(entries)) - np.repeat(share["start"], share["length"])
-        share["hash"] = np.add.reduceat(_mixed(places << 32 | entries & flags.ID), bounds)
-        share["prompted"] = np.logical_or.reduceat((entries & flags.UNSCORED > 0) & ~firsts, bounds)
-        shares.append(share)
-    every = np.concatenate(shares)
-    heads = np.flatnonzero(np.diff(every["start"], prepend=-1))
-    table = every[heads]
-    for name, join in (("length", np.add), ("hash", np.add), ("prompted", np.logical_or)):
-        table[name] = join.reduceat(every[name], heads)
-    return table
+        table, goes_on = np.zeros(len(bounds), DOCUMENT), len(unended) and not firsts[0]
+        table["start"], table["length"] = at + bounds, np.diff(bounds, append=len(entries))
+        if goes_on:
+            table["start"][:1] = unended["start"]
+        places = np.arange(at, at + len(entries)) - np.repeat(table["start"], table["length"])
+        table["hash"] = np.add.reduceat(_mixed(places << 32 | entries & flags.ID), bounds)
+        table["prompted"] = np.logical_or.reduceat((entries & flags.UNSCORED > 0) & ~firsts, bounds)
+        for name in ("length", "hash", "prompted") if goes_on else ():
+            table[name][:1] += unended[name]
+        yield table[:-1] if goes_on else np.concatenate([unended, table[:-1]])
+        unended = table[-1:]
+    yield unended
 
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:

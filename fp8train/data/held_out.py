@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 MOST_TOKENS = 2**32  # of a plain text in which copies are looked for
 _STORED_FROM = 10**5  # documents. Fewer are compared at each start.
 
-Documents = Callable[[TokenCache], np.ndarray]
+Documents = Callable[[TokenCache], Iterable[np.ndarray]]
 
 
 class Split(NamedTuple):
@@ -71,10 +71,10 @@ def without_copies(
             for name, x in searched.items()
             if _is_searched(x.held_out.cache)
         ]
-        held = np.concatenate([np.zeros(0, np.uint64), *hashes])
+        held = np.unique(np.concatenate([np.zeros(0, np.uint64), *hashes]))
         found = {n: _apart(searched[n], documents, chosen[n], held, labels[n]) for n in changing}
         if sum(cache.manifest.documents for cache in caches) >= _STORED_FROM:
-            keep_if_possible(path, json.dumps(found).encode())
+            keep_if_possible(path, [json.dumps(found).encode()])
     return {name: _applied(split, found.get(name, {})) for name, split in splits.items()}
 
 
@@ -92,8 +92,12 @@ def _is_searched(cache: TokenCache) -> bool:
 
 def _within(span: Span, documents: Documents) -> np.ndarray:
     """The documents that have a token in a span which ends where its cache does."""
-    table = documents(span.cache)
-    return table[table["start"] + table["length"] > span.start]
+    return np.concatenate([x[x["start"] + x["length"] > span.start] for x in documents(span.cache)])
+
+
+def _among(table: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Which documents have one of these hashes, which are in order."""
+    return hashes.searchsorted(table["hash"]) < hashes.searchsorted(table["hash"], "right")
 
 
 def _regrouped(split: Split, documents: Documents, label: str) -> np.ndarray | None:
@@ -104,11 +108,14 @@ def _regrouped(split: Split, documents: Documents, label: str) -> np.ndarray | N
     cache, wanted = split.train.cache, len(split.held_out)
     if split.held_out.cache is not cache or not wanted:
         return None
-    table, tail = documents(cache), _within(split.held_out, documents)
-    before = table[: len(table) - len(tail)]
-    repeated = before["length"][np.isin(before["hash"], tail["hash"])].sum()
+    tail = _within(split.held_out, documents)
+    ends, first = np.unique(tail["hash"]), tail["start"][0]
+    repeated = sum(
+        x["length"][_among(x, ends) & (x["start"] < first)].sum() for x in documents(cache)
+    )
     if not repeated or (not cache.manifest.masked and repeated < 0.75 * len(split.train)):
         return None
+    table = np.concatenate(list(documents(cache)))
     hashes, places, groups = np.unique(table["hash"][::-1], return_index=True, return_inverse=True)
     sizes = np.bincount(groups, table["length"][::-1])
     order = np.argsort(places)
@@ -118,7 +125,7 @@ def _regrouped(split: Split, documents: Documents, label: str) -> np.ndarray | N
         order[sizes[order] <= wanted] if sizes.min() <= wanted else order[[sizes[order].argmin()]]
     )
     enough = int(sizes[small].cumsum().searchsorted(wanted)) + 1
-    return hashes[small[: min(enough, len(order) - 1)]]
+    return np.sort(hashes[small[: min(enough, len(order) - 1)]])
 
 
 def _apart(
@@ -129,22 +136,25 @@ def _apart(
     Each span is given by the edges of its stretches.
     """
     cache, train = split.train.cache, split.train
-    table = documents(cache)
-    starts, stops = table["start"], table["start"] + table["length"]
-    stop = train.stop if chosen is None else len(cache)
-    copied = np.isin(table["hash"], held) & (stops <= stop)
-    kept = ~copied & (starts < stop)
-    if chosen is None and not copied.any():
+    stop, copies = train.stop if chosen is None else len(cache), 0
+    edges: dict[str, list[np.ndarray]] = {"train": []} | (
+        {} if chosen is None else {"held_out": []}
+    )
+    for table in documents(cache):
+        starts, stops = table["start"], table["start"] + table["length"]
+        copied = _among(table, held) & (stops <= stop)
+        kept = ~copied & (starts < stop)
+        copies += int((copied & (starts < train.stop)).sum())
+        # An edge at which two stretches touch is none.
+        edges["train"].append(np.setxor1d(starts[kept], np.minimum(stops[kept], stop)))
+        if chosen is not None:
+            own = _among(table, chosen)
+            edges["held_out"].append(np.setxor1d(starts[own], stops[own]))
+    if chosen is None and not copies:
         return {}
-    if not kept.any():
+    if not any(map(len, edges["train"])):
         notice = f"all of {label} is also held out, so val_loss says nothing of new data."
         log.warning(notice, extra={"once": True})
         return {}
-    # An edge at which two stretches touch is none.
-    change: dict[str, Any] = {
-        "train": np.setxor1d(starts[kept], np.minimum(stops[kept], stop)).tolist()
-    }
-    if chosen is not None:
-        own = np.isin(table["hash"], chosen)
-        change["held_out"] = np.setxor1d(starts[own], stops[own]).tolist()
-    return change | {"copies": max(int((copied & (starts < train.stop)).sum()), 1)}
+    spans = {key: np.concatenate(some).tolist() for key, some in edges.items()}
+    return spans | {"copies": max(copies, 1)}

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,7 +68,6 @@ class Sources:
             lambda packed: Encoder(config, tokenizer, vocabulary, packed=packed)
         )
         self._opened: Caches | None = None
-        self.documents = functools.cache(self._documents)
 
     def open(self, begun: Begun | None = None) -> Caches:
         """Each reader's cache, built if need be. The user is told what was passed over.
@@ -80,10 +79,13 @@ class Sources:
 
     def longest_conversation(self) -> int:
         """The tokens of the longest document that is scored only in part, once they are open."""
-        tables = (self.documents(x) for x in self.open()[1].values() if x.manifest.masked)
+        tables = (
+            x for own in self.open()[1].values() if own.manifest.masked for x in self.documents(own)
+        )
         return max((int(x["length"][x["prompted"]].max(initial=0)) for x in tables), default=0)
 
-    def _documents(self, cache: TokenCache) -> np.ndarray:
+    def documents(self, cache: TokenCache) -> Iterator[np.ndarray]:
+        """The table of the documents in one of its caches, a block at a time."""
         encoder = self.open()[0]
         return documents_of(cache, None if encoder.packed else [*encoder.tokenizer.end, -1][0])
 

@@ -85,7 +85,8 @@ class Safetensors:
             self._tensors[tensor.part.name, tensor.layer].append(tensor)
         headers = {name: (entry.shape, entry.dtype) for name, entry in self._entries.items()}
         self._scaled: dict[str, tuple[str, quantized.Block]] = {}  # the scales of each FP8 weight
-        if declared := quantized.declared(files):
+        in_fp8 = any(dtype in quantized.TYPES for _, dtype in headers.values())
+        if declared := quantized.declared(files, in_fp8=in_fp8):
             self._find_scales(headers, quantized.block_sizes(declared))
         for tensor in sorted(every, key=lambda tensor: tensor.name):
             self._check(tensor, headers.pop(tensor.name, None))

@@ -50,12 +50,16 @@ def served(*, routers: bool) -> dict[str, Any]:
     return SERVED | {"ignore": ["lm_head", *[_ROUTERS] * routers]}
 
 
-def declared(files: ModelFiles) -> Any:
-    """A model's `quantization_config`, from any of the places where vLLM looks for it."""
+def declared(files: ModelFiles, *, in_fp8: bool = False) -> Any:
+    """A model's `quantization_config`, from any of the places where vLLM looks for it.
+
+    The file of its own is looked for only if the weights are known to be `in_fp8`.
+    """
     values = read_json(path) if (path := files.find("config.json")) else {}
     if found := values.get("quantization_config") or values.get("compression_config"):
         return found
-    return read_json(path) if (path := files.find_optional("hf_quant_config.json")) else None
+    own = files.find_optional("hf_quant_config.json") if in_fp8 else None
+    return own and read_json(own)
 
 
 def _method(config: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
 from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import load_tokenizer
+from fp8train.errors import UsageError
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import Progress
@@ -46,20 +47,24 @@ def without_data(config: Config, devices: int = 1) -> Config:
 
     The data is read only if it is named, and a size is `auto`.
     """
-    if fitting.is_auto(config):
-        mesh, given = _axes(config, devices), config.data.path or config.data.sources
-        config = fitting.assumed(config, mesh)
-        config = Inputs(config, mesh=mesh).asked if given else config
-        sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
-        log.warning(
-            f"the data gives {sizes} accumulate={config.accumulate}."
-            if given
-            else f"with no data.path to fit, auto is assumed to be {sizes}."
-        )
+    config = _sized(config, _axes(config, devices)) if fitting.is_auto(config) else config
     size = load_tokenizer(config.data.tokenizer).rows_needed(config.model)
     each = config.batch_size * config.seq_len
     steps = max(config.tokens // each, 1) if config.tokens else config.steps or 1000
     return config.resolved(steps=steps, tokenizer_size=size)
+
+
+def _sized(config: Config, mesh: fitting.Mesh) -> Config:
+    """The config with its `auto` sizes filled in. The user is told how."""
+    config, why = fitting.assumed(config, mesh), "there is no data.path to fit."
+    if config.data.path or config.data.sources:
+        try:
+            config, why = Inputs(config, mesh=mesh).asked, ""
+        except UsageError as error:  # It may lie on the machines that are yet to be rented.
+            why = str(error)
+    sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
+    log.warning(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
+    return config
 
 
 def _axes(config: Config, devices: int = 1) -> dict[str, int]:

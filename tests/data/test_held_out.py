@@ -40,6 +40,7 @@ def test_all_copies_of_a_held_out_conversation_are_held_out(cli):
 def test_the_parts_share_nothing_and_lose_nothing(answers, stretch):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(documents, "_SCAN_TOKENS", stretch)
+        patch.setattr(documents, "_BLOCK", stretch // 5)
         write_lines(path := Path(folder, "a.jsonl"), chats(*answers))
         part = corpus_of(64, path=str(path), cache_dir=folder).parts["data"]
         train, held_out = texts(part.train), texts(part.held_out)

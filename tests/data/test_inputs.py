@@ -68,16 +68,23 @@ GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
         {"messages": turns("q", "bad"), "chosen": "good", "rejected": "bad"},
         {"question": "q", "response": "bad", "chosen": "good", "rejected": "bad"},
         {"prompt": "q", "completion": "good", "label": True},
+        {"prompt": "q", "response": "good", "chosen": True, "rejected": False},
         {"problem": "q", "solution": "good"},
     ],
 )
 def test_only_the_good_answer_is_learned(cli, row):
-    marks = [{"label": False}, {"label": "False"}, {"kto_tag": False}, {"is_correct": 0}]
+    marks = [
+        {"label": False},
+        {"label": "False"},
+        {"kto_tag": False},
+        {"is_correct": 0},
+        {"chosen": False, "rejected": True},
+    ]
     bad = [{"prompt": "q", "completion": "bad"} | mark for mark in marks]
     bad.append({"prompt": "q", "completion": "bad", "chosen": None, "rejected": "bad"})
     documents, notices = shown_of(cli, [row, *bad])
     assert documents == [exchange("q", "good")]
-    assert "skipped 4 rows whose answer is marked as bad" in notices
+    assert "skipped 5 rows whose answer is marked as bad" in notices
 
 
 @pytest.mark.parametrize(

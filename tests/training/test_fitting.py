@@ -61,6 +61,7 @@ def test_epochs_are_never_exceeded(cli):
 
 def test_a_compile_says_which_sizes_it_has(tuning, notices):
     assert without_data(load_config(tuning[:2]), devices=16).batch_size == 16
+    assert without_data(load_config(tuning)).seq_len == 512 and "does not exist" in notices.pop()
     write_chats(*[600] * 200)
     assert without_data(load_config(tuning)).seq_len == 640
     assert "assumed to be seq_len=512 batch_size=16" in notices[0] and "seq_len=640" in notices[1]

@@ -40,6 +40,7 @@ def test_a_silent_command_has_its_parents_model(parent, key, given):
     assert load_config([f"{key}={parent}", "model=llama_1b"]).model.rope_theta == 50
 
 
+@pytest.mark.slow
 def test_a_branch_repeats_its_parent_and_then_needs_it_no_more(cli, silent, parent):
     shutil.copytree(parent, "parent")
     assert cli(*silent, "branch_from=parent@2", "steps=4", "run_dir=run").code == 0
@@ -50,6 +51,7 @@ def test_a_branch_repeats_its_parent_and_then_needs_it_no_more(cli, silent, pare
         assert cli(*silent, f"steps={steps}", "run_dir=run").code == 0
 
 
+@pytest.mark.slow
 def test_a_parent_that_has_gone_on_makes_another_run(cli, tiny, silent, done):
     child = [*silent, f"init_from={done}", "steps=2", "run_dir=child"]
     assert cli(*child).code == 0 and "has finished" in cli(*child).out

@@ -46,7 +46,7 @@ Row = dict[str, Any]
 
 def from_row(row: Row, fields: tuple[str, ...], where: str, notes: Notes) -> Piece | None:
     """The conversation in `fields`; or None, with a note, if it has no answer to learn."""
-    if _is_marked_bad(row):
+    if _is_marked_bad(row, fields):
         notes.add(MARKED_BAD, where)
         return None
     if fields == PREFERENCE and _is_transcript(row):
@@ -98,8 +98,13 @@ def _piece(row: Row, messages: list[Message], where: str, said: set[str]) -> Pie
     return Piece("", messages=tuple(messages), where=where, variables=map_text(valid, variables))
 
 
-def _is_marked_bad(row: Row) -> bool:
-    for name in _VERDICTS.keys() & row.keys():
+def is_verdict(value: Any) -> bool:
+    """Whether a value says yes or no, as JSON or a table spells that."""
+    return not isinstance(value, list | dict) and fold(value) in _TRUTHS
+
+
+def _is_marked_bad(row: Row, fields: tuple[str, ...]) -> bool:
+    for name in sorted(_VERDICTS.keys() & row.keys() - set(fields)):
         if _TRUTHS.get(spelt := fold(row[name])) is not _VERDICTS[name]:
             continue
         if name == "label" and spelt != "false":
@@ -107,8 +112,7 @@ def _is_marked_bad(row: Row) -> bool:
                 'a "label" of 0 may mark the answer as bad, or may be a class. Make it false, '
                 "to skip the row, or rename the field."
             )
-        if name not in PREFERENCE or isinstance(row[name], bool) or spelt.isalpha():
-            return True
+        return True
     return False
 
 

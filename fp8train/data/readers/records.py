@@ -128,6 +128,11 @@ class Records:
             value = parsed(value) if field in MESSAGE_FIELDS else value
             held = _holds(value, dict) or (_holds(value, str) and field in MESSAGE_FIELDS)
             return (field,) if held or (self._chat and named) else ()
+        marks = {
+            name for name in named.keys() & set(PREFERENCE) if conversation.is_verdict(named[name])
+        }
+        if marks and chat_fields(named.keys() - marks):  # They judge an answer, and are none.
+            named = {name: value for name, value in named.items() if name not in marks}
         if named.keys() >= set(PREFERENCE) and not is_blank(named["rejected"]):
             return PREFERENCE  # With no "chosen", its other answers may be the rejected one.
         # In a table that has several kinds of row, each has the others' fields too, but empty.
