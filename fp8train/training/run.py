@@ -24,7 +24,7 @@ from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
 from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import FORMAT_VERSION
-from fp8train.runs.checkpoint.store import agreed_checkpoints, list_checkpoints
+from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after, list_checkpoints
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.folder import RunFolder, check_run_dir, claim
 from fp8train.runs.origin import check_origin, manifest_of
@@ -150,6 +150,9 @@ def _supervise(loop: Loop, start: Start, folder: RunFolder, advise: bool) -> boo
         else:
             _summarize(loop, folder, "finished")
             return True
+        finally:
+            if not (loop.progress.step or start.saved):  # With no step taken, it binds no setting.
+                discard_after(folder.path, -1)
     if stop := vote.ask_now():  # A troubled state is not worth saving. A resume meets it again.
         raise stop
     loop.watchdog.expect("the guard's replay", math.inf)  # It may go back many steps.

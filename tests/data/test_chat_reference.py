@@ -13,7 +13,7 @@ from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.notes import Notes
 from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
-from fp8train.models.families.qwen2 import _WORDS
+from fp8train.data.tokenizer_files import QWEN_WORDS
 from tests.data.helpers import turns
 from tests.data.test_corpus import write_tokenizer
 from tests.pretrained import write_model
@@ -127,7 +127,7 @@ def test_an_exported_tokenizer_gives_our_ids_or_export_says_so(
     if as_qwen:
         split = {
             "type": "Split",
-            "pattern": {"Regex": _WORDS},
+            "pattern": {"Regex": QWEN_WORDS},
             "behavior": "Isolated",
             "invert": False,
         }

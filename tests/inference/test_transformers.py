@@ -44,7 +44,8 @@ def test_import_then_export_keeps_every_bit(cli, tmp_path, monkeypatch, architec
     assert read_tensors(tmp_path / "out") == read_tensors(folder)
     assert done["dtype"] == dtype
     before, after = (open_source(str(path)) for path in (folder, tmp_path / "out"))
-    assert vars(before.model) == vars(after.model) | {"pretrained": str(folder)}
+    stretched = vars(before.model) | {"context": before.model.longest}
+    assert stretched == vars(after.model) | {"pretrained": str(folder)}
     assert after.load(None, False)[0]("final_norm.weight", None).dtype == dtype
 
 

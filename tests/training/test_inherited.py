@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.numpy
@@ -94,3 +95,12 @@ def test_a_setting_counts_unless_it_is_declared_harmless():
         assert of(setting) != of()
     assert of("model.remat=full", "log.every=3", "eval.every=3", "mesh=2x1") == of()
     assert deciding({"data": {"invented": 1}, "mesh": "1x1"}) == {"data.invented": 1}
+
+
+@pytest.mark.slow
+def test_a_child_that_fails_before_its_first_step_can_start_anew(cli, silent, parent, monkeypatch):
+    child = [*silent, f"init_from={parent}", "precision=fp8", "steps=2", "run_dir=child"]
+    with monkeypatch.context() as small:
+        small.setattr("fp8train.training.loop.batches", mock.Mock(side_effect=MemoryError))
+        assert cli(*child).code == 1
+    assert cli(*child, "seq_len=8").code == 0
