@@ -83,7 +83,8 @@ class TextFormat:
 
 
 def _generation(files: ModelFiles) -> dict[str, Any]:
+    config = files.find("config.json")  # First, since it ties a name on the Hub to a commit.
     if path := files.find_optional(GENERATION):
         return read_json(path)
-    config = read_json(path) if (path := files.find("config.json")) else {}
-    return {key: config.get(key) for key in _TOKEN_KEYS}
+    values = read_json(config) if config else {}
+    return {key: values.get(key) for key in _TOKEN_KEYS}

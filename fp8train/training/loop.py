@@ -94,7 +94,7 @@ class Loop:
                     if due or (
                         evaluating and config.checkpoint.best and self.scores.best() == step
                     ):
-                        spare = self.guard.saving(step)
+                        spare = None if last else self.guard.saving(step)
                         self.checkpoints.save(state, self.progress, spare, due=due)
                 if last:
                     return

@@ -111,11 +111,11 @@ def main_noting_scales(arguments):
     """At each save, every process writes down the scales as its own devices hold them."""
     save = CheckpointWriter.save
 
-    def noting(writer, state, *rest):
+    def noting(writer, state, *rest, **how):
         held = {n: x.addressable_shards[0].data.tolist() for n, x in state.scales.items()}
         with (writer._run.parent / f"scales-{current_group().index}").open("a") as file:
             print(json.dumps(held), file=file)
-        save(writer, state, *rest)
+        save(writer, state, *rest, **how)
 
     CheckpointWriter.save = noting
     main(arguments)

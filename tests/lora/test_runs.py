@@ -173,7 +173,8 @@ def test_a_run_can_be_the_base_and_adapters_can_be_inherited(cli, tiny, original
     for settings in (["branch_from=parent", "lora.rank=2"], ["init_from=a", "lora.rank=3"]):
         outcome = cli(*tiny, *settings, "steps=9", "run_dir=f")
         assert outcome.code == 2 and "lora.rank" in outcome.err
-    assert "may prune" in cli(*tiny, "init_from=parent@4", "lora.rank=2", "steps=1").err
+    assert cli(*tiny, "init_from=parent@4", "lora.rank=2", "steps=1").code == 0
+    assert Path("parent/checkpoints/4/KEEP").exists()
     Path("parent").rename("elsewhere")
     refused(cli("generate", "a", *PROMPT), "parent", "--base")
     first_loss("a", "init_from=elsewhere", "lora.rank=2", "steps=5")
