@@ -45,13 +45,13 @@ class ModelFiles:
 
     @property
     def lasting_name(self) -> str:
-        """A name for these very files: an absolute path, or the commit that has been fetched."""
+        """A name that always gives these files: an absolute path, or NAME@COMMIT once fetched."""
         if self.folder:
             return str(self.folder.absolute())
         return f"{self._repository}@{self._revision}" if self._snapshot else self.name
 
     def find(self, filename: str) -> Path | None:
-        """The file's path, or None if the model has no such file."""
+        """Return the file's path, fetching it if need be; or None if the model lacks it."""
         if self.folder:
             return path if (path := self.folder / filename).is_file() else None
         import huggingface_hub
@@ -69,20 +69,25 @@ class ModelFiles:
         return Path(found)
 
     def find_optional(self, filename: str) -> Path | None:
-        """As `find`, but under HF_HUB_OFFLINE the copies fetched earlier are all that there is."""
+        """Like `find`, but under HF_HUB_OFFLINE a file that is not cached counts as absent."""
         try:
             return self.find(filename)
         except Offline:
             return None
 
+    def json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
+        """Read one of the model's JSON files; {} if it lacks it. See also `find_optional`."""
+        path = self.find_optional(filename) if optional else self.find(filename)
+        return read_json(path) if path else {}
+
     def has(self, filename: str) -> bool:
-        """Whether the model has this file, which is not fetched."""
+        """Say whether the model has this file, without fetching it."""
         if self.folder:
             return (self.folder / filename).is_file()
         return self._download(filename, dry_run=True) is not None
 
     def _download(self, filename: str, **how: Any) -> Any:
-        """The file's path, or None if the Hub says that there is none. The client retries."""
+        """Fetch a file and return its path; None if the Hub has none. The client retries."""
         import huggingface_hub
         from huggingface_hub import errors
 
@@ -132,7 +137,7 @@ class ModelFiles:
             ) from error
 
     def _remember_absence(self, filename: str) -> None:
-        """Mark it in the cache, as the client does for the Hub, but not for every mirror."""
+        """Mark a file as absent in the client's cache, which it fails to do for some mirrors."""
         if self._snapshot:
             with contextlib.suppress(OSError):
                 mark = self._snapshot.parents[1] / ".no_exist" / self._snapshot.name / filename
@@ -141,7 +146,7 @@ class ModelFiles:
 
 
 def local_path(name: str) -> Path:
-    """`name` as a path. Raises for one that the system cannot even look up."""
+    """Return `name` as a path, with ~ expanded. Refuse one that the system cannot look up."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on "~typo")
     try:
         path.exists()
@@ -151,7 +156,7 @@ def local_path(name: str) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's JSON files, as any editor may have saved it."""
+    """Read a file that must hold a JSON object, in any of the UTF encodings."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it is over {MAX_JSON_BYTES // 2**20} MiB")

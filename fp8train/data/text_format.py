@@ -10,7 +10,7 @@ from fp8train.data.corpus import Corpus
 from fp8train.data.tokenizer import Tokenizer, load_tokenizer
 from fp8train.data.tokenizer_files import DEFINITION, SETTINGS, TEMPLATE
 from fp8train.files import write_atomically
-from fp8train.hub import ModelFiles, read_json
+from fp8train.hub import ModelFiles
 
 GENERATION = "generation_config.json"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -32,7 +32,7 @@ class TextFormat:
 
     @classmethod
     def of_corpus(cls, data: Corpus, pretrained: str | None) -> "TextFormat":
-        """The format of a run on `data`, with the stop tokens of the model `pretrained`."""
+        """Return the format of a run on `data`, with the stop tokens of the model `pretrained`."""
         generation = _generation(ModelFiles(pretrained)) if pretrained else {}
         return cls(data.tokenizer, generation, data.template)
 
@@ -40,7 +40,7 @@ class TextFormat:
         return self.chat or ChatTemplate(self.tokenizer)
 
     def stop_ids(self, template: ChatTemplate | None = None) -> list[int]:
-        """The stop tokens: the model's, or else its end token; and the end of an answer."""
+        """Return the model's stop tokens (or else the end token), and the one after an answer."""
         declared = self.generation.get("eos_token_id")
         listed = declared if isinstance(declared, list) else [declared]
         ids = [n for n in listed if isinstance(n, int)] or self.tokenizer.end
@@ -48,14 +48,14 @@ class TextFormat:
         return list(dict.fromkeys(ids + (template.stop if template else [])))
 
     def token_ids(self) -> dict[str, Any]:
-        """The special tokens' ids, as config.json and generation_config.json give them."""
+        """Return the special tokens' ids, for config.json and generation_config.json."""
         stops, start = self.stop_ids(), self.tokenizer.start
         declared = {key: self.generation.get(key) for key in _TOKEN_KEYS}
         ids = {"bos_token_id": start[0]} if start and declared["bos_token_id"] is None else {}
         return declared | ids | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
 
     def write(self, folder: Path, *, ends_with_answer: bool = False) -> None:
-        """Write the files that `transformers` reads, and `of_files` too.
+        """Write the tokenizer's files, as `transformers` and `of_files` read them.
 
         `ends_with_answer` makes the token that ends an answer the tokenizer's own end token.
         """
@@ -83,8 +83,7 @@ class TextFormat:
 
 
 def _generation(files: ModelFiles) -> dict[str, Any]:
-    config = files.find("config.json")  # First, since it ties a name on the Hub to a commit.
-    if path := files.find_optional(GENERATION):
-        return read_json(path)
-    values = read_json(config) if config else {}
-    return {key: values.get(key) for key in _TOKEN_KEYS}
+    config = files.json("config.json")  # First, since it ties a name on the Hub to a commit.
+    if files.find_optional(GENERATION):
+        return files.json(GENERATION)
+    return {key: config.get(key) for key in _TOKEN_KEYS}

@@ -193,7 +193,7 @@ def load_tokenizer(name: str, begun_with: str | None = None) -> Tokenizer:
         return ByteTokenizer()
     try:
         files = TokenizerFiles(name)
-        tokenizer = Tokenizer(*files.whole())
+        tokenizer = Tokenizer(*files.completed())
         if begun_with not in (None, tokenizer.fingerprint):
             earlier = Tokenizer(files.definition, files.settings)
             tokenizer = earlier if earlier.fingerprint == begun_with else tokenizer

@@ -17,11 +17,9 @@ _OF_MERGES = ("GPT2Tokenizer", "Qwen2Tokenizer")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
-Values = dict[str, Any]
-
 
 class TokenizerFiles:
-    """A tokenizer.json, and the settings beside it, which take in the chat template's file."""
+    """Reads a tokenizer's `definition` (tokenizer.json) and `settings`, with its chat template."""
 
     def __init__(self, name: str) -> None:
         local = local_path(name)
@@ -29,23 +27,23 @@ class TokenizerFiles:
             raise FileNotFoundError("there is no such file")
         self._files = files = ModelFiles(str(local.parent) if local.is_file() else name)
         definition: Path | None = local if local.is_file() else files.find(DEFINITION)
-        self.settings = read_json(path) if (path := files.find(SETTINGS)) else {}
+        self.settings = files.json(SETTINGS)
         self.definition = read_json(definition) if definition else self._from_merges()
         if path := files.find_optional(TEMPLATE):
             self.settings["chat_template"] = path.read_text("utf-8-sig")
 
-    def whole(self) -> tuple[Values, Values]:
-        """The definition and the settings, with the tokens that only other files name."""
+    def completed(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the definition and the settings, with the tokens that only other files name."""
         settings = dict(self.settings)
         listed = settings.get("added_tokens_decoder")
-        if listed is None:
-            settings |= self._optional("special_tokens_map.json")
+        if listed is None:  # It was saved by a `transformers` before 4.34.
+            settings |= self._files.json("special_tokens_map.json", optional=True)
         specials = _special_tokens(settings)
         if listed is None:
             known = {x["content"] for x in self.definition.get("added_tokens") or []}
             listed = {
                 index: {"content": text, "special": text in specials}
-                for text, index in self._optional("added_tokens.json").items()
+                for text, index in self._files.json("added_tokens.json", optional=True).items()
                 if text not in known
             }
         in_order = [listed[index] for index in sorted(listed, key=int)]
@@ -55,11 +53,11 @@ class TokenizerFiles:
             settings["chat_template"] = [{"name": k, "template": x} for k, x in named.items()]
         return _with_tokens(self.definition, in_order, specials), settings
 
-    def _from_merges(self) -> Values:
-        """The definition of a byte-level BPE that is saved as vocab.json and merges.txt."""
+    def _from_merges(self) -> dict[str, Any]:
+        """Build the definition of a byte-level BPE that is saved as vocab.json and merges.txt."""
         kind = str(self.settings.get("tokenizer_class")).removesuffix("Fast")
         merges = self._files.find("merges.txt") if kind in _OF_MERGES else None
-        if not (merges and (vocab := self._optional("vocab.json"))):
+        if not (merges and (vocab := self._files.json("vocab.json", optional=True))):
             raise FileNotFoundError(
                 f"it has no {DEFINITION}. If `transformers` loads it, save_pretrained writes one"
             )
@@ -78,18 +76,15 @@ class TokenizerFiles:
             "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
         }
 
-    def _optional(self, name: str) -> Values:
-        return read_json(path) if (path := self._files.find_optional(name)) else {}
-
 
 def content_of(token: Any) -> str | None:
-    """A token's text. The settings give it alone, or in an object."""
+    """Return a token's text, which the settings give alone or in an object."""
     token = token.get("content") if isinstance(token, dict) else token
     return token if isinstance(token, str) else None
 
 
-def _special_tokens(settings: Values) -> dict[str, Values]:
-    """The tokens that the settings name, by their text, in the order in which they get ids."""
+def _special_tokens(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the tokens that the settings name, by text, in the order in which they get ids."""
     usual = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     roles = dict.fromkeys([*usual, *(key for key in settings if key.endswith("_token"))])
     tokens = list(map(settings.get, roles))
@@ -102,8 +97,10 @@ def _special_tokens(settings: Values) -> dict[str, Values]:
     }
 
 
-def _with_tokens(definition: Values, listed: list[Values], specials: dict[str, Values]) -> Values:
-    """The definition, with each token that it lacks under the next id. `listed` flags prevail."""
+def _with_tokens(
+    definition: dict[str, Any], listed: list[dict[str, Any]], specials: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
+    """Add to a definition the tokens that it lacks. The flags in `listed` override its own."""
     before = definition.get("added_tokens") or []
     added = {token["content"]: token for token in before}
     vocab = definition["model"]["vocab"]
