@@ -104,8 +104,6 @@ class ModelConfig:
                 f"model.experts_per_token={self.experts_per_token or 'null'} cannot work with "
                 f"model.experts={self.experts}. Use a number from 1 to {self.experts}."
             )
-        if self.mlp_bias:
-            raise UsageError("model.mlp_bias is not implemented for experts. Drop it.")
 
     @property
     def awaits_sizes(self) -> bool:

@@ -176,10 +176,6 @@ class Config:
                 "init_from and branch_from both say where the run starts. Keep init_from for the "
                 "weights alone, or branch_from for the whole state."
             )
-        if self.lora.rank and isinstance(self.model, MLPConfig):
-            raise UsageError("lora.rank adapts a language model, and model=mlp is none. Drop it.")
-        if self.optimizer.name == "muon":
-            self._check_muon()
         if self.batch_size % self.accumulate:
             raise UsageError(
                 f"batch_size={self.batch_size} does not split into accumulate={self.accumulate} "
@@ -187,15 +183,6 @@ class Config:
             )
         if (mesh := self.mesh_shape) and not getattr(self.model, "awaits_sizes", False):
             mesh.check_experts(getattr(self.model, "experts", None))
-
-    def _check_muon(self) -> None:
-        if isinstance(self.model, MLPConfig):
-            raise UsageError("Muon trains a transformer's blocks, and model=mlp has none. Drop it.")
-        if self.precision.get("recipe") == "scalify":
-            raise UsageError(
-                "optimizer=muon does not work under scalify, which has no scales for its "
-                "iteration. Use precision=fp8, or optimizer=adamw."
-            )
 
     def _check_length(self) -> None:
         if not (self.steps or self.epochs or self.tokens):

@@ -9,7 +9,7 @@ import platform
 import secrets
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import jax
 from jax.sharding import Mesh
 
 from fp8train.config.changes import changes
+from fp8train.config.combinations import Trait, check_combinations
 from fp8train.config.memory import host_memory_bytes
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import CheckpointConfig, Config
@@ -24,6 +25,7 @@ from fp8train.errors import Failure, UsageError
 from fp8train.optim.optimizer import state_copies
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.cluster.watchdog import TICK
+from fp8train.precision.frozen import serves_one_byte
 from fp8train.precision.recipe import Recipe
 from fp8train.runs.checkpoint.items import Items
 from fp8train.runs.checkpoint.store import kept_for_good, list_checkpoints, remove_leftovers
@@ -71,6 +73,24 @@ def _require_same(what: str, values: Mapping[str, Any], fix: str) -> None:
                 f"{group.name(0)} and {group.name(index)} differ in their {what}. {fix}\n  "
                 + "\n  ".join(differences)
             )
+
+
+def check_recipe(settings: Mapping[str, Any], recipe: Recipe) -> None:
+    """Refuse the pairs of features that only a built recipe shows. It may trace the recipe."""
+
+    def rule(has: Callable[[Recipe], bool]) -> str | None:
+        return next((where.key for where, own in recipe.per_layer if has(own)), None)
+
+    kind, name = type(recipe), recipe.name
+    holds_state = kind.hold is not Recipe.hold or kind.wrap is not Recipe.wrap
+    traits = {
+        Trait.TRANSFORMS_STEP: lambda: not recipe.allows_kernels and name,
+        Trait.HOLDS_STATE: lambda: holds_state and name,
+        Trait.ROUNDS_TWICE: lambda: recipe.fp8 and not serves_one_byte(recipe) and name,
+        Trait.RULE_TRANSFORMS_STEP: lambda: rule(lambda own: not own.allows_kernels),
+        Trait.RULE_IN_FP8: lambda: rule(lambda own: own.fp8),
+    }
+    check_combinations(settings, traits)
 
 
 def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from fp8train.config.blanks import take_blanks, with_rate
+from fp8train.config.combinations import check_combinations
 from fp8train.config.compose import compose, explain_hydra_errors, shipped
 from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
@@ -73,6 +74,7 @@ def freeze(
         imported = _as_pretrained(config.model, typed)
         imported = heritage.over(imported, given, typed) if heritage else imported
         config = replace(config, model=imported)
+    check_combinations(asdict(config))
     return with_rate(config, typed)
 
 

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fp8train.config.memory import reserve_memory
 from fp8train.config.schema import Config
 from fp8train.data.text_format import TextFormat
-from fp8train.models.lora import check_recipe
 from fp8train.optim.in_pieces import check_offload
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compile_cache import agree_on_cache, keep_compiles
@@ -56,7 +56,7 @@ def train(
         agree_on_cache(mesh)
     config = fitting.assumed(config, mesh.shape)
     Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
-    check_recipe(config.lora, recipe)
+    preflight.check_recipe(asdict(config), recipe)
     check_offload(config.optimizer, recipe)  # It computes, so it comes after the mesh.
     preflight.check_memory(config, recipe, mesh)
     with group.leader_first():  # It downloads what the others then only read.

@@ -1,0 +1,96 @@
+"""The table of features that do not work together, each pair with the message that refuses it.
+
+A feature is a key that is on ("lora.rank"), a key's value ("kernels=pallas", "seq_len!=1"), or a
+`Trait` of the recipe. Any pair that is not listed works.
+"""
+
+import enum
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from fp8train.config.data import DataConfig
+from fp8train.errors import UsageError
+
+
+class Trait(enum.Enum):
+    """What a recipe does. A plugin's recipe has these too, so no row names a recipe."""
+
+    TRANSFORMS_STEP = enum.auto()  # It must see every operation of the step.
+    HOLDS_STATE = enum.auto()  # It keeps the weights and the optimizer's state in its own form.
+    ROUNDS_TWICE = enum.auto()  # One FP8 copy of a weight does not serve both of its passes.
+    RULE_TRANSFORMS_STEP = enum.auto()  # A rule of `per_layer` names a recipe that does.
+    RULE_IN_FP8 = enum.auto()
+
+
+Traits = Mapping[Trait, Callable[[], Any]]
+"""For each trait, a function that names what has it, or returns something false."""
+
+_MLP, _MUON, _LORA = "model.kind=mlp", "optimizer.name=muon", "lora.rank"
+_FOR_TEXT = (
+    *(f"data.{k}!={x}" for k, x in asdict(DataConfig()).items() if k not in ("path", "cache_dir")),
+    *("seq_len!=1", "eval.prompt", "unroll", "tokens", "kernels=pallas", "precision.fp8_head"),
+)
+_NO_RULE = (
+    "{} cannot work: scalify transforms the whole step, so it is no recipe for a layer, and under "
+    "it a layer can only be made wide. Use precision:bf16 in the rule."
+)
+
+# A message's {} stands for what has the second feature.
+REFUSALS: dict[tuple[str | Trait, str | Trait], str] = {
+    (_MLP, _LORA): "lora.rank adapts a language model, and model=mlp is none. Drop it.",
+    (_MLP, _MUON): "Muon trains a transformer's blocks, and model=mlp has none. Drop it.",
+    **{
+        (_MLP, x): f"{x.partition('!')[0]} is for text, and model=mlp reads images. Drop it."
+        for x in _FOR_TEXT
+    },
+    ("model.experts", "model.mlp_bias"): "model.mlp_bias is not implemented for experts. Drop it.",
+    ("model.experts", Trait.TRANSFORMS_STEP): (
+        "the recipe {} cannot serve experts, which need scales of their own. Use precision=fp8, "
+        "fp8_block or bf16."
+    ),
+    (_MUON, Trait.TRANSFORMS_STEP): (
+        "optimizer=muon does not work under {}, which has no scales for its iteration. Use "
+        "precision=fp8, or optimizer=adamw."
+    ),
+    ("optimizer.offload", Trait.HOLDS_STATE): (
+        "optimizer.offload does not work under {}, which holds the optimizer's state in a form of "
+        "its own. Drop one of the two."
+    ),
+    (_LORA, Trait.ROUNDS_TWICE): (
+        "the recipe {} cannot use a one-byte base: one FP8 copy of a weight does not serve both of "
+        "its passes. With lora.rank, use precision=fp8, fp8_current, fp8_block or bf16."
+    ),
+    ("kernels=pallas", Trait.TRANSFORMS_STEP): "kernels=pallas does not serve {}. Use kernels=xla.",
+    **{
+        (key, Trait.TRANSFORMS_STEP): f"{key} does not work under {{}}. Drop it."
+        for key in ("precision.fp8_head", "precision.bf16_reduction")
+    },
+    ("precision.per_layer", Trait.RULE_TRANSFORMS_STEP): _NO_RULE,
+    (Trait.TRANSFORMS_STEP, Trait.RULE_IN_FP8): _NO_RULE,
+}
+
+
+def check_combinations(settings: Mapping[str, Any], traits: Traits | None = None) -> None:
+    """Refuse the first pair in `REFUSALS` that `settings`, some of a config's sections, have.
+
+    Only a recipe that is built can give its `traits`, and that takes JAX. Until then, those of
+    scalify are known by its name.
+    """
+    if traits is None:
+        known = (Trait.TRANSFORMS_STEP, Trait.HOLDS_STATE, Trait.ROUNDS_TWICE)
+        is_scalify = settings.get("precision", {}).get("recipe") == "scalify"
+        traits = dict.fromkeys(known if is_scalify else (), lambda: "scalify")
+
+    def has(feature: str | Trait) -> Any:
+        if isinstance(feature, Trait):
+            return feature in traits and traits[feature]()
+        key, *comparison = re.split("(!?=)", feature)
+        section, _, name = key.rpartition(".")
+        value = (settings.get(section, {}) if section else settings).get(name)
+        return (str(value) == comparison[1]) == (comparison[0] == "=") if comparison else value
+
+    for (first, second), message in REFUSALS.items():
+        if has(first) and (named := has(second)):
+            raise UsageError(message.format(named))
