@@ -1,4 +1,4 @@
-"""The whole Python API. `fp8train` exports each of these names."""
+"""The names that `fp8train` exports. An import here adds one."""
 
 from fp8train.config.schema import OptimizerConfig
 from fp8train.costs.api import (
@@ -8,6 +8,7 @@ from fp8train.costs.api import (
     roofline_and_grad,
 )
 from fp8train.costs.cost import Cost
+from fp8train.errors import Diverged, Failure, UsageError
 from fp8train.kernels.rms_norm import rms_norm
 from fp8train.models.family import Family, register_family
 from fp8train.optim.decay import decay_mask
