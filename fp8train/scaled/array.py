@@ -10,14 +10,14 @@ from jax.typing import ArrayLike, DTypeLike
 from fp8train.config.parse import convert
 from fp8train.scaled import exponents
 from fp8train.scaled.exponents import ANY, HIGHEST, LOWEST, Rounding, shift
-from fp8train.scaled.value import Value, is_float, measured
+from fp8train.scaled.value import ScaledValue, is_float, measured
 
 SCALE_TYPES = ("float32", "bfloat16", "float8_e8m0fnu")
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class ScaledArray:
-    """A tensor held as `data` times `scale`, a power of two. A pytree of those two.
+    """A tensor that is held as `data` times `scale`, a power of two. It is a pytree of those two.
 
     Any other positive scale is rounded down, and the rest goes into the data. The lowest scale,
     2^-126, marks data that are all zero or infinite, and so fit any scale.
@@ -41,7 +41,7 @@ class ScaledArray:
         if not is_float(data):
             raise TypeError(f"a ScaledArray's data must be floating-point, not {data.dtype}.")
         checked = _checked(scale)
-        exponent = exponents.of_array(checked, "down")
+        exponent = exponents.of_array(checked)
         rest = shift(checked, -exponent).astype(exponents.widen(data).dtype)
         own_type = is_float(scale) and scale.dtype.name in SCALE_TYPES
         self.data = (exponents.widen(data) * rest).astype(data.dtype)
@@ -74,7 +74,7 @@ class ScaledArray:
 
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Any) -> "ScaledArray":
-        """Unchecked: JAX also puts shapes, shardings and batches of scales here."""
+        """Build one with no checks, since JAX also passes shapes, shardings and batched scales."""
         array = object.__new__(cls)
         array.data, array.scale = leaves
         return array
@@ -92,7 +92,7 @@ def as_scaled(
     rounding: Rounding = "down",
     scale_dtype: DTypeLike = "float32",
 ) -> Any:
-    """`tree` with each floating-point array as a `ScaledArray` of the same values.
+    """Convert each floating-point array in `tree` to a `ScaledArray` of the same values.
 
     Args:
         scale: rounded to a power of two. By default each array's root mean square; a
@@ -107,44 +107,41 @@ def as_scaled(
     given = None if scale is None else exponents.of_array(_checked(scale), rounding)
 
     def one(x: Any) -> Any:
-        x = (
-            jnp.asarray(x)
-            if isinstance(x, float | np.ndarray | np.floating) and is_float(np.asarray(x))
-            else x
-        )
+        if isinstance(x, float | np.ndarray | np.floating) and is_float(np.asarray(x)):
+            x = jnp.asarray(x)
         if not is_float(x):
             return x
         kind = dtype or x.dtype
         if given is None and not is_scaled(x):
             return from_value(measured(x, kind, rounding), scale_dtype)
-        value = to_value(x) if is_scaled(x) else Value(x, 0)
+        value = to_value(x) if is_scaled(x) else ScaledValue(x, 0)
         exponent = value.exponent if given is None else given
-        return from_value(Value(value.at(exponent).astype(kind), exponent), scale_dtype)
+        return from_value(ScaledValue(value.at(exponent).astype(kind), exponent), scale_dtype)
 
     return jax.tree.map(one, tree, is_leaf=is_scaled)
 
 
 def as_array(tree: Any, dtype: DTypeLike | None = None) -> Any:
-    """`tree` with each `ScaledArray` as the plain array of its values.
+    """Convert each `ScaledArray` in `tree` to the plain array of its values.
 
     They have the data's type, or `dtype`: ask for float32 where float16 cannot hold them.
     """
 
     def one(x: Any) -> Any:
         if is_scaled(x):
-            return shift(x.data, _exponent(x.scale)).astype(dtype or x.dtype)
+            return shift(x.data, exponents.of_array(x.scale)).astype(dtype or x.dtype)
         return x.astype(dtype) if dtype and is_float(x) else x
 
     return jax.tree.map(one, tree, is_leaf=is_scaled)
 
 
-def to_value(x: ScaledArray) -> Value:
-    exponent = _exponent(x.scale)
-    return Value(x.data, jnp.where(exponent <= LOWEST, ANY, exponent))
+def to_value(x: ScaledArray) -> ScaledValue:
+    exponent = exponents.of_array(x.scale)
+    return ScaledValue(x.data, jnp.where(exponent <= LOWEST, ANY, exponent))
 
 
-def from_value(value: Value, scale_dtype: DTypeLike) -> ScaledArray:
-    """What a scale cannot hold of the exponent goes into the data."""
+def from_value(value: ScaledValue, scale_dtype: DTypeLike) -> ScaledArray:
+    """Convert to a `ScaledArray`. What its scale cannot hold of the exponent goes into the data."""
     value = value.unified()
     exponent = exponents.at_most(exponents.largest(value.exponent, LOWEST), HIGHEST)
     data = value.at(exponent).astype(value.data.dtype)
@@ -161,12 +158,8 @@ def check_settings(rounding: Rounding, scale_dtype: DTypeLike) -> None:
         )
 
 
-def _exponent(scale: jax.Array) -> jax.Array:
-    return exponents.of_array(jnp.asarray(scale), "down")
-
-
 def _checked(scale: Any) -> jax.Array:
-    """`scale` as float32. The value of a traced one cannot be checked."""
+    """Check a scale, and return it as float32. The value of a traced one cannot be checked."""
     if np.shape(scale) != ():
         raise ValueError(f"a scale must be a scalar, but this one has shape {np.shape(scale)}.")
     if not isinstance(scale, jax.core.Tracer) and not 2.0**LOWEST <= float(scale) <= 2.0**HIGHEST:

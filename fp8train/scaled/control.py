@@ -10,46 +10,41 @@ from jax import lax
 
 from fp8train.compat import scan_arity
 from fp8train.scaled.interpreter import Op, rule
-from fp8train.scaled.value import Value, common_exponent, rescaled
+from fp8train.scaled.value import ScaledValue, common_exponent, map_values, rescaled
 
 
 def _pack(items: Sequence[Any]) -> list[Any]:
-    """As arrays that JAX's own control flow can carry."""
-    return [
-        (jnp.asarray(x.data, x.data.dtype), jnp.asarray(x.exponent, jnp.int32))
-        if isinstance(x, Value)
-        else x
-        for x in items
-    ]
+    """Convert each scaled value to a pair of arrays, which JAX's own control flow can carry."""
+    return map_values(
+        lambda x: (jnp.asarray(x.data, x.data.dtype), jnp.asarray(x.exponent, jnp.int32)), items
+    )
 
 
 def _unpack(items: Sequence[Any]) -> list[Any]:
-    return [Value(*x) if isinstance(x, tuple) else x for x in items]
+    return [ScaledValue(*x) if isinstance(x, tuple) else x for x in items]
 
 
 def _unified(items: Sequence[Any]) -> list[Any]:
-    return [x.unified() if isinstance(x, Value) else x for x in items]
+    return map_values(ScaledValue.unified, items)
 
 
 def _carried(op: Op, packed: Sequence[Any]) -> list[Any]:
-    """A loop's state at the start of a turn, rescaled: a small drift would compound."""
-    items = _unpack(packed)
-    return [rescaled(x, "l2", op.rounding) if isinstance(x, Value) else x for x in items]
+    """Unpack a loop's carry at the start of a trip, and rescale it: a drift would compound."""
+    return map_values(lambda x: rescaled(x, "l2", op.rounding), _unpack(packed))
 
 
 @rule("jit pjit closed_call core_call eval_jaxpr custom_jvp_call custom_vjp_call")
 def _call(op: Op, *operands: Any) -> list[Any]:
-    """A custom derivative has done its work by now: gradients are traced before they are scaled."""
+    # A custom derivative has done its work by now: gradients are traced before they are scaled.
     return op.interpreter.run(op.params.get("call_jaxpr") or op.params["jaxpr"], operands)
 
 
 @rule("remat2 checkpoint")
 def _remat(op: Op, *operands: Any) -> list[Any]:
-    fenced = list(operands)
     if op.params["differentiated"] and op.params["prevent_cse"]:
         # Without a barrier, XLA would merge the recomputation with the forward pass.
-        fenced = _unpack(lax.optimization_barrier(_pack(operands)))
-    return op.interpreter.run(op.params["jaxpr"], fenced)
+        operands = tuple(_unpack(lax.optimization_barrier(_pack(operands))))
+    return _call(op, *operands)
 
 
 @rule("cond")
@@ -62,24 +57,24 @@ def _cond(op: Op, index: jax.Array, *operands: Any) -> list[Any]:
 
 @rule("scan")
 def _scan(op: Op, *operands: Any) -> list[Any]:
-    """Stacked outputs keep an exponent for each turn, so a backward scan reads them as they are."""
+    """Scan with an exponent for each trip's outputs, so a backward scan reads them as they are."""
     n_consts, n_carry = scan_arity(op.params)
     consts, init = _unified(operands[:n_consts]), _unified(operands[n_consts:][:n_carry])
 
-    def by_turn(x: Any) -> Any:
+    def by_trip(x: Any) -> Any:
         if not isinstance(x, tuple) or x[1].ndim:
             return x
         return x[0], jnp.broadcast_to(x[1], op.params["length"])
 
-    def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+    def trip(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         inputs = [*consts, *_carried(op, carry), *_unpack(slices)]
         results = op.interpreter.run(op.params["jaxpr"], inputs)
         return _pack(_unified(results[:n_carry])), _pack(results[n_carry:])
 
     last, stacked = lax.scan(
-        turn,
+        trip,
         _pack(init),
-        [by_turn(x) for x in _pack(operands[n_consts + n_carry :])],
+        [by_trip(x) for x in _pack(operands[n_consts + n_carry :])],
         **{name: op.params[name] for name in ("length", "reverse", "unroll")},
     )
     return _unpack([*last, *stacked])
@@ -93,7 +88,7 @@ def _while(op: Op, *operands: Any) -> list[Any]:
     def going(carry: list[Any]) -> jax.Array:
         return jnp.asarray(run(op.params["cond_jaxpr"], [*operands[:n_cond], *_unpack(carry)])[0])
 
-    def turn(carry: list[Any]) -> list[Any]:
+    def trip(carry: list[Any]) -> list[Any]:
         before = _carried(op, carry)
         after = _unified(run(op.params["body_jaxpr"], [*operands[n_cond:][:n_body], *before]))
         if op.params["cond_jaxpr"].out_avals[0].shape:  # Under vmap, each lane stops by itself.
@@ -101,11 +96,12 @@ def _while(op: Op, *operands: Any) -> list[Any]:
         return _pack(after)
 
     init = _pack(operands[n_cond + n_body :])
-    return _unpack(lax.while_loop(lambda carry: going(carry).any(), turn, init))
+    return _unpack(lax.while_loop(lambda carry: going(carry).any(), trip, init))
 
 
 def _where(lanes: jax.Array, new: Any, old: Any) -> Any:
-    if not isinstance(new, Value):
+    if not isinstance(new, ScaledValue):
         return lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)
     exponent = common_exponent([new, old])
-    return Value(_where(lanes, new.at(exponent), old.at(exponent)).astype(new.data.dtype), exponent)
+    data = _where(lanes, new.at(exponent), old.at(exponent))
+    return ScaledValue(data.astype(new.data.dtype), exponent)

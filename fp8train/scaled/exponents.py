@@ -38,7 +38,7 @@ def at_most(exponent: Exponent, bound: int) -> Exponent:
 
 
 def total(a: Exponent, b: Exponent) -> Exponent:
-    """The exponent of a product."""
+    """Return the exponent of a product."""
     if is_any(a) or is_any(b):
         return ANY
     if isinstance(a, int) or isinstance(b, int):
@@ -47,7 +47,7 @@ def total(a: Exponent, b: Exponent) -> Exponent:
 
 
 def times(exponent: Exponent, power: int) -> Exponent:
-    """The exponent of a power. The reciprocal of a zero fits any scale too."""
+    """Return the exponent of a power. The reciprocal of a zero fits any scale too."""
     if isinstance(exponent, int):
         return ANY if is_any(exponent) else exponent * power
     return jnp.where(exponent < -(2**12), ANY, exponent * power)
@@ -59,19 +59,19 @@ def is_any(exponent: Exponent) -> bool:
 
 
 def of_number(x: float, rounding: Rounding) -> int:
-    """The exponent of a positive number that is known while tracing."""
+    """Return the exponent of a positive number that is known while tracing."""
     exact = math.log2(x)
     return {"down": math.floor(exact), "nearest": round(exact), "up": math.ceil(exact)}[rounding]
 
 
-def of_array(x: jax.Array, rounding: Rounding) -> jax.Array:
-    """The exponent of each positive, normal number."""
-    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+def of_array(x: jax.Array, rounding: Rounding = "down") -> jax.Array:
+    """Return the exponent of each positive, normal number."""
+    bits = lax.bitcast_convert_type(jnp.asarray(x).astype(jnp.float32), jnp.int32)
     return ((bits + _NUDGE[rounding]) >> 23) - 127
 
 
 def power_of_two(exponent: Exponent) -> jax.Array:
-    """2^exponent as float32, built from bits since `exp2` is inexact. Never 0, and never inf."""
+    """Return 2^exponent as a float32 that is never 0 or inf. It is built from bits, to be exact."""
     if isinstance(exponent, int):
         return np.float32(2.0 ** min(max(exponent, LOWEST), HIGHEST))  # type: ignore[return-value]
     biased = lax.clamp(np.int32(1), exponent + 127, np.int32(254))
@@ -83,7 +83,7 @@ def widen(x: jax.Array) -> jax.Array:
 
 
 def shift(x: jax.Array, by: Exponent) -> jax.Array:
-    """`x` * 2^by, in a wide type. An array of exponents meets the leading axes of `x`."""
+    """Return `x` * 2^by, in a wide type. An array of exponents meets the leading axes of `x`."""
     x = widen(x)
     if _is(by, 0) or is_any(by):
         return x
@@ -92,7 +92,7 @@ def shift(x: jax.Array, by: Exponent) -> jax.Array:
 
 
 def shift_far(x: jax.Array, by: Exponent) -> jax.Array:
-    """`shift`, also where 2^by itself is beyond float32."""
+    """Return `x` * 2^by as `shift` does, but also where 2^by itself is beyond float32."""
     if isinstance(by, int) and LOWEST <= by <= HIGHEST:
         return shift(x, by)
     return shift(shift(x, by >> 1), by - (by >> 1))

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from fp8train.scaled.exponents import Rounding
-from fp8train.scaled.value import Value, constant, is_float, measured
+from fp8train.scaled.value import ScaledValue, constant, is_float, map_values, measured
 
-Rule = Callable[..., Any]
-"""Takes an `Op` and the operands, the floating-point ones as `Value`s. Returns the results
-likewise, or `NotImplemented` for a case that it leaves to the fallback."""
+ScaleRule = Callable[..., Any]
+"""A rule takes an `Op` and the operands, with the floating-point ones as `ScaledValue`s. It returns
+the results likewise, or `NotImplemented` for a case that it leaves to the fallback."""
 
-RULES: dict[str, Rule] = {}
-"""By the primitive's name, which outlives changes to its parameters."""
+RULES: dict[str, ScaleRule] = {}
+"""Each primitive's rule, under its name, which outlives changes to its parameters."""
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[ScaleRule], ScaleRule]:
     """Register a rule for the primitives in `names`, separated by spaces."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: ScaleRule) -> ScaleRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 
@@ -49,7 +49,7 @@ class Op:
 
     @property
     def dtype(self) -> Any:
-        """Of the first result."""
+        """The type of the first result."""
         return self.eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
 
     @property
@@ -64,13 +64,15 @@ class Op:
 
 @dataclass
 class Interpreter:
+    """Runs jaxprs under `scalify`'s settings, and notes each primitive that has no rule."""
+
     rounding: Rounding
     scale_dtype: Any
     strict: bool
     fallbacks: dict[Fallback, None] = field(default_factory=dict)  # a set, in order
 
     def run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
-        """The results of a jaxpr, closed or not."""
+        """Run a jaxpr, closed or not, and return its results."""
         jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         names = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(names, [*map(self.admit, consts), *operands], strict=True))
@@ -92,46 +94,34 @@ class Interpreter:
         return [read(atom) for atom in jaxpr.outvars]
 
     def admit(self, x: Any) -> Any:
-        """An array that comes with no scale gets one from its data."""
+        """Give a floating-point array that has no scale one from its data."""
         if not is_float(x):
             return x
         return replace(measured(jnp.asarray(x), x.dtype, self.rounding), plain=True)
 
     def _apply(self, op: Op, operands: list[Any]) -> list[Any]:
         primitive = op.eqn.primitive
-        if primitive.name != "scan":  # Only a scan can use an exponent for each turn.
-            operands = [x.unified() if isinstance(x, Value) else x for x in operands]
-        values = [x for x in operands if isinstance(x, Value)]
+        if primitive.name != "scan":  # Only a scan can use an exponent for each trip.
+            operands = map_values(ScaledValue.unified, operands)
+        values = [x for x in operands if isinstance(x, ScaledValue)]
         nested = any(True for _ in core.jaxprs_in_params(op.params))
         results: Any = NotImplemented
-        if primitive.name in RULES and (
-            values or nested or primitive.name == "convert_element_type"
-        ):
+        scaled = values or nested or primitive.name == "convert_element_type"
+        if scaled and primitive.name in RULES:
             results = RULES[primitive.name](op, *operands)
         if results is NotImplemented:
             if values:
                 self._note_fallback(op)
-            results = self._unscaled(op, operands, widely=not nested)
-        results = list(results) if primitive.multiple_results else [results]
-        if nested or not all(x.plain for x in values):
-            return results
-        return [replace(x, plain=True) if isinstance(x, Value) else x for x in results]
+            # It computes on the numbers themselves. A primitive's own jaxprs fix their types.
+            numbers = op.bind(*map_values(lambda x: x.unscaled(widely=not nested), operands))
+            results = list(map(self._measured, jax.tree.leaves(numbers), op.eqn.outvars))
+        elif not primitive.multiple_results:
+            results = [results]
+        plain = not nested and all(x.plain for x in values)
+        return map_values(lambda x: replace(x, plain=True), results) if plain else list(results)
 
-    def _unscaled(self, op: Op, operands: list[Any], *, widely: bool) -> Any:
-        """Compute on the numbers themselves. A primitive's own jaxprs fix their types."""
-
-        def numbers(x: Any) -> Any:
-            if not isinstance(x, Value):
-                return x
-            return x.unscaled() if widely else x.unscaled().astype(x.data.dtype)
-
-        def scaled(result: jax.Array, name: Any) -> Any:
-            return measured(result, name.aval.dtype, self.rounding) if is_float(result) else result
-
-        results = op.bind(*map(numbers, operands))
-        if op.eqn.primitive.multiple_results:
-            return list(map(scaled, results, op.eqn.outvars))
-        return scaled(results, op.eqn.outvars[0])
+    def _measured(self, result: jax.Array, var: Any) -> Any:
+        return measured(result, var.aval.dtype, self.rounding) if is_float(result) else result
 
     def _note_fallback(self, op: Op) -> None:
         place = Fallback(op.eqn.primitive.name, source_info_util.summarize(op.eqn.source_info))

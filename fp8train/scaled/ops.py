@@ -12,7 +12,7 @@ from fp8train.config.parse import convert
 from fp8train.numerics.formats import FP8_TYPES
 from fp8train.scaled.array import as_scaled, is_scaled
 from fp8train.scaled.primitives import data_p, rescale_p, round_p, scale_p
-from fp8train.scaled.value import Norm, is_float
+from fp8train.scaled.value import NormKind, is_float
 
 _Change = Callable[[jax.Array], jax.Array]
 
@@ -44,8 +44,8 @@ def _rounder(dtype: DTypeLike) -> _Change:
     return lambda x: jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
 
 
-def _rescaler(norm: Norm) -> _Change:
-    return functools.partial(rescale_p.bind, norm=convert(Norm, norm, "norm"), target=0)
+def _rescaler(norm: NormKind) -> _Change:
+    return functools.partial(rescale_p.bind, norm=convert(NormKind, norm, "norm"), target=0)
 
 
 def round_forward(x: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -60,7 +60,7 @@ def round_forward(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def round_backward(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """`x` itself. The data of its gradient are rounded to the values of `dtype`.
+    """Return `x` unchanged, and round the data of its gradient to the values of `dtype`.
 
     >>> float(jax.grad(lambda x: 0.3 * round_backward(x, jnp.float8_e5m2))(1.0))
     0.3125
@@ -68,13 +68,13 @@ def round_backward(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return _on_backward(_rounder(dtype), x)
 
 
-def rescale_forward(x: jax.Array, norm: Norm = "l2") -> jax.Array:
-    """The same values, with the scale taken from their root mean square ("l2") or "max"."""
+def rescale_forward(x: jax.Array, norm: NormKind = "l2") -> jax.Array:
+    """Return the same values, with a scale from their root mean square ("l2") or their "max"."""
     return _on_forward(_rescaler(norm), x)
 
 
-def rescale_backward(x: jax.Array, norm: Norm = "l2") -> jax.Array:
-    """`x` itself. Its gradient is rescaled, as by `rescale_forward`."""
+def rescale_backward(x: jax.Array, norm: NormKind = "l2") -> jax.Array:
+    """Return `x` unchanged, and rescale its gradient as `rescale_forward` would."""
     return _on_backward(_rescaler(norm), x)
 
 
@@ -90,7 +90,7 @@ def cast_tree(tree: Any, dtype: DTypeLike) -> Any:
 
 
 def data_and_scale(x: Any) -> tuple[jax.Array, jax.Array]:
-    """The two parts of `x`, to look at: no gradient flows through them."""
+    """Return the data and the scale of `x`, for inspection. No gradient flows through them."""
     if is_scaled(x):
         return x.data, x.scale
     x = jax.lax.stop_gradient(x)

@@ -16,11 +16,11 @@ from fp8train.numerics.formats import Format
 from fp8train.numerics.quantize import quantize
 from fp8train.scaled import exponents
 from fp8train.scaled.interpreter import Op, rule
-from fp8train.scaled.value import Value, rescaled
+from fp8train.scaled.value import ScaledValue, rescaled
 
 
 def _primitive(name: str, plain: Callable[..., Any], result: Callable[..., Any]) -> Primitive:
-    """A primitive of one operand. Under `vmap` the whole batch shares one scale."""
+    """Define a primitive of one operand. Under `vmap` the whole batch shares one scale."""
     primitive = Primitive(f"fp8train_{name}")
     primitive.def_impl(plain)
     primitive.def_abstract_eval(result)
@@ -52,29 +52,29 @@ data_p = _primitive("data", lambda x: x, lambda x: x)
 
 
 @rule("fp8train_round")
-def _round_the_data(op: Op, x: Value) -> Value:
-    return Value(_round(x.data, **op.params), x.exponent)
+def _round_the_data(op: Op, x: ScaledValue) -> ScaledValue:
+    return ScaledValue(_round(x.data, **op.params), x.exponent)
 
 
 @rule("fp8train_rescale")
-def _rescale(op: Op, x: Value) -> Value:
+def _rescale(op: Op, x: ScaledValue) -> ScaledValue:
     if op.params.get("only_gated") and not x.saturating:
         return x
     return rescaled(x, op.params["norm"], op.rounding, op.params["target"])
 
 
 @rule("fp8train_shift")
-def _shift(op: Op, x: Value) -> Value:
-    """The same numbers, under a scale that is larger by a fixed power of two."""
-    bits = op.params["bits"]
-    return Value(exponents.shift(x.data, -bits).astype(op.dtype), exponents.total(x.exponent, bits))
+def _shift(op: Op, x: ScaledValue) -> ScaledValue:
+    """Raise the scale by a fixed power of two, and keep the numbers."""
+    data = exponents.shift(x.data, -op.params["bits"]).astype(op.dtype)
+    return ScaledValue(data, exponents.total(x.exponent, op.params["bits"]))
 
 
 @rule("fp8train_scale")
-def _scale(op: Op, x: Value) -> Value:
-    return Value(jnp.ones((), jnp.float32), exponents.largest(x.exponent, exponents.LOWEST))
+def _scale(op: Op, x: ScaledValue) -> ScaledValue:
+    return ScaledValue(jnp.ones((), jnp.float32), exponents.largest(x.exponent, exponents.LOWEST))
 
 
 @rule("fp8train_data")
-def _data(op: Op, x: Value) -> Value:
+def _data(op: Op, x: ScaledValue) -> ScaledValue:
     return replace(x, exponent=0)

@@ -15,22 +15,24 @@ from fp8train.scaled import control, exponents, primitives, rules  # noqa: F401 
 from fp8train.scaled.array import ScaledArray, check_settings, from_value, is_scaled, to_value
 from fp8train.scaled.exponents import Rounding
 from fp8train.scaled.interpreter import RULES, Fallback, Interpreter, Op
-from fp8train.scaled.value import Value, is_float, measured
+from fp8train.scaled.value import ScaledValue, is_float, measured
+
+_ARRAYS = (ScaledArray, jax.Array, np.ndarray, np.generic)
 
 
 class Scalified:
     """A function under `scalify`."""
 
-    def __init__(self, function: Callable[..., Any], **settings: Any) -> None:
+    def __init__(self, function: Callable[..., Any], interpreter: Interpreter) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._settings = function, settings
+        self._function, self._interpreter = function, interpreter
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(Interpreter(**self._settings), args, kwargs)
+        return self._run(self._interpreter, args, kwargs)
 
     def fallbacks(self, *args: Any, **kwargs: Any) -> list[Fallback]:
-        """Where a call with these arguments would meet a primitive with no rule. Runs nothing."""
-        interpreter = replace(Interpreter(**self._settings), strict=False)
+        """List where a call with these arguments would meet a primitive with no rule."""
+        interpreter = replace(self._interpreter, strict=False, fallbacks={})
         jax.eval_shape(lambda: self._run(interpreter, args, kwargs))
         return list(interpreter.fallbacks)
 
@@ -49,9 +51,6 @@ class Scalified:
         scaled = any(map(is_scaled, inputs))
         results = _differentiable(interpreter, program, scaled)(list(program.consts), inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-_ARRAYS = (ScaledArray, jax.Array, np.ndarray, np.generic)
 
 
 def scalify(
@@ -78,7 +77,7 @@ def scalify(
     ([1.0, 9.0], True)
     """
     check_settings(rounding, scale_dtype)
-    return Scalified(function, rounding=rounding, scale_dtype=scale_dtype, strict=strict)
+    return Scalified(function, Interpreter(rounding, scale_dtype, strict))
 
 
 def register_scalify_rule(primitive: str | core.Primitive, function: Callable[..., Any]) -> None:
@@ -89,16 +88,14 @@ def register_scalify_rule(primitive: str | core.Primitive, function: Callable[..
     """
 
     def adapted(op: Op, *operands: Any) -> Any:
-        interpreter = op.interpreter
-        public = (_leave(x, interpreter.scale_dtype) for x in operands)
-        results = function(*public, **op.params)
-        return jax.tree.map(lambda x: _enter(x, interpreter), results, is_leaf=is_scaled)
+        results = function(*(_leave(x, op.interpreter.scale_dtype) for x in operands), **op.params)
+        return jax.tree.map(lambda x: _enter(x, op.interpreter), results, is_leaf=is_scaled)
 
     RULES[primitive if isinstance(primitive, str) else primitive.name] = adapted
 
 
 def _differentiable(interpreter: Interpreter, program: Any, scaled: bool) -> Callable[..., Any]:
-    """`program` on scaled values. Under an outer `grad`, its backward pass is scaled too.
+    """Make `program` run on scaled values. Under an outer `grad`, its backward pass does too.
 
     Differentiating the interpreter's own arithmetic would ignore custom derivatives.
     """
@@ -107,9 +104,8 @@ def _differentiable(interpreter: Interpreter, program: Any, scaled: bool) -> Cal
         return jax.core.eval_jaxpr(program.jaxpr, consts, *inputs)
 
     def interpret(function: Callable[..., Any], *trees: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(
-            *jax.tree.map(_data, trees, is_leaf=_is_leaf)
-        )
+        data = jax.tree.map(_data, trees, is_leaf=_is_leaf)
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*data)
         leaves = jax.tree.leaves(trees, is_leaf=_is_leaf)
         results = interpreter.run(traced, [_enter(x, interpreter) for x in leaves])
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -127,12 +123,10 @@ def _differentiable(interpreter: Interpreter, program: Any, scaled: bool) -> Cal
         consts, inputs, scales = saved
 
         def incoming(g: Any, scale: jax.Array | None) -> Any:
-            """A result's data are its value over its scale, and its scale is a constant."""
+            # A result's data are its value over its scale, and its scale is a constant.
             if scale is None:
                 return g if is_float(g) else None
-            return measured(
-                g.data, g.dtype, interpreter.rounding, -exponents.of_array(scale, "down")
-            )
+            return measured(g.data, g.dtype, interpreter.rounding, -exponents.of_array(scale))
 
         def pullback(consts: Any, inputs: Any, gs: list[Any]) -> Any:
             def floats(*args: Any) -> list[Any]:
@@ -141,10 +135,10 @@ def _differentiable(interpreter: Interpreter, program: Any, scaled: bool) -> Cal
             grads = jax.vjp(floats, consts, inputs)[1](gs)
             return jax.tree.map(lambda g: g if is_float(g) else None, grads)
 
-        def outgoing(x: Any, g: Value | None) -> Any:
+        def outgoing(x: Any, g: ScaledValue | None) -> Any:
             if g is None or not is_scaled(x):
                 return _leave(g, None)
-            data = Value(g.data, g.exponent + exponents.of_array(x.scale, "down")).unscaled()
+            data = ScaledValue(g.data, g.exponent + exponents.of_array(x.scale)).unscaled()
             return ScaledArray.tree_unflatten(None, (data.astype(x.dtype), jnp.zeros_like(x.scale)))
 
         grads = interpret(pullback, consts, inputs, list(map(incoming, cotangents, scales)))
@@ -155,7 +149,7 @@ def _differentiable(interpreter: Interpreter, program: Any, scaled: bool) -> Cal
 
 
 def _is_leaf(x: Any) -> bool:
-    return isinstance(x, ScaledArray | Value)
+    return isinstance(x, ScaledArray | ScaledValue)
 
 
 def _data(x: Any) -> Any:
@@ -163,18 +157,20 @@ def _data(x: Any) -> Any:
 
 
 def _product(x: Any) -> Any:
-    """A `ScaledArray` that the function made itself, as one traced tensor."""
-    return (
-        (x.data.astype(jnp.float32) * jnp.float32(x.scale)).astype(x.dtype) if is_scaled(x) else x
-    )
+    """Multiply out a `ScaledArray` that the function made itself, into one traced tensor."""
+    if not is_scaled(x):
+        return x
+    return (x.data.astype(jnp.float32) * jnp.float32(x.scale)).astype(x.dtype)
 
 
 def _enter(x: Any, interpreter: Interpreter) -> Any:
-    return to_value(x) if is_scaled(x) else x if isinstance(x, Value) else interpreter.admit(x)
+    if isinstance(x, ScaledValue):
+        return x
+    return to_value(x) if is_scaled(x) else interpreter.admit(x)
 
 
 def _leave(x: Any, scale_dtype: DTypeLike | None) -> Any:
-    """As a `ScaledArray`; or, with no `scale_dtype`, as a plain array."""
-    if not isinstance(x, Value):
+    """Convert a scaled value to a `ScaledArray`; or, with no `scale_dtype`, to a plain array."""
+    if not isinstance(x, ScaledValue):
         return x
-    return x.unscaled().astype(x.data.dtype) if scale_dtype is None else from_value(x, scale_dtype)
+    return x.unscaled(widely=False) if scale_dtype is None else from_value(x, scale_dtype)
