@@ -1,7 +1,7 @@
 """Adds up the cost of one device's kernels."""
 
-import collections
-import dataclasses
+from collections import defaultdict
+from dataclasses import replace
 
 from fp8train.costs.cost import Cost
 from fp8train.costs.fusion import Fusion, Schedule, traffic_of
@@ -13,10 +13,11 @@ from fp8train.costs.reading import scope_of
 
 
 def account(lowered: Lowered, placement: Placement) -> Cost:
+    """Return a lowered function's total cost, with the cost of each of its named scopes."""
     resident = sum(map(placement.bytes, lowered.resident))
     scopes = _by_scope(lowered.schedule, placement, lowered.homes, resident)
     total = sum(scopes.values(), Cost(peak_hbm_bytes=resident))
-    return dataclasses.replace(total, scopes=scopes)
+    return replace(total, scopes=scopes)
 
 
 def node_cost(node: Node, placement: Placement) -> Cost:
@@ -24,9 +25,7 @@ def node_cost(node: Node, placement: Placement) -> Cost:
     if node.bodies or node.name == "barrier":
         unstated = node.name == "loop" and node.params["trips"] is None
         return Cost(uncosted=frozenset(["while"] * unstated))
-    tables: dict[str, dict[str, float]] = collections.defaultdict(
-        lambda: collections.defaultdict(int)
-    )
+    tables: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(int))
     share = placement.share(node.split)
     for work in filter(lambda work: work.flops, node.work):
         tables["flops_by_dtype"][work.dtype] += work.flops * share
@@ -62,25 +61,22 @@ def _by_scope(
     schedule: Schedule, placement: Placement, homes: Homes, base: float
 ) -> dict[str, Cost]:
     """Return a schedule's cost by named scope. `base` is the memory that its callers hold."""
-    scopes: dict[str, Cost] = collections.defaultdict(Cost)
+    scopes: dict[str, Cost] = defaultdict(Cost)
     for kernel, used, _ in occupancy(schedule, placement, homes):
         if is_free(kernel, placement):
             continue
         for node in kernel.nodes:
             scopes[scope_of(node.stack)] += node_cost(node, placement)
-        own = Cost(hbm_bytes=0 if kernel.bodies else kernel_bytes(kernel, placement))
-        scopes[scope_of(kernel.root.stack)] += dataclasses.replace(own, peak_hbm_bytes=base + used)
+        own, peak = scope_of(kernel.root.stack), base + used
+        moved = 0 if kernel.bodies else kernel_bytes(kernel, placement)
+        scopes[own] += Cost(hbm_bytes=moved, peak_hbm_bytes=peak)
         if not kernel.bodies:
             continue
-        branches = [
-            _by_scope(x, placement, homes_of(kernel, x), base + used) for x in kernel.bodies
-        ]
+        branches = [_by_scope(x, placement, homes_of(kernel, x), peak) for x in kernel.bodies]
         totals = [sum(branch.values(), Cost()) for branch in branches]
         dearest = max(range(len(totals)), key=lambda at: (totals[at].flops, totals[at].hbm_bytes))
-        runs = placement.trips(kernel.root) if kernel.root.name == "loop" else 1
         for scope, cost in branches[dearest].items():
-            scopes[scope] += cost * runs
+            scopes[scope] += cost * placement.trips(kernel.root)
         for other in totals[:dearest] + totals[dearest + 1 :]:  # It may run, and must fit if so.
-            unseen = Cost(peak_hbm_bytes=other.peak_hbm_bytes, uncosted=other.uncosted)
-            scopes[scope_of(kernel.root.stack)] += unseen
+            scopes[own] += Cost(peak_hbm_bytes=other.peak_hbm_bytes, uncosted=other.uncosted)
     return dict(scopes)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from fp8train.config.parse import CountOrZero, convert
 from fp8train.costs.account import account
 from fp8train.costs.cost import Cost
 from fp8train.costs.listing import listing
-from fp8train.costs.lowering import Argument, lower
+from fp8train.costs.lowering import lower
 from fp8train.costs.placement import Placement
 from fp8train.costs.primitives import ON_CHIP
 from fp8train.costs.reading import JaxprReader, Trips, spec_of
@@ -74,10 +75,7 @@ def roofline(
         specs = _for_each_leaf(in_specs, args, "in_specs") + [None] * len(jax.tree.leaves(kwargs))
         gifts = [at in donated for at, x in enumerate((*args, kwargs)) for _ in jax.tree.leaves(x)]
         places = [at for at, x in enumerate(leaves) if hasattr(x, "shape")]
-        arguments = [
-            Argument(_spec(reader, specs[at], leaves[at], leaves[at].shape), gifts[at])
-            for at in places
-        ]
+        placed = [_spec(reader, specs[at], leaves[at]) for at in places]
 
         def of_arrays(*arrays: jax.Array) -> Any:
             traced = dict(zip(places, arrays, strict=True))
@@ -88,10 +86,11 @@ def roofline(
         jaxpr, results = _trace(of_arrays, mesh, [(leaves[at], specs[at]) for at in places])
         pinned = _for_each_leaf(out_specs, results, "out_specs")
         for spec, aval in zip(pinned, jaxpr.out_avals, strict=True):
-            _spec(reader, spec, None, aval.shape)
-        lowered = lower(jaxpr, arguments, reader, out_shardings=pinned)
-        placement = Placement.on(lowered.sizes)
-        cost = _whole_numbers(account(lowered, placement))
+            if spec is not None:
+                _spec(reader, spec, aval)
+        lowered = lower(jaxpr, placed, [gifts[at] for at in places], reader, out_shardings=pinned)
+        placement = Placement.on(reader.sizes)
+        cost = _rounded(account(lowered, placement))
         return results, dataclasses.replace(cost, listing=listing(lowered.graph, placement))
 
     return costed
@@ -116,15 +115,12 @@ def roofline_and_grad(
     >>> backward.flops / forward.flops
     2.0
     """
-
     whole = _global(function, mesh, in_specs, out_specs)
 
     @functools.wraps(function)
     def costed(*args: Any, **kwargs: Any) -> tuple[Any, Cost, Cost]:
         chosen = range(len(args)) if argnums is None else np.atleast_1d(argnums) % len(args)
-        specs = jax.tree.unflatten(
-            jax.tree.structure(args), _for_each_leaf(in_specs, args, "in_specs")
-        )
+        specs = jax.tree.structure(args).unflatten(_for_each_leaf(in_specs, args, "in_specs"))
 
         def both(*args: Any, **kwargs: Any) -> Any:
             def of_chosen(*some: Any) -> Any:
@@ -212,26 +208,18 @@ def _as_tuple(specs: Any) -> Any:
 
 
 def _for_each_leaf(specs: Any, tree: Any, name: str) -> list[Any]:
-    def is_spec(x: Any) -> bool:
-        return x is None or isinstance(x, jax.P)
-
-    found: list[Any] = []
-
-    def spread(spec: Any, part: Any) -> None:
-        found.extend([spec] * len(jax.tree.leaves(part)))
-
+    """Return the spec of each of the tree's leaves, given specs for a prefix of the tree."""
+    prefix = _as_tuple(specs) if isinstance(tree, tuple) else specs
     try:
-        jax.tree.map(
-            spread, _as_tuple(specs) if isinstance(tree, tuple) else specs, tree, is_leaf=is_spec
-        )
+        spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda x: x is None)
     except ValueError:
         raise ValueError(f"{name}={specs} is no prefix of {jax.tree.structure(tree)}.") from None
-    return found
+    return jax.tree.structure(tree).flatten_up_to(spread)
 
 
-def _spec(reader: JaxprReader, spec: Any, given: Any, shape: tuple[int, ...]) -> Any:
-    """Return an array's spec: the one stated, or else that of its own sharding."""
-    sharding = spec if spec is not None else getattr(given, "sharding", None)
+def _spec(reader: JaxprReader, spec: Any, array: Any) -> Any:
+    """Check and return an array's spec: the one stated, or else that of its own sharding."""
+    sharding, shape = getattr(array, "sharding", None) if spec is None else spec, array.shape
     if isinstance(sharding, jax.NamedSharding):
         reader.sizes |= sharding.mesh.shape
         sharding = sharding.spec
@@ -241,7 +229,7 @@ def _spec(reader: JaxprReader, spec: Any, given: Any, shape: tuple[int, ...]) ->
     for size, axes in zip(shape, found, strict=True):
         if unknown := set(axes or ()) - set(reader.sizes):
             raise ValueError(f"{sharding} names {min(unknown)}, but the mesh is {reader.sizes}.")
-        if size % (parts := int(np.prod([reader.sizes[axis] for axis in axes or ()]))):
+        if size % (parts := math.prod(reader.sizes[axis] for axis in axes or ())):
             raise ValueError(f"{sharding} cannot split {size}, in shape {shape}, into {parts}.")
     return found
 
@@ -270,12 +258,10 @@ def _part(cost: Cost, name: str) -> Cost:
     return dataclasses.replace(sum(scopes.values(), Cost()), scopes=scopes, listing=cost.listing)
 
 
-def _whole_numbers(cost: Cost) -> Cost:
-    def whole(x: Any) -> Any:
-        if isinstance(x, Mapping):
-            return {key: whole(value) for key, value in x.items()}
-        return _whole_numbers(x) if isinstance(x, Cost) else round(x) if isinstance(x, float) else x
-
-    return Cost(
-        **{field.name: whole(getattr(cost, field.name)) for field in dataclasses.fields(cost)}
-    )
+def _rounded(x: Any) -> Any:
+    """Round each figure of a `Cost` to a whole number."""
+    if isinstance(x, Cost):
+        return Cost(**_rounded(vars(x)))
+    if isinstance(x, Mapping):
+        return {key: _rounded(value) for key, value in x.items()}
+    return round(x) if isinstance(x, float) else x

@@ -33,50 +33,65 @@ def einsum_of(node: Node) -> Einsum:
 
     A primitive that is not known here runs on whole arrays, as a custom call does in XLA.
     """
+    found = Einsum([], []) if node.name in USER_RULES else _known_letters(node)
+    return Einsum(_or_whole(found.inputs, node.inputs), _or_whole(found.outputs, node.outputs))
+
+
+def _known_letters(node: Node) -> Einsum:
+    """Return the letters of as many of the first operands and results as can be split."""
     name, params, inputs, outputs = node.name, node.params, node.inputs, node.outputs
-    found = None
     rank = len(inputs[0].shape) if inputs else 0
     every = list(range(rank))
-    if name in USER_RULES:
-        pass
-    elif name in _ALIGNED:
+    if name in _ALIGNED:
         aligned = [_aligned(x, outputs[0]) for x in inputs]
         # What is joined or padded from pieces of size 1 is whole, as they are.
         fed = {letter for letters in aligned for letter in letters}
-        found = Einsum(aligned, [[a if a in fed else None for a in _own(x)] for x in outputs])
-    elif name in primitives.SOURCES or name == "random_bits":
-        found = Einsum([], [_own(x) for x in outputs])
-    elif name == "broadcast_in_dim":
+        return Einsum(aligned, [[a if a in fed else None for a in _own(x)] for x in outputs])
+    if name in primitives.SOURCES or name == "random_bits":
+        return Einsum([], [_own(x) for x in outputs])
+    if name == "broadcast_in_dim":
         places = zip(inputs[0].shape, params["broadcast_dimensions"], strict=True)
         kept = [at if size == outputs[0].shape[at] else None for size, at in places]
-        found = Einsum([kept], [_own(outputs[0])])
-    elif name == "transpose":
-        found = Einsum([every], [params["permutation"]])
-    elif name in ("squeeze", "unstack") or name in primitives.REDUCTIONS:
+        return Einsum([kept], [_own(outputs[0])])
+    if name == "transpose":
+        return Einsum([every], [params["permutation"]])
+    if name in ("squeeze", "unstack") or name in primitives.REDUCTIONS:
         gone = params.get("axes", params.get("dimensions", [params.get("axis")]))
-        summed = name.startswith("reduce")
-        read = [axis if summed or axis not in gone else None for axis in every]
+        read = [axis if name.startswith("reduce") or axis not in gone else None for axis in every]
         kept = [axis for axis in every if axis not in gone]
-        found = Einsum([read if x.shape else [] for x in inputs], [kept] * len(outputs))
-    elif name == "stack":
+        return Einsum([read if x.shape else [] for x in inputs], [kept] * len(outputs))
+    if name == "stack":
         at = params["axis"]
-        found = Einsum([every] * len(inputs), [[*every[:at], "new", *every[at:]]])
-    elif name in primitives.CUMULATIVE or name in ("sort", "top_k"):
-        along = params.get("axis", params.get("dimension", -1)) % rank
-        others = [None if axis == along else axis for axis in every]
-        found = Einsum([others] * len(inputs), [others] * len(outputs))
+        return Einsum([every] * len(inputs), [[*every[:at], "new", *every[at:]]])
+    if name == primitives.SCALED_DOT:
+        return Einsum(["bik", "bjk"] * 2, ["bij"])
+    if name == "dot_general":
+        return _dot(node)
+    if name == "conv_general_dilated":
+        return _convolution(node)
+    if name == "gather":
+        n = params["dimension_numbers"]
+        batch = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
+        found = _lookup(inputs[0], outputs[0], n.offset_dims, n.collapsed_slice_dims, batch)
+        return Einsum(found[:2], found[2:])
+    if name in primitives.SCATTERS:
+        n = params["dimension_numbers"]
+        batch = dict(zip(n.operand_batching_dims, n.scatter_indices_batching_dims, strict=True))
+        found = _lookup(inputs[0], inputs[2], n.update_window_dims, n.inserted_window_dims, batch)
+        return Einsum(found, found[:1])
+    # The rest work along some axes, which must be whole, and leave the others alone.
+    if name in primitives.CUMULATIVE or name in ("sort", "top_k"):
+        along = [params.get("axis", params.get("dimension", -1)) % rank]
     elif name in ("dynamic_slice", "dynamic_update_slice"):
         arrays = [x for x in (*inputs, *outputs) if len(x.shape) == rank]
-        uncut = [axis if len({x.shape[axis] for x in arrays}) == 1 else None for axis in every]
-        found = Einsum([uncut if x.shape else [] for x in inputs], [uncut])
+        along = [axis for axis in every if len({x.shape[axis] for x in arrays}) > 1]
     elif "window_dimensions" in params:  # pooling, and its gradient
         steps = zip(params["window_dimensions"], params["window_strides"], strict=True)
-        untouched = [axis if step == (1, 1) else None for axis, step in enumerate(steps)]
-        found = Einsum([untouched if x.shape else [] for x in inputs], [untouched] * len(outputs))
-    elif name in _BY_NAME:
-        found = _BY_NAME[name](node)
-    found = found or Einsum([], [])
-    return Einsum(_or_whole(found.inputs, inputs), _or_whole(found.outputs, outputs))
+        along = [axis for axis, step in enumerate(steps) if step != (1, 1)]
+    else:
+        return Einsum([], [])
+    others = [None if axis in along else axis for axis in every]
+    return Einsum([others if x.shape else [] for x in inputs], [others] * len(outputs))
 
 
 def _or_whole(letters: list[Letters], values: list[Value]) -> list[Letters]:
@@ -119,14 +134,12 @@ def _convolution(node: Node) -> Einsum:
 
 
 def _lookup(
-    table: Value,
-    rows: Value,
-    window: Sequence[int],
-    collapsed: Sequence[int],
-    *batch: Sequence[int],
-) -> tuple[Letters, Letters, Letters]:
-    """Return the letters of a gather's or a scatter's table, indices and picked rows."""
-    paired = dict(zip(*batch, strict=True))
+    table: Value, rows: Value, window: Sequence[int], collapsed: Sequence[int], paired: dict
+) -> list[Letters]:
+    """Return the letters of a gather's or a scatter's table, indices and picked rows.
+
+    `paired` maps each batch axis of the table to that of the indices.
+    """
     picks = len(rows.shape) - len(window)
     sliced = [axis for axis in range(len(table.shape)) if axis not in (*collapsed, *paired)]
     whole = {
@@ -139,31 +152,4 @@ def _lookup(
     of_indices = [("pick", place) for place in range(picks)]
     remaining = iter(of_indices)
     of_rows = [whole.get(at) if at in window else next(remaining) for at in range(len(rows.shape))]
-    return of_table, [*of_indices, None], of_rows
-
-
-def _gather(node: Node) -> Einsum:
-    n = node.params["dimension_numbers"]
-    batch = (n.operand_batching_dims, n.start_indices_batching_dims)
-    table, indices, rows = _lookup(
-        node.inputs[0], node.outputs[0], n.offset_dims, n.collapsed_slice_dims, *batch
-    )
-    return Einsum([table, indices], [rows])
-
-
-def _scatter(node: Node) -> Einsum:
-    n = node.params["dimension_numbers"]
-    batch = (n.operand_batching_dims, n.scatter_indices_batching_dims)
-    table, indices, rows = _lookup(
-        node.inputs[0], node.inputs[2], n.update_window_dims, n.inserted_window_dims, *batch
-    )
-    return Einsum([table, indices, rows], [table])
-
-
-_BY_NAME = {
-    "dot_general": _dot,
-    primitives.SCALED_DOT: lambda _: Einsum(["bik", "bjk"] * 2, ["bij"]),
-    "conv_general_dilated": _convolution,
-    "gather": _gather,
-    **dict.fromkeys(primitives.SCATTERS, _scatter),
-}
+    return [of_table, [*of_indices, None], of_rows]

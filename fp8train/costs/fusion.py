@@ -39,6 +39,7 @@ class Schedule:
 
 
 def fuse(graph: Graph) -> Schedule:
+    """Group the graph's nodes into kernels, in the order in which they run."""
     return _Fuser(graph).schedule()
 
 
@@ -70,6 +71,7 @@ def _is_fusible(node: Node) -> bool:
 
 
 def _takes_producers(node: Node) -> bool:
+    """Whether the elementwise operations that make its operands can fuse into it."""
     ends = node.name in primitives.REDUCTIONS or node.name in primitives.UPDATES
     return _is_fusible(node) or (ends and node.name not in USER_RULES)
 
@@ -116,14 +118,9 @@ class _Fuser:
         users, kept = self.graph.users(), []
         products: set[Value] = set()
         for node in self.graph.nodes:
-            folds = (
-                node.name == "transpose"
-                and node.inputs[0].dtype.itemsize > 1
-                and (
-                    node.inputs[0] in products
-                    or all(user and user.name == "dot_general" for user in users[node.outputs[0]])
-                )
-            )
+            folds = node.name == "transpose" and node.inputs[0].dtype.itemsize > 1
+            if folds and node.inputs[0] not in products:
+                folds = all(user and user.name == "dot_general" for user in users[node.outputs[0]])
             if folds or is_rename(node):
                 self.source[node.outputs[0]] = self._operands(node)[0]
                 if node.params.get("name") == primitives.ON_CHIP or node.inputs[0] in self.on_chip:
@@ -172,6 +169,7 @@ class _Fuser:
         return found
 
     def _alone(self, node: Node) -> Fusion:
+        """Return the kernel of a node with which nothing fuses."""
         matmul = any(work.unit != "vector" for work in node.work)
         reads: dict[Value, float] = {}
         for marked, value in zip(node.inputs, self._operands(node), strict=True):

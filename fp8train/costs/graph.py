@@ -12,7 +12,7 @@ Spec = list[Labels | None]
 """An array's sharding, as the labels of each dimension. None stands for "not decided"."""
 
 
-class Split(NamedTuple):
+class SplitAxes(NamedTuple):
     """The axes that make one device's part of an array or operation smaller than the traced one."""
 
     over: frozenset[str] = frozenset()
@@ -27,7 +27,7 @@ class Value:
     dtype: Any
     spec: Spec
     literal: bool = False  # part of the code, and so in no buffer
-    split: Split = Split()  # noqa: RUF009
+    split: SplitAxes = SplitAxes()  # noqa: RUF009
 
     @classmethod
     def like(cls, array: Any, *, literal: bool = False) -> "Value":
@@ -50,7 +50,6 @@ class Work(NamedTuple):
     dtype: str = ""  # of the operands
     unit: str = "vector"  # or "matmul", or "attention" for a fused kernel of matmuls
     hbm_bytes: float | None = None  # None: each operand and result crosses once
-    scratch_bytes: float = 0
     uncosted: frozenset[str] = frozenset()
 
 
@@ -74,7 +73,7 @@ class Node:
     bodies: list["Graph"] = field(default_factory=list)
     effectful: bool = False
     work: tuple[Work, ...] = ()
-    split: Split = Split()  # noqa: RUF009
+    split: SplitAxes = SplitAxes()  # noqa: RUF009
 
 
 @dataclass(eq=False)
@@ -91,6 +90,10 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+    def makers(self) -> dict[Value, Node]:
+        """Map each value to the node that makes it."""
+        return {value: node for node in self.nodes for value in node.outputs}
 
     def users(self) -> dict[Value, list[Node | None]]:
         """Map each value to the nodes that read it. None stands for the graph's caller."""

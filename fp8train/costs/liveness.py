@@ -87,12 +87,11 @@ def occupancy(
             if buffer:
                 buffer.holders += 1
                 held[value] = buffer
-        scratch = sum(work.scratch_bytes for work in kernel.root.work)
         reused = 0.0
         if kernel.root.params.get("unrolled"):  # A trip's results take the room of earlier inputs.
             done = {held[x] for x in kernel.reads if x in held and last[x] == at}
             reused = min(total - before, sum(x.bytes for x in done if x.holders == 1))
-        yield kernel, total - reused + scratch * placement.share(kernel.root.split), live
+        yield kernel, total - reused, live
         for value in ending[at]:
             if buffer := held.pop(value, None):
                 buffer.holders -= 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from fp8train.costs.fusion import Schedule, fuse
@@ -17,14 +18,6 @@ from fp8train.costs.rules import USER_RULES, work_of
 
 
 @dataclass(frozen=True)
-class Argument:
-    """How one array is passed to the function: its sharding, and whether it is donated."""
-
-    spec: Spec | None = None
-    donated: bool = False
-
-
-@dataclass(frozen=True)
 class Lowered:
     """A function's partitioned graph, its kernels, and the arrays that stay in memory."""
 
@@ -32,12 +25,12 @@ class Lowered:
     schedule: Schedule
     resident: list[Value]  # the arguments and the constants: in memory from start to end
     homes: Homes
-    sizes: dict[str, int]  # of the mesh axes
 
 
 def lower(
     jaxpr: Any,
-    arguments: Sequence[Argument],
+    specs: Sequence[Spec | None],
+    donated: Sequence[bool],
     reader: JaxprReader,
     *,
     out_shardings: Sequence[Any] = (),
@@ -47,12 +40,13 @@ def lower(
 ) -> Lowered:
     """Read, prune, partition and fuse a jaxpr.
 
-    `adapt` may add what a backend adds, once the graph is partitioned.
+    `specs` and `donated` have an entry for each argument. `riders` and `gathered` are those of
+    `Propagation`. `adapt` may add what a backend adds, once the graph is partitioned.
     """
     graph = reader.graph(jaxpr, jaxpr.in_avals)
-    for value, argument in zip(graph.inputs, arguments, strict=True):
-        value.spec = list(argument.spec or value.spec)
-        reader.donated.update([value] * argument.donated)
+    for value, spec in zip(graph.inputs, specs, strict=True):
+        value.spec = spec or value.spec
+    reader.donated.update(compress(graph.inputs, donated))
     for place, sharding in enumerate(out_shardings):
         graph.outputs[place] = reader.constrain(graph.outputs[place], sharding, graph.nodes)
     prune(graph)
@@ -62,14 +56,14 @@ def lower(
         if node.name in KERNELS and node.name not in USER_RULES:
             node.work = tuple(kernel_work(node))
         elif not node.bodies:
-            node.work = tuple(work_of(node.name, node.inputs, node.outputs, node.params))
+            node.work = work_of(node.name, node.inputs, node.outputs, node.params)
     propagation = Propagation(reader.sizes, riders or {}, gathered)
     propagation.run(graph)
     partition(graph, propagation)
     adapt(graph)
     schedule = fuse(graph)
     resident = [*graph.inputs, *(value for value in reader.constants if value in read)]
-    return Lowered(graph, schedule, resident, _homes(graph, schedule, reader.donated), reader.sizes)
+    return Lowered(graph, schedule, resident, _homes(graph, schedule, reader.donated))
 
 
 def _homes(graph: Graph, schedule: Schedule, donated: set[Value]) -> Homes:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fp8train.costs.graph import Graph, Labels, Node, Spec, Split, Value
+from fp8train.costs.graph import Graph, Labels, Node, Spec, SplitAxes, Value
 from fp8train.costs.primitives import ARITHMETIC, CASTS
 from fp8train.costs.propagation import Propagation, carries, entries
 
@@ -52,7 +52,7 @@ class _Pass:
         if node.name not in ("constraint", "reshape", "enter", "leave"):
             partial += self._align(node)
         arrays = (*node.inputs, *node.outputs)
-        node.split = Split(*(frozenset().union(*x) for x in zip(*(v.split for v in arrays))))  # noqa: B905
+        node.split = SplitAxes(*(frozenset().union(*x) for x in zip(*(v.split for v in arrays))))  # noqa: B905
         self.nodes.append(node)
         for place, value in enumerate(results if partial else ()):
             (user, *others), made = self.users.get(value, [None]), node.outputs[place]
@@ -128,10 +128,10 @@ def _settled(spec: Spec) -> Spec:
 def _settle(value: Value) -> None:
     value.spec = _settled(value.spec)
     if any(value.spec):
-        value.split = Split(frozenset().union(*filter(None, value.spec)), value.split.within)
+        value.split = SplitAxes(frozenset().union(*filter(None, value.spec)), value.split.within)
 
 
 def _copy(value: Value, spec: Spec) -> Value:
-    copy = Value(value.shape, value.dtype, spec, split=Split(within=value.split.within))
+    copy = Value(value.shape, value.dtype, spec, split=SplitAxes(within=value.split.within))
     _settle(copy)
     return copy

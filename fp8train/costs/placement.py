@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from fp8train.costs.graph import Labels, Node, Split, Value
+from fp8train.costs.graph import Labels, Node, SplitAxes, Value
 from fp8train.costs.primitives import COLLECTIVES
 
 
@@ -40,11 +40,12 @@ class Placement:
         return value.nbytes * self.share(value.split)
 
     def trips(self, node: Node) -> float:
-        """Return how many times a loop runs. One whose count nobody stated runs once."""
-        trips = node.params["trips"]
+        """Return how often a node's body runs: once, unless it is a loop with a stated count."""
+        trips = node.params.get("trips")
         return (1 if trips is None else trips) * self.share(node.split)
 
     def transfers(self, node: Node) -> list[Transfer]:
+        """List the collectives that a node runs. Those among one device are left out."""
         if node.name == "reshard":
             found = list(self._reshard(node))
         elif kind := COLLECTIVES.get(node.name):
@@ -74,7 +75,7 @@ class Placement:
                 yield axis, rounds * payload * (size - 1) / size, rounds * (size - 1)
                 payload /= size
 
-    def _share(self, split: Split) -> float:
+    def _share(self, split: SplitAxes) -> float:
         whole = math.prod(self.traced.get(label, 1) for label in split.within)
         parts = math.prod(self.parts[label] for label in split.over | split.within)
         return 1 if whole == parts else whole / parts

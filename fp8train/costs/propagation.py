@@ -8,10 +8,10 @@ import functools
 import itertools
 import operator
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fp8train.costs.dimensions import Einsum, einsum_of
-from fp8train.costs.graph import Graph, Labels, Node, Spec, Split, Value
+from fp8train.costs.graph import Graph, Labels, Node, Spec, SplitAxes, Value
 from fp8train.costs.placement import collective_axes
 from fp8train.costs.primitives import CASTS, COLLECTIVES, DOTS
 
@@ -27,8 +27,8 @@ class Propagation:
     """The pass that infers the sharding of every array in a graph."""
 
     sizes: Mapping[str, int]
-    riders: Riders = field(default_factory=dict)
-    gathered: Collection[str] = ()  # labels that no matmul's operand keeps
+    riders: Riders
+    gathered: Collection[str]  # labels that no matmul's operand keeps
 
     def __post_init__(self) -> None:
         self.einsum = functools.cache(einsum_of)
@@ -90,7 +90,7 @@ class Propagation:
                 continue
             within = self._within(node)
             for value in node.outputs:
-                value.split = Split(within=within)
+                value.split = SplitAxes(within=within)
             if not any(value.shape for value in node.outputs) or node.name == "enter":
                 continue
             result = node.outputs[0]
@@ -131,7 +131,7 @@ class Propagation:
         ]
         leading = self._riding([label for labels in scanned for label in labels or ()])
         if node.name == "loop":
-            node.split = Split(frozenset(leading))
+            node.split = SplitAxes(frozenset(leading))
         for outer, inner in zip(node.outputs, node.bodies[0].outputs, strict=True):
             _overwrite(outer, [leading] * (len(outer.shape) - len(inner.shape)) + inner.spec)
             outer.split = inner.split
@@ -222,12 +222,14 @@ def carries(node: Node) -> list[tuple[Value, Value]]:
 
 
 def _overwrite(value: Value, spec: Spec) -> None:
+    """Give `value` each dimension that `spec` decides. A label leaves the one that it had."""
     decided = {label for labels in spec for label in labels or ()}
     stale = (None if old and decided.intersection(old) else old for old in value.spec)
     value.spec = [old if new is None else new for old, new in zip(stale, spec, strict=True)]
 
 
 def _fill(value: Value, spec: Spec) -> None:
+    """Decide the undecided dimensions of `value` as `spec` does, with labels that it lacks."""
     taken = {label for labels in value.spec for label in labels or ()}
     for axis, new in enumerate(spec):
         if value.spec[axis] is None and new is not None:

@@ -7,6 +7,7 @@ from fp8train.costs.graph import Graph, Node, Value
 
 
 def prune(graph: Graph) -> None:
+    """Remove the graph's dead nodes, and the dead inputs and outputs of its loops, in place."""
     live = _live(graph, graph.outputs)
     graph.nodes = [node for node in graph.nodes if _runs(node, live)]
     for node in graph.nodes:
@@ -33,9 +34,8 @@ def _live(graph: Graph, results: Sequence[Value]) -> set[Value]:
     live = set(results)
     for node in reversed(graph.nodes):
         if _runs(node, live):
-            live.update(
-                compress(node.inputs, _needed(node, live)[0]) if node.bodies else node.inputs
-            )
+            needed = compress(node.inputs, _needed(node, live)[0]) if node.bodies else node.inputs
+            live.update(needed)
     return live
 
 

@@ -11,7 +11,7 @@ from fp8train.costs.graph import Work
 from fp8train.costs.placement import Transfer
 
 LAUNCH_SECONDS = 2e-6
-"""What a kernel takes that does nothing."""
+"""The time to launch a kernel that does nothing."""
 
 OWN_RATE, BEST_OWN_RATE = 0.6, 0.8
 """The rate of our GEMMs over cuBLASLt's, and of our attention over cuDNN's.
@@ -29,7 +29,8 @@ class Rates:
     def __init__(self, card: Hardware) -> None:
         assert card.efficiency and card.bf16_tflops and card.gpus_per_node
         assert card.link_bytes_per_second and card.network_bytes_per_second
-        self.card, self.efficiency, self._node = card, card.efficiency, card.gpus_per_node
+        self.efficiency, self._node = card.efficiency, card.gpus_per_node
+        self._hop_seconds = card.link_hop_seconds or 0, card.network_hop_seconds or 0
         self.bf16_peak = card.bf16_tflops * 1e12
         self.fp8_peak = (card.fp8_tflops or card.bf16_tflops) * 1e12
         self.fp4_peak = 2 * self.fp8_peak  # as NVIDIA gives it
@@ -43,7 +44,7 @@ class Rates:
         self._network = card.network_bytes_per_second * card.efficiency.network
 
     def flops(self, work: Work) -> float:
-        """FLOPs a second that one card sustains in this kind of work."""
+        """Return the FLOPs a second that one card sustains in this kind of work."""
         if work.unit == "vector":
             return self.vector_peak
         if work.unit == "attention":
@@ -53,12 +54,11 @@ class Rates:
         if work.dtype.startswith("float4"):
             return self.fp4_peak * self.efficiency.fp8
         # The step asks for true float32 products, which no tensor core makes.
-        return self.efficiency.bf16 * (
-            2 * self.vector_peak if work.dtype == "float32" else self.bf16_peak
-        )
+        peak = 2 * self.vector_peak if work.dtype == "float32" else self.bf16_peak
+        return peak * self.efficiency.bf16
 
     def seconds(self, transfer: Transfer, mesh: Mapping[str, int]) -> float:
-        """A ring collective's time. A node's share leaves through all its members' adapters."""
+        """Return a ring collective's time. A node's data leaves through all its adapters."""
         members = math.prod(mesh[axis] for axis in transfer.axes)
         nodes = _nodes_spanned(transfer.axes, tuple(mesh.items()), self._node)
         inside = transfer.payload * (members - 1) / members / self._link if members > nodes else 0
@@ -67,25 +67,19 @@ class Rates:
         if transfer.kind == "all-to-all":  # There, each member has its own data for every node.
             leaving = (nodes - 1) / nodes
         outside = transfer.payload * leaving / self._network
-        hops = (members - nodes, nodes - 1)
+        rounds, hops = 1, (members - nodes, nodes - 1)
         if transfer.kind == "all-reduce":  # NCCL sums along a tree, if that is quicker.
-            hops = (members // nodes - 1, math.ceil(math.log2(nodes)))
-        latency = hops[0] * (self.card.link_hop_seconds or 0) + hops[1] * (
-            self.card.network_hop_seconds or 0
-        )
-        rounds = 2 if transfer.kind == "all-reduce" else 1
+            rounds, hops = 2, (members // nodes - 1, math.ceil(math.log2(nodes)))
+        latency = hops[0] * self._hop_seconds[0] + hops[1] * self._hop_seconds[1]
         return LAUNCH_SECONDS + rounds * (max(inside, outside) + latency)
 
 
 @functools.cache
 def _nodes_spanned(axes: tuple[str, ...], mesh: tuple[tuple[str, int], ...], node: int) -> int:
-    """The most nodes that one group of a collective spans. Neighbours share the last axis."""
+    """Count the most nodes that one group of a collective spans. Neighbours share the last axis."""
     names, sizes = zip(*mesh, strict=True)
-    nodes, inner = (
-        np.arange(math.prod(sizes)).reshape(sizes) // node,
-        sorted(map(names.index, axes)),
-    )
-    groups = np.moveaxis(nodes, inner, range(-len(inner), 0)).reshape(
-        -1, math.prod(sizes[at] for at in inner)
-    )
+    nodes = np.arange(math.prod(sizes)).reshape(sizes) // node
+    inner = sorted(map(names.index, axes))
+    members = math.prod(sizes[at] for at in inner)
+    groups = np.moveaxis(nodes, inner, range(-len(inner), 0)).reshape(-1, members)
     return 1 + int(np.count_nonzero(np.diff(groups), axis=1).max())

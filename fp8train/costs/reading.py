@@ -30,6 +30,7 @@ def scope_of(stack: str) -> str:
 
 
 def spec_of(partition: jax.P, rank: int) -> Spec:
+    """Convert a `PartitionSpec` to the `Spec` of an array of that rank."""
     if len(partition) > rank:
         raise ValueError(f"the spec {partition} has more entries than its array's {rank} axes.")
     entries = (*partition, *(None,) * (rank - len(partition)))
@@ -146,10 +147,8 @@ class JaxprReader:
 
     def _scan(self, node: Node) -> Node:
         program = node.params["jaxpr"]
-        avals = [var.aval for var in getattr(program, "jaxpr", program).invars]
         consts, carry = compat.scan_arity(node.params)
-        node.bodies = [self.graph(program, avals, node.stack)]
-        node.name = "loop"
+        node.name, node.bodies = "loop", [self.graph(program, program.in_avals, node.stack)]
         trips, unroll = node.params["length"], node.params["unroll"]
         unrolled = unroll == 0 or unroll >= trips
         node.params = {"consts": consts, "carry": carry, "trips": trips, "unrolled": unrolled}
@@ -188,12 +187,11 @@ def _explicit(sharding: Any) -> Any:
 
     A sharding that is part of a type says nothing of a mesh whose axes are automatic.
     """
-    explicit = (
-        hasattr(sharding, "mesh") and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
-    )
-    return sharding if explicit else None
+    types = sharding.mesh.axis_types if hasattr(sharding, "mesh") else ()
+    return sharding if jax.sharding.AxisType.Explicit in types else None
 
 
 def _then(value: Value, name: str, nodes: list[Node], stack: str, **params: Any) -> Value:
+    """Append a node that takes `value` and gives an array like it, and return that array."""
     nodes.append(Node(name, [value], [Value.like(value)], params, stack))
     return nodes[-1].outputs[0]

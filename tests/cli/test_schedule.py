@@ -1,6 +1,7 @@
 """The step's time from a schedule, against sums on paper; and what `verify` cannot read."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,8 @@ from fp8train.tools.verify import machine_code
 from fp8train.tools.verify.hlo import entry_of
 from fp8train.tools.verify.schedule import predict, unpredictable
 
-RATES, MESH = Rates(load_config().hardware), {"data": 8, "model": 1}
+H100 = load_config().hardware
+RATES, MESH = Rates(H100), {"data": 8, "model": 1}
 START = (
     "%s = (bf16[1024,8192], bf16[8192,8192]) all-gather-start(%shard), dimensions={0}, "
     "replica_groups={{0,1,2,3,4,5,6,7}}"
@@ -67,8 +69,8 @@ def test_a_loop_runs_its_trips_and_one_with_no_count_is_not_guessed():
     found = predicted(counted, body=[START, DONE, gemm()])
     assert found["step_seconds"] == pytest.approx(5 * (GATHER + DOT))
     assert found["exposed_seconds"] == pytest.approx(5 * GATHER)
-    assert not unpredictable(program(counted, body=[gemm()]))
-    assert "no fixed count" in unpredictable(program(loop, body=[gemm()]))
+    assert not unpredictable(program(counted, body=[gemm()]), H100)
+    assert "no fixed count" in unpredictable(program(loop, body=[gemm()]), H100)
 
 
 def test_a_kernel_of_ours_waits_for_its_instructions_its_bytes_or_its_share_of_the_rate():
@@ -82,24 +84,27 @@ def test_a_kernel_of_ours_waits_for_its_instructions_its_bytes_or_its_share_of_t
 
 def test_host_memory_is_read_and_written_at_the_rate_of_its_link():
     there, here = "bf16[8192,8192]{1,0:S(5)}", "bf16[8192,8192]{1,0}"
-    found = predicted(
-        f"%c = ({there}, {here}, u32[]) copy-start(%x)",
-        f"%h = {there} copy-done(%c)",
-        f"%y = {here} negate(%h)",
-    )
+    lines = [f"%c = ({there}, {here}, u32[]) copy-start(%x)", f"%h = {there} copy-done(%c)"]
+    found = predicted(*lines, f"%y = {here} negate(%h)")
     crossing = 2 * 8192**2 / (64e9 * RATES.efficiency.link)
     assert found["step_seconds"] == pytest.approx(2 * (LAUNCH_SECONDS + crossing))
+    unknown = replace(H100, host_bytes_per_second=None)
+    assert "hardware.host_bytes_per_second" in unpredictable(program(*lines), unknown)
+    assert not unpredictable(program(gemm()), unknown)
 
 
 @pytest.mark.slow
-def test_with_no_disassembler_verify_leaves_out_what_needs_one(
+def test_verify_only_warns_of_too_little_memory_and_of_no_disassembler(
     cli, cuda_extra, step_alone, monkeypatch
 ):
     tiny = ["verify", "model.layers=1", "seq_len=16", "batch_size=1", "precision=bf16"]
+    tiny.append("hardware.memory_bytes=1e6")
     shown = cli(*tiny)
+    assert shown.code == 0 and "note: the step does not fit" in shown.err
     assert "norm_gradient" in shown.out and "Predicted from the schedule" in shown.out
     monkeypatch.setattr(machine_code, "_disassembler", lambda: None)
     outcome = cli(*tiny, "--json")
     report = json.loads(outcome.out)
     assert outcome.code == 0 and outcome.err.count("there is no disassembler") == 1
     assert not report["machine_code"] and "schedule" not in report and report["matmuls"]
+    assert not report["fits"]

@@ -49,7 +49,8 @@ def test_the_flops_of_llama_8b(llama):
 
 
 def test_scalifys_operations_have_rules_under_any_recipe():
-    assert not trace(read_request(["model=mlp", "precision=bf16"]).space.config).uncosted
+    step = trace(read_request(["model=mlp", "precision=bf16"]).space.config)
+    assert not account(step.lowered, step.placement).uncosted
 
 
 def test_the_memory_of_llama_8b(llama):
@@ -86,7 +87,8 @@ def test_only_what_reaches_an_fp8_gemm_runs_at_its_rate(settings, fp8_layers, em
     step = trace(read_request(f"{common} {settings}".split()).space.config)
     cost = account(step.lowered, step.placement)
     fp8 = sum(n for dtype, n in cost.matmul_flops.items() if dtype.startswith("float8"))
-    assert (fp8, step.emulated, cost.uncosted) == (6 * 1024 * fp8_layers * LAYER, emulated, set())
+    assert (fp8, cost.uncosted) == (6 * 1024 * fp8_layers * LAYER, set())
+    assert step.program.emulated == emulated
 
 
 @pytest.mark.slow
@@ -103,6 +105,7 @@ def test_memory_and_collectives_are_the_compilers(cuda_extra, step_alone):
     sizes += " model.mlp_width=2048 model.remat=dots"
     config = small_config(*sizes.split(), "mesh=4x2", "precision=fp8_block", "kernels=xla")
     compiled, step = verify(config).report, trace(config)
+    assert len(compiled["failures"]) == 12  # Only our kernels take its scales.
     planned = timing_of(step, Rates(H100)).collective_bytes
     assert sum(planned.values()) == pytest.approx(
         sum(x["bytes"] for x in compiled["collectives"]), rel=0.1

@@ -1,1 +1,1 @@
-"""Timing recipes side by side: the whole step, or one dense layer."""
+"""Times recipes side by side: the whole step, or one dense layer."""

@@ -1,4 +1,4 @@
-"""One N x N dense layer on N rows, forward and backward, beside Flax's FP8 op."""
+"""Builds one N x N dense layer on N rows, forward and backward, in each recipe and in Flax."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,17 +21,17 @@ from fp8train.precision.microscaling import native_formats
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.bench.timing import Contender
 
-FLAX = "Flax's FP8 op"
 _RULES = Rules(batch=("data",), hidden=("data",), mlp=("model",))
 _AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
 
 
 def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[str, Contender]:
+    """Compile the layer under each config's recipe, and with Flax's FP8 op."""
     layout, device = Layout(mesh, _RULES), mesh.devices.flat[0]
     jit = layout.jit
 
     def arrays(dtype: str) -> list[jax.Array]:
-        """The input, the weight and the output's gradient."""
+        """Make the input, the weight and the output's gradient."""
         keys = jax.random.split(jax.random.key(0), len(Role))
         types = (dtype, "float32", dtype)
         normal = [jax.random.normal(keys[role], (dim, dim), types[role]) for role in Role]
@@ -46,17 +46,14 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
     for name, config in configs.items():
         recipe = build_recipe(config.precision)
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
-        microscaling = native_formats(recipe, device)
         backend = Backend.choose(config.kernels, recipe, device)
-        matmul = Matmul(
-            recipe, replace(backend, microscaling=microscaling, probing=False), axes=_AXES
-        )
+        backend = replace(backend, microscaling=native_formats(recipe, device), probing=False)
+        matmul = Matmul(recipe, backend, axes=_AXES)
         passes, state = _passes(matmul), recipe.init()
         if state:
             state = jit(passes)(state, *inputs)[-1]
-        contenders[name] = contender(
-            recipe.wrap(passes), state, inputs, recipe.fp8 and not matmul.native
-        )
+        emulated = recipe.fp8 and not matmul.native
+        contenders[name] = contender(recipe.wrap(passes), state, inputs, emulated)
 
     op, axes = fp8_ops.Fp8DirectDotGeneralOp(), (((1,), (0,)), ((), ()))
 
@@ -69,10 +66,8 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
         return y, constrain(dx, _AXES.input), constrain(dweight, _AXES.weight), state
 
     one = jnp.ones((1, 1), jnp.bfloat16)
-    scales = op.init(jax.random.key(0), one, one, axes)
-    contenders[FLAX] = contender(
-        flax_passes, scales, jit(lambda: arrays("bfloat16"))(), not has_fp8_units(device)
-    )
+    scales, inputs = op.init(jax.random.key(0), one, one, axes), jit(lambda: arrays("bfloat16"))()
+    contenders["Flax's FP8 op"] = contender(flax_passes, scales, inputs, not has_fp8_units(device))
     return contenders
 
 

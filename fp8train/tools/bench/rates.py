@@ -1,4 +1,4 @@
-"""The rates that `plan` assumes, measured one at a time on this machine's devices."""
+"""Measures the rates that `plan` assumes, one at a time, on this machine's devices."""
 
 import statistics
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _BURST = 100  # calls in one timing on a GPU: long enough for it to slow to its 
 
 
 def measure_rates(mesh: Mesh, rounds: int, dim: int | None = None) -> dict[str, float]:
-    """FLOPs or bytes a second, on one device. What the device lacks is left out."""
+    """Measure one device's rates, in FLOPs or bytes a second. What it lacks is left out."""
     device = mesh.devices.flat[0]
     on_gpu = device.platform == "gpu"
     dim, alone = dim or (8192 if on_gpu else 512), Layout(arrange([device], (1, 1)), Rules())

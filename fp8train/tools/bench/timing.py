@@ -1,4 +1,4 @@
-"""Timing contenders in turns, so that a busy moment or a hot card slows them all alike."""
+"""Times contenders in turns, so that a busy moment or a hot card slows them all alike."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -38,36 +38,31 @@ def interleave(
     return {name: np.array(times[_WARM_UP_ROUNDS:]) for name, times in seconds.items()}
 
 
-def compare(
+def results_of(
     contenders: Mapping[str, Contender],
     rounds: int,
-    *,
+    burst: int,
     tokens: int,
     flops: float,
     peak: float | None,
-    burst: int = 1,
 ) -> list[dict[str, Any]]:
-    """Time the contenders, and return a result for each.
-
-    `peak` is all devices' FLOP/s, if it is known.
-    """
+    """Time the contenders, and return a result for each. `peak` is all devices' FLOP/s."""
     runs = {name: contender.run for name, contender in contenders.items()}
     seconds = interleave(runs, rounds, burst)
-    results = []
-    for name, times in seconds.items():
-        low, median, high = map(float, np.percentile(times, [25, 50, 75]))
-        ratio = float(np.median(times / seconds["bf16"])) if "bf16" in seconds else None
-        results.append(
-            {
-                "recipe": name,
-                "emulated": contenders[name].emulated,
-                "median_seconds": median,
-                "quartile_seconds": [low, high],
-                "tokens_per_second": tokens / median,
-                "tflops": flops / median / 1e12,
-                "peak_share": flops / median / peak if peak else None,
-                "peak_bytes": contenders[name].peak_bytes,
-                "time_ratio_to_bf16": ratio,
-            }
-        )
-    return results
+
+    def result(name: str) -> dict[str, Any]:
+        low, median, high = map(float, np.percentile(seconds[name], [25, 50, 75]))
+        ratio = float(np.median(seconds[name] / seconds["bf16"])) if "bf16" in seconds else None
+        return {
+            "recipe": name,
+            "emulated": contenders[name].emulated,
+            "median_seconds": median,
+            "quartile_seconds": [low, high],
+            "tokens_per_second": tokens / median,
+            "tflops": flops / median / 1e12,
+            "peak_share": flops / median / peak if peak else None,
+            "peak_bytes": contenders[name].peak_bytes,
+            "time_ratio_to_bf16": ratio,
+        }
+
+    return list(map(result, seconds))

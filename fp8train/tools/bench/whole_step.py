@@ -1,4 +1,4 @@
-"""The real training step, on random tokens."""
+"""Builds the real training step in each recipe, to be timed on random tokens."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, Contender], float]:
-    """The step of each resolved config that fits the device, and a step's FLOPs."""
+    """Return the step of each resolved config that fits the device, and a step's FLOPs."""
     # Recipes that hold weights and moments alike take turns on one copy of them.
     shared: dict[str, TrainState] = {}
     room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
@@ -37,7 +37,7 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
 
 
 def compile_ahead(program: Program) -> jax.stages.Compiled:
-    """Compile the step. JAX keeps what comes before it, which is compiled here too."""
+    """Compile and return the step. The programs that run before it go into JAX's cache."""
     program.init.lower().compile()
     if program.state_shapes.scales:
         program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
@@ -49,14 +49,14 @@ def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, An
     rng, window = np.random.default_rng(0), program.empty_window()
 
     def batch() -> jax.Array:
-        """A new batch. An old one is soon learnt, and a GPU multiplies tiny gradients faster."""
+        """Draw a new batch: an old one is soon learnt, and tiny gradients multiply faster."""
         return program.place(rng.integers(classes or 1, size=program.batch_shape.shape, dtype="i4"))
 
     shapes, config = program.state_shapes, program.config
     kind = str(jax.tree.map(lambda x: x.dtype, shapes[:2])) + str(shapes.base)
     if kind not in shared:
         shared[kind] = program.init()
-        if config.lora.rank:
+        if shapes.base:
             shared[kind] = Base(config.model, {"seed": config.seed}).beneath(shared[kind], program)
     own = program.jit(lambda: program.new_state()[2:4], out_shardings=program.layout.replicated)()
 

@@ -1,12 +1,13 @@
 """Replaces a card's efficiency factors with those that `fp8train bench --json` measured."""
 
-import dataclasses
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+from scipy.optimize import brentq
 
 from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Positive, convert
@@ -18,12 +19,11 @@ from fp8train.tools.plan.tracing import trace
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 2**20
-_BISECTIONS = 20
-_LOWEST = 0.01
+_MAX_BYTES = 2**20
 
 
 def calibrated(card: Hardware, path: Path) -> Hardware:
+    """Return `card` with the efficiency factors that the result at `path` implies."""
     report = _read(path)
     try:
         if not card.describes(report["device"]):
@@ -47,7 +47,7 @@ def calibrated(card: Hardware, path: Path) -> Hardware:
 
 def _read(path: Path) -> Any:
     try:
-        if path.is_file() and path.stat().st_size > MAX_BYTES:
+        if path.is_file() and path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is over 1 MiB")
         return json.loads(path.read_bytes())  # From bytes, it reads UTF-16 and skips a BOM.
     except (OSError, ValueError, RecursionError) as error:
@@ -58,6 +58,7 @@ def _read(path: Path) -> Any:
 
 
 def _factors(card: Hardware, report: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """Yield each factor that the report measured, under its name in `hardware.efficiency`."""
     rates = Rates(card)
     peaks = {
         "bf16": rates.bf16_peak,
@@ -77,8 +78,7 @@ def _factors(card: Hardware, report: dict[str, Any]) -> Iterator[tuple[str, floa
                 card = _with(card, **{name: factor})
                 yield name, factor
             return
-        devices = report["devices"]
-        measured = {name: x["tflops"] * 1e12 / devices for name, x in results.items()}
+        measured = {name: x["tflops"] * 1e12 / report["devices"] for name, x in results.items()}
     for name, rate in measured.items():
         share = convert(Positive, rate, name) / peaks[name]  # type: ignore[operator]
         if share > 1:
@@ -89,21 +89,18 @@ def _factors(card: Hardware, report: dict[str, Any]) -> Iterator[tuple[str, floa
 def _solve(card: Hardware, name: str, settings: dict[str, Any], seconds: Any) -> float:
     """Find the efficiency factor at which the step's predicted time equals the measured one."""
     seconds = convert(Positive, seconds, "median_seconds")
-    step = trace(convert(Config, settings | {"hardware": dataclasses.asdict(card)}, "configs"))
+    step = trace(convert(Config, settings | {"hardware": asdict(card)}, "configs"))
 
-    def too_slow(factor: float) -> bool:
-        return timing_of(step, Rates(_with(card, **{name: factor}))).seconds > seconds
+    def excess(factor: float) -> float:
+        return timing_of(step, Rates(_with(card, **{name: factor}))).seconds - seconds
 
-    low, high = _LOWEST, 1.0
-    if too_slow(high) or not too_slow(low):
+    try:
+        return brentq(excess, 0.01, 1)
+    except ValueError:  # The prediction is on the same side at both ends.
         raise UsageError(
             f"no rate of {name} matmuls explains its step of {seconds:.3g} s. Time a larger "
             "model, or pass --rates to bench."
-        )
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if too_slow(middle) else (low, middle)
-    return high
+        ) from None
 
 
 def _with(card: Hardware, **factors: float) -> Hardware:

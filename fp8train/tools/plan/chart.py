@@ -25,6 +25,7 @@ class _Dot(NamedTuple):
 
 
 def draw(report: dict[str, Any], card: Hardware, path: Path) -> None:
+    """Save the roofline of `plan`'s report, and a bar for each part's time, as a picture."""
     best = report["candidates"][0]
     parts = [x for x in report["parts"] if x["seconds"] >= _SMALLEST * best["step_seconds"]]
     figure = Figure(figsize=(12, 5), layout="constrained")
@@ -33,6 +34,8 @@ def draw(report: dict[str, Any], card: Hardware, path: Path) -> None:
     _times(times, parts, report["waiting_seconds"])
     title = f"Predicted step on {report['devices']:,} x {card.name}, mesh {best['mesh']}"
     figure.suptitle(title, parse_math=False)
+    for axes in (roofs, times):
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=150)
 
 
@@ -60,24 +63,19 @@ def _roofline(axes: Axes, card: Hardware, parts: list[dict[str, Any]], step: flo
     _label(axes, dots)
     axes.set(xlabel="FLOPs for each byte of memory traffic", ylabel="TFLOP/s on one device")
     axes.grid(alpha=0.2)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _label(axes: Axes, dots: list[_Dot]) -> None:
     """Label the dots with their numbers. Neighbours share a label, to the right of them all."""
-    groups: list[list[_Dot]] = []
+    groups: dict[_Dot, list[_Dot]] = {}  # under their first dots
     for dot in dots:
-        for group in groups:
-            if 1 / 3 < dot.x / group[0].x < 3 and 3 / 4 < dot.y / group[0].y < 4 / 3:
-                group.append(dot)
-                break
-        else:
-            groups.append([dot])
-    for group in groups:
-        last = max(group, key=lambda dot: dot.x)
+        near = (x for x in groups if 1 / 3 < dot.x / x.x < 3 and 3 / 4 < dot.y / x.y < 4 / 3)
+        groups.setdefault(next(near, dot), []).append(dot)
+    for group in groups.values():
+        group.sort(key=lambda dot: dot.x)
         beside = (np.sqrt(max(dot.area for dot in group)) / 2 + 3, -4)
-        label = ", ".join(str(dot.number) for dot in sorted(group, key=lambda dot: dot.x))
-        axes.annotate(label, (last.x, last.y), xytext=beside, textcoords="offset points")
+        label = ", ".join(str(dot.number) for dot in group)
+        axes.annotate(label, (group[-1].x, group[-1].y), xytext=beside, textcoords="offset points")
 
 
 def _times(axes: Axes, parts: list[dict[str, Any]], waiting: float) -> None:
@@ -85,13 +83,11 @@ def _times(axes: Axes, parts: list[dict[str, Any]], waiting: float) -> None:
     rows = [(x, part["seconds"], _colour(part)) for x, part in zip(labels, parts, strict=True)]
     rows += [("waiting for collectives", waiting, _GREY)] * (waiting > 0)
     names, seconds, colours = zip(*rows, strict=True)
-    axes.bar_label(
-        axes.barh(names, 1000 * np.array(seconds), color=colours), fmt="{:,.1f}", padding=3
-    )
+    bars = axes.barh(names, 1000 * np.array(seconds), color=colours)
+    axes.bar_label(bars, fmt="{:,.1f}", padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.set(xlabel="milliseconds a step")
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _colour(part: dict[str, Any]) -> str:

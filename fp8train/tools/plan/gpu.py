@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 
 from fp8train.costs.fusion import is_rename
-from fp8train.costs.graph import Graph, Node, Value
+from fp8train.costs.graph import Graph, Node, Value, Work
 from fp8train.costs.primitives import CASTS, COPY
 from fp8train.costs.rules import work_of
-from fp8train.tools.plan.kernels import gemm_work, is_own_gemm
+from fp8train.tools.plan.kernels import is_own_gemm
 from fp8train.tools.plan.relayout import note_neighbours
 
 
 def as_on_gpu(graph: Graph) -> None:
-    users = graph.users()
-    makers = {value: node for node in graph.nodes for value in node.outputs}
+    """Add the copies that XLA will make, and fold into each GEMM what it can do, in place."""
+    users, makers = graph.users(), graph.makers()
     for node in list(graph.nodes):
         for body in node.bodies:
             as_on_gpu(body)
@@ -22,8 +22,9 @@ def as_on_gpu(graph: Graph) -> None:
             _clear_stacks(graph, node)
         elif node.name == "reduce_precision":
             node.name, node.work = "copy", ()  # `remat` rounds what it saves to its own type.
-        elif is_own_gemm(node):
-            node.work = (gemm_work(node),)
+        elif is_own_gemm(node):  # It was traced for the interpreter, which widens.
+            stated, dtype = node.params["cost_estimate"], node.inputs[0].dtype.name
+            node.work = (Work(stated.flops, dtype, "matmul", stated.bytes_accessed),)
         elif node.name == "dot_general":
             _scale_in_gemm(graph, node, makers)
             _add_in_gemm(graph, node, users)
@@ -32,10 +33,7 @@ def as_on_gpu(graph: Graph) -> None:
 
 
 def _copy_slices(loop: Node) -> None:
-    """Add the copies of a trip's slices out of their stacks, and of its results into theirs.
-
-    Both copies may fuse.
-    """
+    """Add fusible copies of a trip's slices out of their stacks, and of its results into theirs."""
     body, carry = loop.bodies[0], loop.params["carry"]
     for place in range(loop.params["consts"] + carry, len(body.inputs)):
         piece = body.inputs[place]
@@ -73,7 +71,7 @@ def _scale_in_gemm(graph: Graph, dot: Node, makers: Mapping[Value, Node]) -> Non
         chains.append((widening, scaling))
     graph.nodes = [node for node in graph.nodes if not any(node in chain for chain in chains)]
     dot.inputs = [widening.inputs[0] for widening, _ in chains]
-    dot.work = tuple(work_of(dot.name, dot.inputs, dot.outputs, dot.params))
+    dot.work = work_of(dot.name, dot.inputs, dot.outputs, dot.params)
 
 
 def _add_in_gemm(graph: Graph, dot: Node, users: Mapping[Value, list[Node | None]]) -> None:

@@ -1,6 +1,6 @@
 """What `plan` assumes of our kernels, whose machine code only a compile shows."""
 
-from fp8train.costs.graph import Node, Work
+from fp8train.costs.graph import Node
 from fp8train.costs.rates import BEST_OWN_RATE
 from fp8train.kernels import block_gemm
 from fp8train.kernels.pace import Pace
@@ -25,25 +25,19 @@ INSTRUCTIONS = {
     "rope_gradient_cast_both_ways": 17,
     "rope_gradient_cast_in_blocks": 28,
 }
-"""For each element, as `verify` reads them for an H100. The other kernels wait for memory."""
+"""Instructions for each element, as `verify` reads them for an H100. The rest are memory-bound."""
 
 
 def instructions(node: Node) -> float:
-    """How many a kernel of ours executes at its traced size; 0 for any other node."""
+    """Return the instructions that a kernel of ours executes at its traced size, or else 0."""
     pace = node.name == "pallas_call" and Pace.of(node.stack)
     return pace.elements * INSTRUCTIONS.get(node.params["name"], 0) if pace else 0
 
 
 def rate(node: Node) -> float:
-    """The share of the library's rate at which a node multiplies."""
+    """Return the share of the library's rate at which a node multiplies."""
     return BEST_OWN_RATE if is_own_gemm(node) or node.params.get("ours") else 1
 
 
 def is_own_gemm(node: Node) -> bool:
     return node.name == "pallas_call" and node.params["name"] in block_gemm.NAMES
-
-
-def gemm_work(node: Node) -> Work:
-    """The work of our GEMM on a card. It was traced for the interpreter, which widens."""
-    stated = node.params["cost_estimate"]
-    return Work(stated.flops, node.inputs[0].dtype.name, "matmul", stated.bytes_accessed)

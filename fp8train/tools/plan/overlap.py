@@ -1,4 +1,4 @@
-"""The time of a program whose collectives run beside its kernels, before XLA has scheduled it."""
+"""Predicts how collectives overlap with kernels, before XLA has scheduled them."""
 
 import collections
 import heapq

@@ -25,8 +25,7 @@ class Relayout(NamedTuple):
 
 def note_neighbours(graph: Graph) -> None:
     """Tell each reshard what makes its operand, and what reads its result."""
-    users = graph.users()
-    makers = {value: node for node in graph.nodes for value in node.outputs}
+    users, makers = graph.users(), graph.makers()
 
     def maker(value: Value) -> Node | None:
         node = makers.get(value)
@@ -43,6 +42,7 @@ def note_neighbours(graph: Graph) -> None:
 
 
 def relayout(node: Node, placement: Placement) -> Relayout:
+    """Return what the transposes around a node cost. Only a gather or a scatter has any."""
     kinds = {x.kind for x in placement.transfers(node)} if node.name == "reshard" else set()
     if kinds.isdisjoint(("all-gather", "reduce-scatter")):
         return Relayout()
@@ -68,6 +68,6 @@ def _is_view(node: Node) -> bool:
 
 
 def _sizes(value: Value, placement: Placement) -> list[float]:
-    """The shape of one device's part."""
+    """Return the shape of one device's shard."""
     parts = (math.prod(placement.parts[x] for x in labels or ()) for labels in value.spec)
     return [size / count for size, count in zip(value.shape, parts, strict=True)]

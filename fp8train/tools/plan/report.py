@@ -1,14 +1,11 @@
 """`plan`, as a function that returns its JSON document."""
 
-import dataclasses
 import logging
 import shlex
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any
 
 from fp8train.config.memory import users_share
-from fp8train.optim.in_pieces import check_offload
 from fp8train.precision.recipe import build_recipe
 from fp8train.tools.plan.request import Request
 from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank, remedies
@@ -25,12 +22,14 @@ _MARGIN = 1.2  # XLA's peak has been up to 1.16 times the planned one.
 def plan(
     request: Request, *, price: float | None = None, compiling: bool = False
 ) -> dict[str, Any]:
-    """Rank the candidates. `price` is a GPU-hour's; `compiling` confirms the best's memory."""
+    """Rank the candidates, and return what `plan --json` prints.
+
+    `price` is that of a GPU-hour. With `compiling`, a compile confirms the best one's memory.
+    """
     space, config = request.space, request.space.config
     card = config.hardware
-    check_offload(config.optimizer, build_recipe(config.precision))
     if compiling:
-        compile_only_mesh(card, (1, 1))  # A missing extra is reported before the search.
+        compile_only_mesh(card)  # A missing extra is reported before the search.
     ranked = rank(space, space.require_candidates(request.devices))
     ranked = confirm(space, ranked) if compiling else ranked
     best, useful = ranked[0], model_flops(config)
@@ -40,8 +39,8 @@ def plan(
         "hardware": card.name,
         "devices": request.devices,
         "memory_bytes": int(card.memory_bytes),
-        "usable_bytes": int(best.room),
-        "efficiency": dataclasses.asdict(card.efficiency),  # type: ignore[arg-type]
+        "usable_bytes": int(best.usable_bytes),
+        "efficiency": asdict(card.efficiency),  # type: ignore[arg-type]
         "times": "predicted",
         "parameters": parameter_count(AbstractProgram.on_one_device(config)),
         "model_flops": useful,
@@ -56,19 +55,20 @@ def plan(
                 for override, own, found in remedies(space, request.devices)
             ],
         }
-    peak = best.compiled_bytes or best.memory.peak * _MARGIN
-    if peak > best.room:
+    if (best.compiled_bytes or best.memory.peak * _MARGIN) > best.usable_bytes:
         log.warning(
             "the best candidate comes near the limit of the card's memory. Check it with --compile."
         )
-    seconds = None if config.epochs else config.steps * best.timing.seconds  # type: ignore[operator]
+    steps = None if config.epochs else config.steps
+    seconds = steps and steps * best.timing.seconds
+    parts = sorted(best.timing.parts.items(), key=lambda item: -item[1].seconds)
     return report | {
         "command": _command(request, best.candidate),
         "environment": users_share(),
-        "parts": _parts(best),
+        "parts": [{"region": region, "kind": kind, **vars(x)} for (region, kind), x in parts],
         "waiting_seconds": best.timing.waiting,
         "fp8": _fp8_against_bf16(request, best),
-        "steps": None if config.epochs else config.steps,
+        "steps": steps,
         "run_seconds": seconds,
         "run_cost": seconds / 3600 * request.devices * price if seconds and price else None,
     }
@@ -98,23 +98,14 @@ def _candidate(space: Space, found: Estimate, useful: float) -> dict[str, Any]:
     }
 
 
-def _parts(found: Estimate) -> list[dict[str, Any]]:
-    slowest_first = sorted(found.timing.parts.items(), key=lambda item: -item[1].seconds)
-    return [
-        {"region": region, "kind": kind, **vars(part)} for (region, kind), part in slowest_first
-    ]
-
-
 def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
     """Compare FP8 with bf16 on the best candidate. For a wide config, `fp8` stands in."""
     space = request.space
 
     def under(name: str) -> Estimate:
         recipe = request.recipes[name]
-        if recipe == space.config.precision:
-            return best
-        config = replace(space.config, precision=recipe, lora=space.config.lora.following())
-        return estimate(replace(space, config=config), best.candidate)
+        same = recipe == space.config.precision
+        return best if same else estimate(space.with_precision(recipe), best.candidate)
 
     recipe = build_recipe(space.config.precision)
     fp8 = best if any(own.fp8 for own in recipe.with_rules) else under("fp8")
@@ -130,11 +121,7 @@ def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
 
 
 def _command(request: Request, candidate: Candidate) -> str:
-    chosen = candidate.settings()
-    settings: Sequence[str] = [
-        f"mesh={chosen['mesh']}",
-        f"rules={candidate.rules}",
-        *([f"model.remat={candidate.remat}"] * request.space.remats),
-        f"accumulate={candidate.accumulate}",
-    ]
-    return shlex.join(["fp8train", "train", *request.arguments, *settings])
+    chosen = [f"mesh={candidate.shape}", f"rules={candidate.rules}"]
+    chosen += [f"model.remat={candidate.remat}"] * request.space.remats
+    chosen += [f"accumulate={candidate.accumulate}"]
+    return shlex.join(["fp8train", "train", *request.arguments, *chosen])

@@ -1,4 +1,4 @@
-"""From a command line to what `plan` may search. Needs no JAX, so a mistake is reported at once."""
+"""Reads `plan`'s overrides into the space to search. It needs no JAX, so errors come at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import yaml
 
 from fp8train.config.changes import flatten
 from fp8train.config.compose import CONFIG_DIR, shipped
-from fp8train.config.mesh import Rules
 from fp8train.errors import UsageError
 from fp8train.runs.settings import load_config
 from fp8train.tools.plan.space import MAX_DEVICES, Space
@@ -37,7 +36,7 @@ def read_request(
     freed = {_key(x) for x in overrides if _key(x) in SEARCHED and x.endswith("=auto")}
     overrides = [x for x in overrides if _key(x) not in freed]
     config = load_config(overrides, config_dir)
-    config.hardware.check_plannable(offload=config.optimizer.offload)
+    config.hardware.check_plannable()
     given = {_key(x): x.partition("=")[2] for x in overrides}
     folders = [CONFIG_DIR, *([Path(config_dir)] if config_dir else [])]
     settings = _experiment(given.get("experiment"), folders) | given
@@ -57,7 +56,9 @@ def read_request(
     if any(key.partition(".")[0] == "rules" for key in held):
         rules = {settings.get("rules", _PREFERRED_RULES[0]): config.rules}
     else:
-        rules = _rule_sets(folders, config_dir)
+        found = sorted({x.stem for folder in folders for x in folder.glob("rules/[!.]*.yaml")})
+        names = dict.fromkeys([*_PREFERRED_RULES, *found])
+        rules = {name: load_config([f"rules='{name}'"], config_dir).rules for name in names}
 
     space = Space(
         without_data(config, devices),
@@ -78,11 +79,9 @@ def _key(override: str) -> str:
 
 
 def _experiment(name: str | None, folders: Sequence[Path], depth: int = 0) -> dict[str, Any]:
-    """The settings and the groups that an experiment's file gives, with those that it includes."""
-    paths = (
-        folder / "experiment" / f"{str(name).removesuffix('.yaml')}.yaml" for folder in folders
-    )
-    path = next(filter(Path.is_file, paths), None)
+    """Return the settings and groups that an experiment's file, or one that it includes, sets."""
+    file = f"experiment/{str(name).removesuffix('.yaml')}.yaml"
+    path = next((folder / file for folder in folders if (folder / file).is_file()), None)
     values = yaml.safe_load(path.read_bytes()) if path and depth < _DEEPEST_INCLUDE else None
     if not isinstance(values, dict):
         return {}
@@ -93,9 +92,3 @@ def _experiment(name: str | None, folders: Sequence[Path], depth: int = 0) -> di
         else:
             found |= _experiment(str(entry).rpartition("/")[2], folders, depth + 1)
     return found | flatten(values)
-
-
-def _rule_sets(folders: Sequence[Path], config_dir: str | None) -> dict[str, Rules]:
-    found = sorted({path.stem for folder in folders for path in folder.glob("rules/[!.]*.yaml")})
-    names = dict.fromkeys([*_PREFERRED_RULES, *found])
-    return {name: load_config([f"rules='{name}'"], config_dir).rules for name in names}

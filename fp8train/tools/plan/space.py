@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import yaml
 
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.schema import Config
@@ -12,11 +15,12 @@ from fp8train.errors import UsageError
 
 REMATS = ("none", "dots", "full")
 MAX_DEVICES = 2**17
-_STATE_BYTES = 16  # for each parameter: the weight, its gradient and two moments
+
+REMEDIES = ("optimizer.offload=true", "lora.rank=16")
+"""The ways to save memory that `plan` tries if nothing fits. Those that change least come first."""
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """One way to run a config."""
 
     shape: MeshShape
@@ -50,11 +54,27 @@ class Space:
 
     @property
     def experts(self) -> int:
-        """How many a layer has. A dense model has one MLP."""
+        """How many experts a layer has. A dense model's MLP counts as one."""
         return getattr(self.config.model, "experts", None) or 1
 
+    @property
+    def remedies(self) -> tuple[str, ...]:
+        """The `REMEDIES` that could help. With frozen weights there is nothing left to save."""
+        return () if self.config.lora.rank else REMEDIES
+
+    def with_override(self, override: str) -> "Space":
+        """Return this space with one setting changed, which is given as SECTION.KEY=VALUE."""
+        name, key, text = re.split("[.=]", override)
+        section = replace(getattr(self.config, name), **{key: yaml.safe_load(text)})
+        return replace(self, config=replace(self.config, **{name: section}))
+
+    def with_precision(self, section: dict[str, Any]) -> "Space":
+        """Return this space under another recipe, in whose type any frozen weights are held."""
+        config = replace(self.config, precision=section, lora=self.config.lora.following())
+        return replace(self, config=config)
+
     def configure(self, candidate: Candidate) -> Config:
-        """The config with the candidate's settings."""
+        """Return the config with the candidate's settings."""
         model = self.config.model
         if self.remats:
             model = replace(model, remat=candidate.remat)  # type: ignore[arg-type]
@@ -67,40 +87,40 @@ class Space:
         )
 
     def splits(self, candidate: Candidate) -> dict[str, tuple[str, ...]]:
-        """The mesh axes that really split each logical axis: as many as divide it."""
+        """Return the mesh axes that really split each logical axis: as many as divide it."""
         rules, mesh = self.rules[candidate.rules], candidate.shape.axes
         sizes = self._axis_sizes() | {"batch": self.config.batch_size // candidate.accumulate}
         sizes["experts"] = self.experts
         return {axis: rules.split(axis, size, mesh) for axis, size in sizes.items()}
 
     def parts(self, candidate: Candidate) -> dict[str, int]:
-        splits = self.splits(candidate).items()
-        return {
-            axis: math.prod(candidate.shape.axes[name] for name in used) for axis, used in splits
-        }
+        """Return into how many shards each logical axis is split."""
+        size = candidate.shape.axes.__getitem__
+        return {axis: math.prod(map(size, x)) for axis, x in self.splits(candidate).items()}
 
     def rows(self, candidate: Candidate) -> int:
-        """The rows of a microbatch on one device."""
+        """Return how many rows of a microbatch lie on one device."""
         return self.config.batch_size // candidate.accumulate // self.parts(candidate)["batch"]
 
     def candidates(self, devices: int) -> list[Candidate]:
-        """Each distinct way that gives every device a share of the work, or that the user chose."""
+        """List each distinct candidate that keeps every device busy, or that the user chose."""
         runnable = [x for x in self._layouts(devices) if not self._batch_fault(x)]
         layouts = [x for x in runnable if self._uses_every_device(x)]
         distinct: dict[Any, Candidate] = {}
         for layout in layouts or (runnable if self.mesh else []):
             distinct.setdefault((layout.accumulate, *self.parts(layout).values()), layout)
         remats = ["none"] if not self.remats else [self.remat] if self.remat else REMATS
-        return [replace(layout, remat=remat) for remat in remats for layout in distinct.values()]
+        return [layout._replace(remat=remat) for remat in remats for layout in distinct.values()]
 
     def device_counts(self) -> Iterator[int]:
-        """The counts of devices for which there is a candidate, in rising order."""
+        """Yield the counts of devices for which there is a candidate, in rising order."""
         sizes, free = self._axis_sizes(), replace(self, mesh=None)
         by_model = _divisors(math.gcd(sizes["heads"], sizes["mlp"]))
         counts = {d * m for d in _divisors(self.config.batch_size) for m in by_model}
         return (n for n in sorted(counts) if n <= MAX_DEVICES and free.candidates(n))
 
     def require_candidates(self, devices: int) -> list[Candidate]:
+        """List the candidates, or raise a `UsageError` that says why there are none."""
         if found := self.candidates(devices):
             return found
         if self.mesh:
@@ -126,15 +146,12 @@ class Space:
                 yield from (Candidate(shape, rules, "none", count) for count in counts)
 
     def _shapes(self, devices: int) -> Iterator[MeshShape]:
-        """The meshes to try. A replica is whole nodes: the two fewest that could hold the state."""
-        card = self.config.hardware
-        node, state = (
-            card.gpus_per_node or devices,
-            (2 if self.config.lora.rank else _STATE_BYTES) * self.config.model.matrix_parameters,
-        )
-        groups = [
-            n for n in _divisors(devices)[:-1] if n % node == 0 and state / n < card.memory_bytes
-        ]
+        """Yield the meshes to try. A replica is one of the two smallest sets of whole nodes."""
+        config, card = self.config, self.config.hardware
+        # A frozen weight in bf16; or a weight, its gradient and two moments in float32.
+        state = (2 if config.lora.rank else 16) * config.model.matrix_parameters
+        nodes = (n for n in _divisors(devices)[:-1] if n % (card.gpus_per_node or devices) == 0)
+        groups = [n for n in nodes if state / n < card.memory_bytes]
         for group in (devices, *groups[:2]):
             for e in _divisors(math.gcd(group, self.experts)):
                 rest = group // e

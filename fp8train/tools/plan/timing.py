@@ -1,7 +1,7 @@
 """Predicts a step's time: each kernel by its roofline, with collectives on a second stream."""
 
-import collections
 import functools
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +16,16 @@ from fp8train.parallel.compiler import JOINED_GATHER_BYTES
 from fp8train.tools.plan import kernels
 from fp8train.tools.plan.overlap import overlapped
 from fp8train.tools.plan.relayout import relayout
-from fp8train.tools.plan.tracing import Step
+from fp8train.tools.plan.tracing import TracedStep
+from fp8train.tools.verify.sites import regions_of, sites_of
 
-BOUNDS = ("compute", "memory", "interconnect")
+_BOUNDS = ("compute", "memory", "interconnect")
 _ELEMENTWISE = "elementwise"
 _SMALL_BYTES = 2**16
 
 
 @dataclass
-class Part:
+class Totals:
     """One device's totals for the kernels of one kind in one region of the model."""
 
     flops: float = 0
@@ -36,18 +37,16 @@ class Part:
 class Timing:
     """A step's predicted seconds on one device, and where they go."""
 
+    host_bytes: float  # to and from host memory
+    host_seconds: float
     seconds: float = 0
-    busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(BOUNDS, 0.0))
-    parts: dict[tuple[str, str], Part] = field(
-        default_factory=lambda: collections.defaultdict(Part)
-    )
-    collective_bytes: dict[str, float] = field(default_factory=lambda: collections.defaultdict(int))
-    host_bytes: float = 0  # to and from host memory, under `optimizer.offload`
-    host_seconds: float = 0
+    busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_BOUNDS, 0.0))
+    parts: dict[tuple[str, str], Totals] = field(default_factory=lambda: defaultdict(Totals))
+    collective_bytes: dict[str, float] = field(default_factory=lambda: defaultdict(int))
 
     @property
     def bound(self) -> str:
-        """Which of `BOUNDS` is busy for longest. A kernel counts for the one that limits it."""
+        """The resource that is busy for longest. A kernel counts for the one that limits it."""
         return max(self.busy, key=self.busy.__getitem__)
 
     @property
@@ -61,22 +60,26 @@ class Timing:
         return max(self.seconds - self.host_seconds - self.busy["compute"] - self.busy["memory"], 0)
 
 
-def timing_of(step: Step, rates: Rates) -> Timing:
-    timing = Timing()
-    timing.seconds = _Clock(step.placement, rates, timing).run(step.lowered.schedule, 1)
+def timing_of(step: TracedStep, rates: Rates, host_bytes: float = 0) -> Timing:
+    """Predict the step's time. `host_bytes` also cross the host's link, and overlap nothing."""
+    timing = Timing(host_bytes, host_bytes and host_bytes / rates.host)
+    timer = _Timer(step.placement, rates, (*regions_of(sites_of(step.program)), "head"), timing)
+    timing.seconds = timer.run(step.lowered.schedule, 1) + timing.host_seconds
+    timing.busy["interconnect"] += timing.host_seconds
     return timing
 
 
 @dataclass
-class _Clock:
+class _Timer:
     placement: Placement
     rates: Rates
+    regions: tuple[str, ...]
     timing: Timing
 
     def run(self, schedule: Schedule, runs: float, unrolled: float = 1) -> float:
         """Return the seconds of one run of `schedule`, and add `runs` of it to the totals.
 
-        So many of them are `unrolled` into one program.
+        `unrolled` is how many of these runs XLA sees side by side, in one program.
         """
         durations, copying = [], 0.0
         seen: set[Any] = set()
@@ -87,20 +90,21 @@ class _Clock:
                 self.timing.collective_bytes[transfer.kind] += runs * transfer.payload
             self.timing.busy["interconnect"] += runs * seconds
             if kernel.bodies:
-                trips = self.placement.trips(node) if node.name == "loop" else 1
+                trips = self.placement.trips(node)
                 together = trips if node.params.get("unrolled") else 1
-                seconds = trips * self.run(max(kernel.bodies, key=_size), runs * trips, together)
+                seconds = trips * self.run(max(kernel.bodies, key=_flops), runs * trips, together)
             elif not transfers and not is_free(kernel, self.placement):
-                seconds = self._kernel(kernel, runs)
+                seconds = self._kernel(kernel, runs, kernel_bytes(kernel, self.placement))
             elif moved := relayout(node, self.placement).traffic:
-                copying += self._charge(kernel, _ELEMENTWISE, runs, moved)
+                copying += self._kernel(kernel, runs, moved)
             durations.append((bool(transfers), seconds))
         return copying + overlapped(schedule, durations, self.rates.beside_collectives)
 
     def _collective(self, transfer: Transfer, node: Node, unrolled: float, seen: set[Any]) -> float:
-        """Its seconds. XLA joins small sums, and those of weights, which then share one latency.
+        """Return a collective's seconds. Those that XLA joins share one latency.
 
-        Among unrolled layers, it joins the gathers of several, and no sums of gradients.
+        It joins small ones, and those of weights. Among unrolled layers, it joins the gathers of
+        several layers, and no sums of gradients.
         """
         whole = self.rates.seconds(transfer, self.placement.mesh)
         latency = self.rates.seconds(transfer._replace(payload=0), self.placement.mesh)
@@ -113,7 +117,8 @@ class _Clock:
         layers = max(min(JOINED_GATHER_BYTES / transfer.payload, unrolled), 1)
         return whole - latency + latency / layers
 
-    def _kernel(self, kernel: Fusion, runs: float) -> float:
+    def _kernel(self, kernel: Fusion, runs: float, moved: float) -> float:
+        """Return the seconds of a kernel that moves so many bytes, and add `runs` to the totals."""
         flops, computing, issuing, kind = 0.0, 0.0, 0.0, _ELEMENTWISE
         for node in kernel.nodes:
             share = self.placement.share(node.split)
@@ -122,27 +127,13 @@ class _Clock:
                 flops += work.flops * share
                 computing += work.flops * share / self.rates.flops(work) / kernels.rate(node)
                 kind = _kind(work) or kind
-        moved = kernel_bytes(kernel, self.placement)
-        return self._charge(kernel, kind, runs, moved, flops, max(computing, issuing))
-
-    def _charge(
-        self,
-        kernel: Fusion,
-        kind: str,
-        runs: float,
-        moved: float,
-        flops: float = 0,
-        computing: float = 0,
-    ) -> float:
-        """Add a kernel's runs to the totals, and return the seconds of one."""
-        seconds = LAUNCH_SECONDS + max(computing, moved / self.rates.memory)
-        self.timing.busy["compute" if computing > moved / self.rates.memory else "memory"] += (
-            runs * seconds
-        )
-        part = self.timing.parts[_region(kernel.root.stack), kind]
-        part.flops += runs * flops
-        part.hbm_bytes += runs * moved
-        part.seconds += runs * seconds
+        computing, moving = max(computing, issuing), moved / self.rates.memory
+        seconds = LAUNCH_SECONDS + max(computing, moving)
+        self.timing.busy["compute" if computing > moving else "memory"] += runs * seconds
+        totals = self.timing.parts[_region(kernel.root.stack, self.regions), kind]
+        totals.flops += runs * flops
+        totals.hbm_bytes += runs * moved
+        totals.seconds += runs * seconds
         return seconds
 
 
@@ -153,12 +144,11 @@ def _kind(work: Work) -> str | None:
     return "attention" if work.unit == "attention" else None
 
 
-def _size(schedule: Schedule) -> float:
+def _flops(schedule: Schedule) -> float:
     return sum(work.flops for k in schedule.kernels for node in k.nodes for work in node.work)
 
 
 @functools.cache
-def _region(stack: str) -> str:
-    """Return the model's region for a name stack: its outermost known scope, or "other"."""
-    scopes = scope_of(stack).split("/")
-    return next((name for name in scopes if name in ("attention", "mlp", "head", "dense")), "other")
+def _region(stack: str, regions: tuple[str, ...]) -> str:
+    """Return the outermost scope of a name stack that is a region of the model, or "other"."""
+    return next((name for name in scope_of(stack).split("/") if name in regions), "other")

@@ -7,7 +7,7 @@ arrays labelled by logical axis. A sketch is exact except where the step adapts 
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +16,13 @@ import jax
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.schema import Config
 from fp8train.costs.graph import Node, Value
-from fp8train.costs.lowering import Argument, Lowered, lower
+from fp8train.costs.lowering import Lowered, lower
 from fp8train.costs.placement import Placement
-from fp8train.costs.propagation import Riders
 from fp8train.costs.reading import JaxprReader, spec_of
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.precision.backend import Backend
 from fp8train.precision.experts.rounds import LATER_ROUNDS
-from fp8train.precision.recipes.scalify import Scalify
+from fp8train.runs.state import TrainState
 from fp8train.tools.plan.gpu import as_on_gpu
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.training.abstract import AbstractProgram
@@ -39,25 +38,23 @@ _GATHERED = ("hidden", "sequence", "embed")
 
 
 @dataclass(frozen=True)
-class Step:
-    """One device's program."""
+class TracedStep:
+    """The training step, as one device runs it."""
 
+    program: AbstractProgram
     lowered: Lowered
     placement: Placement
-    weights: list[Value]
-    optimizer: list[Value]
-    uncosted: frozenset[str]
-    emulated: bool  # whether any dot on FP8 values runs in a wider type
-    microscaled: bool  # whether any runs in one of Blackwell's block-scaled GEMMs
-    scalified: bool
-    trained: dict[str, Value]  # the weights that have gradients
-    moments: list[Value]  # the part of `optimizer` that an offload would move
+    state: TrainState  # with the graph's input in place of each array
+
+    def bytes(self, values: Any) -> float:
+        """Return what one device holds of a tree of the graph's values."""
+        return sum(map(self.placement.bytes, jax.tree.leaves(values)))
 
 
-def trace(config: Config) -> Step:
-    """The step that `train` would run on the config's mesh."""
+def trace(config: Config) -> TracedStep:
+    """Trace the step that `train` would run on the config's mesh."""
     mesh = (config.mesh_shape or MeshShape()).axes
-    return _step(AbstractProgram(config, AbstractLayout(config.hardware, mesh, config.rules)))
+    return _traced(AbstractProgram(config, AbstractLayout(config.hardware, mesh, config.rules)))
 
 
 class Sketches:
@@ -69,33 +66,27 @@ class Sketches:
         self._axes = {"batch"} | {axis for split in splits for axis in split if split[axis]}
         self._axes -= {"experts"}
         self._rows = min(max(_TOKENS // space.config.seq_len, 1), max(map(space.rows, candidates)))
-        self._traced: dict[tuple[str, int, int], Step] = {}
+        self._traced: dict[tuple[str, int, int], TracedStep] = {}
 
-    def __call__(self, candidate: Candidate) -> Step:
+    def __call__(self, candidate: Candidate) -> TracedStep:
+        """Return the candidate's sketch, placed on the candidate's mesh."""
         space, microbatches = self._space, min(candidate.accumulate, 2)
-        across = candidate.shape.expert
+        across, mesh = candidate.shape.expert, candidate.shape.axes
         key = (candidate.remat, microbatches, across)
         if key not in self._traced:
             rows = microbatches * _GROUPS * across * self._rows
             config = replace(space.configure(candidate), batch_size=rows, accumulate=microbatches)
-            layout = _LogicalLayout(config, self._axes, across)
-            self._traced[key] = _step(_Sketch(config, layout), _RIDERS)
+            self._traced[key] = _traced(_Sketch(config, _LogicalLayout(config, self._axes, across)))
         splits = {
             axis: tuple(name for name in used if (name == "expert") == (axis == "experts"))
             for axis, used in space.splits(candidate).items()
         }
         traced = {"batch": _GROUPS, "experts": across}
-        parts: dict[str, float] = {
-            **{
-                axis: math.prod(map(candidate.shape.axes.__getitem__, x))
-                for axis, x in splits.items()
-            },
-            **traced,
-            "rows": self._rows / space.rows(candidate),
-            "microbatches": microbatches / candidate.accumulate,
-        }
-        placement = Placement(candidate.shape.axes, splits, parts, traced)
-        return replace(self._traced[key], placement=placement)
+        parts: dict[str, float] = {a: math.prod(mesh[x] for x in splits[a]) for a in splits}
+        parts |= traced
+        parts["rows"] = self._rows / space.rows(candidate)
+        parts["microbatches"] = microbatches / candidate.accumulate
+        return replace(self._traced[key], placement=Placement(mesh, splits, parts, traced))
 
 
 class _Sketch(AbstractProgram):
@@ -110,7 +101,7 @@ class _LogicalLayout(AbstractLayout):
 
     def __init__(self, config: Config, axes: Collection[str], experts: int) -> None:
         names = [field.name for field in dataclasses.fields(Rules) if field.name in axes]
-        rules: Mapping[str, Any] = {name: (name,) for name in names}
+        rules: dict[str, Any] = {name: (name,) for name in names}
         self._across = ("experts",) * (experts > 1)
         sizes = dict.fromkeys(names, 1) | {"batch": _GROUPS} | dict.fromkeys(self._across, experts)
         super().__init__(config.hardware, sizes, Rules(**rules))
@@ -129,32 +120,16 @@ class _SketchReader(JaxprReader):
         return node.inputs if mapped else super().add(node, nodes)
 
 
-def _step(program: AbstractProgram, riders: Riders | None = None) -> Step:
-    state = program.state_shapes
-    shapes = (state, program.window_shapes(), program.batch_shape)
-    traced = program.step.trace(*shapes)
-    arguments = [
-        Argument(spec_of(shape.sharding.spec, shape.ndim), info.donated)
-        for shape, info in zip(*map(jax.tree.leaves, (shapes, traced.args_info)), strict=True)
-    ]
-    if riders:
-        by_row = jax.tree.leaves(program.batch_shape.sharding.spec[1])
-        arguments[-1] = replace(arguments[-1], spec=[("microbatches",), (*by_row, "rows"), ()])
-    reader = (_SketchReader if riders else JaxprReader)(_EVEN, dict(program.layout.mesh.shape))
-    gathered = _GATHERED if riders else ()
-    lowered = lower(
-        traced.jaxpr, arguments, reader, riders=riders, gathered=gathered, adapt=as_on_gpu
-    )
-    weights, base, whole = (len(jax.tree.leaves(x)) for x in (state.weights, state.base, state))
-    inputs = lowered.graph.inputs
-    uncosted = frozenset().union(*(w.uncosted for node in lowered.graph.walk() for w in node.work))
-    placement = Placement.on(lowered.sizes)
-    held = inputs[:weights] + inputs[whole - base : whole], inputs[weights : whole - base]
-    recipe = (
-        program.emulated,
-        bool(program.backend.microscaling),
-        isinstance(program.recipe, Scalify),
-    )
-    trained = dict(zip(sorted(state.weights), inputs, strict=False))
-    moments = [x for x in inputs[weights:][: len(jax.tree.leaves(state.optimizer))] if x.shape]
-    return Step(lowered, placement, *held, uncosted, *recipe, trained, moments)
+def _traced(program: AbstractProgram) -> TracedStep:
+    shapes = (program.state_shapes, program.window_shapes(), program.batch_shape)
+    traced, sizes = program.step.trace(*shapes), dict(program.layout.mesh.shape)
+    specs = [spec_of(x.sharding.spec, x.ndim) for x in jax.tree.leaves(shapes)]
+    donated = [x.donated for x in jax.tree.leaves(traced.args_info)]
+    reader, open_sizes = JaxprReader(_EVEN, sizes), dict[str, Any]()
+    if isinstance(program, _Sketch):
+        reader, open_sizes = _SketchReader(_EVEN, sizes), {"riders": _RIDERS, "gathered": _GATHERED}
+        for spec in specs[-len(jax.tree.leaves(program.batch_shape)) :]:
+            spec[:2] = ("microbatches",), (*(spec[1] or ()), "rows")
+    lowered = lower(traced.jaxpr, specs, donated, reader, adapt=as_on_gpu, **open_sizes)
+    state = jax.tree.unflatten(jax.tree.structure(shapes), lowered.graph.inputs)[0]
+    return TracedStep(program, lowered, Placement.on(reader.sizes), state)

@@ -20,7 +20,7 @@ _ELF_TABLES = struct.Struct("<32xQQ6xHHHH")  # where the segments' and the secti
 
 
 def binaries(compiled: jax.stages.Compiled, hashes: Collection[bytes]) -> dict[bytes, bytes]:
-    """The CUDA binary of each kernel that has one of these hashes, and can be found."""
+    """Return the CUDA binary of each kernel that has one of these hashes, and can be found."""
     found: dict[bytes, bytes] = {}
     executable = compiled.runtime_executable()
     for chunk in _chunks(executable.serialize()) if hashes and executable else ():
@@ -33,7 +33,7 @@ def binaries(compiled: jax.stages.Compiled, hashes: Collection[bytes]) -> dict[b
 
 
 def _chunks(serialized: bytes) -> Iterator[bytes]:
-    """The records of each chunk, decompressed. From jax 0.11, one of them is another such file."""
+    """Yield each chunk's records, decompressed. From jax 0.11, one is another such file."""
     blocks = range(serialized.find(_SIGNATURE), len(serialized), _BLOCK)
     data, at = b"".join(serialized[x + _BLOCK_HEADER : x + _BLOCK] for x in blocks), 0
     while at + _CHUNK_HEADER.size <= len(data):
@@ -49,6 +49,6 @@ def _chunks(serialized: bytes) -> Iterator[bytes]:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number that starts at `at`, and where the next thing starts."""
+    """Return the varint that starts at `at`, and where it ends."""
     end = next(end for end in range(at, len(data)) if data[end] < 0x80) + 1
     return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(data[at:end])), end

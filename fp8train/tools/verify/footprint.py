@@ -1,4 +1,4 @@
-"""A device's memory in each part of a run, read from compiles."""
+"""Reads a device's peak memory in each part of a run from compiles."""
 
 import math
 from typing import Any
@@ -17,17 +17,14 @@ from fp8train.training.step import Program
 
 
 def beside_the_step(program: Program) -> dict[str, int]:
-    """The peak of each other program that a run calls.
+    """Return the peak memory of each program that a run calls, other than the step.
 
     A plain save and a load are left out: the step's gradients alone take more than either adds.
     """
     config, state, batch = program.config, program.state_shapes, program.batch_shape
-    count = batch.shape[1]
-    sharding = program.layout.sharding(("batch",), (count,))
-    rows, lengths = (
-        jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
-        for shape in (batch.shape[1:], (count,))
-    )
+    sharding = program.layout.sharding(("batch",), batch.shape[1:2])
+    rows = jax.ShapeDtypeStruct(batch.shape[1:], jnp.int32, sharding=sharding)
+    lengths = jax.ShapeDtypeStruct(batch.shape[1:2], jnp.int32, sharding=sharding)
     calls: dict[str, tuple[Any, ...]] = {}
     calls["evaluation"] = program.evaluate, state.model_arrays, state.scales, rows, lengths
     if any(name.endswith(".scale") for name in state.scales):
@@ -43,7 +40,7 @@ def beside_the_step(program: Program) -> dict[str, int]:
         peaks["start"] = held + _loading_the_base(program)
     for name, (function, *arguments) in calls.items():
         peaks[name] = held + _made_by(function.lower(*arguments).compile())
-    if config.optimizer.offload:  # A save fetches one moment after another, and joins its pieces.
+    if device_bytes(state) < shard_bytes(state):  # A save fetches each array from the host in turn.
         moments = (x for slot, x in stored_slots(program).items() if slot.item == "optimizer")
         peaks["save"] = held + 2 * max(map(shard_bytes, moments), default=0)
     if config.eval.prompt:  # The weights in float32, and the decoder's own copy of them.
@@ -54,18 +51,17 @@ def beside_the_step(program: Program) -> dict[str, int]:
 
 
 def _loading_the_base(program: Program) -> int:
-    """The bytes beside the state while the largest projection is read in float32, and rounded."""
+    """Return the extra bytes while the largest frozen projection is read and rounded."""
     frozen, layout = program.skeleton.frozen, program.layout
-    name = max(
-        (n for n in frozen if n.endswith(".kernel")), key=lambda n: math.prod(frozen[n].shape)
-    )
+    kernels = (name for name in frozen if name.endswith(".kernel"))
+    name = max(kernels, key=lambda name: math.prod(frozen[name].shape))
     fill, shapes = filling(program.skeleton, layout, name)
     parts = {x.name: x.abstract(jnp.float32, layout) for x in frozen[name].of_one_layer.parts}
     return shard_bytes(parts) + _made_by(fill.lower(shapes, parts, 0).compile())
 
 
 def save_bytes(program: Program) -> int:
-    """A device's peak memory while a checkpoint is saved."""
+    """Return a device's peak memory while a checkpoint is saved."""
     state, held, offload = program.state_shapes, stored_slots(program), Offload(program)
     programs = {"survey": Survey(program.layout).measure.lower(held)}
     for slot, x in held.items():
@@ -76,7 +72,7 @@ def save_bytes(program: Program) -> int:
 
 
 def load_bytes(program: Program) -> int:
-    """A device's peak memory while a checkpoint is loaded."""
+    """Return a device's peak memory while a checkpoint is loaded."""
     assembly, survey = Assembly(program), Survey(program.layout)
     scales, sizes = assembly.shapes.get("scales", {}), stored_slots(program)
     held, peak = shard_bytes(scales), shard_bytes(program.state_shapes)
@@ -90,6 +86,6 @@ def load_bytes(program: Program) -> int:
 
 
 def _made_by(compiled: jax.stages.Compiled) -> int:
-    """The bytes of a program's results and temporaries."""
+    """Return the bytes of a program's results and temporaries."""
     memory: Any = compiled.memory_analysis()
     return peak_bytes(compiled) - memory.argument_size_in_bytes

@@ -10,7 +10,7 @@ _IOTA = r"\[([0-9,]+)\](?:T\(([0-9,]+)\))?"
 
 
 def axes_spanned(attributes: str, mesh: Mapping[str, int]) -> list[str]:
-    """The axes along which the devices of one group differ.
+    """Return the mesh axes along which the devices of one group differ.
 
     >>> mesh = {"replica": 2, "data": 4, "model": 2}
     >>> axes_spanned("replica_groups={{0,8},{1,9}}", mesh)
@@ -26,10 +26,8 @@ def axes_spanned(attributes: str, mesh: Mapping[str, int]) -> list[str]:
 
 
 def _groups(attributes: str, devices: int) -> np.ndarray:
-    """Device numbers, a row for each group. With no groups given, all devices make one."""
-    if found := re.search(
-        r"(?:replica_groups|source_target_pairs)=\{(\{[0-9,{}]+\})\}", attributes
-    ):
+    """Return a row of device numbers for each group. With no groups given, all make one."""
+    if found := re.search(r"(?:replica_groups|target_pairs)=\{(\{[0-9,{}]+\})\}", attributes):
         return np.array([_numbers(row) for row in found[1].split("},{")])
     if found := re.search(rf"replica_groups=\[([0-9,]+)\]<={_IOTA}", attributes):
         return _iota(found[2], found[3]).reshape(_numbers(found[1]))

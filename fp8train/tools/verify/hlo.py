@@ -2,7 +2,6 @@
 
 import codecs
 import functools
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -24,18 +23,26 @@ _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "col
 
 
 class ArrayType(NamedTuple):
+    """The type of an instruction's operand or result."""
+
     dtype: str
     shape: tuple[int, ...]
     on_host: bool = False
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def bytes(self) -> int:
         bits = re.search(r"[0-9]+", self.dtype)
-        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+        return self.size * (int(bits[0]) if bits else 8) // 8
 
 
 @dataclass(frozen=True)
 class Instruction:
+    """One HLO instruction, with those that it fuses or calls."""
+
     opcode: str
     results: list[ArrayType]
     operands: list[ArrayType]
@@ -78,7 +85,7 @@ class Instruction:
 
     @property
     def kernel_hash(self) -> bytes:
-        """Of a Mosaic kernel. MLIR writes a byte as itself, or as a backslash and two digits."""
+        """A Mosaic kernel's hash. MLIR writes a byte as it is, or as a backslash and 2 digits."""
         text = _find(r'kernel_hash = "(.*?)"', self.attributes).replace("\\\\", r"\5C")
         return codecs.escape_decode(text.replace("\\", r"\x"))[0]
 
@@ -91,33 +98,24 @@ class Instruction:
 
     @property
     def _dots(self) -> int:
-        """Of an attention kernel: how many matmuls it makes with each tile of scores."""
+        """How many matmuls an attention kernel makes with each tile of scores; else 0."""
         if self.target.startswith(_FLASH):
             return 5 if "Backward" in self.target else 2
         return flash.MATMULS.get(self.kernel, 0) if self.is_ours else 0
 
     @property
     def flops(self) -> int:
-        """Of a matmul: on one device, over all its runs."""
+        """A matmul's FLOPs on one device, over all its runs."""
+        left, result = self.operands[0], self.results[0]
         if self._dots:  # As if causal, on batch x length x the rest. Skipped tiles are not known.
-            queries = self.operands[0].shape
-            return self._dots * math.prod(queries) * queries[1] * self.runs
+            return self._dots * left.size * left.shape[1] * self.runs
         if self.is_own_gemm:  # As if every tile had rows. It skips those that have none.
-            return 2 * math.prod(self.operands[0].shape) * self.results[0].shape[-1] * self.runs
-        if self.target == _MX:
-            axes = ["-1"]
-        elif self.opcode == "dot":
-            axes = _find(r"lhs_contracting_dims=\{(.*?)\}", self.attributes).split(",")
-        else:
-            axes = json.loads(_find(r'"lhs_contracting_dimensions":(\[.*?\])', self.attributes))
-        contracted = math.prod(self.operands[0].shape[int(axis)] for axis in axes if axis != "")
-        return 2 * contracted * math.prod(self.results[0].shape) * self.runs
-
-    @property
-    def widens_a_scalar(self) -> bool:
-        """Whether it turns one bfloat16 number into float32, as a rounded scale would need."""
-        types = [(x.dtype, math.prod(x.shape)) for x in (*self.operands, *self.results)]
-        return self.opcode == "convert" and types == [("bf16", 1), ("f32", 1)]
+            return 2 * left.size * result.shape[-1] * self.runs
+        # A dot and a call of cuBLAS each list the contracted axes. A block-scaled dot has the last.
+        axes = _find(r'lhs_contracting_dim\w+(?:=\{|":\[)(.*?)[]}]', self.attributes)
+        axes = "-1" if self.target == _MX else axes
+        contracted = math.prod(left.shape[int(axis)] for axis in re.findall(r"-?[0-9]+", axes))
+        return 2 * contracted * result.size * self.runs
 
     @property
     def collective(self) -> str | None:
@@ -126,19 +124,19 @@ class Instruction:
 
     @property
     def payload(self) -> list[ArrayType]:
-        """Of a collective: its arrays at their full size, after a gather or before a scatter."""
+        """A collective's arrays at their full size: after a gather, or before a scatter."""
         if self.collective == "all-gather":
             return self.results[-len(self.operands) :]
         return self.operands
 
 
 def instructions(text: str) -> Iterator[Instruction]:
-    """Every instruction that the entry computation reaches."""
+    """Yield every instruction that the entry computation reaches."""
     return walk(entry_of(text))
 
 
 def walk(body: list[Instruction]) -> Iterator[Instruction]:
-    """Each of these instructions, and after it those that it fuses or calls."""
+    """Yield each of these instructions, and after it those that it fuses or calls."""
     for instruction in body:
         yield instruction
         for inner in (instruction.fused, *instruction.bodies):
@@ -146,7 +144,7 @@ def walk(body: list[Instruction]) -> Iterator[Instruction]:
 
 
 def entry_of(text: str) -> list[Instruction]:
-    """The entry computation's instructions, in the order of the schedule."""
+    """Parse the entry computation's instructions, in the order of the schedule."""
     entry, current = "", []
     bodies: dict[str, list[re.Match[str]]] = {}
     for line in text.splitlines():
@@ -156,26 +154,28 @@ def entry_of(text: str) -> list[Instruction]:
         elif match := _INSTRUCTION.match(line.partition(', module = "')[0]):  # A kernel is long.
             current.append(match)
 
-    def read(name: str, runs: int, launched: bool, again: bool = False) -> Iterator[Instruction]:
-        """XLA gives equal loop bodies one set of scopes, so the loop says if it runs `again`."""
+    def read(name: str, runs: int, launched: bool, recomputed: bool) -> Iterator[Instruction]:
+        # XLA gives equal loop bodies one set of scopes, so the loop says whether it is recomputed.
         body = sorted(bodies.get(name, []), key=_parameters_first)
         types = {match[1]: _arrays(match[2]) for match in body}
         for match in body:
             own, _, opcode, text, attributes = match.groups()
-            attributes = attributes.replace('op_name="', 'op_name="' + f"{RECOMPUTED}/" * again)
+            attributes = attributes.replace(
+                'op_name="', 'op_name="' + f"{RECOMPUTED}/" * recomputed
+            )
             arguments = re.findall(r"%([^\s,]+)", text)
             trips = int(_find(r'"known_trip_count":\{"n":"([0-9]+)"', attributes) or 1)
             if opcode == "while" and LATER_ROUNDS in attributes:  # Even routing needs none.
                 trips = 0
             callees = re.findall(r"%([^\s,}]+)", " ".join(_CALLEES.findall(attributes)))
-            fused = list(read(callees[0], runs, False)) if opcode in _FUSIONS else []
+            fused = list(read(callees[0], runs, False, False)) if opcode in _FUSIONS else []
             how = (runs * trips, launched and opcode in _CONTROL, RECOMPUTED in attributes)
             called = [] if fused else [list(read(callee, *how)) for callee in callees]
             operands = [x for used in arguments for x in types[used]]
             fields = (opcode, types[own], operands, attributes, runs, own, arguments, launched)
             yield Instruction(*fields, fused, called, trips)
 
-    return list(read(entry, 1, True))
+    return list(read(entry, 1, True, False))
 
 
 def _parameters_first(match: re.Match[str]) -> float:

@@ -28,6 +28,7 @@ class MachineCode:
     """The machine code of each kernel of ours that could be read, under the kernel's hash."""
 
     kernels: dict[bytes, Sass]
+    complete: bool  # whether all could be read
 
     @classmethod
     def of(cls, compiled: jax.stages.Compiled, found: Iterable[Instruction]) -> "MachineCode":
@@ -45,18 +46,15 @@ class MachineCode:
                 f"the machine code of {missing} of our kernels is left out, and so is the step's "
                 f"time, which needs it: {why}."
             )
-        return cls(kernels)
-
-    def covers(self, found: Iterable[Instruction]) -> bool:
-        return all(x.kernel_hash in self.kernels for x in found if x.is_ours)
+        return cls(kernels, not missing)
 
     def instructions(self, call: Instruction) -> float:
-        """How many one run of the kernel executes, in all of its threads."""
+        """Return the instructions that one run of the kernel executes, in all of its threads."""
         pace = _pace(call)
         return pace.threads * self.kernels[call.kernel_hash].executed(pace.trips, pace.taken)
 
     def rate(self, call: Instruction) -> float:
-        """The share of the library's rate that one of our GEMMs or attention kernels is given.
+        """Return the share of the library's rate that our GEMM or attention kernel is given.
 
         The higher one needs no spill, a warpgroup that only copies, and matmuls that do not each
         wait. A GEMM must also make tile after tile, and multicast, as DeepGEMM does. Attention must
@@ -72,7 +70,7 @@ class MachineCode:
         return BEST_OWN_RATE if all(traits) else OWN_RATE
 
     def report(self, found: Iterable[Instruction]) -> list[dict[str, Any]]:
-        """A row for each kernel that could be read. Those that execute the most come first."""
+        """List the kernels that could be read. Those that execute the most come first."""
         rows: dict[str, dict[str, Any]] = {}
         for call in (x for x in found if x.is_ours and x.kernel_hash in self.kernels):
             row = self._row(call)  # Calls from two lines have two hashes, and the same code.
@@ -101,14 +99,14 @@ def _pace(call: Instruction) -> Pace:
 
 
 def _disassembler() -> str | None:
-    """NVIDIA's `nvdisasm`: the one that pip has installed, or one on the PATH."""
+    """Find NVIDIA's `nvdisasm`: the one that pip has installed, or one on the PATH."""
     for package in importlib.metadata.distributions(name="nvidia-cuda-nvdisasm"):
         return next(str(x.locate()) for x in package.files or () if x.name == "nvdisasm")
     return shutil.which("nvdisasm")
 
 
 def _disassembled(tool: str, image: bytes) -> str:
-    """The text, or nothing if the tool fails: an old one does not know a new card's code."""
+    """Disassemble a binary. Return "" if the tool fails, as an old one does on a new card's."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(image)
         file.flush()

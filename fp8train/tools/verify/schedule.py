@@ -1,14 +1,15 @@
 """Predicts a step's time from the order in which XLA has scheduled its kernels and collectives."""
 
-import collections
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fp8train.config.hardware import Hardware
 from fp8train.costs.graph import Work
 from fp8train.costs.placement import Transfer
 from fp8train.costs.rates import LAUNCH_SECONDS, Rates
-from fp8train.costs.streams import Streams
+from fp8train.errors import UsageError
 from fp8train.tools.verify.groups import axes_spanned
 from fp8train.tools.verify.hlo import Instruction, walk
 from fp8train.tools.verify.machine_code import MachineCode
@@ -20,7 +21,7 @@ _TYPES = {"f4": "float4", "f8": "float8", "f3": "float32"}
 def predict(
     entry: list[Instruction], code: MachineCode, rates: Rates, mesh: Mapping[str, int], tokens: int
 ) -> dict[str, Any]:
-    """`verify`'s document on the schedule of a step that takes so many `tokens`."""
+    """Time a step that takes so many `tokens`, and return the "schedule" of `verify`'s report."""
     clock = _Clock(code, rates, mesh)
     step = clock.run(entry)
     return {
@@ -32,17 +33,43 @@ def predict(
     }
 
 
-def unpredictable(entry: list[Instruction]) -> str | None:
-    """Why this schedule cannot be timed, if it cannot."""
-    for op in walk(entry):
-        if (
-            op.opcode == "while"
-            and op.runs
-            and op.trips
-            and "known_trip_count" not in op.attributes
-        ):
+def unpredictable(entry: list[Instruction], card: Hardware) -> str | None:
+    """Say why this schedule cannot be timed on the card, if it cannot."""
+    try:
+        card.check_plannable()
+    except UsageError as error:
+        return str(error)
+    for op in (op for op in walk(entry) if op.runs):
+        if op.opcode == "while" and op.trips and "known_trip_count" not in op.attributes:
             return f"a loop has no fixed count of trips ({op.scope or op.name})."
+        if not card.host_bytes_per_second and host_bytes(op):
+            return f"the file of {card.name} gives no hardware.host_bytes_per_second. Add it."
     return None
+
+
+@dataclass
+class _Streams:
+    """A device's two streams: one runs kernels, and one runs collectives, one after another."""
+
+    share: float  # of its rate, that a kernel has beside a collective
+    seconds: float = 0.0  # so far
+    exposed: float = 0.0  # so far, with only a collective running
+    busy_until: float = 0.0  # when the last collective ends
+    ends: dict[str, float] = field(default_factory=dict)
+
+    def compute(self, seconds: float) -> None:
+        """Run a kernel that would take so long alone."""
+        beside = min(max(self.busy_until - self.seconds, 0), seconds / self.share)
+        self.seconds += seconds + beside * (1 - self.share)
+
+    def start(self, collective: str, seconds: float) -> None:
+        self.ends[collective] = self.busy_until = max(self.busy_until, self.seconds) + seconds
+
+    def wait(self, collective: str | None = None) -> None:
+        """Wait for that collective, if it has been started; or with None, for all."""
+        end = self.busy_until if collective is None else self.ends.get(collective, 0)
+        self.exposed += max(end - self.seconds, 0)
+        self.seconds = max(end, self.seconds)
 
 
 @dataclass
@@ -50,16 +77,17 @@ class _Clock:
     code: MachineCode
     rates: Rates
     mesh: Mapping[str, int]
-    kernels: Any = field(default_factory=collections.Counter)  # seconds by kind, each when alone
+    kernels: Any = field(default_factory=Counter)  # seconds by kind, each when alone
     collective_bytes: int = 0
     bare_bytes: int = 0  # with no matmul, kernel of ours or loop between their start and their end
 
-    def run(self, body: list[Instruction]) -> Streams:
+    def run(self, body: list[Instruction]) -> _Streams:
         """Time one run of a computation. A collective overlaps only what lies inside its span."""
-        streams, bare = Streams(self.rates.beside_collectives), {}
+        streams, bare = _Streams(self.rates.beside_collectives), {}
         for op in body:
             inner = [x for some in op.bodies for x in some if x.launched]
-            if started := _started(op, inner):
+            wrapped = inner if op.opcode == "async-start" else [op]
+            if started := [x for x in wrapped if x.collective]:
                 streams.start(op.name, sum(map(self._collective, started)))
                 bare[op.name] = op.runs * sum(x.bytes for own in started for x in own.payload)
                 self.collective_bytes += bare[op.name]
@@ -69,8 +97,12 @@ class _Clock:
             elif op.opcode.endswith("-done"):
                 streams.wait(op.arguments[0])
                 self.bare_bytes += bare.pop(op.arguments[0], 0)
-            elif inner and op.trips:
-                self._loop(op, streams)
+            elif inner and op.trips:  # a loop or a call; or of a conditional, the slowest branch
+                trip = max(map(self.run, op.bodies), key=lambda own: own.seconds)
+                if any(x.collective for x in walk(inner)):
+                    streams.wait()  # Its own collectives need their stream.
+                streams.compute(op.trips * trip.seconds)
+                streams.exposed += op.trips * trip.exposed
                 bare.clear()
             elif not inner:
                 streams.compute(self._kernel(op))
@@ -79,21 +111,13 @@ class _Clock:
         streams.wait()
         return streams
 
-    def _loop(self, op: Instruction, streams: Streams) -> None:
-        """Run a loop or a call; or of a conditional, the slowest branch."""
-        trip = max(map(self.run, op.bodies), key=lambda own: own.seconds)
-        if any(x.collective for body in op.bodies for x in walk(body)):
-            streams.wait()  # Its own collectives need their stream.
-        streams.compute(op.trips * trip.seconds)
-        streams.exposed += op.trips * trip.exposed
-
     def _collective(self, op: Instruction) -> float:
         axes = tuple(axes_spanned(op.attributes, self.mesh))
         payload = sum(array.bytes for array in op.payload)
         return self.rates.seconds(Transfer(str(op.collective), axes, payload), self.mesh)
 
     def _kernel(self, op: Instruction) -> float:
-        """The seconds of one run: the longest of its arithmetic, its traffic and its issuing."""
+        """Return a kernel's seconds: the longest of its arithmetic, its traffic and its issuing."""
         moved, kind, seconds = moved_bytes(op) / max(op.runs, 1), "elementwise", [0.0]
         for matmul in (x for x in (op, *op.fused) if x.is_matmul and x.runs):
             unit = "attention" if matmul.is_attention else "matmul"
@@ -105,16 +129,9 @@ class _Clock:
             return 0
         if op.is_ours:
             seconds.append(self.code.instructions(op) / self.rates.instructions)
-        if crossing := host_bytes(op):  # An offload. It is given no overlap.
+        if crossing := host_bytes(op):  # It is given no overlap.
             seconds.append(crossing / self.rates.host)
             kind = "host transfers"
         total = LAUNCH_SECONDS + max(moved / self.rates.memory, *seconds)
         self.kernels[kind] += op.runs * total
         return total
-
-
-def _started(op: Instruction, inner: list[Instruction]) -> list[Instruction]:
-    """The collectives that an instruction starts: itself, or those that it wraps."""
-    if op.opcode == "async-start":
-        return [x for x in inner if x.collective]
-    return [op] if op.collective else []

@@ -1,4 +1,4 @@
-"""Devices that exist only to be compiled for."""
+"""Makes GPUs that exist only to be compiled for."""
 
 import importlib.metadata
 import json
@@ -16,7 +16,7 @@ MAX_DEVICES = 16_384
 
 
 def compile_only_mesh(hardware: Hardware, shape: tuple[int, ...] | None = None) -> Mesh:
-    """A mesh of `hardware` GPUs, on which programs compile and nothing runs."""
+    """Return a mesh of `hardware` GPUs, on which programs compile and nothing runs."""
     shape = MeshShape(*shape or ())
     if (count := shape.size) > MAX_DEVICES:
         raise UsageError(f"mesh={shape} has {count:,} devices. Use at most {MAX_DEVICES:,}.")
@@ -44,7 +44,7 @@ def _cudnn_version() -> list[str]:
 
 
 def _target_config(hardware: Hardware) -> str:
-    """XLA's GpuTargetConfigProto, as text."""
+    """Describe the card as XLA's GpuTargetConfigProto, in text."""
     major, minor = map(int, hardware.compute_capability.split("."))
     cudnn = _cudnn_version()
     # Without runtime_version, XLA takes the toolkit for too old, and silently widens FP8.

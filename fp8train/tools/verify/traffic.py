@@ -31,7 +31,7 @@ def moved_bytes(kernel: Instruction) -> int:
     if any(x.target and x.is_matmul for x in kernel.fused):
         return 0
     if kernel.fused:
-        return kernel.runs * _Fusion(kernel.fused).moved()
+        return kernel.runs * _fusion_bytes(kernel.fused)
     if kernel.opcode == "copy-start":
         return kernel.runs * 2 * _size(kernel.operands)
     if kernel.opcode in _SLICES or kernel.opcode in _UPDATES:
@@ -45,30 +45,24 @@ def host_bytes(kernel: Instruction) -> int:
     return _size(x for x in (*kernel.operands, *results) if x.on_host)
 
 
-class _Fusion:
-    def __init__(self, body: list[Instruction]) -> None:
-        self.body, self.by_name = body, {x.name: x for x in body}
-        self.users: dict[str, list[tuple[Instruction, int]]] = collections.defaultdict(list)
-        for user in body:
-            for place, name in enumerate(user.arguments):
-                self.users[name].append((user, place))
+def _fusion_bytes(body: list[Instruction]) -> int:
+    """Return the bytes that one run of a fusion reads and writes."""
+    by_name, users = {x.name: x for x in body}, collections.defaultdict(list)
+    for user in body:
+        for place, name in enumerate(user.arguments):
+            users[name].append((user, place))
 
-    def moved(self) -> int:
-        parameters = (x for x in self.body if x.opcode == "parameter")
-        return sum(map(self._read, parameters)) + self._written(self.body[-1])
-
-    def _read(self, array: Instruction) -> int:
-        parts = (
-            self._read(user) if user.opcode == "bitcast" else _read(user, place)
-            for user, place in self.users[array.name]
-        )
+    def read(array: Instruction) -> int:
+        parts = (read(x) if x.opcode == "bitcast" else _read(x, at) for x, at in users[array.name])
         whole = _size(array.results)
-        return min(sum(parts), whole) if array is not self.body[-1] else whole
+        return whole if array is body[-1] else min(sum(parts), whole)
 
-    def _written(self, result: Instruction) -> int:
+    def written(result: Instruction) -> int:
         if result.opcode in ("tuple", "bitcast"):
-            return sum(self._written(self.by_name[name]) for name in result.arguments)
+            return sum(written(by_name[name]) for name in result.arguments)
         return _written(result)
+
+    return sum(read(x) for x in body if x.opcode == "parameter") + written(body[-1])
 
 
 def _read(user: Instruction, place: int) -> int:
