@@ -96,14 +96,8 @@ def test_when_nothing_fits_it_names_the_fewest_devices_that_would_do(cli):
     # Weights, moments and gradients take 16 bytes x 8.03e9, or 60 GiB on each of two devices.
     assert "The fewest that would do is devices=2, with mesh=" in outcome.err
     assert not json.loads(outcome.out)["candidates"][0]["fits"]
-    hopeless = cli(
-        "plan",
-        "model=mlp",
-        "seq_len=1",
-        "precision=bf16",
-        "accumulate=1",
-        "hardware.memory_bytes=1e3",
-    )
+    small = "model=mlp seq_len=1 precision=bf16 accumulate=1 hardware.memory_bytes=1e3"
+    hopeless = cli("plan", *small.split())
     assert (hopeless.code, "No number of devices would do" in hopeless.err) == (1, True)
 
 
@@ -186,14 +180,8 @@ def test_bench_results_replace_the_factors(cli, tmp_path):
     del rates["rates"]["bf16"]
     (tmp_path / "rates.json").write_text(json.dumps(rates), encoding="utf-16")  # as PowerShell does
 
-    tiny = [
-        *SMALL,
-        "model.layers=1",
-        "precision=bf16",
-        "mesh=1x1",
-        "model.remat=none",
-        "accumulate=1",
-    ]
+    held = "model.layers=1 precision=bf16 mesh=1x1 model.remat=none accumulate=1"
+    tiny = [*SMALL, *held.split()]
     step = json.loads(cli("bench", *tiny, "--rounds=1", "--json").out)
     step["results"][0]["median_seconds"] = 1.0
     (tmp_path / "step.json").write_text(json.dumps(step))
@@ -204,20 +192,3 @@ def test_bench_results_replace_the_factors(cli, tmp_path):
     assert report["efficiency"]["memory"] == rates["rates"]["memory"] / 1e13
     assert report["efficiency"]["bf16"] == pytest.approx(0.2, rel=0.1)
     assert report["candidates"][0]["step_seconds"] == pytest.approx(1.0, rel=1e-3)
-
-
-@pytest.mark.slow
-def test_compile_confirms_the_best_candidates_memory(cli, cuda_extra):
-    settings = [
-        *SMALL,
-        "precision=bf16",
-        "kernels=xla",
-        "mesh=2x1",
-        "model.remat=none",
-        "accumulate=1",
-    ]
-    best = json.loads(cli("plan", *settings, "rules=fsdp", "--compile", "--json").out)[
-        "candidates"
-    ][0]
-    verified = json.loads(cli("verify", *settings, "--json").out)
-    assert best["compiled_peak_bytes"] == verified["step_peak_bytes"]

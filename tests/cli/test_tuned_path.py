@@ -14,7 +14,7 @@ from fp8train.tools.verify.hlo import instructions
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda_extra")]
 
-TWO_LAYERS = ["model.layers=2", "model.width=256", "model.heads=2", "model.mlp_width=512"]
+NARROW = ["model.width=256", "model.heads=2", "model.mlp_width=512"]
 
 
 def verified(cli, *settings):
@@ -65,9 +65,8 @@ def test_packed_rows_and_windows_need_no_mask(cli, step_alone):
     """With `kernels=xla` the same search finds one, so it can fail."""
 
     def peak_and_mask(*settings):
-        peak = verified(
-            cli, *TWO_LAYERS, "precision=bf16", "batch_size=1", "seq_len=32768", *settings
-        )
+        long = "model.layers=1 precision=bf16 batch_size=1 seq_len=32768"
+        peak = verified(cli, *NARROW, *long.split(), *settings)
         return peak["step_peak_bytes"], "32768,32768" in Path("step.hlo").read_text()
 
     plain = peak_and_mask()[0]
@@ -79,9 +78,8 @@ def test_packed_rows_and_windows_need_no_mask(cli, step_alone):
 
 def test_current_scaling_has_kernels_and_both_savings_reach_the_compile(cli, step_alone):
     savings = ["precision.fp8_head=true", "precision.bf16_reduction=true"]
-    report = verified(
-        cli, *TWO_LAYERS, "precision=fp8_current", "mesh=8x1", "unroll=false", *savings
-    )
+    settings = ["model.layers=2", "precision=fp8_current", "mesh=8x1", "unroll=false"]
+    report = verified(cli, *NARROW, *settings, *savings)
     for ending in ("_amax", "_both_ways"):
         own = (x for x in report["traffic"] if x["kernel"].endswith(ending))
         assert len({(x["site"], x["pass"]) for x in own}) == 8

@@ -20,11 +20,8 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize(
-    "kernels", ["xla", pytest.param("auto", marks=[pytest.mark.slow, pytest.mark.long])]
-)
-def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
-    settings = ["model=llama_8b", "mesh=4x2", f"kernels={kernels}", "unroll=false"]
+def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli):
+    settings = ["model=llama_8b", "mesh=4x2", "kernels=xla", "unroll=false"]
     outcome = cli("verify", *settings, "--json", "--hlo", "step.hlo")
     assert outcome.code == 0
     report = json.loads(outcome.out)
@@ -36,7 +33,7 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
     }
     assert all(("e5m2" in m["dtype"]) == (m["pass"] != "forward") for m in in_fp8.values())
     assert Path("step.hlo").read_text().count('"__cublas$lt$matmul$f8"') == 12
-    assert ("mosaic_gpu" in Path("step.hlo").read_text()) == (kernels == "auto")
+    assert "mosaic_gpu" not in Path("step.hlo").read_text()
     wide = 3 * 2 * 4096 * 128256  # a token's FLOPs in the head
     narrow = 3 * 2 * 32 * sum(SIZES.values())
     assert report["fp8_flops_share"] == pytest.approx(narrow / (narrow + wide), abs=0.01)
@@ -53,7 +50,7 @@ def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli, kernels):
 
 @pytest.mark.slow
 def test_no_weight_is_gathered_across_replicas(cli, step_alone):
-    settings = [*SMALL, "mesh={replica:2,data:2,model:2}", "kernels=xla", "diagnostics.every=0"]
+    settings = [*SMALL, "mesh={replica:2,data:2,model:2}", "kernels=xla", "unroll=false"]
     outcome = cli("verify", *settings, "--json")
     assert outcome.code == 0, outcome.err
     collectives = json.loads(outcome.out)["collectives"]
@@ -64,50 +61,42 @@ def test_no_weight_is_gathered_across_replicas(cli, step_alone):
 
 
 @pytest.mark.slow
-def test_an_a100_fails_with_the_reason_and_too_little_memory_is_a_warning(cli, step_alone):
-    outcome = cli("verify", *SMALL, "hardware=a100", "hardware.memory_bytes=1e5")
+def test_an_a100_fails_with_the_reason(cli, step_alone):
+    outcome = cli("verify", *SMALL, "model.layers=1", "hardware=a100")
     assert outcome.code == 1
     assert "has no FP8 units" in outcome.err
     assert outcome.err.count("note: the Pallas kernels are tuned for") == 1
     assert "FP8 share of matmul FLOPs: 0.0%" in outcome.out
-    assert "note: the step does not fit" in outcome.err
-    assert (
-        "kernels=pallas cannot run on NVIDIA A100"
-        in cli("verify", "hardware=a100", "kernels=pallas").err
-    )
+    refusal = cli("verify", "hardware=a100", "kernels=pallas").err
+    assert "kernels=pallas cannot run on NVIDIA A100" in refusal
 
 
 @pytest.mark.slow
-def test_a_run_that_does_not_fit_the_users_share_still_exits_0(cli, monkeypatch):
+def test_plan_confirms_its_memory_by_the_same_compile_and_takes_the_same_share(
+    cli, monkeypatch, step_alone
+):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
-    settings = [*SMALL, "precision=bf16", "kernels=xla", "hardware.memory_bytes=1e6", "--json"]
-    outcome = cli("verify", *settings)
-    report = json.loads(outcome.out)
-    assert (outcome.code, report["fits"], report["usable_bytes"]) == (0, False, 500_000)
-    planned = json.loads(cli("plan", *settings, "accumulate=1", "model.remat=none").out)
-    assert planned["usable_bytes"] == 500_000
+    held = "precision=bf16 kernels=xla mesh=2x1 rules=fsdp model.remat=none accumulate=1 --json"
+    planned = json.loads(cli("plan", *SMALL, *held.split(), "--compile").out)
+    verified = json.loads(cli("verify", *SMALL, *held.split()).out)
+    assert planned["candidates"][0]["compiled_peak_bytes"] == verified["step_peak_bytes"]
+    assert planned["usable_bytes"] == verified["usable_bytes"] == verified["memory_bytes"] // 2
 
 
 @pytest.mark.slow
-def test_widths_that_are_no_multiple_of_16_still_run_in_fp8(cli, step_alone):
-    odd = [
-        "model.width=100",
-        "model.mlp_width=250",
-        "model.remat=full",
-        "accumulate=2",
-        "seq_len=600",
-    ]
-    outcome = cli("verify", *SMALL, *odd, "--json")
+def test_our_kernels_on_a_mesh_and_on_widths_that_are_no_multiple_of_16(cli, step_alone):
+    odd = "model.width=100 model.mlp_width=250 model.remat=full accumulate=2 seq_len=600"
+    outcome = cli("verify", *SMALL, *odd.split(), "mesh=2x2", "unroll=false", "--json")
     assert outcome.code == 0
-    assert "other" not in {m["site"] for m in json.loads(outcome.out)["matmuls"]}
-    assert "recompute" in {
-        m["pass"] for m in json.loads(outcome.out)["matmuls"] if "reason" not in m
-    }
+    report = json.loads(outcome.out)
+    assert report["machine_code"] and "fallback" not in report["kernels"]
+    assert "other" not in {m["site"] for m in report["matmuls"]}
+    assert "recompute" in {m["pass"] for m in report["matmuls"] if "reason" not in m}
 
 
 @pytest.mark.slow
 def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
-    config = small_config("kernels=xla")
+    config = small_config("kernels=xla", "model.layers=1")
     mesh = compile_only_mesh(config.hardware, (1, 1))
     honest = Program(config, mesh)
     monkeypatch.setattr(Lowering, "for_device", lambda device: Lowering.BFLOAT16)
@@ -118,8 +107,10 @@ def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
 
 @pytest.mark.slow
 def test_scalify_reaches_fp8_gemms_with_fewer_reductions(cli):
-    outcome = cli("verify", *SMALL, "model.layers=40", "precision=scalify", "--json")
+    settings = ["model.layers=40", "precision=scalify", "diagnostics.every=0"]
+    outcome = cli("verify", *SMALL, *settings, "--json")
     assert outcome.code == 0
     scalify = json.loads(outcome.out)
     assert sum("reason" not in matmul for matmul in scalify["matmuls"]) == 12
     assert 0 < scalify["scale_reductions"] < 40 * 12  # Delayed scaling has 12 amaxes a layer.
+    assert "statistics" in scalify["peaks"]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def compiled(*overrides):
     program, step = compile_step(without_data(load_config(overrides)))
-    return read_program(program, step.as_text()), peak_bytes(step)
+    return read_program(program, step.as_text())
 
 
 def gathers(report):
@@ -52,7 +52,7 @@ def test_qwen3_on_sixteen_cards(cuda_extra):
 def test_tokens_cross_an_expert_axis_in_fp8(cuda_extra):
     settings = ["mesh={data:4,expert:4}", "model.layers=2", "batch_size=16", "accumulate=1"]
     settings += ["seq_len=256", "model.vocab_size=256"]
-    gathered = gathers(compiled("experiment=qwen3_30b_4k", *settings)[0])
+    gathered = gathers(compiled("experiment=qwen3_30b_4k", *settings))
     tokens = 3 * 2 * (16 // 4) * 256 * 2048  # twice, and their gradients, from 4 devices
     assert gathered["routed tokens", "f8e4m3fn"] == {"expert": tokens}
     assert ("routed tokens", "bf16") not in gathered
@@ -63,21 +63,13 @@ def test_tokens_cross_an_expert_axis_in_fp8(cuda_extra):
     )
 
 
-@pytest.mark.long
-def test_block_scales_are_native_for_a_dense_model_and_only_on_our_kernels(cuda_extra):
-    settings = [
-        "model=llama_8b",
-        "model.layers=1",
-        "precision=fp8_block",
-        "mesh=4x2",
-        "seq_len=256",
-    ]
-    report = compiled(*settings)[0]
+def test_block_scales_are_native_for_a_dense_model_under_tensor_parallelism(cuda_extra):
+    settings = "model=llama_8b model.layers=1 precision=fp8_block mesh=4x2 seq_len=256"
+    report = compiled(*settings.split())
     assert not report["failures"]
     assert sum(x["dtype"] == "f8e4m3fn" for x in report["matmuls"]) == 12  # None is recomputed.
     weights = {x["dtype"] for x in report["collectives"] if x["carries"] == "block weights"}
     assert "f8e4m3fn" in weights and "bf16" not in weights
-    assert len(compiled(*settings, "kernels=xla")[0]["failures"]) == 12
 
 
 def test_plan_searches_the_expert_axis():

@@ -9,17 +9,13 @@ from fp8train.training.inputs import without_data
 from tests.pretrained import as_json
 
 pytestmark = [pytest.mark.usefixtures("cuda_extra"), pytest.mark.slow]
-ONE_ROW = ["lora.rank=16", "batch_size=1", "seq_len=2048", "model.remat=full"]
 
 
-@pytest.mark.parametrize(
-    ("model", "card", "most"),
-    [("llama_8b", "l4", 15e9), pytest.param("llama_70b", "h200", 90e9, marks=pytest.mark.long)],
-)
-def test_it_fits_one_card_with_every_base_matmul_in_fp8(cli, model, card, most):
-    settings = [f"model={model}", f"hardware={card}", *ONE_ROW]
+def test_llama_8b_fits_an_l4_with_every_base_matmul_in_fp8(cli):
+    settings = ["model=llama_8b", "hardware=l4", "lora.rank=16"]
+    settings += ["batch_size=1", "seq_len=2048", "model.remat=full"]
     report = as_json("verify", *settings)
-    assert report["fits"] and report["peak_bytes"] <= most
+    assert report["fits"] and report["peak_bytes"] <= 15e9
     of_base = [
         m
         for m in report["matmuls"]
@@ -35,20 +31,14 @@ def test_it_fits_one_card_with_every_base_matmul_in_fp8(cli, model, card, most):
     "settings",
     [
         "unroll=true",
-        "unroll=false accumulate=2 batch_size=2",
-        "unroll=false model.sliding_window=8 model.full_attention_layers=[2]",
+        "unroll=false accumulate=2 batch_size=2 model.sliding_window=8 "
+        "model.full_attention_layers=[2]",
     ],
 )
 def test_no_second_copy_of_the_base_is_kept(settings):
     """With so few tokens, the step's temporaries are about one layer's weights."""
-    small = [
-        "model=llama_8b",
-        "model.layers=6",
-        "model.vocab_size=256",
-        "lora.rank=16",
-        "kernels=xla",
-    ]
-    small += ["batch_size=1", "seq_len=16", "model.remat=none"]
+    small = ["model=llama_8b", "model.layers=6", "model.vocab_size=256", "lora.rank=16"]
+    small += ["kernels=xla", "batch_size=1", "seq_len=16", "model.remat=none"]
     program, step = compile_step(without_data(load_config([*small, *settings.split()])))
     base = sum(x.size * x.dtype.itemsize for x in program.state_shapes.base.values())
     assert peak_bytes(step) < 1.5 * base

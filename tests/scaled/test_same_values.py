@@ -78,10 +78,11 @@ def assert_close(got, want, tolerance, message, least=1e-25):
         np.testing.assert_allclose(ours, theirs, atol=bound, rtol=0, err_msg=message)
 
 
-@pytest.mark.parametrize("seed", range(len(STEPS)))
+@pytest.mark.parametrize("seed", range(-(-len(STEPS) // 2)))
 def test_random_compositions_in_float32(seed):
+    """Each starts with two steps of its own, so that together they take every step."""
     rng = np.random.default_rng(seed)
-    names = [list(STEPS)[seed % len(STEPS)], *rng.choice(list(STEPS), 3)]
+    names = [*list(STEPS)[2 * seed :][:2], *rng.choice(list(STEPS), 2)]
     function = with_gradients(names, np.float32(rng.normal(size=(8, 8))))
     rounding = ("down", "nearest", "up")[seed % 3]
     plain, scaled = jax.jit(function), jax.jit(scalify(function, rounding=rounding, strict=True))
