@@ -15,10 +15,18 @@ gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, which JAX
 _scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
 os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=_scratch.name, HF_HUB_OFFLINE="1")
 os.environ["HF_HOME"] = f"{_scratch.name}/huggingface"
-# The programs are tiny, so compiling them is most of the cost. Compiled in several parts, a kernel
-# may fuse a multiply with an add in one program and not in the next.
+# The programs are tiny, so they are not worth optimizing. Compiled in several parts, a kernel may
+# fuse a multiply with an add in one program and not in the next.
 _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _flags += " --xla_cpu_use_fusion_emitters=false"  # The older code generator takes half as long.
 os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}"
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Nothing reads them in the HLO.
+# In the workers, glibc keeps freed memory in large pages, which spares each compile its faults.
+_malloc = {"hugetlb": 1, "top_pad": 2**26, "trim_threshold": 2**30}
+os.environ.setdefault(
+    "GLIBC_TUNABLES", ":".join(f"glibc.malloc.{name}={value}" for name, value in _malloc.items())
+)
 # Many tests compile the same ones. The workers inherit this folder, and so share it.
 _compiles = os.environ.setdefault("FP8TRAIN_TEST_COMPILES", f"{_scratch.name}/xla")
 
@@ -26,12 +34,13 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
-from fp8train.kernels.trials import child  # noqa: E402
+from fp8train.kernels.trials import child, choosing  # noqa: E402
 from tests.helpers import prose, run_command  # noqa: E402
+from tests.sharing import sharing  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_compilation_cache_dir", _compiles)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -46,6 +55,19 @@ def _kernels_are_checked_in_this_process():
     """A child would take seconds to start, and compile again what this process has."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(child, "verdicts", child.verdicts_here)
+        yield
+
+
+@pytest.fixture
+def untried_kernels(monkeypatch):
+    """Skips the kernels' trials, so that a faulty one fails the test and does not give way."""
+    monkeypatch.setattr(choosing, "chosen", lambda kernels, *_, **__: kernels)
+
+
+@pytest.fixture(scope="module")
+def shared_programs():
+    """A module's tests trace each program once between them: see `tests.sharing`."""
+    with sharing():
         yield
 
 

@@ -1,0 +1,48 @@
+"""Lets equal `Program`s share their jitted functions.
+
+The programs are tiny, so tracing and lowering them is most of a test's time, and JAX's compilation
+cache spares neither. A test that patches what a program traces must not share.
+"""
+
+import contextlib
+from dataclasses import asdict
+from unittest import mock
+
+import jax
+
+from fp8train.config.changes import flatten
+from fp8train.training.step import Program
+
+# The settings that no function reads, and the further ones that a pass with no update ignores.
+_UNREAD = (
+    *("run_dir", "init_from", "branch_from", "model.pretrained", "lora.base_path", "blanks"),
+    *("data.path", "data.val_path", "data.tokenizer", "data.cache_dir", "mesh"),
+    *("log", "eval", "checkpoint", "diagnostics", "guard"),
+)
+_UPDATING = ("steps", "seed", "optimizer", "max_skipped_steps")
+_PASSES = ("calibrate", "evaluate", "survey", "diagnose")
+
+_functions = {}
+
+
+def _key(program, name):
+    ignored = tuple(f"{key}." for key in _UNREAD + _UPDATING * (name in _PASSES))
+    settings = flatten(asdict(program.config))
+    read = {key: x for key, x in settings.items() if not f"{key}.".startswith(ignored)}
+    watched = name not in _PASSES and program.config.guard.action != "off"
+    return name, repr(read), watched, program.layout.mesh, program.device, repr(program.backend)
+
+
+@contextlib.contextmanager
+def sharing():
+    """Give each new `Program` the functions of the first one that had its settings."""
+    build = Program.__init__
+
+    def build_and_share(program, *arguments, **options):
+        build(program, *arguments, **options)
+        for name, function in list(vars(program).items()):
+            if isinstance(function, jax.stages.Wrapped):
+                setattr(program, name, _functions.setdefault(_key(program, name), function))
+
+    with mock.patch.object(Program, "__init__", build_and_share):
+        yield
