@@ -1,4 +1,4 @@
-"""Where the supported versions of JAX differ, and what has no public API."""
+"""Hides the differences between the supported versions of JAX, and our uses of private APIs."""
 
 import importlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import jax
 
 
 def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are its carry."""
+    """Return how many of a scan's operands are constants, and how many are its carry."""
     if "num_consts" in params:  # before jax 0.11
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
@@ -16,12 +16,12 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def mosaic_gpu() -> Any:
-    """Imported on first use: it is slow to load, and not every build of jaxlib has it."""
+    """Import Mosaic GPU on first use: it is slow to load, and not every build of jaxlib has it."""
     return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
 
 def load_tile(ref: Any, layout: Any) -> jax.Array:
-    """Inside a Mosaic GPU kernel, all of `ref` in the given register layout."""
+    """Inside a Mosaic GPU kernel, load all of `ref` in the given register layout."""
     index = [()] if jax.__version_info__ < (0, 11) else []
     return mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
 
@@ -50,22 +50,22 @@ def ptx(instruction: str) -> None:
 
 
 def mosaic_mixes_fp8_formats() -> bool:
-    """Whether a Mosaic GPU kernel can multiply E5M2 by E4M3."""
+    """Return whether a Mosaic GPU kernel can multiply E5M2 by E4M3."""
     return jax.__version_info__ >= (0, 11, 2)
 
 
 def coordination_store() -> Any:
-    """The key-value store of `jax.distributed`. JAX has no public way to it; Orbax takes this."""
+    """Return the key-value store of `jax.distributed`, by the private path that Orbax uses too."""
     return importlib.import_module("jax._src.distributed").global_state.client
 
 
 def lengthen_orbax_barriers(seconds: int) -> None:
-    """Orbax has no option for how long one process waits for another during a save: 5 minutes."""
+    """Set how long a process waits for the others in a save. Orbax fixes that at 5 minutes."""
     for name in ("_src.multihost", "experimental.v1._src.synchronization"):
         module: Any = importlib.import_module(f"orbax.checkpoint.{name}.multihost")
         module._DEFAULT_BARRIER_TIMEOUT = seconds
 
 
 def cached_programs_can_use_gloo() -> bool:
-    """On jax 0.12.1, a CPU program from the compilation cache deadlocks with another process."""
+    """Return whether cached CPU programs work across processes. On jax 0.12.1 they deadlock."""
     return jax.__version_info__ < (0, 11)

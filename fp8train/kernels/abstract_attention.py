@@ -12,7 +12,8 @@ def abstract_attention(
 ) -> jax.Array:
     """Trace an operation with the operands, results and residuals of cuDNN's causal attention.
 
-    The real one needs cuDNN even to be traced. It notes whether it stands for `ours`.
+    The real one needs cuDNN even to be traced. `ours` tells the cost model that it stands for our
+    Pallas kernel.
     """
     bias = [] if mask is None else [jnp.where(mask, 0, -jnp.inf).astype(q.dtype)]
     return _attention(ours, q, k, v, bias)

@@ -32,7 +32,7 @@ def blockwise_attention(
     blocks = jnp.moveaxis(padded.reshape(q.shape[0], count, BLOCK, *q.shape[2:]), 1, 0)
     if reach is not None:  # A padded query must see some key, or its softmax is NaN.
         reach = jnp.pad(reach, [(0, 0), (0, count * BLOCK - length)], constant_values=count * BLOCK)
-    # Their gradients are summed over the blocks, which 16 bits would not bear.
+    # Their gradients are summed over the blocks, which needs float32.
     wide_k, wide_v = k.astype(jnp.float32), v.astype(jnp.float32)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -1,7 +1,7 @@
-"""The fast forms of attention, and which of them may serve a run.
+"""The fast implementations (*forms*) of attention, and which of them a device can run.
 
-Each takes queries, keys, values and a `Reach`, which only packed rows have; and as the option
-`window`, how many earlier tokens any query sees at most. `blockwise_attention` is their reference.
+Each takes queries, keys, values and a `Reach`, which is None unless rows are packed. The option
+`window` is the length of a sliding window. `blockwise_attention` is their reference.
 """
 
 import functools
@@ -18,7 +18,7 @@ from fp8train.kernels import flash
 from fp8train.kernels.abstract_attention import abstract_attention
 from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention, visible_keys
 from fp8train.kernels.choice import HOPPER, Kernels
-from fp8train.kernels.kernel import Kernel, Sample
+from fp8train.kernels.kernel import Kernel, TrialInputs
 from fp8train.kernels.lowering import Lowering
 from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.layout import Axes
@@ -38,7 +38,7 @@ def _cudnn(q: Array, k: Array, v: Array, mask: Array | None, window: int | None)
 def cudnn_attention(
     *arrays: Any, window: int | None = None, attend: Callable[..., Array] = _cudnn, **_: Any
 ) -> Queries:
-    """Attention by cuDNN. A reach costs a length x length mask a row, which all heads share."""
+    """Compute attention with cuDNN. A reach costs each row a length x length mask."""
 
     def local(q: Array, k: Array, v: Array, reach: Reach = None) -> Array:
         if reach is None:
@@ -58,7 +58,7 @@ def _pallas_attention(
 
 
 def abstract_form(form: Kernel) -> Kernel:
-    """`form`, with its kernel replaced by a stand-in. No tile of ours is known to be skipped."""
+    """Return `form` with `abstract_attention` for its kernel, so that it traces without a GPU."""
 
     def attend(q: Array, k: Array, v: Array, mask: Array | None, _: Any) -> Array:
         return abstract_attention(q, k, v, None if form is PALLAS else mask, ours=form is PALLAS)
@@ -93,8 +93,8 @@ def _plain(lowering: Lowering, *arrays: Any, window: int | None) -> Queries:
     return blockwise_attention(q, k, v, lowering, within(reach, window, q))
 
 
-def _sample(most: int, q: Any, k: Any, v: Any, reach: Any, *, window: int | None) -> Sample:
-    """Rows with documents of all lengths. If cut, two short ones that end as the real ones do."""
+def _trial_inputs(most: int, q: Any, k: Any, v: Any, reach: Any, window: Any) -> TrialInputs:
+    """Pack documents of many lengths. Rows that must be shortened keep their last partial tile."""
     rows, length, heads = q.shape[:3]
     if rows * length > most:
         rows, length, heads = 2, min(length, 2 * most + length % 128), min(heads, 2)
@@ -108,17 +108,16 @@ def _sample(most: int, q: Any, k: Any, v: Any, reach: Any, *, window: int | None
 
 
 def _form(name: str, function: Callable[..., Any]) -> Kernel:
-    """Its reference has float32 dots, which every device has."""
     return Kernel(
         f"attention in {name}",
         function,
-        functools.partial(_plain, Lowering.CPU),
-        _sample,
+        functools.partial(_plain, Lowering.CPU),  # Every device has float32 dots.
+        _trial_inputs,
         tolerance=3e-2,
         differentiated=3,
         local=False,
         axes=_AXES,
-        stand_in=functools.partial(_plain, Lowering.NATIVE),
+        fallback=functools.partial(_plain, Lowering.NATIVE),
     )
 
 
@@ -130,7 +129,7 @@ PALLAS = _form("Pallas", _pallas_attention)
 def forms_for(
     device: Any, kernels: Kernels, dim: int, dtype: str, *, packed: bool
 ) -> tuple[Kernel, ...]:
-    """The forms that the device, and heads of this size and type, allow. The best comes first."""
+    """Return the forms that can run such heads on this device, the best first."""
     ours = (PALLAS,) * (kernels.fused and dim <= flash.LARGEST_HEAD)
     if device.platform != "gpu":
         return ours * packed

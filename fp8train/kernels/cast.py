@@ -1,36 +1,74 @@
-"""Casts each row to FP8 and measures it, while it is in registers."""
+"""Casts a matrix to FP8 under one scale, and measures it in the same pass.
+
+Given no scale, a casting kernel only measures the amax, from which current scaling takes one.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
-from fp8train.kernels import rounding
 from fp8train.kernels.block_cast import block_kernel
-from fp8train.kernels.kernel import Kernel, Sample, fewer_rows
-from fp8train.kernels.rounding import Cast, losses, magnitude, narrowed, scaled, sized
+from fp8train.kernels.kernel import Kernel, TrialInputs, fewer_rows
+from fp8train.kernels.rounding import Cast, magnitude, out_of_range, scaled
 from fp8train.kernels.rows import RowGrid
 from fp8train.kernels.tiles import Elementwise, TileSource, cast_tiles
 from fp8train.numerics.formats import Format
+from fp8train.numerics.observation import amax_of, measure
+from fp8train.numerics.quantize import quantize
 
 _BLOCK_ROWS = 16
 
-Produce = Callable[..., Iterable[jax.Array]]
-"""Given a row's number and references to the arrays, that row's tiles in float32."""
+
+@dataclass(frozen=True)
+class CastingKernel(Kernel):
+    """A kernel that casts under one scale, with its counterpart that has a scale for each block."""
+
+    in_blocks: Kernel = field(kw_only=True)
+
+
+def casting_kernel(
+    name: str, plain: Callable[..., Array], tiled: Callable[..., TileSource], by_rows: Any = None
+) -> CastingKernel:
+    """Build the kernels that cast the matrix which `plain` computes, and `tiled` describes.
+
+    The kernel takes their arrays and then the scale. With the option `both_ways` it works in
+    tiles, and writes the transpose too. Without it, the function `by_rows` does the cast.
+    """
+
+    def fast(*arrays: Any, fmt: Format, both_ways: bool, interpret: Any, **options: Any) -> Any:
+        if both_ways:
+            return cast_tiles(tiled(*arrays[:-1], **options), arrays[-1], fmt, interpret)
+        return by_rows(*arrays, fmt=fmt, interpret=interpret, **options)
+
+    def reference(*arrays: Any, fmt: Format, both_ways: bool, **options: Any) -> Any:
+        # With no barrier, XLA would skip the rounding to the matrix's own type.
+        x, scale = lax.optimization_barrier(plain(*arrays[:-1], **options)), arrays[-1]
+        if scale is None:
+            return amax_of(x)
+        values, seen = quantize(x, scale, fmt), measure(x, scale, fmt)
+        counts = jnp.stack([seen.overflows + jnp.isnan(x).sum(dtype=jnp.float32), seen.underflows])
+        return Cast(values, seen.amax, counts, values.T if both_ways else None)
+
+    in_blocks = block_kernel(name, plain, tiled)
+    return CastingKernel(name, fast, reference, compared=_without_underflows, in_blocks=in_blocks)
+
+
+def _without_underflows(found: Any) -> Any:
+    """Drop the count of underflows from a `Cast`, since it may be an estimate."""
+    return found._replace(counts=found.counts[0]) if isinstance(found, Cast) else found
 
 
 def cast_rows(
-    name: str,
-    rows: RowGrid,
-    produce: Produce,
-    arrays: Iterable[jax.Array],
-    scale: jax.Array | None,
-    fmt: Format,
+    name: str, rows: RowGrid, produce: Any, arrays: list[Array], scale: Array | None, fmt: Format
 ) -> Any:
-    """A `Cast` of the matrix whose rows `produce` gives; or with no scale, its amax."""
-    sizes = sorted({tile.size for tile in rows.tiles})
+    """Return a `Cast` of a matrix that is computed row by row; or with no scale, its amax.
+
+    `produce` takes a row's index and references to the arrays, and yields its tiles in float32.
+    """
+    sizes, frame = sorted({tile.size for tile in rows.tiles}), rows.frame
     folds: list[Any] = [(jnp.maximum, jnp.max), *[(jnp.add, jnp.sum)] * 2 * (scale is not None)]
 
     def body(*refs: Any) -> None:
@@ -39,37 +77,37 @@ def cast_rows(
             *inputs, scale_ref, out = inputs
             multiplier = scale_ref[0]
 
-        def visit(row: jax.Array, totals: dict[int, Any]) -> dict[int, Any]:
-            """Each thread keeps totals of its own, so that none waits for a reduction."""
+        # Each thread keeps totals of its own, so that none waits for a reduction.
+        def visit(row: Array, totals: dict[int, Any]) -> dict[int, Any]:
             totals = dict(totals)
             for tile, y in zip(rows.tiles, produce(row, *inputs), strict=True):
-                seen = [sized(y, rows.interpret)]
+                seen = [frame.abs(y)]
                 if scale is not None:
-                    out[row, tile] = narrowed(scaled(y, multiplier), fmt.dtype, rows.interpret)
-                    seen += losses(y, multiplier, fmt)
+                    out[row, tile] = frame.to_fp8(scaled(y, multiplier), fmt.dtype)
+                    seen += out_of_range(y, multiplier, fmt)
                 pairs = zip(folds, totals[tile.size], seen, strict=True)
                 totals[tile.size] = [merge(total, new) for (merge, _), total, new in pairs]
             return totals
 
-        totals = rows.each(visit, {size: [rows.zeros(size)] * len(folds) for size in sizes})
+        totals = rows.fold(visit, {size: [rows.zeros(size)] * len(folds) for size in sizes})
         for slot, size in enumerate(sizes):
             for place, ((_, reduce), total) in enumerate(zip(folds, totals[size], strict=True)):
-                statistics[rows.block, slot, place] = reduce(total)
+                statistics[frame.block_index(0), slot, place] = reduce(total)
 
     statistics = ((rows.blocks, len(sizes), len(folds)), "float32")
     if scale is None:
-        return magnitude(rows.launch(body, [statistics], *arrays, name=f"{name}_amax")[0]).max()
+        return magnitude(rows.launch(f"{name}_amax", body, arrays, [statistics])[0]).max()
     results = [((rows.count, rows.padded), fmt.dtype), statistics]
-    values, seen = rows.launch(body, results, *arrays, scale.reshape(1), name=name)
+    values, seen = rows.launch(name, body, [*arrays, scale.reshape(1)], results)
     return Cast(values[:, : rows.width], magnitude(seen[..., 0]).max(), seen[..., 1:].sum((0, 1)))
 
 
-def cast(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    """Cast and measure in one pass, with no prologue. Any cut into rows will do."""
+def _by_rows(x: Array, scale: Array | None, fmt: Format, interpret: Any) -> Any:
+    """Cast a tensor that is in memory, reshaped to the rows that suit the kernel."""
     width = _row_width(x)
     rows = RowGrid(x.size // width, width, _BLOCK_ROWS, interpret)
 
-    def produce(row: jax.Array, ref: Any) -> Iterable[jax.Array]:
+    def produce(row: Array, ref: Any) -> Iterable[Array]:
         return (rows.load(ref, row, tile).astype(jnp.float32) for tile in rows.tiles)
 
     found = cast_rows("cast", rows, produce, [rows.pad(x.reshape(-1, width))], scale, fmt)
@@ -80,55 +118,14 @@ def _row_width(x: Any) -> int:
     return next((n for n in (4096, 2048, 1024, 512, 256, 128) if x.size % n == 0), x.shape[-1])
 
 
-def cast_both_ways(x: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    return cast_tiles(_as_it_is(x), scale, fmt, interpret)
+def _tiled(x: Array) -> TileSource:
+    return Elementwise(lambda _, x: [x], x, cheap=True).source("cast")
 
 
-def _as_it_is(x: jax.Array) -> TileSource:
-    return Elementwise("cast", lambda _, x: [x], x, cheap=True)
-
-
-@dataclass(frozen=True)
-class CastingKernel(Kernel):
-    """A cast under one scale, with its counterpart that has a scale for each block."""
-
-    in_blocks: Kernel = field(kw_only=True)
-
-
-def casting_kernel(
-    name: str,
-    source: Callable[..., jax.Array],
-    by_rows: Callable[..., Any] | None,
-    by_tiles: Callable[..., Any],
-    squares: Callable[..., TileSource],
-) -> CastingKernel:
-    """A kernel that casts the matrix which `source` makes in plain JAX, of the same arrays.
-
-    Its last array is the scale. It works `by_tiles` if the option `both_ways` is set. `squares`
-    describes the matrix to the cast in blocks.
-    """
-
-    def fast(*arrays: Any, both_ways: bool, **options: Any) -> Any:
-        chosen = by_tiles if both_ways else by_rows
-        assert chosen
-        return chosen(*arrays, **options)
-
-    def reference(*arrays: Any, fmt: Format, both_ways: bool, **options: Any) -> Any:
-        return rounding.reference(source(*arrays[:-1], **options), arrays[-1], fmt, both_ways)
-
-    in_blocks = block_kernel(name, source, squares)
-    return CastingKernel(name, fast, reference, meaning=_exact_parts, in_blocks=in_blocks)
-
-
-def _exact_parts(found: Any) -> Any:
-    """Of a `Cast`, all but its underflows, which may be estimated."""
-    return found._replace(counts=found.counts[0]) if isinstance(found, Cast) else found
-
-
-def _sample(most: int, x: Any, scale: Any, **options: Any) -> Sample:
-    """Tensors that are cut into the same rows share one check."""
+def _trial_inputs(most: int, x: Any, scale: Any, **options: Any) -> TrialInputs:
+    """Reshape as the kernel does, so that tensors with the same rows share one trial."""
     width = x.shape[1] if options["both_ways"] else _row_width(x)
     return fewer_rows(most, x.update(shape=(x.size // width, width)), scale, **options)
 
 
-CAST = replace(casting_kernel("cast", lambda x: x, cast, cast_both_ways, _as_it_is), sample=_sample)
+CAST = replace(casting_kernel("cast", lambda x: x, _tiled, _by_rows), trial_inputs=_trial_inputs)

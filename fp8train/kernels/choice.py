@@ -1,4 +1,4 @@
-"""Whether the Pallas kernels run, and how."""
+"""Dispatches each call of a kernel to its fast path or to its reference."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     """One call of a kernel, as noted during a trace."""
 
     kernel: Kernel
-    shapes: tuple[Any, ...]  # of one device's arrays, with types; None for one that is left out
+    shapes: tuple[Any, ...]  # a `ShapeDtypeStruct` of each array on one device, or None
     options: tuple[tuple[str, Any], ...]
 
 
@@ -41,7 +41,7 @@ class Kernels:
     fused: bool  # whether the step is built around the Pallas kernels
     interpret: bool = False  # the same kernels in Pallas's interpreter: right, and very slow
     on_gpu: bool = False
-    fallbacks: frozenset[str] = frozenset()  # the names of those that give way to their reference
+    fallbacks: frozenset[str] = frozenset()  # the names of the kernels whose references run instead
     rehearsal: Rehearsal | None = None  # if set, calls are noted there, and references run
 
     XLA: ClassVar["Kernels"]
@@ -50,6 +50,7 @@ class Kernels:
 
     @classmethod
     def choose(cls, setting: str, device: Any, key: str = "kernels") -> "Kernels":
+        """Resolve "auto", "xla" or "pallas" for a device. An error names the setting as `key`."""
         convert(KernelChoice, setting, key)
         if setting == "xla" or (setting == "auto" and compute_capability(device) != HOPPER):
             return cls.XLA
@@ -66,7 +67,7 @@ class Kernels:
         return "Pallas" + ", interpreted" * (not self.on_gpu) if self.fused else "XLA"
 
     def has(self, *kernels: Kernel) -> bool:
-        """Whether all of these run their fast paths."""
+        """Return whether all of these kernels run their fast paths."""
         return self.fused and not any(kernel.name in self.fallbacks for kernel in kernels)
 
     def run(self, kernel: Kernel, *arrays: jax.Array | None, **options: Any) -> Any:
@@ -87,7 +88,7 @@ def _shard(x: jax.Array | None, axes: Axes | None) -> jax.ShapeDtypeStruct | Non
 
 @functools.cache
 def _fast(kernel: Kernel, **options: Any) -> Callable[..., Any]:
-    """Under `jit`, all calls of one shape share one trace, and one kernel in the program."""
+    """Jit a fast path, so that all calls of one shape share a trace and a compiled kernel."""
     function = functools.partial(kernel.fast, **options)
     return jax.jit(function) if kernel.local else function
 

@@ -17,15 +17,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
+from fp8train.kernels.frames import Launch
 from fp8train.kernels.pace import Pace
 from fp8train.kernels.teams import (
-    MEMBERS,
+    CONSUMER_THREADS,
+    CONSUMERS,
     SLAB,
     SLAB_RUN,
-    Launch,
-    Queue,
+    Pipeline,
     Team,
-    computing_threads,
     team_for,
 )
 
@@ -34,7 +34,7 @@ LARGEST_HEAD = 128  # Beyond it, a tile's two gradients do not fit in registers.
 MATMULS = {"attention": 2, "attention_gradient": 5}
 """The kernels' names, and how many matmuls each makes for a tile of scores."""
 
-_SQUARE = 64  # the side of a member's part of the queries' gradient
+_SQUARE = 64  # the side of a consumer's part of the queries' gradient
 _NOTHING = -1e30  # A running maximum before any key is seen. Infinity would give NaN.
 
 
@@ -45,7 +45,7 @@ def attention(
     reach: Int[Array, "batch seq"],
     interpret: Any,
 ) -> Array:
-    """Each query attends to itself and to the `reach` tokens before it."""
+    """Let each query attend to itself and to the `reach` tokens before it."""
     _, length, heads, dim = q.shape
     # Zeros fill the tiles. A query that is added so sees only itself.
     spare = [(0, 0), (0, -length % TILE), (0, 0), (0, -dim % _SQUARE)]
@@ -58,7 +58,7 @@ def attention(
 
 @dataclass(frozen=True)
 class _Sizes:
-    """What both kernels know. Their arrays are batch x length x (heads x dim)."""
+    """The static settings of both kernels, whose arrays are batch x length x (heads x dim)."""
 
     heads: int
     group: int
@@ -68,46 +68,53 @@ class _Sizes:
 
     @property
     def to_exponent(self) -> float:
-        """The factor of a score. Exponentials and log-sums are in base 2."""
+        """The factor that turns a score into an exponent. All logarithms are in base 2."""
         return self.scale * math.log2(math.e)
 
     def head(self, index: Any) -> Any:
         return pl.ds(index * self.dim, self.dim)
 
 
+def _roles(tile: Callable[..., Any]) -> tuple[Callable[..., None], ...]:
+    """Return a kernel's producer and consumer. Each works out its own `tile`, in its registers."""
+    return (
+        lambda *refs, **scratch: tile(refs).produce(**scratch),
+        lambda *refs, **scratch: tile(refs).consume(**scratch),
+    )
+
+
 def _forward(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array) -> tuple[Array, Any]:
     team, tiles = team_for(sizes.interpret), q.shape[1] // TILE
     grid, tile = (len(q), tiles, sizes.heads), [((TILE, sizes.dim), q.dtype)]
-    # As for one document, which has the most work. The first tile of keys is outside the loop.
-    pace = Pace(computing_threads(math.prod(grid)), taken=2 / (tiles + 1), trips=((tiles - 1) / 2,))
+    # The pace is that of one long document. The first tile of keys is outside the loop.
+    pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=((tiles - 1) / 2,))
     mixed, log_sums = team.run(
         Launch("attention", grid, pace),
-        lambda *refs, **queues: _QueryTile(sizes, team, refs).fetch(**queues),
-        lambda *refs, **queues: _QueryTile(sizes, team, refs).compute(**queues),
+        _roles(functools.partial(_QueryTile, sizes, team)),
         (q, k, v, first, *_extremes(first, TILE)),
         [(q.shape, q.dtype), ((len(q), sizes.heads, q.shape[1]), "float32")],
-        {"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
-        turns=team.signals(MEMBERS, senders=1),
+        pipelines={"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
+        turns=team.barrier(num_arrivals=1, num_barriers=CONSUMERS),
     )
     return mixed, (q, k, v, first, mixed, log_sums)
 
 
 class _QueryTile:
-    """Inside the forward kernel: a team's queries, and the keys that they meet.
+    """The forward kernel's code for one tile of queries, and the keys that they see.
 
-    The members take turns on the tensor cores, so that one's softmax runs beside the other's
-    matmuls. Each also takes a tile's softmax while the tile before meets its values.
+    The consumers take turns on the tensor cores, so that one's softmax runs beside the other's
+    matmuls. Each also computes a tile's softmax while the last one's weights multiply its values.
     """
 
     def __init__(self, sizes: _Sizes, team: Team, refs: tuple[Any, ...]) -> None:
         self.sizes, self.team = sizes, team
         self.q, self.k, self.v, self.first, earliest, latest, self.out, self.log_sums = refs
-        self.row, self.head = team.place(0), team.place(2)
-        self.tile = earliest.shape[1] - 1 - team.place(1)  # The longest loops start first.
+        self.row, self.head = team.block_index(0), team.block_index(2)
+        self.tile = earliest.shape[1] - 1 - team.block_index(1)  # The longest loops start first.
         self.start, self.latest = lax.div(earliest[self.row, self.tile], TILE), latest
         self.steps = self.tile + 1 - self.start
 
-    def fetch(self, queries: Queue, keys: Queue, values: Queue) -> None:
+    def produce(self, queries: Pipeline, keys: Pipeline, values: Pipeline) -> None:
         queries.put(0, self._queries())
 
         @pl.loop(0, self.steps)
@@ -115,25 +122,25 @@ class _QueryTile:
             keys.put(step, self._keys(self.k, step))
             values.put(step, self._keys(self.v, step))
 
-    def compute(self, queries: Queue, keys: Queue, values: Queue, turns: Any) -> None:
-        team, member, band = self.team, self.team.member, TILE // self.team.members
-        rows = pl.ds(self.tile * TILE + member * band, band)
-        own = queries.take(0, self._queries())[0].at[pl.ds(member * band, band)]
+    def consume(self, queries: Pipeline, keys: Pipeline, values: Pipeline, turns: Any) -> None:
+        team, consumer, band = self.team, self.team.consumer, TILE // self.team.consumers
+        rows = pl.ds(self.tile * TILE + consumer * band, band)
+        own = queries.take(0, self._queries())[0].at[pl.ds(consumer * band, band)]
         edge: Any = (rows.start, self.latest[self.row, self.tile])
         first = team.load_vector(self.first.at[self.row, rows], 0)
         scores, mixed = team.full((band, TILE), 0), team.full((band, self.sizes.dim), 0)
 
         def start_scores(step: Any, into: Any) -> None:
             (tile,) = keys.take(step, self._keys(self.k, step))
-            team.heed(turns, member)
-            team.add(into, own, team.transposed(tile))
+            team.wait(turns, consumer)
+            team.mma(into, own, team.transposed(tile))
 
         def mix(step: Array, weights: Array, into: Any) -> None:
-            team.add(into, weights, values.take(step, self._keys(self.v, step))[0])
+            team.mma(into, weights, values.take(step, self._keys(self.v, step))[0])
 
         def begin(into: Any) -> None:
             start_scores(0, into)
-            team.signal(turns, 1 - member)
+            team.arrive(turns, 1 - consumer)
 
         def visit(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             mixed, weights, highest, total = carry
@@ -141,31 +148,31 @@ class _QueryTile:
             def body(new: Any, sums: Any, *results: Any) -> None:
                 start_scores(step, new)
                 mix(step - 1, weights, sums)
-                team.signal(turns, 1 - member)
+                team.arrive(turns, 1 - consumer)
                 found = team.read(new, pending=1)
                 keys.release(step)
                 made = self._softmax(self._visible(found, step, first, *edge), highest, total)
-                for ref, x in zip(results, team.settled(made), strict=True):
+                for ref, x in zip(results, team.pinned(made), strict=True):
                     ref[...] = x
 
-            _, mixed, wide, *by_row, decay = team.multiplying(
+            _, mixed, wide, *by_row, decay = team.accumulate(
                 body, [scores, mixed], scores, *[total] * 3
             )
             values.release(step - 1)
-            return mixed * team.spread(decay, 0, mixed.shape), wide.astype(own.dtype), *by_row
+            return mixed * team.broadcast(decay, 0, mixed.shape), wide.astype(own.dtype), *by_row
 
-        pl.when(member == 1)(lambda: team.signal(turns, 0))
-        (found,) = team.multiplying(begin, [scores])
+        pl.when(consumer == 1)(lambda: team.arrive(turns, 0))
+        (found,) = team.accumulate(begin, [scores])
         keys.release(0)
         nothing = (team.full((band,), _NOTHING), team.full((band,), 0))
         wide, *by_row, _ = self._softmax(self._visible(found, 0, first, *edge), *nothing)
         carry = lax.fori_loop(1, self.steps, visit, (mixed, wide.astype(own.dtype), *by_row))
         (mixed, weights, highest, total), last = carry, self.steps - 1
-        (mixed,) = team.multiplying(functools.partial(mix, last, weights), [mixed])
+        (mixed,) = team.accumulate(functools.partial(mix, last, weights), [mixed])
         values.release(last)
-        pl.when(member == 0)(lambda: team.heed(turns, 0))
-        mixed *= team.spread(1 / total, 0, mixed.shape)
-        team.send([mixed], self.out.at[self.row, rows, self.sizes.head(self.head)], own)
+        pl.when(consumer == 0)(lambda: team.wait(turns, 0))
+        mixed *= team.broadcast(1 / total, 0, mixed.shape)
+        team.copy_out([mixed], self.out.at[self.row, rows, self.sizes.head(self.head)], own)
         self.log_sums[self.row, self.head, rows] = highest + jnp.log2(total)
         queries.release(0)
 
@@ -177,23 +184,23 @@ class _QueryTile:
         return [ref.at[self.row, pl.ds((self.start + step) * TILE, TILE), head]]
 
     def _visible(self, scores: Array, step: Any, first: Array, top: Array, latest: Array) -> Array:
-        """The scores of a step, masked if the diagonal or a document's start crosses them."""
+        """Mask a step's scores, if the diagonal or a document's start crosses them."""
         left, team = (self.start + step) * TILE, self.team
 
         def from_first(scores: Array) -> Array:
-            firsts = team.spread(first - team.fresh(left), 0, scores.shape)
-            return _hidden(team, scores, lambda key, own: firsts - own <= key)
+            firsts = team.broadcast(first - team.opaque(left), 0, scores.shape)
+            return _masked(team, scores, lambda key, own: firsts - own <= key)
 
         def causal(scores: Array) -> Array:
-            query = team.indices(scores.shape, 0) + team.fresh(top - left)
-            return _hidden(team, scores, lambda key, own: key <= query - own)
+            query = team.iota(scores.shape, 0) + team.opaque(top - left)
+            return _masked(team, scores, lambda key, own: key <= query - own)
 
         return _if(step == self.steps - 1, causal, _if(left < latest, from_first, scores))
 
     def _softmax(self, scores: Array, highest: Array, total: Array) -> tuple[Array, ...]:
-        """The weights, the new maximum and sum, and the factor for what was summed before."""
+        """Advance the online softmax. Returns the weights, maximum, sum and the old sums' decay."""
         new = jnp.maximum(highest, scores.max(axis=1) * self.sizes.to_exponent)
-        shift = self.team.spread(new, 0, scores.shape)
+        shift = self.team.broadcast(new, 0, scores.shape)
         weights, decay = jnp.exp2(scores * self.sizes.to_exponent - shift), jnp.exp2(highest - new)
         return weights, new, total * decay + weights.sum(axis=1), decay
 
@@ -201,24 +208,24 @@ class _QueryTile:
 def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, None]:
     q, k, v, first, mixed, log_sums = kept
     products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
-    overlaps = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
+    deltas = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
     team, span = team_for(sizes.interpret), _span(sizes)
     grid, tiles = (len(q), q.shape[1] // TILE, sizes.heads // sizes.group), q.shape[1] // TILE
     steps = (tiles + 1) / 2 * TILE / span * sizes.group
-    pace = Pace(computing_threads(math.prod(grid)), taken=2 / (tiles + 1), trips=(steps,))
+    pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
     earliest, latest = _extremes(first, span)
     slabs = (len(q), sizes.heads, sizes.dim // SLAB, q.shape[1] * SLAB // SLAB_RUN, SLAB_RUN)
+    exchanged = team.barrier(num_arrivals=CONSUMERS, num_barriers=2)
     dk, dv, dq = team.run(
         Launch("attention_gradient", grid, pace, zeroed=True),
-        lambda *refs, **queues: _KeyTile(sizes, team, refs).fetch(**queues),
-        lambda *refs, **queues: _KeyTile(sizes, team, refs).compute(**queues),
-        (q, g, log_sums, overlaps, k, v, first, latest, _stops(earliest, tiles)),
+        _roles(functools.partial(_KeyTile, sizes, team)),
+        (q, g, log_sums, deltas, k, v, first, latest, _stops(earliest, tiles)),
         [(k.shape, k.dtype), (k.shape, k.dtype), (slabs, "float32")],
-        {
+        pipelines={
             "keys": (1, [((TILE, sizes.dim), k.dtype)] * 2),
             "queries": (2, [((span, sizes.dim), q.dtype)] * 2 + [((span,), "float32")] * 2),
         },
-        shared=(team.shared((2, TILE, span), q.dtype, span), team.signals(2, senders=MEMBERS)),
+        shared=(team.shared((2, TILE, span), q.dtype, span), exchanged),
         staged=team.slabs(_SQUARE, _SQUARE),
     )
     dq = jnp.moveaxis(dq.reshape(*slabs[:3], -1, SLAB), 3, 1).reshape(q.shape)
@@ -226,7 +233,7 @@ def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, 
 
 
 class _KeyTile:
-    """Inside the backward kernel: a team's keys, and the queries that see them.
+    """The backward kernel's code for one tile of keys, and the queries that see them.
 
     Its scores have a row for each key. The gradients of the keys and values stay in registers.
     That of the queries is added to global memory in float32, in whatever order the teams come.
@@ -236,11 +243,11 @@ class _KeyTile:
         self.sizes, self.team, self.span = sizes, team, _span(sizes)
         *self.by_query, self.k, self.v, self.first, self.latest, stops = refs[:-3]
         self.dk, self.dv, self.dq = refs[-3:]
-        self.row, self.tile, self.head = map(team.place, range(3))
+        self.row, self.tile, self.head = map(team.block_index, range(3))
         self.start = self.tile * (TILE // self.span)
         self.count = stops[self.row, self.tile] - self.start
 
-    def fetch(self, keys: Queue, queries: Queue) -> None:
+    def produce(self, keys: Pipeline, queries: Pipeline) -> None:
         keys.put(0, self._keys())
 
         def visit(step: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -249,62 +256,62 @@ class _KeyTile:
 
         lax.fori_loop(0, self.count * self.sizes.group, visit, self._first())
 
-    def compute(self, keys: Queue, queries: Queue, shared: Any, staged: Any) -> None:
-        team, sizes, band = self.team, self.sizes, TILE // self.team.members
+    def consume(self, keys: Pipeline, queries: Pipeline, shared: Any, staged: Any) -> None:
+        team, sizes, band = self.team, self.sizes, TILE // self.team.consumers
         every_key, every_value = keys.take(0, self._keys())
         scores = team.full((band, self.span), 0)
 
         def visit(step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             # Worked out before the loop, the addresses that follow from this would be spilled.
-            own: Any = pl.ds(team.member * band, band)
+            own: Any = pl.ds(team.consumer * band, band)
             k, v, top = every_key.at[own], every_value.at[own], self.tile * TILE + own.start
-            # The members halve a step's gradient of the queries along its longer side.
+            # The consumers halve a step's gradient of the queries along its longer side.
             whole: Any = (pl.ds(0, self.span), pl.ds(0, sizes.dim))
             some, columns = (own, whole[1]) if self.span > sizes.dim else (whole[0], own)
             (dk, dv, *at), result = carry, team.full((some.size, columns.size), 0)
-            q, g, log_sums, overlaps = queries.take(step, self._queries(*at))
+            q, g, log_sums, deltas = queries.take(step, self._queries(*at))
 
             def by_query(vector: Any) -> Array:
-                return team.spread(team.load_vector(vector, 1), 1, scores.shape)
+                return team.broadcast(team.load_vector(vector, 1), 1, scores.shape)
 
-            def first_half(found: Any, slopes: Any, weights: Any) -> None:
-                team.add(found, k, team.transposed(q))
-                team.add(slopes, v, team.transposed(g))
+            def first_half(found: Any, dweights: Any, weights: Any) -> None:
+                team.mma(found, k, team.transposed(q))
+                team.mma(dweights, v, team.transposed(g))
                 visible = self._visible(team.read(found, pending=1), at[0], top)
                 exponents = visible * sizes.to_exponent - by_query(log_sums)
-                weights[...] = team.settled(jnp.exp2(exponents))
+                weights[...] = team.pinned(jnp.exp2(exponents))
 
-            _, slopes, weights = team.multiplying(first_half, [scores, scores], scores)
-            dscores = (weights * (slopes - by_query(overlaps))).astype(q.dtype)
+            _, dweights, weights = team.accumulate(first_half, [scores, scores], scores)
+            dscores = (weights * (dweights - by_query(deltas))).astype(q.dtype)
             weights = weights.astype(q.dtype)
 
             def second_half(dk: Any, dv: Any, dq: Any) -> None:
-                team.add(dv, weights, g)
-                every = team.joined(dscores, shared[0], shared[1], step, some)
-                team.add(dq, team.transposed(every), every_key.at[:, columns])
-                team.add(dk, dscores, q)
+                team.mma(dv, weights, g)
+                every = team.exchange(dscores, shared[0], shared[1], step, some)
+                team.mma(dq, team.transposed(every), every_key.at[:, columns])
+                team.mma(dk, dscores, q)
                 corner = (at[0] * self.span + some.start, columns.start)
                 sums = self.dq.at[self.row, at[1]]
                 team.add_slabs(team.read(dq, pending=1), sums, corner, team.own(staged))
 
-            dk, dv, _ = team.multiplying(second_half, [dk, dv, result])
+            dk, dv, _ = team.accumulate(second_half, [dk, dv, result])
             queries.release(step)
             return dk, dv, *self._next(*at)
 
         zeros = [team.full((band, sizes.dim), 0)] * 2
         dk, dv, *_ = lax.fori_loop(0, self.count * sizes.group, visit, (*zeros, *self._first()))
-        own = pl.ds(team.member * band, band)
+        own = pl.ds(team.consumer * band, band)
         place = (self.row, pl.ds(self.tile * TILE + own.start, band), sizes.head(self.head))
         for x, out in ((dk * sizes.scale, self.dk), (dv, self.dv)):
-            team.send([x], out.at[place], every_value.at[own])
+            team.copy_out([x], out.at[place], every_value.at[own])
         keys.release(0)
 
     def _first(self) -> tuple[Array, Array]:
-        """The first step's span of queries, and its head."""
+        """Return the first step's span of queries, and its head."""
         return self.start, self.head * self.sizes.group
 
     def _next(self, span: Array, head: Array) -> tuple[Array, Array]:
-        """Each head of the group in turn, from the diagonal on."""
+        """Step to the next span. After the last, start the group's next head at the diagonal."""
         ends = span + 1 == self.start + self.count
         return jnp.where(ends, self.start, span + 1), jnp.where(ends, head + 1, head)
 
@@ -318,17 +325,17 @@ class _KeyTile:
         return matrices + [ref.at[self.row, head, some] for ref in self.by_query[2:]]
 
     def _visible(self, scores: Array, span: Array, top: Array) -> Array:
-        """The scores of a step, masked if the diagonal or a document's start crosses them."""
+        """Mask a step's scores, if the diagonal or a document's start crosses them."""
         team, left = self.team, span * self.span
 
         def from_first(scores: Array) -> Array:
             first = team.load_vector(self.first.at[self.row, pl.ds(left, self.span)], 1)
-            key = team.indices(scores.shape, 0) + team.fresh(top)
-            return jnp.where(team.spread(first, 1, scores.shape) <= key, scores, -jnp.inf)
+            key = team.iota(scores.shape, 0) + team.opaque(top)
+            return jnp.where(team.broadcast(first, 1, scores.shape) <= key, scores, -jnp.inf)
 
         def causal(scores: Array) -> Array:
-            key = team.indices(scores.shape, 0) + team.fresh(top - left)
-            return _hidden(team, scores, lambda query, own: key - own <= query)
+            key = team.iota(scores.shape, 0) + team.opaque(top - left)
+            return _masked(team, scores, lambda query, own: key - own <= query)
 
         scores = _if(top < self.latest[self.row, span], from_first, scores)
         return _if(left < top + len(scores), causal, scores)
@@ -338,28 +345,28 @@ def _if(needed: Array, mask: Callable[[Array], Array], scores: Array) -> Array:
     return lax.cond(needed, mask, lambda same: same, scores)
 
 
-def _hidden(team: Team, scores: Array, visible: Callable[[Array, Array], Array]) -> Array:
-    """The scores, masked. `visible` takes two terms whose sum is each column's number.
+def _masked(team: Team, scores: Array, visible: Callable[[Array, Array], Array]) -> Array:
+    """Mask the scores. `visible` takes two terms whose sum is each column's index.
 
     Only the second depends on the thread. The first is a constant, and so needs no register.
     """
-    columns = team.indices(scores.shape, 1)
+    columns = team.iota(scores.shape, 1)
     return jnp.where(visible(columns & ~6, columns & 6), scores, -jnp.inf)
 
 
 def _span(sizes: _Sizes) -> int:
-    """The queries in a step of the backward kernel: so many that each member gets a square."""
-    return MEMBERS * _SQUARE**2 // sizes.dim
+    """Return the queries in a backward step: enough to give each consumer a square of dq."""
+    return CONSUMERS * _SQUARE**2 // sizes.dim
 
 
 def _extremes(first: Int[Array, "batch seq"], span: int) -> tuple[Array, Array]:
-    """For each `span` queries, the earliest and the latest of their first keys."""
+    """Return the earliest and the latest first key of each `span` queries."""
     spans = first.reshape(len(first), -1, span)
     return spans.min(-1), spans.max(-1)
 
 
 def _stops(earliest: Int[Array, "batch spans"], tiles: int) -> Int[Array, "batch tiles"]:
-    """For each tile of keys, the span of queries after the last that sees it."""
+    """Return, for each tile of keys, the span of queries after the last one that sees it."""
     sees = earliest[:, None] < TILE * jnp.arange(1, tiles + 1)[None, :, None]
     return jnp.where(sees, jnp.arange(1, earliest.shape[1] + 1)[None, None], 0).max(-1)
 

@@ -1,22 +1,21 @@
-"""Has an FP8 GEMM apply its operands' scales, so that no pass over its result is needed."""
+"""Makes cuBLASLt's FP8 GEMM apply the operands' scales, which saves a pass over its result."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from fp8train.kernels.kernel import Kernel, Sample
+from fp8train.kernels.kernel import Kernel, TrialInputs
 
 ALIGNMENT = 16
-"""Of each side of a matrix. XLA pads others, or finds them too small for a GEMM."""
+"""Each side must be a multiple of this. XLA pads other matrices, or gives them no FP8 GEMM."""
 
 
 def _scaled_by_gemm(
-    a: jax.Array, b: jax.Array, *inverses: jax.Array, dtype: Any, interpret: Any, **dot: Any
-) -> jax.Array:
-    """XLA takes this form apart: cuBLASLt gets the FP8 values, and each scale in float32.
+    a: Array, b: Array, *inverses: Array, dtype: Any, interpret: Any, **dot: Any
+) -> Array:
+    """Write the dot in the form that XLA rewrites to a GEMM of FP8 values with float32 scales.
 
     It does so only if the scales are written in the result's type, and then drops that rounding.
     A scale that stayed rounded would bias every output, so `verify` and the check on the card
@@ -28,15 +27,13 @@ def _scaled_by_gemm(
     return lax.dot_general(left, right, **dot)
 
 
-def _scaled_afterwards(
-    a: jax.Array, b: jax.Array, *inverses: jax.Array, dtype: Any, **dot: Any
-) -> jax.Array:
+def _scaled_afterwards(a: Array, b: Array, *inverses: Array, dtype: Any, **dot: Any) -> Array:
     y = lax.dot_general(a, b, preferred_element_type=dtype, **dot)
     return (y.astype(jnp.float32) * (inverses[0] * inverses[1])).astype(dtype)
 
 
-def _sample(_: int, a: Any, b: Any, *__: Any, **options: Any) -> Sample:
-    """Products whose sums are exact, under scales that bfloat16 would round by the most."""
+def _trial_inputs(_: int, a: Any, b: Any, *__: Any, **options: Any) -> TrialInputs:
+    """Choose values whose sums are exact, and the scales that bfloat16 would round the most."""
     left, right = np.random.default_rng(0).integers(-1, 2, (2, 128, 128))
     inverse = np.float32(1 + 2**-8 - 2**-16)
     arrays = (left.astype(a.dtype), right.astype(b.dtype), inverse / 8, inverse / 4)
@@ -44,5 +41,5 @@ def _sample(_: int, a: Any, b: Any, *__: Any, **options: Any) -> Sample:
 
 
 SCALED = Kernel(
-    "scaling in the GEMM", _scaled_by_gemm, _scaled_afterwards, _sample, 2e-3, local=False
+    "scaling in the GEMM", _scaled_by_gemm, _scaled_afterwards, _trial_inputs, 2e-3, local=False
 )

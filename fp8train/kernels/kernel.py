@@ -1,4 +1,4 @@
-"""A fast path, with the reference that checks it and can stand in for it."""
+"""A fast path, with the reference that checks it and can take its place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,14 @@ import numpy as np
 
 from fp8train.parallel.layout import Axes
 
-Options = dict[str, Any]
-Sample = tuple[Sequence[Any], Options]
-"""The arrays and the options of a trial. A shape with a type stands for normal random values."""
+TrialInputs = tuple[Sequence[Any], dict[str, Any]]
+"""The arrays and the options of a trial. A `ShapeDtypeStruct` stands for normal random values."""
 
 
-def fewer_rows(most: int, *arrays: jax.ShapeDtypeStruct | None, **options: Any) -> Sample:
-    """Make a `Sample` of a call: arrays of the same widths, with at `most` so many rows.
+def fewer_rows(most: int, *arrays: jax.ShapeDtypeStruct | None, **options: Any) -> TrialInputs:
+    """Return a call's own arrays, cut to `most` rows.
 
-    A scalar is a scale, under which some values overflow.
+    A scalar is taken for a scale, and set so that some values overflow.
     """
 
     def like(x: jax.ShapeDtypeStruct) -> Any:
@@ -38,10 +37,10 @@ class Kernel:
     name: str  # on the console
     fast: Callable[..., Any]
     reference: Callable[..., Any]
-    sample: Callable[..., Sample] = fewer_rows  # given the most rows, and a call's shapes
+    trial_inputs: Callable[..., TrialInputs] = fewer_rows  # given the most rows, and a call
     tolerance: float = 1e-2  # of each result, relative in the L2 norm
-    differentiated: int = 0  # the first arrays whose gradients are checked too
-    local: bool = True  # False if it sees whole arrays, and not one device's shards
-    axes: tuple[Axes, ...] = ()  # then the logical axes of each, which give its shards
-    meaning: Callable[[Any], Any] | None = None  # what is compared of a result, if not all
-    stand_in: Callable[..., Any] | None = None  # what a run takes instead, if not the reference
+    differentiated: int = 0  # how many of the first arrays have their gradients checked too
+    axes: tuple[Axes, ...] = ()  # each array's logical axes, if it takes whole arrays to shard
+    local: bool = True  # whether it is called on one device's shards, inside `shard_map`
+    compared: Callable[[Any], Any] = lambda x: x  # picks what a trial compares of a result
+    fallback: Callable[..., Any] | None = None  # what a run falls back on, if not the reference

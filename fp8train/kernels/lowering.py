@@ -19,7 +19,7 @@ class Lowering(enum.Enum):
     # Every dot takes float32. On most CPUs nothing is faster, and XLA has no kernel at all for
     # small bfloat16 dots with a float32 result.
     CPU = "float32"
-    # A decoder's few rows wait for the weights' bytes, and its dots are large: bfloat16 pays there.
+    # Decoding on a CPU is bound by reading the weights, and its dots are large: bfloat16 pays.
     CPU_NARROW = jax.numpy.bfloat16
 
     @classmethod

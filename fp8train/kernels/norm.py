@@ -7,20 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from fp8train.kernels.cast import cast_rows, casting_kernel
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rows import RowGrid
-from fp8train.kernels.tiles import Elementwise, cast_tiles
+from fp8train.kernels.tiles import Elementwise, TileSource
 from fp8train.numerics.formats import Format
 
-# A block of the cast ends in reductions, and one of the backward pass writes a float32 row of the
+# A thread block of the cast ends in reductions, and one of the backward pass writes a row of the
 # weight's gradient. So they take more rows, but not so many that a card has too few blocks.
 _BLOCK_ROWS, _CAST_BLOCK_ROWS, _BACKWARD_BLOCK_ROWS = 1, 8, 16
 
 
-def reference(x: jax.Array, weight: jax.Array, eps: float, products: Any = "float32") -> jax.Array:
+def reference(x: Array, weight: Array, eps: float, products: Any = "float32") -> Array:
     narrow = x.astype(products)
     mean = jnp.mean((narrow * narrow).astype(jnp.float32), axis=-1, keepdims=True)
     gain = jnp.expand_dims(weight, range(x.ndim - 1)).astype(products)
@@ -29,61 +29,56 @@ def reference(x: jax.Array, weight: jax.Array, eps: float, products: Any = "floa
 
 @dataclass(frozen=True)
 class NormKernels:
-    """Products are formed in the type `products`. Every sum is in float32."""
+    """The norm's row kernels. They multiply in the type `products`, and sum in float32."""
 
     eps: float
     interpret: Any = False
     block_rows: int | None = None
     products: Any = "float32"
 
-    def forward(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+    def forward(self, x: Array, weight: Array) -> Array:
         rows = self._rows(x, _BLOCK_ROWS)
 
-        def rms_norm(x_ref: Any, weight_ref: Any, out: Any) -> None:
-            def visit(row: jax.Array, _: None) -> None:
+        def body(x_ref: Any, weight_ref: Any, out: Any) -> None:
+            def visit(row: Array, _: None) -> None:
                 tiles = self._normalized(rows, row, x_ref, weight_ref)
                 for tile, y in zip(rows.tiles, tiles, strict=True):
                     out[row, tile] = y
 
-            rows.each(visit, None)
+            rows.fold(visit)
 
         result = ((rows.count, rows.padded), x.dtype)
-        (y,) = rows.launch(rms_norm, [result], _matrix(rows, x), rows.pad(weight), name="norm")
+        (y,) = rows.launch("norm", body, [_matrix(rows, x), rows.pad(weight)], [result])
         return y[:, : rows.width].reshape(x.shape)
 
-    def cast(self, x: jax.Array, weight: jax.Array, scale: jax.Array | None, fmt: Format) -> Any:
-        """Norm, FP8 cast and amax in one pass: two bytes read and one written, from bfloat16."""
+    def cast(self, x: Array, weight: Array, scale: Array | None, fmt: Format) -> Any:
+        """Normalize, cast to FP8 and measure in one pass."""
         rows = self._rows(x, _CAST_BLOCK_ROWS)
 
-        def produce(row: jax.Array, *refs: Any) -> Iterator[jax.Array]:
+        def produce(row: Array, *refs: Any) -> Iterator[Array]:
             return (y.astype(jnp.float32) for y in self._normalized(rows, row, *refs))
 
         arrays = [_matrix(rows, x), rows.pad(weight)]
         return cast_rows("norm_cast", rows, produce, arrays, scale, fmt)
 
-    def cast_both_ways(
-        self, x: jax.Array, weight: jax.Array, scale: jax.Array | None, fmt: Format
-    ) -> Any:
-        return cast_tiles(_tiles(x, weight, self.eps), scale, fmt, self.interpret)
-
     def backward(
-        self, x: jax.Array, weight: jax.Array, g: jax.Array, residual: jax.Array | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        """The gradients of `x` and, in float32, of `weight`.
+        self, x: Array, weight: Array, g: Array, residual: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return the gradients of `x` and, in float32, of `weight`.
 
         `residual` is the gradient that reaches `x` around the norm. It is added on the way.
         """
         rows, kind = self._rows(x, _BACKWARD_BLOCK_ROWS), self.products
 
-        def rms_norm_backward(x_ref: Any, weight_ref: Any, g_ref: Any, *refs: Any) -> None:
+        def body(x_ref: Any, weight_ref: Any, g_ref: Any, *refs: Any) -> None:
             *around, dx, dweight = refs
 
-            def tiles(row: jax.Array) -> Iterator[list[jax.Array]]:
+            def tiles(row: Array) -> Iterator[list[Array]]:
                 for tile in rows.tiles:
                     places = ((x_ref, row, tile), (g_ref, row, tile), (weight_ref, tile))
                     yield [_as(rows.load(*place), kind) for place in places]
 
-            def visit(row: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            def visit(row: Array, sums: list[Array]) -> list[Array]:
                 # The row is read twice, the second time from cache: registers cannot hold it all.
                 squares, overlap = 0.0, 0.0
                 for x, g, weight in tiles(row):
@@ -101,46 +96,45 @@ class NormKernels:
                     sums[index] += (x * inverse * g).astype(jnp.float32)
                 return sums
 
-            sums = rows.each(visit, [rows.zeros(tile.size) for tile in rows.tiles])
+            sums = rows.fold(visit, [rows.zeros(tile.size) for tile in rows.tiles])
             for tile, total in zip(rows.tiles, sums, strict=True):
-                dweight[rows.block, tile] = total
+                dweight[rows.frame.block_index(0), tile] = total
 
         results = [((rows.count, rows.padded), x.dtype), ((rows.blocks, rows.padded), "float32")]
         arrays = [_matrix(rows, x), rows.pad(weight), _matrix(rows, g)]
         arrays += [] if residual is None else [_matrix(rows, residual)]
-        dx, by_block = rows.launch(rms_norm_backward, results, *arrays, name="norm_gradient")
+        dx, by_block = rows.launch("norm_gradient", body, arrays, results)
         return dx[:, : rows.width].reshape(x.shape), by_block[:, : rows.width].sum(0)
 
-    def _rows(self, x: jax.Array, block_rows: int) -> RowGrid:
+    def _rows(self, x: Array, block_rows: int) -> RowGrid:
         width = x.shape[-1]
         return RowGrid(x.size // width, width, self.block_rows or block_rows, self.interpret)
 
     def _normalized(
-        self, rows: RowGrid, row: jax.Array, x_ref: Any, weight_ref: Any
-    ) -> Iterator[jax.Array]:
-        """The row's tiles of the result, in the input's type."""
+        self, rows: RowGrid, row: Array, x_ref: Any, weight_ref: Any
+    ) -> Iterator[Array]:
+        """Yield a row's tiles of the result, in the input's type."""
         xs = [_as(rows.load(x_ref, row, tile), self.products) for tile in rows.tiles]
-        inverse = _as(
-            lax.rsqrt(sum(_sum(x * x) for x in xs) / rows.width + self.eps), self.products
-        )
+        mean = sum(_sum(x * x) for x in xs) / rows.width
+        inverse = _as(lax.rsqrt(mean + self.eps), self.products)
         for tile, x in zip(rows.tiles, xs, strict=True):
             yield _as(x * inverse * _as(rows.load(weight_ref, tile), self.products), x_ref.dtype)
 
 
-def _tiles(x: jax.Array, weight: jax.Array, eps: float) -> Elementwise:
-    """A tile holds no whole row, so XLA sums the squares beforehand."""
+def _tiled(x: Array, weight: Array, eps: float) -> TileSource:
+    """Describe the norm to the cast. A tile holds no whole row, so XLA sums the squares first."""
     inverse = lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=1) + eps)
 
-    def produce(_: Any, tile: jax.Array, inverse: jax.Array, gain: jax.Array) -> list[jax.Array]:
+    def produce(_: Any, tile: Array, inverse: Array, gain: Array) -> list[Array]:
         return [(tile.astype(jnp.float32) * inverse * gain).astype(x.dtype)]
 
     gains = [weight.astype(jnp.float32)]
-    return Elementwise("norm_cast", produce, x, by_row=[inverse], by_column=gains)
+    return Elementwise(produce, x, by_row=[inverse], by_column=gains).source("norm_cast")
 
 
 def _backward_reference(
-    x: jax.Array, weight: jax.Array, g: jax.Array, residual: jax.Array, eps: float
-) -> tuple[jax.Array, jax.Array]:
+    x: Array, weight: Array, g: Array, residual: Array, eps: float
+) -> tuple[Array, Array]:
     wide = (x.astype(jnp.float32), weight.astype(jnp.float32))
     dx, dweight = jax.vjp(functools.partial(reference, eps=eps), *wide)[1](g.astype(jnp.float32))
     return (dx + residual.astype(jnp.float32)).astype(x.dtype), dweight
@@ -155,23 +149,17 @@ def _with_options(method: Callable[..., Any]) -> Callable[..., Any]:
 
 FORWARD = Kernel("norm", _with_options(NormKernels.forward), reference)
 BACKWARD = Kernel("norm's gradient", _with_options(NormKernels.backward), _backward_reference)
-CAST = casting_kernel(
-    "norm + cast",
-    reference,
-    _with_options(NormKernels.cast),
-    _with_options(NormKernels.cast_both_ways),
-    _tiles,
-)
+CAST = casting_kernel("norm + cast", reference, _tiled, _with_options(NormKernels.cast))
 
 
-def _matrix(rows: RowGrid, x: jax.Array) -> jax.Array:
+def _matrix(rows: RowGrid, x: Array) -> Array:
     return rows.pad(x.reshape(rows.count, rows.width))
 
 
-def _sum(x: jax.Array) -> Any:
+def _sum(x: Array) -> Any:
     return x.astype(jnp.float32).sum()
 
 
-def _as(x: jax.Array, dtype: Any) -> jax.Array:
-    """Mosaic has no direct cast between the two 16-bit types."""
+def _as(x: Array, dtype: Any) -> Array:
+    """Cast through float32, since Mosaic has no direct cast between the two 16-bit types."""
     return x if x.dtype == dtype else x.astype(jnp.float32).astype(dtype)

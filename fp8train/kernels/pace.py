@@ -1,4 +1,4 @@
-"""How often a kernel's code runs, which its machine code alone does not say."""
+"""A kernel's thread count and loop trip counts, which its machine code does not show."""
 
 import re
 from typing import Any, NamedTuple
@@ -9,17 +9,17 @@ _SCOPE = re.compile(r"\bpace\[([^\]]*)\]")
 
 
 class Pace(NamedTuple):
-    """What a kernel states at its launch, so that `verify` can count the instructions that it runs.
+    """The counts from which `verify` works out how many instructions a kernel executes.
 
-    It travels to the compiled program as a named scope.
+    A kernel states its pace at its launch, and it travels to the compiled program as a named scope.
 
     >>> pace = Pace(threads=256, trips=(2.5, 8))
     >>> Pace.of(f"jit(step)/{pace.name}/kernel") == pace
     True
     """
 
-    threads: int  # of the whole grid, that compute
-    elements: int = 0  # of the tensor that it makes, if its work goes by the element
+    threads: int  # in the whole grid, without the producers
+    elements: int = 0  # of its result, if it works element by element
     taken: float = 1  # how often a long branch in its innermost loop is entered
     trips: tuple[float, ...] = ()  # of its loops, the outermost first, on average
 

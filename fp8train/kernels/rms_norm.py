@@ -27,12 +27,12 @@ def rms_norm(
     block_rows: int | None = None,
     product_dtype: DTypeLike = "float32",
 ) -> jax.Array:
-    """`x / sqrt(mean(x²) + eps) * weight` along the last axis, in the type of `x`.
+    """Compute `x / sqrt(mean(x²) + eps) * weight` along the last axis, in the type of `x`.
 
     Args:
         kernel: "xla", "pallas" (Mosaic GPU; interpreted on a CPU), or "auto", which takes Pallas
             on a GPU of compute capability 9.0.
-        block_rows: how many rows one block of the kernel takes.
+        block_rows: how many rows one thread block of the kernel takes.
         product_dtype: the type in which products are formed. Sums are always float32.
 
     >>> rms_norm(jnp.float32([[1, -1, 1, -1]]) * 5, jnp.arange(4.0), eps=0).round(4).tolist()

@@ -6,11 +6,11 @@ import numpy as np
 from jax import lax
 
 Partial = tuple[jax.Array, jax.Array]
-"""Of some logits: the largest, and the sum of their exponentials relative to it."""
+"""The largest of some logits, and the sum of their exponentials relative to it."""
 
 
 def log_sum_exp(logits: jax.Array, split: tuple[str, ...] = ()) -> jax.Array:
-    """Along the last axis. In a `shard_map`, that may be `split` over these mesh axes.
+    """Return `logsumexp` of the last axis, which a `shard_map` may `split` over these mesh axes.
 
     >>> log_sum_exp(jnp.float32([[1000, 1000, -1000]])).tolist()
     [1000.6931762695312]

@@ -12,10 +12,10 @@ from fp8train.kernels.cast import cast_rows, casting_kernel
 from fp8train.kernels.frames import Frame
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rows import RowGrid
-from fp8train.kernels.tiles import Elementwise, cast_tiles
+from fp8train.kernels.tiles import Elementwise, TileSource
 from fp8train.numerics.formats import Format
 
-_BLOCK_VALUES = 2**15  # A block of the cast ends in reductions, so it takes several rows.
+_BLOCK_VALUES = 2**15  # A thread block of the cast ends in reductions, so it takes many rows.
 
 
 @jax.custom_vjp
@@ -24,8 +24,8 @@ def reference(gate_up: Float[Array, "batch seq 2 mlp"]) -> Float[Array, "batch s
     return (jax.nn.silu(gate) * up).astype(gate_up.dtype)
 
 
-def backward(gate_up: Array, g: Array) -> tuple[Array]:
-    """Selects between the two halves, where autodiff concatenates them: slow on a CPU."""
+def _backward(gate_up: Array, g: Array) -> tuple[Array]:
+    """Select between the two halves. Autodiff would concatenate them, which is slow on a CPU."""
     gate, up = jnp.split(gate_up.astype(jnp.float32), 2, axis=2)
     sigmoid = jax.nn.sigmoid(gate)
     is_gate = jnp.arange(2).reshape(1, 1, 2, 1) == 0
@@ -33,116 +33,93 @@ def backward(gate_up: Array, g: Array) -> tuple[Array]:
     return ((g.astype(jnp.float32)[:, :, None] * slope).astype(gate_up.dtype),)
 
 
-reference.defvjp(lambda gate_up: (reference(gate_up), gate_up), backward)
+reference.defvjp(lambda gate_up: (reference(gate_up), gate_up), _backward)
 
 
-def cast(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    """SwiGLU, FP8 cast and amax in one pass. In each row, the gate comes first."""
+def _cast_by_rows(gate_up: Array, scale: Array | None, fmt: Format, interpret: Any) -> Any:
+    """Compute, cast and measure SwiGLU in one pass. In each row, the gate comes first."""
     count, width = len(gate_up), gate_up[0].size // 2
     # A long row is cut into runs, whose loads then fit in the registers.
     run = next((n for n in (4096, 2048, 1024, 512) if width % n == 0), width)
     runs = width // run
     rows = RowGrid(count * runs, run, _BLOCK_VALUES // run or 1, interpret)
 
-    def produce(row: jax.Array, ref: Any) -> Iterator[jax.Array]:
+    def produce(row: Array, ref: Any) -> Iterator[Array]:
         row, own = lax.div(row, runs), lax.rem(row, runs)
         for tile in rows.tiles:
             gate, up = (rows.load(ref, row, half, own, tile) for half in (0, 1))
-            yield _gated(rows, gate, up).astype(gate_up.dtype).astype(jnp.float32)
+            yield _gated(rows.frame, gate, up).astype(gate_up.dtype).astype(jnp.float32)
 
     halves = rows.pad(gate_up.reshape(count, 2, runs, run))
     found = cast_rows("swiglu_cast", rows, produce, [halves], scale, fmt)
     return found if scale is None else found._replace(values=found.values.reshape(count, width))
 
 
-def cast_both_ways(gate_up: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    return cast_tiles(_tiles(gate_up), scale, fmt, interpret)
+def _tiled(gate_up: Array, *weights: Array) -> TileSource:
+    """Describe SwiGLU to the cast. `weights`, if given, is a column that multiplies the rows."""
+
+    def produce(frame: Frame, gate: Array, up: Array, *by_row: Array) -> list[Array]:
+        return [_weighted(_gated(frame, gate, up).astype(gate_up.dtype), by_row)]
+
+    by_row = [x[:, 0] for x in weights]
+    return Elementwise(produce, gate_up, parts=2, by_row=by_row).source("swiglu_cast")
 
 
-def _tiles(gate_up: jax.Array, *weights: jax.Array) -> Elementwise:
-    """Of a matrix whose left half is the gate. Any `weights`, a column, multiply its rows."""
-
-    def produce(
-        frame: Frame, gate: jax.Array, up: jax.Array, *by_row: jax.Array
-    ) -> list[jax.Array]:
-        return [_weighed(_gated(frame, gate, up).astype(gate_up.dtype), by_row)]
-
-    return Elementwise("swiglu_cast", produce, gate_up, parts=2, by_row=[x[:, 0] for x in weights])
-
-
-def backward_kernel(gate_up: jax.Array, g: jax.Array, interpret: Any) -> jax.Array:
-    """One pass. XLA makes two of `backward`, with a float32 array between them."""
+def _backward_by_rows(gate_up: Array, g: Array, interpret: Any) -> Array:
+    """Compute the gradient in one pass. XLA makes two, with a float32 array between them."""
     width = g.shape[-1]
     rows = RowGrid(g.size // width, width, 1, interpret)
 
-    def swiglu_backward(halves: Any, g_ref: Any, out: Any) -> None:
-        def visit(row: jax.Array, _: None) -> None:
+    def body(halves: Any, g_ref: Any, out: Any) -> None:
+        def visit(row: Array, _: None) -> None:
             for tile in rows.tiles:
                 places = ((halves, row, 0, tile), (halves, row, 1, tile), (g_ref, row, tile))
-                found = _gradients(rows, *(rows.load(*place) for place in places))
+                found = _gradients(rows.frame, *(rows.load(*place) for place in places))
                 for half, gradient in enumerate(found):
                     out[row, half, tile] = gradient.astype(out.dtype)
 
-        rows.each(visit, None)
+        rows.fold(visit)
 
     arrays = (gate_up.reshape(rows.count, 2, width), g.reshape(rows.count, width))
     result = ((rows.count, 2, rows.padded), gate_up.dtype)
-    (found,) = rows.launch(
-        swiglu_backward, [result], *map(rows.pad, arrays), name="swiglu_gradient"
-    )
+    (found,) = rows.launch("swiglu_gradient", body, [rows.pad(x) for x in arrays], [result])
     return found[..., :width].reshape(gate_up.shape)
 
 
-def cast_backward(
-    gate_up: jax.Array, g: jax.Array, scale: jax.Array | None, fmt: Format, interpret: Any
-) -> Any:
-    """The gradient of the matrix `gate_up`, cast both ways. It never reaches memory in 16 bits."""
-    return cast_tiles(_gradient_tiles(gate_up, g, square=False), scale, fmt, interpret)
+def _backward_tiled(gate_up: Array, g: Array, *weights: Array) -> TileSource:
+    """Describe the gradient of `gate_up` to the cast. It never reaches memory in 16 bits."""
 
-
-def _gradient_tiles(
-    gate_up: jax.Array, g: jax.Array, *weights: jax.Array, square: bool = True
-) -> Elementwise:
-    def produce(
-        frame: Frame, gate: jax.Array, up: jax.Array, g: jax.Array, *by_row: jax.Array
-    ) -> list[jax.Array]:
-        return [x.astype(gate_up.dtype) for x in _gradients(frame, gate, up, _weighed(g, by_row))]
+    def produce(frame: Frame, gate: Array, up: Array, g: Array, *by_row: Array) -> list[Array]:
+        return [x.astype(gate_up.dtype) for x in _gradients(frame, gate, up, _weighted(g, by_row))]
 
     by_row = [x[:, 0] for x in weights]
-    name = "swiglu_gradient_cast"
-    return Elementwise(name, produce, gate_up, 2, [g], by_row, results=2, square=square)
+    return Elementwise(produce, gate_up, 2, [g], by_row, results=2).source("swiglu_gradient_cast")
 
 
-def _weighed(x: jax.Array, weights: tuple[jax.Array, ...]) -> jax.Array:
+def _weighted(x: Array, weights: tuple[Array, ...]) -> Array:
     return (x.astype(jnp.float32) * weights[0]).astype(x.dtype) if weights else x
 
 
-def _gated(kernel: Frame | RowGrid, *halves: jax.Array) -> jax.Array:
+def _gated(frame: Frame, *halves: Array) -> Array:
     gate, up = (x.astype(jnp.float32) for x in halves)
-    return gate * kernel.sigmoid(gate) * up
+    return gate * frame.sigmoid(gate) * up
 
 
-def _gradients(kernel: Frame | RowGrid, *arrays: jax.Array) -> list[jax.Array]:
+def _gradients(frame: Frame, *arrays: Array) -> list[Array]:
     gate, up, g = (x.astype(jnp.float32) for x in arrays)
-    sigmoid = kernel.sigmoid(gate)
+    sigmoid = frame.sigmoid(gate)
     return [g * (sigmoid * slope) for slope in (up * (1 + gate * (1 - sigmoid)), gate)]
 
 
-def _halves(gate_up: jax.Array) -> jax.Array:
-    return gate_up.reshape(len(gate_up), 2, -1)
+def _plain(gate_up: Array, *weights: Array) -> Array:
+    return _weighted(reference(gate_up.reshape(len(gate_up), 2, -1)[None])[0], weights)
 
 
-def _of_matrices(gate_up: jax.Array, *weights: jax.Array) -> jax.Array:
-    return _weighed(reference(_halves(gate_up)[None])[0], weights)
+def _backward_plain(gate_up: Array, g: Array, *weights: Array) -> Array:
+    g = _weighted(g, weights)
+    return _backward(gate_up.reshape(len(g), 2, -1)[None], g[None])[0].reshape(gate_up.shape)
 
 
-def _backward_of_matrices(gate_up: jax.Array, g: jax.Array, *weights: jax.Array) -> jax.Array:
-    g = _weighed(g, weights)
-    return backward(_halves(gate_up)[None], g[None])[0].reshape(gate_up.shape)
-
-
-CAST = casting_kernel("SwiGLU + cast", _of_matrices, cast, cast_both_ways, _tiles)
-BACKWARD = Kernel("SwiGLU's gradient", backward_kernel, _backward_of_matrices)
-BACKWARD_CAST = casting_kernel(
-    "SwiGLU's gradient + cast", _backward_of_matrices, None, cast_backward, _gradient_tiles
-)
+CAST = casting_kernel("SwiGLU + cast", _plain, _tiled, _cast_by_rows)
+BACKWARD = Kernel("SwiGLU's gradient", _backward_by_rows, _backward_plain)
+BACKWARD_CAST = casting_kernel("SwiGLU's gradient + cast", _backward_plain, _backward_tiled)

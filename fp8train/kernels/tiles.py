@@ -1,7 +1,8 @@
 """Casts a matrix to FP8 tile by tile, and writes it both as it lies and transposed.
 
 An FP8 GEMM reads each operand along its contracted axis, so every tensor is needed both ways.
-A block copies its tiles into shared memory, transposes in registers, and copies the results out.
+A thread block copies its tiles into shared memory, transposes in registers, and copies the results
+out. Registers hold one fragment of a tile at a time: a band of its rows by a strip of its columns.
 """
 
 import functools
@@ -9,69 +10,69 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 
-from fp8train.kernels.frames import THREADS, Frame, frame_for
+from fp8train.kernels.frames import THREADS, Frame, Launch, frame_for
 from fp8train.kernels.pace import Pace
-from fp8train.kernels.rounding import Cast, magnitude, overflowed, scaled, sized
+from fp8train.kernels.rounding import Cast, magnitude, scaled
 from fp8train.kernels.tile_sample import TileSample
 from fp8train.numerics.formats import Format
+from fp8train.numerics.observation import OVERFLOW_SLACK
 
 HEIGHT, WIDTH = 128, 128
-_STRIP = 64  # columns in registers at one time
-_BAND = 64  # rows in registers at one time: those of a tensor core's layout
+_BAND, _STRIP = 64, 64  # The tensor cores' layout has 64 rows.
 
 
-class Piece(NamedTuple):
-    """Inside a kernel: some of a block's values, rounded as if they had been stored."""
+class Fragment(NamedTuple):
+    """The values of a tile that are in registers, rounded as if they had been stored."""
 
     band: Any
     strip: Any
     part: int
-    values: jax.Array
-    again: Callable[[], jax.Array]  # loads them, so that no register need hold them meanwhile
+    values: Array
+    reload: Callable[[], Array]  # so that no register need hold them until their next use
 
 
-class Cut(NamedTuple):
-    """How a result is shared out. A block makes the same tile of each of its parts."""
+class TileGrid(NamedTuple):
+    """Shares a result out to thread blocks. Each makes the same tile of every part."""
 
     height: int
     width: int  # of one part
-    parts: int  # which lie side by side
-    across: int  # a tile's columns
-    strip: int  # those of them that registers hold at one time
-    fetched: Sequence[Any]  # the types of the tiles that a block reads
+    parts: int  # matrices that lie side by side in the result
+    tile_width: int
+    strip: int  # the width of a fragment
+    fetched: Sequence[Any]  # the dtypes of the tiles that a thread block reads
 
     @property
-    def grid(self) -> tuple[int, int]:
-        return self.height // HEIGHT, self.width // self.across
+    def shape(self) -> tuple[int, int]:
+        return self.height // HEIGHT, self.width // self.tile_width
 
-    def tiles(self, frame: Frame) -> list[Any]:
-        """Scratch for the tiles that a block reads."""
-        return [frame.shared((HEIGHT, self.across), dtype, self.strip) for dtype in self.fetched]
+    def scratch(self, frame: Frame) -> tuple[list[Any], Any]:
+        """Declare shared memory for the tiles that a thread block reads, and their barrier."""
+        tiles = [frame.shared((HEIGHT, self.tile_width), x, self.strip) for x in self.fetched]
+        return tiles, frame.barrier(num_arrivals=len(tiles))
 
-    def pace(self, taken: float = 1) -> Pace:
-        threads = THREADS * math.prod(self.grid)
-        return Pace(threads, self.height * self.width * self.parts, taken)
+    def launch(self, name: str, taken: float = 1) -> Launch:
+        elements = self.height * self.width * self.parts
+        return Launch(name, self.shape, Pace(THREADS * math.prod(self.shape), elements, taken))
+
+    def own_columns(self, frame: Frame, part: int) -> Any:
+        """Return the result's columns that this thread block's tile covers in one part."""
+        return pl.ds(part * self.width + frame.block_index(1) * self.tile_width, self.tile_width)
 
 
-class TileSource(Protocol):
-    """What a tile kernel casts."""
+class TileSource(NamedTuple):
+    """A matrix that a kernel computes from `arrays` as it casts, and never stores."""
 
-    @property
-    def name(self) -> str:
-        """How the kernel's name starts, in `verify` and in a profile."""
-
-    def arrays(self) -> Sequence[jax.Array]: ...
-
-    def cut(self) -> Cut: ...
-
-    def pieces(self, frame: Frame, refs: Sequence[Any], scratch: Any) -> Iterator[Piece]:
-        """Inside the kernel, given references to the arrays."""
+    name: str  # how the kernel's name starts, in `verify` and in a profile
+    arrays: Sequence[Array]
+    grid: TileGrid
+    # Runs in the kernel, given references to the arrays and the grid's scratch.
+    fragments: Callable[[Frame, TileGrid, Sequence[Any], Any], Iterator[Fragment]]
 
 
 def fits(height: int, width: int) -> bool:
@@ -83,122 +84,112 @@ def bands() -> list[Any]:
 
 
 def own_rows(frame: Frame, band: Any = None) -> Any:
-    """Of the whole matrix: this block's, or those of one of its bands."""
+    """Return the matrix's rows that this thread block covers, or that one of its bands does."""
     band = band or pl.ds(0, HEIGHT)
-    return pl.ds(frame.place(0) * HEIGHT + band.start, band.size)
+    return pl.ds(frame.block_index(0) * HEIGHT + band.start, band.size)
 
 
 @dataclass(frozen=True)
 class Elementwise:
-    """A `TileSource` whose `produce` takes the frame, and tiles of the arrays in this order."""
+    """A matrix that is computed element by element from other arrays.
 
-    name: str
-    produce: Callable[..., Sequence[jax.Array]]  # gives each part of the result
-    matrix: jax.Array
-    parts: int = 1  # matrices that lie side by side in it
-    beside: Sequence[jax.Array] = ()  # further ones, each shaped like a part
-    by_row: Sequence[jax.Array] = ()  # float32 vectors; or matrices, with one for each column tile
-    by_column: Sequence[jax.Array] = ()
+    `produce` takes the frame and a fragment of each array, in the order of these fields. It
+    returns a fragment of each of the `results`, which lie side by side.
+    """
+
+    produce: Callable[..., Sequence[Array]]
+    matrix: Array
+    parts: int = 1  # operands that lie side by side in `matrix`
+    beside: Sequence[Array] = ()  # further operands, each shaped like one of those
+    by_row: Sequence[Array] = ()  # float32 vectors; or matrices, with one for each column of tiles
+    by_column: Sequence[Array] = ()
     results: int = 1
-    square: bool = False  # whether a block must make whole tiles of `HEIGHT` by `WIDTH`
     cheap: bool = False  # whether `produce` is quicker to repeat than its result is to store
 
-    def arrays(self) -> Sequence[jax.Array]:
-        return self.matrix, *self.beside, *self.by_row, *self.by_column
-
-    def cut(self) -> Cut:
-        # Shared memory must hold two blocks or more, so that one moves data while one computes.
-        across = WIDTH if self.results == 1 or self.square else _STRIP
+    def source(self, name: str) -> TileSource:
         height, width = len(self.matrix), self.matrix.shape[1] // self.parts
         fetched = [self.matrix.dtype] * self.parts + [x.dtype for x in self.beside]
-        return Cut(height, width, self.results, across, _STRIP, fetched)
+        grid = TileGrid(height, width, self.results, WIDTH, _STRIP, fetched)
+        arrays = (self.matrix, *self.beside, *self.by_row, *self.by_column)
+        return TileSource(name, arrays, grid, self._fragments)
 
-    def pieces(self, frame: Frame, refs: Sequence[Any], scratch: Any) -> Iterator[Piece]:
-        cut, matrices = self.cut(), 1 + len(self.beside)
-        places = [(refs[0], part) for part in range(self.parts)]
-        places += [(ref, 0) for ref in refs[1:matrices]]
-        rows, column = own_rows(frame), frame.place(1)
-        tiles = frame.fetch([x.at[rows, own_columns(frame, cut, n)] for x, n in places], scratch)
+    def _fragments(self, frame: Frame, grid: TileGrid, refs: Any, scratch: Any) -> Any:
+        matrices = 1 + len(self.beside)
+        operands = [(refs[0], part) for part in range(self.parts)]
+        operands += [(ref, 0) for ref in refs[1:matrices]]
+        rows, column = own_rows(frame), frame.block_index(1)
+        tiles = frame.fetch([x.at[rows, grid.own_columns(frame, n)] for x, n in operands], scratch)
 
-        def make(band: Any, strip: Any) -> Sequence[jax.Array]:
-            columns = pl.ds(column * cut.across + strip.start, _STRIP)
+        def make(band: Any, strip: Any) -> Sequence[Array]:
+            columns = pl.ds(column * grid.tile_width + strip.start, _STRIP)
             spans = [(0, pl.ds(rows.start + band.start, _BAND))] * len(self.by_row)
             spans += [(1, columns)] * len(self.by_column)
-            operands = [frame.load(tile.at[band, strip]) for tile in tiles]
+            loaded = [frame.load(tile.at[band, strip]) for tile in tiles]
             for ref, (axis, span) in zip(refs[matrices:], spans, strict=True):
                 vector = frame.load_vector(ref.at[*[column] * (ref.ndim - 1), span], axis)
-                operands.append(frame.spread(vector, axis, (_BAND, _STRIP)))
-            return self.produce(frame, *operands)
+                loaded.append(frame.broadcast(vector, axis, (_BAND, _STRIP)))
+            return self.produce(frame, *loaded)
 
-        def again(at: tuple[Any, Any], part: int, x: jax.Array) -> Callable[[], jax.Array]:
-            return (lambda: make(*at)[part]) if self.cheap else frame.parked(x, tiles[part].at[at])
+        def reloader(at: tuple[Any, Any], part: int, x: Array) -> Callable[[], Array]:
+            return (lambda: make(*at)[part]) if self.cheap else frame.stash(x, tiles[part].at[at])
 
-        strips = [pl.ds(left, _STRIP) for left in range(0, cut.across, _STRIP)]
+        strips = [pl.ds(left, _STRIP) for left in range(0, grid.tile_width, _STRIP)]
         for at in itertools.product(bands(), strips):
             for part, x in enumerate(make(*at)):
-                yield Piece(at[0], at[1], part, x, again(at, part, x))
+                yield Fragment(at[0], at[1], part, x, reloader(at, part, x))
 
 
-def cast_tiles(source: TileSource, scale: jax.Array | None, fmt: Format, interpret: Any) -> Any:
-    """A `Cast` of the source's matrix; or with no scale, its amax."""
-    cut, frame = source.cut(), frame_for(interpret)
+def cast_tiles(source: TileSource, scale: Array | None, fmt: Format, interpret: Any) -> Any:
+    """Return a `Cast` of the source's matrix; or with no scale, its amax."""
+    grid, frame = source.grid, frame_for(interpret)
+    if grid.parts > 1:  # Shared memory must hold two thread blocks: one copies while one computes.
+        grid = grid._replace(tile_width=grid.strip)
     if scale is None:
-        return _amax_of_tiles(source, frame)
-    total, tile, sample = cut.parts * cut.width, (HEIGHT, cut.across), TileSample(cut.grid)
+        return _amax_of_tiles(source, grid, frame)
+    total, tile, sample = grid.parts * grid.width, (HEIGHT, grid.tile_width), TileSample(grid.shape)
 
     def body(*refs: Any, fetched: Any = None, staged: Any = None) -> None:
         *inputs, scale_ref, out, out_t, statistics = refs
         multiplier, rows = scale_ref[0], own_rows(frame)
-        parts = [own_columns(frame, cut, part) for part in range(cut.parts)]
+        parts = [grid.own_columns(frame, part) for part in range(grid.parts)]
         results = [ref for part in parts for ref in (out.at[rows, part], out_t.at[part, rows])]
         staged = staged or results
-        pieces, by_row = [], []
-        for piece in source.pieces(frame, inputs, fetched):
-            y, at = scaled(piece.values, multiplier), (piece.band, piece.strip)
-            staged[2 * piece.part][at] = frame.narrowed(y, fmt.dtype)
-            frame.store_transposed(staged[2 * piece.part + 1].at[at[::-1]], y)
-            pieces.append(piece)
-            by_row.append(sized(piece.values, frame.interpret).max(axis=1))
-        with frame.sending(staged, results):
+        fragments, by_row = [], []
+        for x in source.fragments(frame, grid, inputs, fetched):
+            y = scaled(x.values, multiplier)
+            staged[2 * x.part][x.band, x.strip] = frame.to_fp8(y, fmt.dtype)
+            frame.store_transposed(staged[2 * x.part + 1].at[x.strip, x.band], y)
+            fragments.append(x)
+            by_row.append(frame.abs(x.values).max(axis=1))
+        with frame.copying_out(staged, results):
             amax = _largest(by_row)
-            pairs = ((piece.again(), multiplier) for piece in pieces)
-            sample.record(frame, statistics, amax, overflowed(amax * multiplier, fmt), pairs, fmt)
+            overflows = ~(jnp.abs(amax * multiplier) <= fmt.largest * OVERFLOW_SLACK)  # or is NaN
+            pairs = ((x.reload(), multiplier) for x in fragments)
+            sample.record(frame, statistics, amax, overflows, pairs, fmt)
 
-    staged = [frame.shared(tile, fmt.dtype, cut.strip), frame.shared(tile[::-1], fmt.dtype, _BAND)]
-    values, transposed, seen = frame.launch(
+    staged = [frame.shared(tile, fmt.dtype, grid.strip), frame.shared(tile[::-1], fmt.dtype, _BAND)]
+    values, transposed, statistics = frame.launch(
+        grid.launch(f"{source.name}_both_ways", sample.share),
         body,
-        (*source.arrays(), scale.reshape(1)),
-        [((cut.height, total), fmt.dtype), ((total, cut.height), fmt.dtype), sample.result()],
-        cut.grid,
-        f"{source.name}_both_ways",
-        cut.pace(sample.share),
-        fetched=frame.landing(cut.tiles(frame)),
-        staged=staged * cut.parts,
+        (*source.arrays, scale.reshape(1)),
+        [((grid.height, total), fmt.dtype), ((total, grid.height), fmt.dtype), sample.result()],
+        fetched=grid.scratch(frame),
+        staged=staged * grid.parts,
     )
-    by_row = sample.by_row(seen)
+    by_row = sample.by_row(statistics)
     return Cast(values, by_row[0].max(), by_row[1:].sum(1), transposed)
 
 
-def _amax_of_tiles(source: TileSource, frame: Frame) -> jax.Array:
-    cut, name = source.cut(), f"{source.name}_amax"
-
+def _amax_of_tiles(source: TileSource, grid: TileGrid, frame: Frame) -> Array:
     def body(*refs: Any, fetched: Any = None) -> None:
-        pieces = source.pieces(frame, refs[:-1], fetched)
-        by_row = [sized(piece.values, frame.interpret).max(axis=1) for piece in pieces]
-        refs[-1][frame.place(0), frame.place(1)] = _largest(by_row)
+        fragments = source.fragments(frame, grid, refs[:-1], fetched)
+        by_row = [frame.abs(x.values).max(axis=1) for x in fragments]
+        refs[-1][frame.block_index(0), frame.block_index(1)] = _largest(by_row)
 
-    results, fetched = [(cut.grid, "float32")], frame.landing(cut.tiles(frame))
-    found = frame.launch(
-        body, source.arrays(), results, cut.grid, name, cut.pace(), fetched=fetched
-    )
-    return magnitude(found[0]).max()
+    launch, results = grid.launch(f"{source.name}_amax"), [(grid.shape, "float32")]
+    (by_tile,) = frame.launch(launch, body, source.arrays, results, fetched=grid.scratch(frame))
+    return magnitude(by_tile).max()
 
 
-def _largest(by_row: list[jax.Array]) -> jax.Array:
-    """The largest of all these numbers, in float32; or NaN."""
+def _largest(by_row: list[Array]) -> Array:
     return functools.reduce(jnp.maximum, by_row).astype(jnp.float32).max()
-
-
-def own_columns(frame: Frame, cut: Cut, part: int) -> Any:
-    """Of the whole matrix: those of this block's tile in one of its parts."""
-    return pl.ds(part * cut.width + frame.place(1) * cut.across, cut.across)

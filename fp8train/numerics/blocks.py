@@ -1,4 +1,4 @@
-"""Scales for each tile of a tensor, which is seen as a matrix."""
+"""Block scaling: a tensor is seen as a matrix, and each of its tiles gets a scale."""
 
 import math
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ _MANTISSA = (1 << 23) - 1
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles of `height` by `width`. The tensor's first `lead` axes make up the matrix's rows.
+    """Cuts a tensor into tiles of `height` by `width`. Its first `lead` axes make up the rows.
 
-    A tile is cut short at the matrix's edge. The mesh has no say in where a tile lies.
+    A tile is cut short at the matrix's edge. The tiles do not depend on the sharding.
     """
 
     lead: int
@@ -32,7 +32,7 @@ class Tiling:
     width: int
 
     def amax(self, x: Float[Array, "..."]) -> Array:
-        """Each tile's largest magnitude, as float32."""
+        """Return each tile's largest magnitude, as float32."""
         flat, padded, split = self._shapes(x.shape)
         spare = [(0, full - size) for size, full in zip(flat, padded, strict=True)]
         tiles = jnp.pad(jnp.abs(x.astype(jnp.float32)).reshape(flat), spare).reshape(split)
@@ -40,17 +40,17 @@ class Tiling:
             return tiles.max(axis=range(1, len(split), 2))
 
     def spread(self, by_tile: Array, shape: tuple[int, ...]) -> Array:
-        """For each element of a tensor of this shape, its tile's entry."""
+        """Broadcast each tile's entry to that tile's elements, in a tensor of this shape."""
         flat, padded, split = self._shapes(shape)
         whole = lax.broadcast_in_dim(by_tile, split, range(0, len(split), 2)).reshape(padded)
         return whole[tuple(map(slice, flat))].reshape(shape)
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of an array that has an entry for each tile of a tensor of this shape."""
+        """Return the shape of an array with an entry for each tile of a tensor of this shape."""
         return tuple(self._shapes(shape)[2][::2])
 
     def split(self, shape: tuple[int, ...], shard: tuple[int, ...], spec: Any) -> Any:
-        """The mesh axes of such an array, given the tensor's. None if a tile lies in two shards."""
+        """Derive the `grid`'s PartitionSpec from the tensor's; None if a tile spans two shards."""
         found: list[Any] = []
         for side, tile in ((slice(self.lead), self.height), (slice(self.lead, None), self.width)):
             first, sizes, own = len(_merged(shape[side], tile)) - 1, shape[side], shard[side]
@@ -61,7 +61,7 @@ class Tiling:
         return jax.P(*found)
 
     def _shapes(self, shape: tuple[int, ...]) -> tuple[list[int], list[int], list[int]]:
-        """With axes merged; padded to whole tiles; and with each axis split into tiles x size."""
+        """Return the shape with axes merged; then padded to whole tiles; then split into tiles."""
         sides = ((shape[: self.lead], self.height), (shape[self.lead :], self.width))
         axes = [axis for sizes, tile in sides for axis in _merged(sizes, tile)]
         split = [n for size, tile in axes for n in (-(-size // tile), tile)]
@@ -69,7 +69,10 @@ class Tiling:
 
 
 def _merged(sizes: tuple[int, ...], tile: int) -> list[tuple[int, int]]:
-    """Each axis's size and tile. Merging can cost a gather, so only axes that share tiles merge."""
+    """Merge the axes that a tile spans, and return each axis's size and tile size.
+
+    Other axes stay apart, since merging a sharded axis can cost an all-gather.
+    """
     kept = max(len(sizes) - 1, 0)
     while kept and math.prod(sizes[kept:]) % tile:
         kept -= 1
@@ -77,7 +80,7 @@ def _merged(sizes: tuple[int, ...], tile: int) -> list[tuple[int, int]]:
 
 
 def exponent_for(amax: Float[Array, "..."], fmt: Format) -> Array:
-    """The largest k, within ±126, for which amax * 2^k does not overflow. It is 0 for no amax."""
+    """Return the largest k within ±126 at which amax * 2^k fits; 0 if amax is 0 or not finite."""
     bits = lax.bitcast_convert_type(amax, jnp.int32)
     top = int(np.float32(fmt.largest).view(np.int32))
     beyond = jnp.where((bits & _MANTISSA) > (top & _MANTISSA), 1, 0)
@@ -86,5 +89,5 @@ def exponent_for(amax: Float[Array, "..."], fmt: Format) -> Array:
 
 
 def power_of_two(exponent: Array) -> Array:
-    """Exact, which `exp2` is not."""
+    """Return 2^exponent exactly, which `exp2` does not."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)

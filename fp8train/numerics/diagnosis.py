@@ -1,7 +1,8 @@
-"""A closer look at one quantization. Like an observation it may be summed, and has the same size.
+"""Measures one quantization's error, and the histogram of its exponents.
 
-It holds a histogram, then the sums of the squared errors and of the squared values, then a one-hot
-tally of the largest scaled magnitude over the format's largest value.
+The result is a vector of an observation's size, and may be summed as an observation is. It holds
+the histogram, the sums of the squared errors and of the squared values, and a one-hot tally of the
+largest scaled magnitude over the format's largest value.
 """
 
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def diagnose(
     *,
     scatter: bool,
 ) -> Float[Array, " size"]:
-    """Of `x`, which `scale` and `fmt` turned into `rounded`. A CPU counts faster by `scatter`."""
+    """Measure how `scale` and `fmt` turned `x` into `rounded`. A CPU counts faster by `scatter`."""
     x = x.astype(jnp.float32)
     level = jnp.abs(x) * scale / (fmt.largest * OVERFLOW_SLACK)
     exponent = (lax.bitcast_convert_type(level, jnp.int32) >> 23 & 0xFF) - 126
@@ -52,7 +53,7 @@ def diagnose(
 
 
 def read(diagnoses: np.ndarray) -> Diagnosis:
-    """Read any sum of them. A tensor that was not seen, or is all zero, gets NaN."""
+    """Decode a result of `diagnose`, or a sum of them. An unseen or all-zero tensor gets NaN."""
     histogram, squares, tally = np.split(diagnoses, [len(EXPONENTS), _TALLY], axis=-1)
     highest = np.where(tally > 0, np.arange(tally.shape[-1]), 0).max(axis=-1)
     seen = histogram.any(axis=-1)

@@ -1,4 +1,4 @@
-"""A scale for each row of a weight that is rounded to E4M3 once, and kept.
+"""Searches for the best scale of each row of a weight that is rounded to E4M3 only once.
 
 A float's rounding error hardly depends on its binade, but it does on where it falls between two
 values. A row's few largest elements make much of its error, so it pays to try several scales.
@@ -20,7 +20,7 @@ _SMALLEST = 2.0**-120
 def fitted_steps(
     x: jax.Array, axes: Sequence[int], allowed: Callable[[jax.Array], jax.Array] = lambda x: x
 ) -> jax.Array:
-    """What to divide each slice of `x` over `axes` by, for the least squared error in E4M3.
+    """Return the divisor of each slice of `x` over `axes` that gives the least error in E4M3.
 
     `allowed` rounds a divisor up to one that can be stored. The result broadcasts against `x`.
     """

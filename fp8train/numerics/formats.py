@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 
 @dataclass(frozen=True)
 class Format:
+    """A narrow floating-point format."""
+
     dtype: DTypeLike
     largest: float
     mantissa_bits: int
@@ -15,7 +17,7 @@ class Format:
 
     @property
     def family(self) -> str:
-        """The word for formats of this width: FP8 or FP4."""
+        """The name of the formats of this width: "FP8" or "FP4"."""
         return f"FP{jnp.finfo(self.dtype).bits}"
 
     @property

@@ -1,4 +1,4 @@
-"""What quantizing a tensor showed, in a form that may be summed.
+"""Encodes the statistics of a quantized tensor as an *observation*, which may be summed.
 
 Observations leave the backward pass as gradients, and JAX sums gradients wherever a layer is
 reused, scanned, mapped or sharded. A sum of maxima is meaningless, so the amax travels as a
@@ -33,11 +33,13 @@ STATISTICS_SCOPE = "scale_statistics"
 
 
 class Summary(NamedTuple):
+    """The statistics of a quantized tensor."""
+
     amax: Float[Array, "..."]  # 0 if not observed, inf if not finite
     overflows: Float[Array, "..."]
     underflows: Float[Array, "..."]
     elements: Float[Array, "..."]
-    log_scales: Float[Array, "..."]  # over `elements`, the mean exponent of the scale
+    log_scales: Float[Array, "..."]  # log2 of the scale, summed over the elements
 
     def merge(self, other: "Summary") -> "Summary":
         counts = (a + b for a, b in zip(self[1:], other[1:], strict=True))
@@ -45,7 +47,7 @@ class Summary(NamedTuple):
 
 
 def amax_of(x: Float[Array, "..."]) -> Float[Array, ""]:
-    """The largest magnitude in `x`, as float32. A NaN counts as infinite."""
+    """Return the largest magnitude in `x`, as float32. A NaN counts as infinite."""
     return _from_bits(jnp.max(_magnitude_bits(x), initial=0))
 
 
@@ -58,7 +60,7 @@ def measure(
     jointly: bool = False,
     typical: Float[Array, ""] | None = None,
 ) -> Summary:
-    """What quantizing `x` with `scale` does to it. The amax is exact.
+    """Find the amax of `x`, and count the overflows and underflows of its cast under `scale`.
 
     Where `scale` differs between elements, `typical` is the one to report.
 
@@ -85,7 +87,7 @@ def measure(
 
 
 def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:
-    """One observation for each measured tensor."""
+    """Encode each summary as an observation."""
     amax, *counts = jnp.array(measured).T[..., None]
     bits = lax.bitcast_convert_type(amax, jnp.int32)
     tally = jnp.arange(BINS)[None] == (bits + (1 << _DROPPED_BITS) - 1) >> _DROPPED_BITS
@@ -93,7 +95,7 @@ def observe(measured: Sequence[Summary]) -> Float[Array, "tensors size"]:
 
 
 def discount(shares: Float[Array, "tensors"]) -> Float[Array, "tensors size"]:
-    """The factors that take padding's zeros out of the counts, given each tensor's real share."""
+    """Return the factors that take padding out of observations, given each tensor's real share."""
     return jnp.where(jnp.arange(SIZE)[None] >= SIZE - 2, shares[:, None], 1)
 
 
@@ -106,7 +108,7 @@ def summarize(observations: Float[Array, "... size"]) -> Summary:
 
 
 def _magnitude_bits(x: Float[Array, "..."]) -> Int[Array, "..."]:
-    """Integers in the order of the magnitudes, with NaNs above infinity."""
+    """Return integers that sort as the magnitudes do, with NaNs above infinity."""
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & 0x7FFFFFFF
 
 

@@ -1,4 +1,4 @@
-"""Scaling a tensor into an FP8 format."""
+"""Scales a tensor and rounds it to a narrow format."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ MIN_SCALE, MAX_SCALE = 2.0**-126, 2.0**126
 
 
 def scale_for(amax: Float[Array, "..."], largest: ArrayLike, margin: int) -> Float[Array, "..."]:
-    """The multiplier that puts `amax` at `largest` / 2^margin. Finite and positive, even at 0."""
+    """Return the scale that puts `amax` at `largest` / 2^margin. It is finite even for 0."""
     return jnp.clip(largest / amax * 2.0**-margin, MIN_SCALE, MAX_SCALE)
 
 
@@ -23,7 +23,7 @@ def quantize(
     fmt: Format,
     holder: DTypeLike | None = None,
 ) -> Float[Array, "*shape"]:
-    """`x * scale`, rounded to the nearest value of `fmt` and saturated at its largest.
+    """Return `x * scale`, rounded to the nearest value of `fmt` and saturated at its largest.
 
     The result is a float8 array, or the same values in `holder`: bfloat16 and float32 hold both
     formats exactly. An infinity becomes NaN: saturating it would hide it from the step's finite
@@ -36,7 +36,7 @@ def quantize(
 
 
 def round_at_random(x: Float[Array, "*shape"], fmt: Format, key: Array) -> Float[Array, "*shape"]:
-    """A float32 `x` within the format's range, rounded up or down so that its mean is `x`."""
+    """Round stochastically, so that the mean is `x`. It must be float32, and within the range."""
     up, down = _spacing(x, fmt)
     below = jnp.floor(x * up)
     return (below + (jax.random.uniform(key, x.shape) < x * up - below).astype(x.dtype)) * down
@@ -49,7 +49,7 @@ def _round(x: Float[Array, "*shape"], fmt: Format) -> Float[Array, "*shape"]:
 
 
 def _spacing(x: Float[Array, "*shape"], fmt: Format) -> tuple[Array, Array]:
-    """The reciprocal of the gap between the format's values around each element, and that gap."""
+    """Return the reciprocal of the gap between the format's values at each element, and the gap."""
     exponent = jnp.maximum(
         lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF, 127 + fmt.min_exponent
     )

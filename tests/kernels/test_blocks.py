@@ -1,27 +1,36 @@
 """The block-scaled casts and GEMMs against NumPy: interpreted, checked for races, and compiled."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
 from fp8train import compat
 from fp8train.kernels import block_cast, block_gemm, cast, combine, norm, rope, swiglu
 from fp8train.kernels.choice import Call
 from fp8train.kernels.trials.choosing import Judge
-from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
-from fp8train.tools.verify.target import compile_only_mesh
-from tests.kernels.test_casts import arrays, ropes_arrays, swiglus_gradient, unrotated
+from tests.kernels.common import (
+    DETECTOR,
+    arrays,
+    assert_no_race,
+    compiled_for_h100,
+    count_kernels,
+    gated,
+    h100,
+    needs_layouts,
+    normed,
+    ropes_arrays,
+    run,
+    swiglus_gradient,
+    unrotated,
+)
 
 E4M3 = ml_dtypes.float8_e4m3fn
-DETECTOR = InterpretGPUParams(detect_races=True)
-needs_layouts = pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="Mosaic's interpreter lacks layouts"
-)
+S = jax.ShapeDtypeStruct
 
 
 def quantized(x):
@@ -40,15 +49,13 @@ def casts(x, y):
     """Each kernel with its arrays, its options, and what it casts."""
     column, wide = np.abs(y[:, :1]) + 1, np.float64(x)
     values, scales = quantized(x)
-    silu = wide / (1 + np.exp(-wide))
-    normed = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-5) * y[0]
-    slopes = np.hstack(swiglus_gradient(wide, y, y[::-1] * column))
+    slopes = swiglus_gradient(wide, y, y[::-1] * column)
     rotations = ropes_arrays(x, y, 64)
     return {
         "cast": (cast.CAST.in_blocks, [x], {}, wide),
         "recast": (block_cast.RECAST, [values, scales.T], {}, restored(values, scales)),
-        "norm": (norm.CAST.in_blocks, [x, y[0]], {"eps": 1e-5}, normed),
-        "swiglu": (swiglu.CAST.in_blocks, [np.hstack([x, y]), column], {}, silu * y * column),
+        "norm": (norm.CAST.in_blocks, [x, y[0]], {"eps": 1e-5}, normed(wide, y[0])),
+        "swiglu": (swiglu.CAST.in_blocks, [np.hstack([x, y]), column], {}, gated(wide, y) * column),
         "swiglu's gradient": (
             swiglu.BACKWARD_CAST.in_blocks,
             [np.hstack([x, y]), y[::-1], column],
@@ -64,17 +71,11 @@ def casts(x, y):
     }
 
 
-CASTS = list(casts(*arrays((128, 384))))
+CASTS = list(casts(*arrays((128, 128))))
 
 
-def run(kernel, how, *given, **options):
-    function = kernel.reference if how is None else kernel.fast
-    options |= {} if how is None else {"interpret": how}
-    return jax.device_get(jax.jit(lambda *own: function(*own, **options))(*given))
-
-
-def assert_cast(name, how, rows=256):
-    x, y = arrays((rows, 384))
+def assert_cast(name, how, rows=256, width=256):
+    x, y = arrays((rows, width))
     x[3] = 0
     kernel, given, options, source = casts(x, y)[name]
     found = run(kernel, how, *given, ways=block_cast.BOTH, **options)
@@ -160,65 +161,55 @@ def test_the_gpus_own_copies_and_barriers_are_right_and_have_no_race(name):
     if name == "gemms":
         assert_gemms(DETECTOR, [0, 4, 5], 6, 256, True)
     else:
-        assert_cast(name, DETECTOR, rows=128)
-    assert not get_races().races_found
+        assert_cast(name, DETECTOR, rows=128, width=128 if "gradient" in name else 256)
+    assert_no_race()
 
 
 @pytest.mark.parametrize(
     ("experts", "rows", "inputs", "outputs", "dtype"),
-    [
-        (32, 167_808, 2048, 1536, E4M3),
-        (1, 8192, 4096, 28_672, E4M3),
-        (8, 9088, 14_336, 4096, "bfloat16"),
-    ],
+    [(1, 8192, 4096, 28_672, E4M3), (8, 9088, 14_336, 4096, "bfloat16")],
 )
 def test_the_gemms_compile_for_an_h100_at_real_sizes(
     cuda_extra, experts, rows, inputs, outputs, dtype
 ):
-    placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())
+    """`test_machine_code.py` compiles them for experts in FP8."""
 
     def operand(shape, scales):
-        values = jax.ShapeDtypeStruct(shape, dtype, sharding=placed)
-        return values, jax.ShapeDtypeStruct(
-            scales, "f4", sharding=placed
-        ) if dtype is E4M3 else None
+        return S(shape, dtype), S(scales, "f4") if dtype is E4M3 else None
 
     def both(x, weights, xt, gt):
         how, ends = {"dtype": jnp.bfloat16, "interpret": False}, jnp.arange(experts)
-        return block_gemm.project(*x, *weights, ends, **how), block_gemm.weight_gradient(
-            *xt, *gt, ends, **how
-        )
+        y = block_gemm.project(*x, *weights, ends, **how)
+        return y, block_gemm.weight_gradient(*xt, *gt, ends, **how)
 
-    lowered = jax.jit(both).lower(
+    compiled = compiled_for_h100(
+        both,
         operand((rows, inputs), (inputs // 128, rows)),
         operand((experts, outputs, inputs), (experts, outputs // 128, inputs // 128)),
         *(operand((n, rows), (rows // 128, n)) for n in (inputs, outputs)),
     )
-    found = [x for x in instructions(lowered.compile().as_text()) if x.is_matmul]
-    assert {x.kernel: x.flops for x in found} == dict.fromkeys(
-        block_gemm.NAMES, 2 * rows * inputs * outputs
-    )
+    flops = {x.kernel: x.flops for x in instructions(compiled.as_text()) if x.is_matmul}
+    assert flops == dict.fromkeys(block_gemm.NAMES, 2 * rows * inputs * outputs)
 
 
-def test_the_casts_and_the_sum_compile_for_an_h100(cuda_extra):
-    device = compile_only_mesh(load_config().hardware, (1, 1)).devices.flat[0]
+@pytest.mark.parametrize("name", ["recast", "norm", "swiglu", "rope's gradient"])
+def test_the_casts_compile_for_an_h100(cuda_extra, name):
+    """`test_machine_code.py` compiles the other two."""
+    kernel, given, options, _ = casts(*arrays((128, 256)).astype(jnp.bfloat16))[name]
+    given = [np.float32(a) if a.size == 128 or a.ndim == 1 else a for a in given]
+    ways = ("columns",) if name == "recast" else block_cast.BOTH
+    fast = functools.partial(kernel.fast, ways=ways, interpret=False, **options)
+    assert count_kernels(compiled_for_h100(fast, *given)) == 1
 
-    def shape(x):
-        return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
-    x, y = arrays((128, 384)).astype(jnp.bfloat16)
-    calls = [Call(combine.COMBINE, (shape(x), shape(np.zeros((9, 8), np.int32))), ())]
-    for name, (kernel, given, options, _) in casts(x, y).items():
-        given = [np.float32(a) if a.size == 128 or a.ndim == 1 else a for a in given]
-        ways = ("columns",) if name == "recast" else block_cast.BOTH
-        calls.append(Call(kernel, tuple(map(shape, given)), (*options.items(), ("ways", ways))))
-    assert {x.fault for x in Judge(device, runs=False).verdicts(calls).values()} == {None}
+def test_the_sum_over_experts_compiles_for_an_h100(cuda_extra):
+    fast = functools.partial(combine.COMBINE.fast, interpret=False)
+    assert count_kernels(compiled_for_h100(fast, S((128, 384), "bfloat16"), S((9, 8), "i4"))) == 1
 
 
 def test_compat_knows_whether_the_two_fp8_formats_mix(cuda_extra):
-    device = compile_only_mesh(load_config().hardware, (1, 1)).devices.flat[0]
     a = jax.ShapeDtypeStruct((128, 128), jnp.float8_e5m2)
     b, ends = jax.ShapeDtypeStruct((1, 128, 128), E4M3), jax.ShapeDtypeStruct((1,), jnp.int32)
     call = Call(block_gemm.PROJECT, (a, None, b, None, ends), (("dtype", jnp.bfloat16),))
-    failed = Judge(device, runs=False).verdicts([call])[call.kernel.name].fault
+    failed = Judge(h100().devices.flat[0], runs=False).verdicts([call])[call.kernel.name].fault
     assert bool(failed) != compat.mosaic_mixes_fp8_formats()

@@ -9,6 +9,7 @@ from fp8train.kernels import block_cast, cast, swiglu
 from fp8train.kernels.tile_sample import TileSample
 from fp8train.numerics.formats import E4M3, E5M2
 from tests import reference
+from tests.kernels.common import run
 
 
 def every_bfloat16():
@@ -24,8 +25,7 @@ def bits(x):
 
 
 def assert_as_its_reference(kernel, *arrays, **options):
-    got = jax.jit(lambda *own: kernel.fast(*own, interpret=True, **options))(*arrays)
-    want = jax.jit(lambda *own: kernel.reference(*own, **options))(*arrays)
+    got, want = (run(kernel, how, *arrays, **options) for how in (True, None))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_array_equal(bits(a), bits(b))
     return got
@@ -57,23 +57,24 @@ def test_swiglu_of_every_bfloat16():
     assert_as_its_reference(swiglu.BACKWARD_CAST.in_blocks, halves, up[::-1], ways=("rows",))
 
 
-@pytest.mark.parametrize("bad", [3000, np.nan, -np.inf])
-def test_no_overflow_goes_unseen_in_a_tile_outside_the_sample(bad, monkeypatch):
+def test_no_overflow_goes_unseen_in_a_tile_outside_the_sample(monkeypatch):
     monkeypatch.setattr("fp8train.kernels.tile_sample._FEWEST_TILES", 2)
     rng = np.random.default_rng(0)
     x = np.float32(rng.normal(size=(256, 256)) * 2.0 ** rng.integers(-14, 1, (256, 256)))
-    x[5:8, 130] = bad
     assert TileSample((2, 2)).stride == 2  # So the second tile is not in it.
-    found = jax.jit(lambda x: cast.cast_both_ways(x, jnp.float32(1), E4M3, True))(x)
-    assert found.amax == (3000 if bad == 3000 else np.inf) and found.counts[0] == 3
-    lost = (np.float32(reference.quantized(np.nan_to_num(x, nan=1), 1, reference.E4M3)) == 0).sum()
-    assert found.counts[1] != lost and found.counts[1] == pytest.approx(lost, rel=0.03)
+    fast = jax.jit(lambda *own: cast.CAST.fast(*own, fmt=E4M3, both_ways=True, interpret=True))
+    for bad in (3000, np.nan, -np.inf):
+        x[5:8, 130] = bad
+        amax, (overflows, underflows) = jax.device_get(fast(x, np.float32(1))[1:3])
+        assert amax == (3000 if bad == 3000 else np.inf) and overflows == 3
+        lost = (reference.quantized(np.nan_to_num(x, nan=1), 1, reference.E4M3) == 0).sum()
+        assert underflows != lost and underflows == pytest.approx(lost, rel=0.03)
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (8, 8), (64, 32), (1151, 6), (3, 448), (512, 1)])
 def test_every_row_of_tiles_is_sampled_and_weighs_the_same(grid):
     sample = TileSample(grid)
     counted = np.indices(grid).sum(0) % sample.stride == 0
-    statistics = jnp.zeros((3, *grid)).at[2].set(7.0 * counted)
-    np.testing.assert_allclose(sample.by_row(statistics)[2], 7 * grid[1], rtol=1e-6)
+    statistics = np.float32([0, 0, 7])[:, None, None] * counted
+    np.testing.assert_allclose(jax.jit(sample.by_row)(statistics)[2], 7 * grid[1], rtol=1e-6)
     assert counted.any(0).all() and counted.sum() >= min(counted.size, 64)

@@ -1,18 +1,18 @@
 """Our flash attention against NumPy: interpreted, under the race detector, and compiled."""
 
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
 from fp8train.kernels import flash
-from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
-from fp8train.tools.verify.target import compile_only_mesh
+from tests.kernels.common import DETECTOR, assert_no_race, compiled_for_h100, needs_layouts
+
+einsum = functools.partial(np.einsum, optimize=True)
 
 
 def in_float64(q, k, v, g, reach):
@@ -23,14 +23,14 @@ def in_float64(q, k, v, g, reach):
     k, v = k.repeat(group, 2), v.repeat(group, 2)
     behind = np.arange(length)[:, None] - np.arange(length)
     visible = (behind >= 0) & (behind <= reach[:, None, :, None])
-    weights = np.where(visible, np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / dim**0.5), 0)
+    weights = np.where(visible, np.exp(einsum("bqhd,bkhd->bhqk", q, k) / dim**0.5), 0)
     weights /= weights.sum(-1, keepdims=True)
-    slopes = np.einsum("bqhd,bkhd->bhqk", g, v)
+    slopes = einsum("bqhd,bkhd->bhqk", g, v)
     dscores = weights * (slopes - (weights * slopes).sum(-1, keepdims=True)) / dim**0.5
-    by_key = (np.einsum("bhqk,bqhd->bkhd", a, b) for a, b in ((dscores, q), (weights, g)))
+    by_key = (einsum("bhqk,bqhd->bkhd", a, b) for a, b in ((dscores, q), (weights, g)))
     return (
-        np.einsum("bhqk,bkhd->bqhd", weights, v),
-        np.einsum("bhqk,bkhd->bqhd", dscores, k),
+        einsum("bhqk,bkhd->bqhd", weights, v),
+        einsum("bhqk,bkhd->bqhd", dscores, k),
         *(x.reshape(batch, length, -1, group, dim).sum(3) for x in by_key),
     )
 
@@ -76,7 +76,7 @@ def test_tiles_that_are_masked_whole_are_never_read():
         assert finite.tolist() == [n // 128 != 2 for n in range(512)]
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic's interpreter lacks layouts")
+@needs_layouts
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, monkeypatch):
     """The third tile of queries has a tile of keys with no mask, and the last skips two."""
@@ -90,18 +90,14 @@ def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, m
         [x[:, :, : x.shape[2] // 2] for x in arrays],
         np.int32(np.r_[:384, 10:60, :78])[None],
     )
-    found = both_passes(InterpretGPUParams(detect_races=True))(*arrays, reach)
+    found = both_passes(DETECTOR)(*arrays, reach)
     for got, want in zip(found, in_float64(*arrays, reach), strict=True):
         assert np.linalg.norm(np.float64(got) - want) < 1e-2 * np.linalg.norm(want)
-    assert not get_races().races_found
+    assert_no_race()
 
 
-@pytest.mark.parametrize(("length", "dim", "dtype"), [(1000, 128, "bfloat16"), (64, 40, "float16")])
-def test_it_compiles_for_an_h100(cuda_extra, length, dim, dtype):
-    placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())
-    arrays = [*random_arrays(np.random.default_rng(0), 2, length, dim, jnp.dtype(dtype))]
-    arrays.append(np.zeros((2, length), np.int32))
-    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in arrays)
-    found = instructions(both_passes(False).lower(*shapes).compile().as_text())
-    names = {x.kernel for x in found if x.is_matmul}
-    assert names == set(flash.MATMULS)
+def test_odd_sizes_in_float16_compile_for_an_h100(cuda_extra):
+    """`test_machine_code.py` compiles it at a real size."""
+    arrays = random_arrays(np.random.default_rng(0), 2, 100, 40, np.float16)
+    compiled = compiled_for_h100(both_passes(False), *arrays, np.zeros((2, 100), np.int32))
+    assert {x.kernel for x in instructions(compiled.as_text()) if x.is_matmul} == set(flash.MATMULS)

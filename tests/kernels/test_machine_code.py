@@ -9,17 +9,14 @@ from fp8train.costs.rates import BEST_OWN_RATE
 from fp8train.kernels import block_cast, block_gemm, cast, flash, swiglu
 from fp8train.kernels.rows import RowGrid
 from fp8train.numerics.formats import E4M3
-from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.machine_code import MachineCode
 from fp8train.tools.verify.sass import Sass
-from fp8train.tools.verify.target import compile_only_mesh
+from tests.kernels.common import compiled_for_h100
 
 
 def rows_of(function, *arrays):
-    placed = jax.NamedSharding(compile_only_mesh(load_config().hardware, (1, 1)), jax.P())
-    shapes = (jax.ShapeDtypeStruct(*array, sharding=placed) for array in arrays)
-    compiled = jax.jit(function).lower(*shapes).compile()
+    compiled = compiled_for_h100(function, *(jax.ShapeDtypeStruct(*array) for array in arrays))
     found = list(instructions(compiled.as_text()))
     code = MachineCode.of(compiled, found)
     for sass in code.kernels.values():  # The casts count on it, and no interpreter can show it.
@@ -31,7 +28,7 @@ def test_the_casts_take_few_instructions_and_spill_nothing(cuda_extra):
     def casts(x, halves, scale):
         blocks = {"ways": block_cast.BOTH, "interpret": False}
         return (
-            cast.cast_both_ways(x, scale, E4M3, False),
+            cast.CAST.fast(x, scale, fmt=E4M3, both_ways=True, interpret=False),
             cast.CAST.in_blocks.fast(x, **blocks),
             swiglu.BACKWARD_CAST.in_blocks.fast(halves, x, **blocks),
         )
@@ -71,11 +68,11 @@ def test_registers_and_spills_are_those_that_ptxas_reports(cuda_extra, monkeypat
             def visit(row, sums):
                 return [x * rows.load(ref, row, at) for x, at in zip(sums, rows.tiles, strict=True)]
 
-            sums = rows.each(visit, [rows.zeros(at.size) + 1 for at in rows.tiles])
+            sums = rows.fold(visit, [rows.zeros(at.size) + 1 for at in rows.tiles])
             for at, total in zip(rows.tiles, sums, strict=True):
-                out[rows.block, at] = total
+                out[rows.frame.block_index(0), at] = total
 
-        return rows.launch(body, [((rows.blocks, rows.width), "f4")], x, name="greedy")
+        return rows.launch("greedy", body, [x], [((rows.blocks, rows.width), "f4")])
 
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     with jax._src.config.enable_compilation_cache(False):

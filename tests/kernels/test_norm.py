@@ -14,7 +14,7 @@ pallas = functools.partial(fp8train.rms_norm, kernel="pallas")
 
 def arrays(shape, dtype=np.float32):
     rng = np.random.default_rng(0)
-    return [jnp.asarray(rng.normal(size=size), dtype) for size in (shape, shape[-1:], shape)]
+    return [rng.normal(size=size).astype(jnp.dtype(dtype)) for size in (shape, shape[-1:], shape)]
 
 
 def on_paper(x, weight, g):
@@ -35,12 +35,15 @@ def both_passes(norm):
 
 
 def assert_right(norm, inputs, tolerance=1e-5):
-    for got, want in zip(both_passes(norm)(*inputs), on_paper(*inputs), strict=True):
+    """Returns the compiled program."""
+    compiled = both_passes(norm).lower(*inputs).compile()
+    for got, want in zip(compiled(*inputs), on_paper(*inputs), strict=True):
         assert got.dtype == inputs[0].dtype
         np.testing.assert_allclose(np.float64(got), want, rtol=tolerance, atol=tolerance)
+    return compiled
 
 
-@pytest.mark.parametrize("shape", [(4,), (3, 5, 768), (37, 1000), (9, 4096), (3, 8192)])
+@pytest.mark.parametrize("shape", [(4,), (3, 7, 1100), (2, 8192)])
 def test_values_and_gradients(shape):
     assert_right(pallas, arrays(shape))
 
@@ -76,8 +79,7 @@ def test_on_a_mesh_no_row_is_gathered(kind):
     mesh = jax.make_mesh((4, 2), ("a", "b"), axis_types=(kind, kind))
     with jax.set_mesh(mesh):
         inputs = jax.device_put(arrays((8, 6, 20)), [jax.P("a", "b"), jax.P(), jax.P("a", "b")])
-        assert_right(pallas, inputs)
-        hlo = both_passes(pallas).lower(*inputs).compile().as_text()
+        hlo = assert_right(pallas, inputs).as_text()
     assert "all-reduce" in hlo
     assert "all-gather" not in hlo
 

@@ -1,4 +1,4 @@
-"""A kernel that is made wrong, slow, or to hang or crash, gives way."""
+"""A kernel that is made wrong, slow, or to hang or crash, falls back."""
 
 import ctypes
 import json
@@ -17,8 +17,8 @@ from fp8train.kernels import attention_forms as flash
 from fp8train.kernels import block_gemm, cast, gemm, norm
 from fp8train.kernels.choice import Call, Kernels
 from fp8train.kernels.kernel import Kernel
-from fp8train.kernels.trials import child, choosing, record
-from fp8train.kernels.trials.trial import Attempt, Trial
+from fp8train.kernels.trials import cache, child, choosing
+from fp8train.kernels.trials.trial import Attempt, Trial, Verdict
 from fp8train.numerics.formats import E4M3
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
@@ -31,7 +31,7 @@ IN_A_CHILD = child.verdicts  # Other tests check their kernels in their own proc
 
 
 @pytest.fixture(autouse=True)
-def fresh_record(tmp_path, monkeypatch):
+def fresh_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -157,7 +157,7 @@ def test_a_card_is_tried_at_the_shapes_that_each_device_has_in_the_run():
         jax.eval_shape(lambda *x: kernels.run(flash.PALLAS, *x, None, window=None), q, k, k)
     jax.eval_shape(lambda *x: kernels.run(block_gemm.PROJECT, *x, dtype="bfloat16"), *gemm_of)
     trials = [Trial(call, interpret=False) for call in rehearsal.calls]
-    attention, grouped = (trial.sample(trial.rows[0])[0] for trial in trials)
+    attention, grouped = (trial.inputs(trial.rows[0])[0] for trial in trials)
     assert attention[0].shape == (2, 8192, 4, 4, 128)
     assert [x.shape for x in grouped] == [x.shape for x in gemm_of]
     sizes = np.diff(grouped[-1], prepend=0)
@@ -175,29 +175,8 @@ def test_a_trial_that_does_not_fit_is_made_smaller_and_is_no_fault():
         assert fault == (None if factor == 2 else "it is 50.0% from its reference")
 
 
-def test_kernels_that_hang_crash_or_dawdle_give_way_with_one_notice(children, notices, monkeypatch):
-    kernels = [
-        doubling("hanging", sleeps(600)),
-        doubling("crashing", lambda: ctypes.string_at(0)),
-        doubling("dawdling", sleeps(0.11)),
-        doubling("sound", plain=sleeps(0.11)),
-    ]
-    assert choose(*kernels, timed=True, seconds=4) == {"hanging", "crashing", "dawdling"}
-    (notice,) = notices
-    assert "hanging fails its check on the cpu (it hung for 4 seconds)" in notice
-    assert "crashing fails its check on the cpu (it ended its process with SIGSEGV)" in notice
-    assert "times as long as plain JAX on the cpu" in notice
-    # The verdicts are remembered, but only for these versions.
-    monkeypatch.setattr(child, "_started", None)
-    assert choose(*kernels, timed=True) == {"hanging", "crashing", "dawdling"}
-    assert choose(*kernels) == {"hanging", "crashing"}
-    monkeypatch.setattr(record, "versions", lambda: ("jax==9",))
-    with pytest.raises(TypeError, match="not callable"):
-        choose(*kernels)
-
-
 @pytest.mark.slow
-def test_a_crash_while_compiling_or_a_fault_of_the_device_is_laid_on_one_kernel(children):
+def test_kernels_that_hang_crash_or_dawdle_fall_back_with_a_notice(children, notices, monkeypatch):
     def poison():
         os.environ["POISONED"] = "1"
         raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
@@ -205,14 +184,26 @@ def test_a_crash_while_compiling_or_a_fault_of_the_device_is_laid_on_one_kernel(
     def unless_poisoned():
         assert "POISONED" not in os.environ
 
-    aborts = Kernel("aborting", lambda x, interpret: os.abort(), lambda x: x)
     kernels = [
-        doubling("first"),
-        aborts,
+        doubling("dawdling", sleeps(0.11)),
+        Kernel("crashing", lambda x, interpret: ctypes.string_at(0), lambda x: x),  # as it compiles
+        doubling("hanging", sleeps(600)),
         doubling("faulting", poison),
-        doubling("last", unless_poisoned),
+        doubling("sound", unless_poisoned, plain=sleeps(0.11)),
     ]
-    assert choose(*kernels) == {"aborting", "faulting"}
+    faulty = {"crashing", "hanging", "faulting"}
+    assert choose(*kernels, timed=True, seconds=3) == {"dawdling", *faulty}
+    (notice,) = notices
+    assert "hanging fails its check on the cpu (it hung for 3 seconds)" in notice
+    assert "crashing fails its check on the cpu (it ended its process with SIGSEGV)" in notice
+    assert "times as long as plain JAX on the cpu" in notice
+    # The verdicts are remembered, but only for these versions.
+    monkeypatch.setattr(child, "_started", None)
+    assert choose(*kernels, timed=True) == {"dawdling", *faulty}
+    assert choose(*kernels) == faulty
+    monkeypatch.setattr(cache, "versions", lambda: ("jax==9",))
+    with pytest.raises(TypeError, match="not callable"):
+        choose(*kernels)
 
 
 def test_where_no_child_can_use_the_card_the_run_checks_by_itself(children, notices, monkeypatch):
@@ -239,7 +230,8 @@ def test_a_run_with_a_broken_kernel_says_so_and_follows_plain_jax(
         return found._replace(values=jnp.zeros_like(found.values))
 
     monkeypatch.setattr(norm, "CAST", broken(norm.CAST, spoil))
-    command = ["train", *SMALL, "steps=8", "log.every=1", f"data.path={corpus}", "mesh=2x1"]
+    command = ["train", *SMALL, "model.layers=1", "steps=8", "log.every=1", "mesh=2x1"]
+    command += [f"data.path={corpus}"]
     outcome = cli(*command, "kernels=pallas", "run_dir=fused")
     assert outcome.code == 0
     assert outcome.err.count("note: norm + cast fails its check on the cpu") == 1
@@ -254,12 +246,14 @@ def test_a_resume_repeats_the_choice_where_the_card_would_now_choose_another(
     cli, corpus, monkeypatch
 ):
     def run(slow, *more):
-        def seconds(attempt):
-            return [2.0 if attempt.trial.call.kernel.name == slow else 0.5, 1.0]
+        def verdict(attempt):
+            seconds = 2.0 if attempt.trial.call.kernel.name == slow else 0.5
+            return Verdict(None, False, seconds, 1.0)
 
-        monkeypatch.setattr(Attempt, "_seconds", seconds)
-        shutil.rmtree(record.Record(jax.devices()[0]).folder, ignore_errors=True)
-        outcome = cli("train", *SMALL, "precision=bf16", f"data.path={corpus}", "mesh=1x1", *more)
+        monkeypatch.setattr(Attempt, "verdict", verdict)
+        shutil.rmtree(cache.VerdictCache(jax.devices()[0]).folder, ignore_errors=True)
+        settings = ["model.layers=1", "precision=bf16", f"data.path={corpus}", "mesh=1x1"]
+        outcome = cli("train", *SMALL, *settings, *more)
         assert outcome.code == 0, outcome.err
         return outcome.out.partition("fallback for ")[2].partition("\n")[0]
 

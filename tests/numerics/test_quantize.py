@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -20,8 +22,10 @@ each_holder = pytest.mark.parametrize("holder", [None, "bfloat16", "float32"])
 jitted = jax.jit(
     quantize, static_argnums=(2, 3), compiler_options={"xla_backend_optimization_level": 3}
 )
+jitted_measure = jax.jit(measure, static_argnames=("fmt", "jointly"))
 
 
+@functools.cache
 def hard_values():
     """Every finite bfloat16, which holds each tie of both formats, and its float32 neighbours."""
     grid = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
@@ -43,8 +47,8 @@ def test_bit_equal_to_ml_dtypes(fmt, dtype, holder, scale):
 @each_format
 @each_holder
 def test_clipping_hides_no_infinity_and_no_nan(fmt, dtype, holder):
-    x = jnp.float32([np.inf, -np.inf, np.nan, 3e38])
-    got = np.asarray(jitted(x, jnp.float32(8), fmt, holder)).astype(np.float32)
+    x = np.resize(np.float32([np.inf, -np.inf, np.nan, 3e38]), hard_values().shape)  # one compile
+    got = np.asarray(jitted(x, jnp.float32(8), fmt, holder))[:4].astype(np.float32)
     np.testing.assert_array_equal(got, [np.nan, np.nan, np.nan, reference.largest(dtype)])
 
 
@@ -63,7 +67,7 @@ def test_counts_are_those_of_the_cast(fmt, dtype, jointly, seed, exponent):
     x = np.float32(rng.normal(size=(8, 32)) * 2.0 ** rng.integers(-12, 12, (8, 32)))
     x[0] = 0
     scale = np.float32(2.0**exponent)
-    got = jax.jit(measure, static_argnames=("fmt", "jointly"))(x, scale, fmt, jointly=jointly)
+    got = jitted_measure(x, scale, fmt, jointly=jointly)
     lost = (x != 0) & (reference.quantized(x, scale, dtype) == 0)
     clipped = np.abs(x) * scale > reference.largest(dtype)
     assert tuple(jax.device_get(got[:4])) == (np.abs(x).max(), clipped.sum(), lost.sum(), x.size)

@@ -34,17 +34,17 @@ class _Unavailable(Exception):
     """No child can use the device."""
 
 
-Found = Iterator[tuple[Trial, Verdict]]
+Verdicts = Iterator[tuple[Trial, Verdict]]
 
 
-def verdicts(trials: Sequence[Trial], device: Any, seconds: float) -> Found:
-    """Carry out the trials, but none of a kernel that has failed. A stage may take `seconds`."""
+def verdicts(trials: Sequence[Trial], device: Any, seconds: float) -> Verdicts:
+    """Run the trials, skipping a kernel's others once it fails. Each stage may take `seconds`."""
     pending, ahead = list(trials), True
     try:
         while pending:
             for verdict in _in_a_child(pending, device, seconds, ahead=ahead):
                 yield _settle(pending, verdict)
-            ahead = False  # One by one, the blame for a compile is clear.
+            ahead = False  # Compiled one by one, a crash can be blamed on its kernel.
     except _Unavailable as why:
         log.warning(
             f"the kernels are checked in the run's own process, which a faulty one would end: a "
@@ -54,8 +54,8 @@ def verdicts(trials: Sequence[Trial], device: Any, seconds: float) -> Found:
         yield from verdicts_here(pending, device, seconds)
 
 
-def verdicts_here(trials: Sequence[Trial], device: Any, seconds: float) -> Found:
-    """`verdicts` with no child. A kernel that hangs ends the run."""
+def verdicts_here(trials: Sequence[Trial], device: Any, seconds: float) -> Verdicts:
+    """Run the trials in this process, where a kernel that hangs ends the run."""
     pending = list(trials)
     while pending:
         what = f"the check of {pending[0].call.kernel.name}"
@@ -78,7 +78,10 @@ def _settle(pending: list[Trial], verdict: Verdict) -> tuple[Trial, Verdict]:
 def _in_a_child(
     pending: list[Trial], device: Any, seconds: float, *, ahead: bool
 ) -> Iterator[Verdict]:
-    """While one child lasts, yield verdicts on the first of `pending`. The caller shortens it."""
+    """Yield verdicts on `pending[0]`, which the caller removes, for as long as one child lives.
+
+    With `ahead`, the child first compiles all trials in parallel.
+    """
     sent = list(pending)
     with _started(device) as (line, process):
 
@@ -119,7 +122,7 @@ def _in_a_child(
 
 @contextlib.contextmanager
 def _started(device: Any) -> Iterator[tuple[Connection, Popen[bytes]]]:
-    """The child takes only the memory that it needs, since the run may hold its own share."""
+    """Start a child. It preallocates no memory, since the run may already hold its own share."""
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     variables |= {"JAX_PLATFORMS": "cpu"} if device.platform == "cpu" else {}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
@@ -132,7 +135,7 @@ def _started(device: Any) -> Iterator[tuple[Connection, Popen[bytes]]]:
 
 
 def serve() -> None:
-    """Be the child: take the trials, and then carry out each that is asked for."""
+    """Receive the trials, in the child, and then run each one that the parent asks for."""
     line, lock = line_to_parent(), Lock()
     logging.basicConfig()
     logging.getLogger("fp8train").setLevel(logging.DEBUG)

@@ -1,8 +1,8 @@
-"""Decides which of a program's fast paths give way: those that are wrong or slow."""
+"""Decides which of a program's kernels fall back, because they are wrong or slow."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +11,7 @@ from fp8train.config.schema import Timeouts
 from fp8train.kernels.choice import Call, Kernels, Rehearsal
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.trials import child
-from fp8train.kernels.trials.record import Record
+from fp8train.kernels.trials.cache import VerdictCache
 from fp8train.kernels.trials.trial import THREADS, Attempt, Trial, Verdict
 from fp8train.parallel.cluster.group import current_group
 
@@ -23,7 +23,7 @@ _SHORTEST = 1e-4  # seconds. The time of a shorter call is mostly the host's.
 
 @dataclass
 class Judge:
-    """Tries calls on one device. If that `runs` nothing, a kernel need only compile for it."""
+    """Runs and remembers the trials on one device. Without `runs`, it only compiles them."""
 
     device: Any
     interpret: bool = False
@@ -33,7 +33,7 @@ class Judge:
     _known: dict[str, Verdict] = field(default_factory=dict)
 
     def verdicts(self, calls: Iterable[Call]) -> dict[str, Verdict]:
-        """For each kernel, its first fault, or else the seconds of all its calls together."""
+        """Return each kernel's first fault, or else the seconds of all its calls together."""
         every = (Trial(call, self.interpret, self.timed and self.runs) for call in calls)
         trials = {trial.key: trial for trial in every}
         new = [trial for key, trial in trials.items() if key not in self._known]
@@ -49,13 +49,13 @@ class Judge:
             return {x.key: Verdict(fault) for x, fault in zip(trials, faults, strict=True)}
 
     def _run(self, trials: list[Trial]) -> dict[str, Verdict]:
-        record = Record(self.device)
-        found = {x.key: verdict for x in trials if (verdict := record.get(x))}
+        cache = VerdictCache(self.device)
+        found = {x.key: verdict for x in trials if (verdict := cache.get(x))}
         known = self._known | found
         failed = {x.call.kernel for x in trials if x.key in known and known[x.key].fault}
         rest = [x for x in trials if x.key not in found and x.call.kernel not in failed]
         for trial, verdict in child.verdicts(rest, self.device, self.seconds):
-            record.keep(trial, verdict)
+            cache.keep(trial, verdict)
             found[trial.key] = verdict
         return found
 
@@ -63,7 +63,7 @@ class Judge:
 def _together(verdicts: list[Verdict]) -> Verdict:
     if faulty := [x for x in verdicts if x.fault]:
         return faulty[0]
-    timed = [(x.seconds, x.instead) for x in verdicts if x.seconds and x.instead]
+    timed = [(x.seconds, x.fallback_seconds) for x in verdicts if x.seconds and x.fallback_seconds]
     totals = [sum(max(x, _SHORTEST) for x in side) for side in zip(*timed, strict=True)]
     return Verdict(None, False, *totals)
 
@@ -76,10 +76,10 @@ def chosen(
     *,
     only_forms: bool = False,
 ) -> Kernels:
-    """Try the kernels that `trace` calls, and return `kernels` with those that must give way.
+    """Try the kernels that `trace` calls, and return `kernels` with those that must fall back.
 
-    Each competes with its stand-in, and one of `forms` with the others too. All processes pool
-    their verdicts: a fault on any one counts, and so does the slowest time.
+    Each is timed against its fallback, and the `forms` of attention against each other too. All
+    processes pool their verdicts: a fault on any one counts, and so does the slowest time.
     """
     reasons: dict[str, str] = {}
     while True:  # What takes a kernel's place may call others, which must be tried too.
@@ -93,14 +93,14 @@ def chosen(
         losers = {
             kernel.name: reason
             for kernel in dict.fromkeys(call.kernel for call in calls)
-            for reason in _why_not(kernel, rivals * (kernel in forms), everyone, judge)
+            if (reason := _why_not(kernel, rivals * (kernel in forms), everyone, judge))
         }
         if not losers:
             break
         reasons |= losers
         kernels = replace(kernels, fallbacks=kernels.fallbacks.union(losers))
     if reasons:
-        again = f" To try again, delete {Record(judge.device).folder}." if judge.runs else ""
+        again = f" To try again, delete {VerdictCache(judge.device).folder}." if judge.runs else ""
         notice = f"{'; '.join(reasons.values())}. Another form takes over, with the same results."
         log.warning(notice + again, extra={"once": True})
     return kernels
@@ -108,25 +108,19 @@ def chosen(
 
 def _why_not(
     kernel: Kernel, rivals: list[Kernel], everyone: list[dict[str, Verdict]], judge: Judge
-) -> Iterator[str]:
-    """Yield the reason why a kernel gives way, if there is one."""
+) -> str | None:
+    """Return the reason why a kernel must fall back, if there is one."""
     group, name, card = current_group(), kernel.name, f"the {judge.device.device_kind}"
     for index, own in enumerate(everyone):
         if fault := own[name].fault:
-            where = card + f" of {group.name(index)}" * (group.count > 1)
-            what = (
-                f"fails its check on {where}"
-                if judge.runs
-                else f"does not compile here for {where}"
-            )
-            yield f"{name} {what} ({fault})"
-            return
-    if not judge.timed:
-        return
+            what = "fails its check on" if judge.runs else "does not compile here for"
+            whose = f" of {group.name(index)}" if group.count > 1 else ""
+            return f"{name} {what} {card}{whose} ({fault})"
     times = {
         x.name: max(own[x.name].seconds or math.inf for own in everyone) for x in (kernel, *rivals)
     }
-    times["plain JAX"] = max(own[name].instead or math.inf for own in everyone)
+    times["plain JAX"] = max(own[name].fallback_seconds or math.inf for own in everyone)
     best = min(times, key=times.__getitem__)
-    if times[best] < _MARGIN * times[name] < math.inf:
-        yield f"{name} takes {times[name] / times[best]:.2f} times as long as {best} on {card}"
+    if judge.timed and times[best] < _MARGIN * times[name] < math.inf:
+        return f"{name} takes {times[name] / times[best]:.2f} times as long as {best} on {card}"
+    return None

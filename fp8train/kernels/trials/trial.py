@@ -1,5 +1,6 @@
-"""One call of a kernel, checked against its reference and timed beside what would replace it."""
+"""Checks one call of a kernel against its reference, and times it against its fallback."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -7,8 +8,8 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ import numpy as np
 
 from fp8train.errors import first_line
 from fp8train.kernels.choice import Call
-from fp8train.kernels.kernel import Sample
+from fp8train.kernels.kernel import TrialInputs
 from fp8train.kernels.trials.comparing import difference, hides_nan
 from fp8train.parallel.compiler import compiler_options
 
@@ -33,12 +34,12 @@ _BURST_SECONDS, _LONGEST_BURST, _ROUNDS = 0.02, 20, 5
 
 
 class Verdict(NamedTuple):
-    """What a trial has found."""
+    """The outcome of a trial: the kernel's fault, or else its time."""
 
     fault: str | None = None
     raised: bool = False  # whether it failed as it ran, which may leave the device unusable
     seconds: float | None = None  # of one call, if it was timed; infinite if it did not fit
-    instead: float | None = None  # the same, of its stand-in
+    fallback_seconds: float | None = None
 
 
 class NoRoom(Exception):
@@ -59,32 +60,28 @@ class Trial:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for the calls that one trial stands for."""
-        arrays, options = self.sample(self.rows[0])
+        """The text that identifies this trial. Calls with the same inputs share it."""
+        arrays, options = self.inputs(self.rows[0])
         types = [None if x is None else (x.shape, x.dtype.name) for x in arrays]
         return repr((self.call.kernel.name, types, sorted(options.items()), self.interpret))
 
-    def sample(self, rows: int) -> Sample:
-        return self.call.kernel.sample(rows, *self.call.shapes, **dict(self.call.options))
+    def inputs(self, rows: int) -> TrialInputs:
+        return self.call.kernel.trial_inputs(rows, *self.call.shapes, **dict(self.call.options))
 
 
-@dataclass
 class Attempt:
-    """A trial on one device. It calls `progress` after each stage that may take long."""
+    """Runs a trial on one device. It calls `progress` after each stage that may take long."""
 
-    trial: Trial
-    device: Any
-    progress: Callable[[], object] = lambda: None
-    _programs: dict[tuple[int, Any], Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._kernel = self.trial.call.kernel
-        self._fast = functools.partial(self._kernel.fast, interpret=self.trial.interpret)
-        self._stand_in = self._kernel.stand_in or self._kernel.reference
+    def __init__(self, trial: Trial, device: Any, progress: Any = lambda: None) -> None:
+        self.trial, self.device, self.progress = trial, device, progress
+        self._kernel = trial.call.kernel
+        self._fast = functools.partial(self._kernel.fast, interpret=trial.interpret)
+        self._fallback = self._kernel.fallback or self._kernel.reference
+        self._programs: dict[tuple[int, Any], Any] = {}
 
     def compile_fault(self, *, all_of_it: bool = False) -> str | None:
         """Compile the fast path, or all that `verdict` will need. Returns why that fails, if so."""
-        others: list[Any] = [self._kernel.reference, *[self._stand_in] * self.trial.timed]
+        others: list[Any] = [self._kernel.reference, *[self._fallback] * self.trial.timed]
         try:
             for function in (self._fast, *others * all_of_it):
                 self._compiled(function, self.trial.rows[0])
@@ -108,8 +105,8 @@ class Attempt:
 
     def _fault_where_it_fits(self) -> str | None:
         for rows in self.trial.rows:
-            if found := _unless_out_of_memory(functools.partial(self._fault, rows)):
-                return found[0]
+            with _unless_out_of_memory():
+                return self._fault(rows)
         raise NoRoom
 
     def _fault(self, rows: int) -> str | None:
@@ -128,29 +125,28 @@ class Attempt:
         return "it hides a NaN" if hides_nan(kernel, *results()) else None
 
     def _seconds(self) -> list[float]:
-        """Time the fast path and its stand-in in turns. A burst of calls hides the host's delay."""
-        rows, functions = self.trial.rows[0], (self._fast, self._stand_in)
-        if not (found := _unless_out_of_memory(lambda: self._arrays(rows))):
-            return [math.inf] * len(functions)
+        """Time the fast path and its fallback in turns. A burst of calls hides the host's delay."""
+        rows = self.trial.rows[0]
+        times = {self._fast: [math.inf], self._fallback: [math.inf]}
 
         def timed(function: Any, burst: int) -> float:
             program, start = self._compiled(function, rows), time.perf_counter()
             for _ in range(burst - 1):
-                program(*found[0])
-            self._finished(program(*found[0]))
+                program(*arrays)
+            self._finished(program(*arrays))
             return (time.perf_counter() - start) / burst
 
-        def first(function: Any) -> float:
-            warm = _unless_out_of_memory(lambda: min(timed(function, 1) for _ in range(2)))
-            return warm[0] if warm else math.inf
-
-        times = [[first(function)] for function in functions]
-        for _ in range(_ROUNDS):
-            for function, own in zip(functions, times, strict=True):
-                if own[0] < _BURST_SECONDS * _ROUNDS:  # A longer call is steady enough.
-                    burst = min(math.ceil(_BURST_SECONDS / own[0]), _LONGEST_BURST)
-                    own += _unless_out_of_memory(functools.partial(timed, function, burst))
-        return [statistics.median(own) for own in times]
+        with _unless_out_of_memory():
+            arrays = self._arrays(rows)
+            for function, own in times.items():
+                with _unless_out_of_memory():
+                    own[0] = min(timed(function, 1) for _ in range(2))
+        for function, own in [*times.items()] * _ROUNDS:
+            if own[0] < _BURST_SECONDS * _ROUNDS:  # A longer call is steady enough.
+                burst = min(math.ceil(_BURST_SECONDS / own[0]), _LONGEST_BURST)
+                with _unless_out_of_memory():
+                    own.append(timed(function, burst))
+        return [statistics.median(own) for own in times.values()]
 
     def _finished(self, result: Any) -> Any:
         jax.block_until_ready(result)
@@ -158,41 +154,35 @@ class Attempt:
         return result
 
     def _arrays(self, rows: int) -> list[Any]:
-        return [
-            jax.device_put(
-                _normal(x, seed) if isinstance(x, jax.ShapeDtypeStruct) else x, self.device
-            )
-            for seed, x in enumerate(self.trial.sample(rows)[0])
-        ]
+        def drawn(seed: int, x: Any) -> Any:
+            return _normal(x, seed) if isinstance(x, jax.ShapeDtypeStruct) else x
+
+        arrays = [drawn(*each) for each in enumerate(self.trial.inputs(rows)[0])]
+        return jax.device_put(arrays, self.device)
 
     def _compiled(self, function: Callable[..., Any], rows: int) -> Any:
         if (rows, function) not in self._programs:
-            arrays, options = self.trial.sample(rows)
+            arrays, options = self.trial.inputs(rows)
             mesh = jax.sharding.Mesh([self.device], "one")
-            placed = functools.partial(
-                jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P())
-            )
-            shapes = jax.tree.map(lambda x: placed(x.shape, x.dtype), arrays)
-            passes = _both_passes(
-                functools.partial(function, **options), self._kernel.differentiated
-            )
-            jitted = jax.jit(
-                passes, compiler_options=compiler_options(self.device.platform, "local")
-            )
+            where: Any = {"sharding": jax.NamedSharding(mesh, jax.P())}
+            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, **where), arrays)
+            passes = _both_passes(function, options, self._kernel.differentiated)
+            flags = compiler_options(self.device.platform, "local")
+            jitted = jax.jit(passes, compiler_options=flags)
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # It tells a kernel the cores.
                 self._programs[rows, function] = jitted.lower(*shapes).compile()
             self.progress()
         return self._programs[rows, function]
 
 
-def _unless_out_of_memory(action: Callable[[], Any]) -> list[Any]:
-    """A list of the action's result, or an empty one."""
+@contextlib.contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    """Skip the rest of the block if the device runs out of memory."""
     try:
-        return [action()]
+        yield
     except Exception as error:
         if not _NO_ROOM.search(first_line(error)):
             raise
-    return []
 
 
 def _normal(like: jax.ShapeDtypeStruct, seed: int) -> np.ndarray:
@@ -200,11 +190,12 @@ def _normal(like: jax.ShapeDtypeStruct, seed: int) -> np.ndarray:
     return np.resize(values.astype(like.dtype), like.shape)
 
 
-def _both_passes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Wrap `function` to return the gradients of its first `count` arguments too.
+def _both_passes(function: Any, options: dict[str, Any], count: int) -> Callable[..., Any]:
+    """Bind the options, and have `function` return the gradients of its first `count` arrays too.
 
-    Its result has the shape of the first, which serves backwards as that result's gradient.
+    Its result has the shape of the first array, so that array, flipped, serves as the cotangent.
     """
+    function = functools.partial(function, **options)
 
     def passes(*arrays: Any) -> Any:
         y, pullback = jax.vjp(lambda *some: function(*some, *arrays[count:]), *arrays[:count])

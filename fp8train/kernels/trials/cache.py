@@ -1,4 +1,4 @@
-"""The verdicts that one kind of card has given, under the versions that are installed."""
+"""Keeps the trials' verdicts on disk, for one kind of card and the installed versions."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from fp8train.kernels.trials.trial import Trial, Verdict
 _DRIVER = Path("/proc/driver/nvidia/version")
 
 
-class Record:
+class VerdictCache:
     """A folder of the cache, with a file for each trial. One that cannot be written stays empty."""
 
     def __init__(self, device: Any) -> None:
@@ -39,7 +39,7 @@ class Record:
 
 @functools.cache
 def versions() -> tuple[str, ...]:
-    """What may change a verdict: JAX, NVIDIA's libraries and driver, and our kernels' source."""
+    """List what may change a verdict: JAX, NVIDIA's libraries and driver, and our kernels."""
     installed = {f"{x.name}=={x.version}" for x in importlib.metadata.distributions()}
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     texts = (path.read_text("utf-8") for path in (*sources, *filter(Path.exists, [_DRIVER])))
