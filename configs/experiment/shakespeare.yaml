@@ -1,8 +1,5 @@
 # @package _global_
 # Tiny Shakespeare within nanoGPT's CPU budget: 900,000 parameters and 1,536,000 tokens.
-defaults:
-  - override /model: tiny
-
 data:
   path: tinyshakespeare.txt  # data/tinyshakespeare/input.txt of karpathy/char-rnn
   val_fraction: 0.1

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, under dotted keys."""
+    """Turn nested mappings into one that has dotted keys."""
     flat = {}
     for name, value in values.items():
         if isinstance(value, Mapping):

@@ -2,17 +2,20 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fp8train.config.changes import flatten
+from fp8train.config.given import Given, read_given
 from fp8train.config.overrides import normalize
 from fp8train.config.own_files import check_own_files
 from fp8train.errors import UsageError, first_line, suggest
@@ -20,6 +23,7 @@ from fp8train.errors import UsageError, first_line, suggest
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_DIR = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+_HYDRA = threading.Lock()  # Its state is global.
 
 
 def shipped(group: str) -> dict[str, Any]:
@@ -28,14 +32,15 @@ def shipped(group: str) -> dict[str, Any]:
     return {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
 
 
-def compose(overrides: Sequence[str] = (), config_dir: str | None = None) -> DictConfig:
+def compose(overrides: Sequence[str], config_dir: str | None) -> tuple[DictConfig, Given]:
     """Have Hydra apply `overrides` to the defaults. `config_dir` adds a folder of YAML files."""
     check_config_dir(overrides, config_dir)
     overrides = normalize(overrides)
     if config_dir is not None:
         overrides.append(f"hydra.searchpath=[{f'file://{Path(config_dir).resolve()}'!r}]")
     with explain_hydra_errors():
-        return _compose(overrides)
+        composed, launch = _compose(overrides)
+        return composed, read_given(overrides, launch, CONFIG_DIR)
 
 
 def check_config_dir(overrides: Sequence[str], config_dir: str | None) -> None:
@@ -47,9 +52,17 @@ def check_config_dir(overrides: Sequence[str], config_dir: str | None) -> None:
             check_own_files(overrides, Path(config_dir), CONFIG_DIR)
 
 
-def _compose(overrides: Sequence[str]) -> DictConfig:
-    with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return hydra.compose("config", list(overrides))
+def _compose(overrides: Sequence[str]) -> tuple[DictConfig, DictConfig]:
+    """Compose our config and Hydra's own. The caller may itself be a Hydra app."""
+    with _HYDRA:
+        callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+        try:
+            with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+                composed = hydra.compose("config", list(overrides), return_hydra_config=True)
+        finally:
+            GlobalHydra.instance().hydra = callers
+    with open_dict(composed):
+        return composed, composed.pop("hydra")
 
 
 @contextlib.contextmanager
@@ -84,7 +97,7 @@ def _explain(error: Exception) -> str:
 
 
 def _explain_unknown_key(key: str) -> str:
-    defaults = OmegaConf.to_container(_compose([]))
+    defaults = OmegaConf.to_container(_compose([])[0])
     assert isinstance(defaults, dict)
     known = {*flatten(defaults), *map(str, defaults), "experiment"}
     section = key.partition(".")[0]

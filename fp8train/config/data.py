@@ -1,36 +1,33 @@
-"""The config's `data` section."""
+"""The config's `data` section. `configs/data/default.yaml` says what each key means."""
 
-import dataclasses
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
+from fp8train.config.keys import BY_EFFECT, FITTED, HARMLESS, PER_HOST, SHARED, annotations, marked
 from fp8train.config.limits import Length, Tokens
-from fp8train.config.parse import Positive, Range, Share
+from fp8train.config.parse import Positive, Share, between
 from fp8train.errors import UsageError
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "megatron"]
-_OF_ONE_SOURCE = (
-    *("path", "val_path", "max_tokens"),
-    *("subset", "split", "val_split", "revision", "files"),
-)
-_INHERITED = ("text_field", "encoding", "format")
+_Location = Annotated[str | None, BY_EFFECT, PER_HOST]
+_Selector = Annotated[str | None, BY_EFFECT]
 
 
 @dataclass(frozen=True)
 class DataSource:
     """Where some data is, and how to read it."""
 
-    path: str | None = None
-    val_path: str | None = None
-    text_field: str | None = None
-    encoding: str | None = None
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    val_split: str | None = None
-    files: str | None = None  # a glob within a Hub data set
-    max_tokens: Tokens | None = None
-    format: Format | None = None
+    path: _Location = None
+    val_path: _Location = None
+    text_field: Annotated[_Selector, SHARED] = None
+    encoding: Annotated[_Selector, SHARED] = None
+    subset: _Selector = None
+    split: _Selector = None
+    revision: _Selector = None
+    val_split: _Selector = None
+    files: _Selector = None  # a glob within a Hub data set
+    max_tokens: Annotated[Tokens | None, BY_EFFECT] = None
+    format: Annotated[Format | None, BY_EFFECT, SHARED] = None
 
     @property
     def has_own_held_out(self) -> bool:
@@ -49,19 +46,19 @@ class WeightedSource(DataSource):
 class DataConfig(DataSource):
     """One source or a mixture, and how text becomes rows of tokens."""
 
-    sources: dict[str, WeightedSource] = field(default_factory=dict)
-    tokenizer: str = "bytes"
-    val_fraction: Share | None = None
-    cache_dir: str | None = None
-    pack: bool | None = None  # by default, if a source holds conversations
-    fill: Length | None = None  # tokens, beyond which a packed row takes no further document
-    chat_template: str | None = None
-    special_tokens: Literal["text", "tokens"] | None = None  # by default, text in a message only
-    workers: Annotated[int, Range(lambda n: 1 <= n <= 1024, "from 1 to 1,024")] | None = None
+    sources: Annotated[dict[str, WeightedSource], BY_EFFECT] = field(default_factory=dict)
+    tokenizer: Annotated[str, BY_EFFECT, PER_HOST] = "bytes"
+    val_fraction: Annotated[Share | None, BY_EFFECT] = None
+    cache_dir: Annotated[str | None, HARMLESS, PER_HOST] = None
+    pack: Annotated[bool | None, BY_EFFECT] = None
+    fill: Annotated[Length | None, FITTED] = None
+    chat_template: _Location = None
+    special_tokens: Annotated[Literal["text", "tokens"] | None, BY_EFFECT] = None
+    workers: Annotated[Annotated[int, between(1, 1024)] | None, HARMLESS, PER_HOST] = None
 
     def __post_init__(self) -> None:
-        for key in _OF_ONE_SOURCE:
-            if self.sources and getattr(self, key) is not None:
+        for key in annotations(DataSource) if self.sources else ():
+            if getattr(self, key) is not None and key not in marked(DataSource, SHARED):
                 raise UsageError(
                     f"data.{key} describes a single source, but data.sources is set too. "
                     f"Pass data.{key}=null, and set data.sources.NAME.{key}."
@@ -73,9 +70,11 @@ class DataConfig(DataSource):
     def named_sources(self) -> dict[str, WeightedSource]:
         """The sources in order of name, whichever way they were given."""
         if not self.sources:
-            own = {key.name: getattr(self, key.name) for key in dataclasses.fields(DataSource)}
-            return {"data": WeightedSource(**own)}
+            return {
+                "data": WeightedSource(**{x: getattr(self, x) for x in annotations(DataSource)})
+            }
+        shared = marked(DataSource, SHARED)
         return {
-            name: replace(own, **{x: getattr(own, x) or getattr(self, x) for x in _INHERITED})
+            name: replace(own, **{x: getattr(own, x) or getattr(self, x) for x in shared})
             for name, own in sorted(self.sources.items())
         }

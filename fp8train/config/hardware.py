@@ -24,7 +24,7 @@ class Efficiency:
 
 @dataclass(frozen=True)
 class Hardware:
-    """What XLA needs to know of a GPU to compile for it, then what only `plan` needs."""
+    """Describes a GPU: first what XLA needs to compile for it, then what only `plan` needs."""
 
     name: str
     compute_capability: str
@@ -44,7 +44,7 @@ class Hardware:
     network_bytes_per_second: Positive | None = None  # between nodes: likewise
     network_hop_seconds: NonNegative | None = None
     efficiency: Efficiency | None = None
-    host_bytes_per_second: Positive | None = None  # to or from host memory, for an offload
+    host_bytes_per_second: Positive | None = None  # to or from host memory
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[0-9]+\.[0-9]", self.compute_capability):
@@ -58,7 +58,7 @@ class Hardware:
         return tuple(map(int, self.compute_capability.split("."))) >= (8, 9)
 
     def describes(self, device_kind: str) -> bool:
-        """The name may leave off a last word, but an L40S is no L4."""
+        """Whether a device is this card. Its kind may have more words, but an L40S is no L4."""
         return bool(re.match(rf"{re.escape(self.name)}(?![A-Za-z0-9])", device_kind))
 
     def peak_of(self, device_kind: str, count: int) -> float | None:
@@ -67,6 +67,7 @@ class Hardware:
         return count * known * 1e12 if known else None
 
     def check_plannable(self, *, offload: bool = False) -> None:
+        """Refuse a card whose file lacks a figure that a prediction of speed needs."""
         used = {"fp8_tflops": self.has_fp8_units, "host_bytes_per_second": offload}
         needed = [key for key in vars(self) if used.get(key, True)]
         if missing := [f"hardware.{key}" for key in needed if getattr(self, key) is None]:

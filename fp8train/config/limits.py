@@ -2,25 +2,19 @@
 
 from typing import Annotated
 
-from fp8train.config.parse import Range
+from fp8train.config.parse import between
 from fp8train.errors import UsageError
 
-
-def _up_to(limit: int) -> Range:
-    return Range(lambda n: 1 <= n <= limit, f"from 1 to {limit:,}")
-
-
-Layers = Annotated[int, _up_to(2**12)]
-Heads = Annotated[int, _up_to(2**12)]
-Width = Annotated[int, _up_to(2**16)]
-Features = Annotated[int, _up_to(2**20)]  # inside an MLP, or of an image
-Vocabulary = Annotated[int, _up_to(2**24)]
-Length = Annotated[int, _up_to(2**24)]  # of a row, in tokens
-BatchSize = Annotated[int, _up_to(2**24)]
-Microbatches = Annotated[int, _up_to(2**16)]
-Experts = Annotated[int, _up_to(2**12)]
-Rank = Annotated[int, _up_to(2**12)]  # of an adapter
-Tokens = Annotated[int, _up_to(10**17)]  # of a whole run
+Layers = Annotated[int, between(1, 2**12)]
+Heads = Annotated[int, between(1, 2**12)]
+Width = Annotated[int, between(1, 2**16)]
+Features = Annotated[int, between(1, 2**20)]  # inside an MLP, or of an image
+Vocabulary = Annotated[int, between(1, 2**24)]
+Length = Annotated[int, between(1, 2**24)]  # of a row, in tokens
+BatchSize = Annotated[int, between(1, 2**24)]
+Microbatches = Annotated[int, between(1, 2**16)]
+Experts = Annotated[int, between(1, 2**12)]
+Tokens = Annotated[int, between(1, 10**17)]  # of a whole run
 
 PARAMETERS = 10**13
 STEP_TOKENS = 2**30
@@ -28,7 +22,7 @@ STEPS = 2**31 - 1
 
 
 def refuse_above(limit: int, found: float, what: str, fix: str) -> None:
-    """`what` has a {} for the figure."""
+    """Refuse a figure above its limit. `what` says what was `found`, and has a {} for it."""
     if found > limit:
         figure = f"{found:,.0f}" if found < 1e18 else f"{found:.2g}"
         raise UsageError(f"{what.format(figure)}, and the limit is {limit:,}. {fix}")

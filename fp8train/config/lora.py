@@ -1,11 +1,11 @@
 """The config's `lora` section."""
 
-import fnmatch
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fp8train.config.limits import Rank
-from fp8train.config.parse import CountOrZero, Positive
+from fp8train.config.keys import BY_EFFECT, PER_HOST, Needs, check_needs, selects
+from fp8train.config.parse import CountOrZero, Positive, between
 from fp8train.errors import UsageError, suggest
 
 SITES = {
@@ -19,24 +19,22 @@ SITES = {
 }
 """Each projection that can have an adapter, with its other names: PEFT's, and its fused site's."""
 
+_RANKED = Needs("rank", "Pass lora.rank=16.")
+
 
 @dataclass(frozen=True)
 class LoraConfig:
     """Low-rank adapters over frozen weights. A `rank` turns them on."""
 
-    rank: Rank | None = None
-    alpha: Positive | None = None  # an adapter's product is multiplied by alpha / rank
-    sites: tuple[str, ...] | None = None
-    base: Literal["fp8", "bf16"] | None = None  # how the frozen weights are held
-    tokens: tuple[CountOrZero, ...] | None = None  # whose rows of the embedding and the head train
-    base_path: str | None = None  # where a checkpoint's base lies, if it has moved
+    rank: Annotated[int, between(1, 2**12)] | None = None
+    alpha: Annotated[Positive | None, _RANKED] = None  # the product is scaled by alpha / rank
+    sites: Annotated[tuple[str, ...] | None, _RANKED] = None
+    base: Annotated[Literal["fp8", "bf16"] | None, _RANKED] = None  # how frozen weights are held
+    tokens: Annotated[tuple[CountOrZero, ...] | None, _RANKED] = None  # whose rows train too
+    base_path: Annotated[str | None, BY_EFFECT, PER_HOST] = None  # if the base has moved
 
     def __post_init__(self) -> None:
-        for key in ("alpha", "sites", "base"):
-            if getattr(self, key) is not None and not self.rank:
-                raise UsageError(f"lora.{key} has no effect without lora.rank. Pass lora.rank=16.")
-        if self.tokens and not self.rank:
-            raise UsageError("lora.tokens has no effect without lora.rank. Pass lora.rank=16.")
+        check_needs(self, "lora")
         if self.sites == ():
             raise UsageError("lora.sites is empty, so nothing would train. Drop it, for all.")
         _ = self.adapted  # Raises if a site is misspelt.
@@ -62,7 +60,7 @@ class LoraConfig:
         return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint's identity gains: the settings that give adapters their meaning."""
+        """The settings that a checkpoint of adapters must match, as a part of its identity."""
         if not self.rank:
             return {}
         alpha = self.alpha or self.gain * self.rank
@@ -74,14 +72,15 @@ class LoraConfig:
         return replace(self, base=None)
 
 
+def inherited_settings(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The shortest `lora` section that gives the adapters of a checkpoint's `identity`."""
+    implied = LoraConfig(identity["rank"]).identity()["lora"]
+    stated = {key: identity[key] for key in ("alpha", "sites") if identity[key] != implied[key]}
+    return {"rank": identity["rank"], **stated}
+
+
 def _matching(pattern: str) -> list[str]:
-    """A pattern is a name, its start, its end or a glob, as in `precision.per_layer`."""
-    globs = (pattern, f"*.{pattern}", f"{pattern}.*")
-    found = [
-        site
-        for site, others in SITES.items()
-        if any(fnmatch.fnmatchcase(name, glob) for name in (site, *others) for glob in globs)
-    ]
+    found = [x for x, others in SITES.items() if any(selects(pattern, n) for n in (x, *others))]
     if not found:
         raise UsageError(
             f"lora.sites has {pattern}, which is no layer's projection. {suggest(pattern, SITES)}"

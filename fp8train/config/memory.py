@@ -7,14 +7,14 @@ from fp8train.config.hardware import Hardware
 from fp8train.errors import UsageError
 
 SHARE = 0.9
-"""The CUDA context and NCCL's buffers lie in the rest."""
+"""The default share. The CUDA context and NCCL's buffers lie in the rest."""
 
 _NAMES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX reads either.
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
 def users_share() -> dict[str, str]:
-    """The variable by which the user has set a share, if any."""
+    """The environment variable by which the user has set a share, if any, with its value."""
     given = {name: os.environ[name] for name in _NAMES if os.environ.get(name)}
     if len(given) > 1:
         raise UsageError(f"{' and '.join(given)} are both set, which JAX refuses. Unset one.")
@@ -38,10 +38,11 @@ def usable_bytes(card: Hardware) -> int:
 
 
 def reserve_memory() -> None:
-    """Tell JAX, before its backend starts. A save also stages the state in pinned host memory."""
+    """Set JAX's limits on device and pinned host memory. Call it before the backend starts."""
     share = memory_share()
     if not users_share():
         os.environ[_NAMES[0]] = str(share)
+    # A save stages the whole state in pinned host memory.
     os.environ.setdefault(_PINNED_LIMIT, str(host_memory_bytes() // 2**30))
 
 

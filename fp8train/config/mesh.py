@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from fp8train.errors import UsageError, suggest
 
 AXES = ("replica", "data", "expert", "model")
-"""Neighbouring devices, whose links are the fastest, share the last."""
+"""The mesh's axes. Neighbouring devices, whose links are the fastest, lie along the last."""
 
 _SIZE = "[1-9][0-9]{0,5}"
 
@@ -67,7 +67,7 @@ class MeshShape(NamedTuple):
         return "{" + ",".join(f"{name}:{size}" for name, size in shown) + "}"
 
     def check_experts(self, experts: int | None) -> None:
-        """Refuse an "expert" axis that does not suit a model with so many experts in a layer."""
+        """Refuse an "expert" axis that does not divide the number of `experts` in a layer."""
         if self.expert > 1 and not experts:
             raise UsageError(
                 f'mesh={self} has an "expert" axis, but the model has no experts. Move its '
@@ -108,7 +108,7 @@ class Rules:
     def split(
         self, axis: str, size: int, mesh: Mapping[str, int], *, of_experts: bool = False
     ) -> tuple[str, ...]:
-        """The mesh axes that really split a logical axis: as many of its own as divide `size`."""
+        """Find the mesh axes that split a logical axis: as many of its rule's as divide `size`."""
         own = ("expert",) if axis == "experts" else getattr(self, axis)
         if axis == "batch" or (axis == "hidden" and "data" in own and not of_experts):
             after = own.index("data") + 1 if "data" in own else 0
@@ -119,7 +119,7 @@ class Rules:
         return used
 
     def batch_fault(self, batch_size: int, accumulate: int, mesh: Mapping[str, int]) -> str | None:
-        """Why a microbatch does not split over the mesh axes that it must, if it does not."""
+        """Say why a microbatch does not split over the mesh's batch axes. None if it does."""
         needed = ["replica", *[name for name in self.batch if name != "replica"][:1], "expert"]
         sizes = {f'"{name}"': mesh[name] for name in needed if mesh.get(name, 1) > 1}
         devices = math.prod(sizes.values())

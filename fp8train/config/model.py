@@ -1,26 +1,33 @@
-"""The config's `model` section."""
+"""The config's `model` section. `configs/model/tiny.yaml` says what each key means."""
 
 import itertools
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from fp8train.config import limits
+from fp8train.config.keys import (
+    ADJUSTABLE,
+    BY_EFFECT,
+    FITTED,
+    HARMLESS,
+    NOT_IDENTITY,
+    PER_HOST,
+    Formerly,
+    Needs,
+    check_needs,
+    marked,
+    without,
+)
 from fp8train.config.limits import Experts, Features, Heads, Layers, Vocabulary, Width
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive
 from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
 
-_OF_BALANCE = ("balance_loss", "balance_pooled", "bias_rate", "expert_capacity")
-_FREE = ("remat", "z_loss", "pretrained", "revision", *_OF_BALANCE)
-REINTERPRETING = ("rope_theta", "rope_scaling", "local_rope_theta", "context", "family")
-"""What a new run may change in its parent's model, as it does for a longer context."""
-ADJUSTABLE = (*REINTERPRETING, "remat", "z_loss", *_OF_BALANCE)
-_OF_EXPERTS = ("experts_per_token", "expert_width", "shared_width", "raw_gates", "router_bias")
-_NEEDS = {
-    "revision": "pretrained",
-    "local_rope_theta": "sliding_window",
-    "bias_rate": "router_bias",
-}
+_Remat = Literal["none", "dots", "full"]
+_T = TypeVar("_T")
+_OfExperts = Annotated[_T, Needs("experts")]
+_OfTraining = Annotated[_T, NOT_IDENTITY, ADJUSTABLE]
+_OfBalance = _OfExperts[_OfTraining[_T]]
 
 
 @dataclass(frozen=True)
@@ -35,38 +42,38 @@ class ModelConfig:
     mlp_width: Features | None = None
     vocab_size: Vocabulary | None = None
     tie_embeddings: bool = False
-    rope_theta: Positive = 10_000.0
+    rope_theta: Annotated[Positive, ADJUSTABLE] = 10_000.0
     norm_eps: Positive = 1e-5
-    remat: Literal["none", "dots", "full"] = "none"
+    remat: Annotated[_OfTraining[_Remat], HARMLESS, FITTED] = "none"
     # A checkpoint that lacks one of these keys has the feature off, so each defaults to off.
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    sliding_window: Count | None = None  # the tokens that one attends to, itself included
-    full_attention_layers: tuple[CountOrZero, ...] = ()  # those that ignore the window
-    rope_scaling: RopeScaling | None = None
-    context: Count | None = None  # the longest text that it reads; by default a run's seq_len
-    family: str | None = None  # what it is exported as; by default the first that fits
-    pretrained: str | None = None
-    revision: str | None = None  # of `pretrained` on the Hub: a branch, a tag or a commit
-    z_loss: NonNegative = 0.0  # the weight of the squared log of the softmax's sum, in training
-    activation: Literal["silu", "gelu_tanh"] = "silu"  # of the MLP's gate
-    post_norms: bool = False  # whether attention's and the MLP's results are normalized too
-    norm_offset: bool = False  # whether a norm's gain is 1 + its weight
-    scale_embedding: bool = False  # whether it is multiplied by the square root of the width
-    query_scalar: Count | None = None  # scores are divided by its root; by default head_dim
-    local_rope_theta: Positive | None = None  # of the layers that slide, which then have no scaling
-    experts: Experts | None = None  # in each layer, in place of its one MLP
-    experts_per_token: Experts | None = None
-    expert_width: Features | None = None  # by default mlp_width
-    shared_width: Features | None = None  # of an MLP beside the experts, which every token passes
-    raw_gates: bool = False  # whether the chosen experts' weights are not made to sum to 1
-    balance_loss: NonNegative | None = None  # the weight of the load-balancing loss
-    balance_pooled: bool = False  # whether that loss pools the layers, as `transformers` does
-    router_bias: bool = False  # whether a bias on each expert's logit balances the loads
-    bias_rate: Positive | None = None  # how far a step moves that bias
-    expert_capacity: Positive | None = None  # in training, as a multiple of an even share
+    sliding_window: Count | None = None
+    full_attention_layers: tuple[CountOrZero, ...] = ()
+    rope_scaling: Annotated[RopeScaling | None, ADJUSTABLE] = None
+    context: Annotated[Count | None, ADJUSTABLE] = None
+    family: Annotated[str | None, ADJUSTABLE] = None
+    pretrained: Annotated[str | None, NOT_IDENTITY, BY_EFFECT, PER_HOST] = None
+    revision: Annotated[str | None, NOT_IDENTITY, BY_EFFECT, Needs("pretrained")] = None
+    z_loss: _OfTraining[NonNegative] = 0.0
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    post_norms: bool = False
+    norm_offset: bool = False
+    scale_embedding: bool = False
+    query_scalar: Count | None = None
+    local_rope_theta: Annotated[Positive | None, ADJUSTABLE, Needs("sliding_window")] = None
+    experts: Experts | None = None
+    experts_per_token: _OfExperts[Experts | None] = None
+    expert_width: _OfExperts[Features | None] = None
+    shared_width: _OfExperts[Features | None] = None
+    raw_gates: _OfExperts[bool] = False
+    balance_loss: Annotated[_OfBalance[NonNegative | None], Formerly(None)] = None
+    balance_pooled: _OfBalance[bool] = False
+    router_bias: _OfExperts[bool] = False
+    bias_rate: Annotated[_OfBalance[Positive | None], Needs("router_bias")] = None
+    expert_capacity: _OfBalance[Positive | None] = None
 
     def __post_init__(self) -> None:
         if self.kv_heads and self.heads % self.kv_heads:
@@ -85,25 +92,16 @@ class ModelConfig:
                 f"model.full_attention_layers names layer {outside[0]}, but the layers run from "
                 f"0 to {self.layers - 1}. Drop it."
             )
-        for key, needs in _NEEDS.items():
-            if getattr(self, key) and not getattr(self, needs):
-                raise UsageError(f"model.{key} has no effect without model.{needs}. Set both.")
+        if not self.awaits_sizes:
+            check_needs(self, "model")
         if self.rope_scaling and self.rope_scaling.kind == "yarn" and self.rope_theta <= 1:
             raise UsageError(f"YaRN needs a rope_theta above 1, and it is {self.rope_theta}.")
-        self._check_experts()
-        _check_size(self.matrix_parameters)
-
-    def _check_experts(self) -> None:
-        keys = _OF_EXPERTS + _OF_BALANCE * (not self.awaits_sizes)
-        for key in (key for key in keys if getattr(self, key) and not self.experts):
-            raise UsageError(f"model.{key} has no effect without model.experts. Set both.")
-        if not self.experts:
-            return
-        if not self.experts_per_token or self.experts_per_token > self.experts:
+        if self.experts and not 0 < (self.experts_per_token or 0) <= self.experts:
             raise UsageError(
                 f"model.experts_per_token={self.experts_per_token or 'null'} cannot work with "
                 f"model.experts={self.experts}. Use a number from 1 to {self.experts}."
             )
+        _check_size(self.matrix_parameters)
 
     @property
     def awaits_sizes(self) -> bool:
@@ -119,10 +117,11 @@ class ModelConfig:
         return self.bias_rate or 0.01
 
     def dense(self) -> "ModelConfig":
-        """A resolved model with one MLP in each layer, as wide as all that a token passes."""
+        """This resolved model, with each layer's experts replaced by one MLP of a token's cost."""
         width = (self.experts_per_token or 0) * (self.expert_width or 0) + (self.shared_width or 0)
-        plain = {key: getattr(ModelConfig, key) for key in ("experts", *_OF_EXPERTS, *_OF_BALANCE)}
-        return replace(self, mlp_width=width or self.mlp_width, **plain)
+        keys = marked(ModelConfig, Needs("experts"))
+        plain = {key: getattr(ModelConfig, key) for key in keys}
+        return replace(self, mlp_width=width or self.mlp_width, experts=None, **plain)
 
     @property
     def source(self) -> str | None:
@@ -177,10 +176,10 @@ class ModelConfig:
 
     def identity(self) -> dict[str, Any]:
         """The settings that a checkpoint must match: those that decide the logits."""
-        return {key: v for key, v in asdict(self).items() if key not in _FREE}
+        return without(asdict(self), marked(ModelConfig, NOT_IDENTITY))
 
     def resolved(self, tokenizer_size: int) -> "ModelConfig":
-        """This model with every size filled in."""
+        """Fill in every size that is null, for a tokenizer of this size."""
         if self.vocab_size and self.vocab_size < tokenizer_size:
             raise UsageError(
                 f"the tokenizer has {tokenizer_size:,} tokens, but the embedding of "

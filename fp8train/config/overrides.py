@@ -1,21 +1,16 @@
 """Rewrites overrides as people type them into Hydra's stricter grammar."""
 
+import fnmatch
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fp8train.config.keys import OPTIONAL, keys_of, marked, unmarked
+from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 
-# Keys whose values are the user's own text. Hydra rejects `=`, `,`, `(` and accents unless quoted.
-_TEXT_KEY = re.compile(
-    r"\+{0,2}(run_dir|init_from|branch_from|mesh|lora\.base_path|model\.(pretrained|revision)|eval\.prompt|"
-    r"hardware\.compute_capability|data\.(sources\.[^.]+\.)?"
-    r"(path|val_path|text_field|subset|split|val_split|files|revision|tokenizer|"
-    r"chat_template|cache_dir))"
-)
 LENGTHS = ("steps", "epochs", "tokens")  # Either of the last two outranks steps.
 _OF_ANY_RECIPE = ("precision.per_layer", "precision.bf16_reduction", "precision.fp8_head")
-_OPTIONAL = (*_OF_ANY_RECIPE, "optimizer.offload")
 
 
 def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
@@ -36,17 +31,20 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
     free = tuple(
         key.partition(".")[0] + "." for key in keys & {"optimizer.name", "precision.recipe"}
     )
-    return [*cleared, *(_rewrite(argument, sweep, free) for argument in arguments)]
+    free += ("data.sources", *_OF_ANY_RECIPE, *marked(Config, OPTIONAL))
+    # Hydra rejects `=`, `,`, `(` and accents in the user's own text, unless it is quoted.
+    texts = [key for key, x in keys_of(Config) if unmarked(x) in (str, str | None)]
+    return [*cleared, *(_rewrite(argument, sweep, free, texts) for argument in arguments)]
 
 
-def _rewrite(argument: str, sweep: bool, free: tuple[str, ...]) -> str:
+def _rewrite(argument: str, sweep: bool, free: tuple[str, ...], texts: list[str]) -> str:
     key, equals, value = argument.partition("=")
     if not equals:
         return argument
-    if _TEXT_KEY.fullmatch(key) and not _is_quoted(value):
+    if any(fnmatch.fnmatchcase(key.lstrip("+"), x) for x in texts) and not _is_quoted(value):
         several = sweep and not Path(value).expanduser().exists()
         value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
-    if key.startswith(("data.sources", *free)) or key in _OPTIONAL:  # A YAML may lack these keys.
+    if key.startswith(free):  # A YAML may lack these keys.
         key = f"++{key}"
     return f"{key}={value}"
 

@@ -21,20 +21,22 @@ def check_own_files(overrides: Sequence[str], config_dir: Path, shipped: Path) -
     has_length = any(key in LENGTHS and value != "null" for key, value in given)
     for group, names in given:
         for name in names.split(",") if group in (*_GROUPS, "experiment") else ():
-            path = _find(group, name, (shipped, config_dir))
+            path = find_file(group, name, (shipped, config_dir))
             if not path or group != "experiment":
                 continue
-            files = list(_with_defaults(path, (shipped, config_dir), set()))
+            files = list(with_includes(group, path, (shipped, config_dir), set()))
             for file, values in files:
                 _check_experiment(file, values, needs_header=file == path)
             if not has_length:  # One on the command line outranks them all.
                 _check_length(files)
 
 
-def _find(group: str, name: str, folders: Sequence[Path]) -> Path | None:
+def find_file(group: str, name: str, folders: Sequence[Path]) -> Path | None:
+    """Find the file that `name` stands for in a group. One that starts with / names its group."""
     stem = name.removesuffix(".yaml").removesuffix(".yml")
+    stem = stem[1:] if stem.startswith("/") else Path(group, stem).as_posix()
     for suffix, folder in itertools.product((".yaml", ".yml"), folders):
-        if (path := folder / group / f"{stem}{suffix}").is_file():
+        if (path := folder / f"{stem}{suffix}").is_file():
             if suffix == ".yml":
                 command = shlex.join(["mv", str(path), str(path.with_suffix(".yaml"))])
                 raise UsageError(f"Hydra reads only names that end in .yaml. Rename it: {command}")
@@ -42,10 +44,10 @@ def _find(group: str, name: str, folders: Sequence[Path]) -> Path | None:
     return None
 
 
-def _with_defaults(
-    path: Path, folders: Sequence[Path], seen: set[Path]
+def with_includes(
+    group: str, path: Path, folders: Sequence[Path], seen: set[Path]
 ) -> Iterator[tuple[Path, dict[Any, Any]]]:
-    """Yield the experiments that `path` builds on, and then itself, each with its content."""
+    """Yield the files that `path` builds on, and then itself, each with its content."""
     seen.add(path)
     try:
         values = yaml.safe_load(path.read_bytes().decode())
@@ -54,13 +56,15 @@ def _with_defaults(
     if not isinstance(values, dict):
         return
     for name in _defaults(values):
-        if isinstance(name, str) and (base := _find("experiment", name, folders)) not in (
-            None,
-            *seen,
-        ):
-            assert base
-            yield from _with_defaults(base, folders, seen)
+        base = find_file(group, name, folders) if isinstance(name, str) else None
+        if base and base not in seen:
+            yield from with_includes(group, base, folders, seen)
     yield path, values
+
+
+def chosen_groups(values: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """The entries of a file's `defaults` that choose in a group, such as `override /model: x`."""
+    return [item for x in _defaults(values) if isinstance(x, dict) for item in x.items()]
 
 
 def _defaults(values: dict[Any, Any]) -> list[Any]:
@@ -77,10 +81,7 @@ def _check_experiment(path: Path, values: dict[Any, Any], *, needs_header: bool)
             f"{path} must start with this line, above any --- or other comment, and with no "
             f"byte-order mark:\n  {_HEADER}"
         )
-    chosen = [
-        item for entry in _defaults(values) if isinstance(entry, dict) for item in entry.items()
-    ]
-    for key, name in (*values.items(), *chosen):
+    for key, name in (*values.items(), *chosen_groups(values)):
         group = str(key).removeprefix("override ").lstrip("/")
         is_name = isinstance(name, str) and not name.startswith("${")
         if group in _GROUPS and is_name and key != f"override /{group}":

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
+from fp8train.config.keys import annotations, unmarked
 from fp8train.errors import UsageError, suggest
 
 T = TypeVar("T")
@@ -20,9 +21,12 @@ class Range:
     phrase: str
 
 
-# Counts meet int32 arrays on the device.
-Count = Annotated[int, Range(lambda n: 1 <= n < 2**31, "from 1 to 2,147,483,647")]
-CountOrZero = Annotated[int, Range(lambda n: 0 <= n < 2**31, "from 0 to 2,147,483,647")]
+def between(least: int, most: int) -> Range:
+    return Range(lambda n: least <= n <= most, f"from {least} to {most:,}")
+
+
+Count = Annotated[int, between(1, 2**31 - 1)]  # Counts meet int32 arrays on the device.
+CountOrZero = Annotated[int, between(0, 2**31 - 1)]
 Positive = Annotated[float, Range(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Range(lambda x: x >= 0, "of 0 or more")]
 Share = Annotated[float, Range(lambda x: 0 <= x < 1, "of 0 or more, and below 1")]
@@ -31,7 +35,7 @@ _KINDS = {int: "a whole number", float: "a finite number", bool: "true or false"
 
 
 def parse(cls: type[T], values: Any, key: str = "") -> T:
-    """An instance of the dataclass `cls`. `key` is where `values` stands in the config."""
+    """Build the dataclass `cls` from `values`, which stand at `key` in the config."""
     prefix = f"{key}." if key else ""
     if isinstance(values, Mapping):
         cls = getattr(cls, "variants", {}).get(str(values.get("name")), cls)
@@ -46,19 +50,20 @@ def parse(cls: type[T], values: Any, key: str = "") -> T:
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{prefix}{name} has no value. Pass {prefix}{name}=...")
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = annotations(cls)
     return cls(**{name: convert(hints[name], v, prefix + name) for name, v in values.items()})
 
 
 def check_fields(instance: Any) -> None:
     """Hold a dataclass that users build in Python to the same checks."""
-    hints = typing.get_type_hints(type(instance), include_extras=True)
-    for field in dataclasses.fields(instance):
-        convert(hints[field.name], getattr(instance, field.name), field.name)
+    for name, hint in annotations(type(instance)).items():
+        convert(hint, getattr(instance, name), name)
 
 
 def convert(hint: Any, value: Any, key: str) -> Any:
-    """`value` as the type `hint`, or a `UsageError` that names `key`."""
+    """Return `value` as the type `hint`, or raise a `UsageError` that names `key`."""
+    bounds = next((x for x in getattr(hint, "__metadata__", ()) if isinstance(x, Range)), None)
+    hint = unmarked(hint)
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return value
@@ -83,14 +88,13 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         if not isinstance(value, Mapping):
             raise UsageError(f"{key}={value} must hold named entries. Pass {key}.NAME.KEY=...")
         return {str(name): convert(args[1], v, f"{key}.{name}") for name, v in value.items()}
-    kind, bounds = args if origin is Annotated else (hint, None)
-    if kind not in _KINDS:
+    if hint not in _KINDS:
         raise UsageError(f"{key} is declared as {hint}, which a config cannot hold.")
-    scalar = _scalar(kind, value)
+    scalar = _scalar(hint, value)
     if scalar is None or (bounds and not bounds.holds(scalar)):
-        wanted = f"{_KINDS[kind]} {bounds.phrase}" if bounds else _KINDS[kind]
+        wanted = f"{_KINDS[hint]} {bounds.phrase}" if bounds else _KINDS[hint]
         value = f'"{value}"' if isinstance(value, str) and value.isdigit() else value
-        if isinstance(value, str) and kind is not str and value.replace(".", "", 1).isdecimal():
+        if isinstance(value, str) and hint is not str and value.replace(".", "", 1).isdecimal():
             wanted += ", with no quotes around it"
         raise UsageError(f"{key}={'null' if value is None else value} cannot work. Use {wanted}.")
     return scalar

@@ -1,11 +1,11 @@
 """The rules of `precision.per_layer`: which layers and sites take another recipe."""
 
-import fnmatch
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from fp8train.config.compose import shipped
+from fp8train.config.keys import selects
 from fp8train.config.parse import parse
 from fp8train.errors import UsageError, suggest
 
@@ -15,6 +15,8 @@ _EXAMPLE = f"'{KEY}=[{{layers:[0,-1],precision:bf16}}]'"
 
 @dataclass(frozen=True)
 class _Written:
+    """A rule as the user writes it."""
+
     precision: Any
     layers: Any = None
     sites: tuple[str, ...] = ("*",)
@@ -24,7 +26,7 @@ class _Written:
 class Selection:
     """The layers and sites of one rule.
 
-    Layers count from 0, or from the end if negative. A site is a name, its end, or a glob.
+    Layers count from 0, or from the end if negative.
     """
 
     key: str
@@ -32,7 +34,7 @@ class Selection:
     sites: tuple[str, ...]
 
     def match(self, sites: list[str], depth: int) -> list[tuple[str, int]]:
-        """Each site and layer that it selects. A part that matches nothing is refused as a typo."""
+        """List each site and layer that it selects. A part that matches nothing is refused."""
         layers: list[int] = []
         for span in self.spans:
             first, last = (n + depth if n < 0 else n for n in span)
@@ -44,8 +46,7 @@ class Selection:
             layers += range(first, last + 1)
         found = []
         for pattern in self.sites:
-            globs = (pattern, f"*.{pattern}", f"{pattern}.*")
-            if not (own := [s for s in sites if any(fnmatch.fnmatchcase(s, g) for g in globs)]):
+            if not (own := [site for site in sites if selects(pattern, site)]):
                 raise UsageError(
                     f"{self.key}.sites has {pattern}, which matches nothing. "
                     f"{suggest(pattern, sites)}"

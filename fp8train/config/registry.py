@@ -19,7 +19,7 @@ class Unregistered(UsageError):
 
 
 class Registry(Generic[T]):
-    """Things of one kind, by name. Each module of `package` registers one under its own name."""
+    """Holds things of one kind by name. Each module of `package` registers one under its own."""
 
     def __init__(self, kind: str, package: ModuleType, base: Any) -> None:
         """An entry must be an instance of `base`, or a subclass if `base` is a `type[...]`."""
@@ -61,7 +61,7 @@ class Registry(Generic[T]):
         return next((name for name, own in self._entries.items() if own is entry), None)
 
     def find(self, name: str, key: str) -> T:
-        """What is registered as `name`."""
+        """Return the entry that is registered as `name`. `key` is the setting that gave it."""
         self.check(name, key)
         self._load(name)
         return self._entries[name]

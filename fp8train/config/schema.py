@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from fp8train.config import limits
 from fp8train.config.data import DataConfig
 from fp8train.config.hardware import Hardware
+from fp8train.config.keys import BY_EFFECT, FITTED, HARMLESS, OPTIONAL, Formerly, HarmlessUnless
 from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
 from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.model import MLPConfig, ModelConfig
-from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Range, Share
+from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share, between
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
 
 KernelChoice = Literal["auto", "pallas", "xla"]
+
+AUTO = "auto"
+"""The value that asks for one to be worked out. Among the blanks, it says that a size is."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class OptimizerConfig:
     b2: Share = 0.95
     eps: Positive = 1e-8
     clip_norm: Positive | None = 1.0
-    offload: bool = False
+    offload: Annotated[bool, HARMLESS, OPTIONAL] = False
 
     def __post_init__(self) -> None:
         if self.min_lr is not None and self.min_lr > self.lr:
@@ -45,7 +50,7 @@ class OptimizerConfig:
             )
 
     def notices(self, steps: int) -> Iterator[str]:
-        """The settings that would not do what they seem to, in a run of `steps`."""
+        """Yield a notice for each setting that would not do what it seems to, over `steps`."""
         for key in ("min_lr", "decay_steps"):
             if self.schedule == "constant" and getattr(self, key) is not None:
                 yield f"optimizer.{key} has no effect with optimizer.schedule=constant."
@@ -55,7 +60,7 @@ class OptimizerConfig:
             yield f"optimizer.warmup_steps={self.warmup_steps} outlasts the run's {steps} steps."
 
     def resolved(self, steps: int) -> "OptimizerConfig":
-        """This schedule with its phases fitted to a run of `steps`."""
+        """Fit the schedule's phases to a run of `steps`."""
         warmup = min(steps // 20, 2000) if self.warmup_steps is None else self.warmup_steps
         if self.schedule == "constant":
             return replace(self, warmup_steps=warmup)
@@ -70,10 +75,10 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class MuonConfig(OptimizerConfig):
-    """`b1`, `b2` and `eps` are AdamW's. `lr` and `weight_decay` serve both kinds of weight."""
+    """Muon's section. `b1`, `b2` and `eps` are for the weights that AdamW trains beside it."""
 
     momentum: Share = 0.95
-    iterations: Annotated[int, Range(lambda n: 1 <= n <= 32, "from 1 to 32")] = 5
+    iterations: Annotated[int, between(1, 32)] = 5
     update_rms: Positive = 0.2  # of a matrix's update, over the rate. AdamW's is about that.
 
 
@@ -87,10 +92,10 @@ class LogConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: Count | None = None
+    every: Annotated[Count | None, FITTED, HarmlessUnless(lambda x: x.get("eval.patience"))] = None
     max_tokens: Count | None = None
-    prompt: str | None = None
-    sample_tokens: Length = 64
+    prompt: Annotated[str | None, HARMLESS] = None
+    sample_tokens: Annotated[Length, HARMLESS] = 64
     patience: Count | None = None  # evaluations with no new best that end the run
 
 
@@ -116,7 +121,7 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class GuardConfig:
-    action: Literal["auto", "off", "warn", "stop", "recover"] = "auto"
+    action: Annotated[Literal["auto", "off", "warn", "stop", "recover"], Formerly("warn")] = "auto"
     overflow: Share = 0.01
     underflow: Share = 0.2
     patience: Count = 10
@@ -128,43 +133,48 @@ class DiagnosticsConfig:
     every: CountOrZero | None = None
 
 
+def _balances(flat: Mapping[str, Any]) -> bool:
+    """Whether experts have a balancing loss, which is taken over each microbatch."""
+    return bool(flat.get("model.experts")) and flat.get("model.balance_loss") != 0
+
+
 @dataclass(frozen=True)
 class Config:
     """A whole run's settings."""
 
     model: ModelConfig | MLPConfig
     precision: dict[str, Any]  # The recipe that it names checks the other keys.
-    rules: Rules
+    rules: Annotated[Rules, HARMLESS]
     data: DataConfig
     optimizer: OptimizerConfig
-    hardware: Hardware
-    batch_size: BatchSize
-    seq_len: Length
-    mesh: str | None = None
-    kernels: KernelChoice = "auto"
-    unroll: bool | None = None
-    profile: bool = False
-    compile_cache: bool = True
-    steps: Count | None = None
-    epochs: Positive | None = None
-    accumulate: Microbatches = 1
+    hardware: Annotated[Hardware, HARMLESS]
+    batch_size: Annotated[BatchSize, FITTED]
+    seq_len: Annotated[Length, FITTED]
+    mesh: Annotated[str | None, HARMLESS] = None
+    kernels: Annotated[KernelChoice, HARMLESS] = "auto"
+    unroll: Annotated[bool | None, HARMLESS] = None
+    profile: Annotated[bool, HARMLESS] = False
+    compile_cache: Annotated[bool, HARMLESS] = True
+    steps: Annotated[Count | None, BY_EFFECT] = None
+    epochs: Annotated[Positive | None, BY_EFFECT] = None
+    accumulate: Annotated[Microbatches, FITTED, HarmlessUnless(_balances)] = 1
     seed: CountOrZero = 0
-    run_dir: str | None = None
-    init_from: str | None = None
-    max_skipped_steps: Count | None = None
-    log: LogConfig = LogConfig()
+    run_dir: Annotated[str | None, HARMLESS] = None
+    init_from: Annotated[str | None, BY_EFFECT] = None
+    max_skipped_steps: Annotated[Count | None, HARMLESS] = None
+    log: Annotated[LogConfig, HARMLESS] = LogConfig()
     eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    guard: GuardConfig = GuardConfig()
-    diagnostics: DiagnosticsConfig = DiagnosticsConfig()
-    timeout: Timeouts = Timeouts()
-    tokens: Tokens | None = None
-    branch_from: str | None = None
-    plugins: tuple[str, ...] = ()
-    trackers: tuple[str, ...] = ()
+    checkpoint: Annotated[CheckpointConfig, HARMLESS] = CheckpointConfig()
+    guard: Annotated[GuardConfig, BY_EFFECT] = GuardConfig()
+    diagnostics: Annotated[DiagnosticsConfig, HARMLESS] = DiagnosticsConfig()
+    timeout: Annotated[Timeouts, HARMLESS] = Timeouts()
+    tokens: Annotated[Tokens | None, BY_EFFECT] = None
+    branch_from: Annotated[str | None, BY_EFFECT] = None
+    plugins: Annotated[tuple[str, ...], HARMLESS] = ()
+    trackers: Annotated[tuple[str, ...], HARMLESS] = ()
     lora: LoraConfig = LoraConfig()  # noqa: RUF009 (it is frozen)
     # The keys that the command left open. What they hold gives way to the data, or to a begun run.
-    blanks: tuple[str, ...] = field(default=(), compare=False)
+    blanks: Annotated[tuple[str, ...], HARMLESS] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         self._check_length()
@@ -197,6 +207,10 @@ class Config:
         limits.refuse_above(limits.STEPS, (self.tokens or 0) // each, "tokens makes {} steps", fix)
 
     @property
+    def run_path(self) -> Path | None:
+        return Path(self.run_dir).expanduser() if self.run_dir else None
+
+    @property
     def length_key(self) -> str:
         """Which setting gives the run's length."""
         return "tokens" if self.tokens else "epochs" if self.epochs else "steps"
@@ -206,8 +220,28 @@ class Config:
         """The sizes of the mesh's axes, or None to take all devices."""
         return None if self.mesh is None else MeshShape.parse(self.mesh)
 
+    def identity(self) -> dict[str, Any]:
+        """The settings that a checkpoint's weights must match."""
+        return {"model": self.model.identity()} | self.lora.identity()
+
+    def parameter_bytes(self, each: int, moments: int, fp8: bool, host: bool) -> tuple[int, int]:
+        """The fewest bytes that a parameter takes on the devices, and on a `host` beside them.
+
+        The recipe holds a weight, or one of its `moments`, in `each` bytes, and may be in `fp8`.
+        """
+        if self.lora.rank:
+            return 1 if fp8 or self.lora.base == "fp8" else 2, 0
+        if self.optimizer.offload and host:  # A save copies the whole state there too.
+            return each, 4 * (1 + 2 * moments)
+        return each * (1 + moments), 0
+
+    @property
+    def lighter(self) -> list[str]:
+        """The overrides with which this model's state would take less memory."""
+        return ["lora.rank=16"] * (isinstance(self.model, ModelConfig) and not self.lora.rank)
+
     def having(self, values: Mapping[str, Any]) -> "Config":
-        """This config with other values under some dotted keys, which are then no blanks."""
+        """Copy this config with other `values` under some dotted keys, which stop being blanks."""
         changed: dict[str, Any] = {"blanks": tuple(x for x in self.blanks if x not in values)}
         for key, value in values.items():
             section, _, name = key.partition(".")
@@ -216,7 +250,7 @@ class Config:
         return replace(self, **changed)
 
     def resolved(self, *, steps: int, tokenizer_size: int) -> "Config":
-        """This config with every default that follows the data or the run's length filled in."""
+        """Fill in every default that follows from the tokenizer or from the run's length."""
 
         def interval(given: int | None, per_run: int, least: int, most: int) -> int:
             return given or min(max(steps // per_run, least), most)

@@ -11,7 +11,7 @@ from fp8train.errors import UsageError
 
 
 def config_today(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config with today's defaults filled in, or as it is if today's rules reject it."""
+    """Fill today's defaults into a stored config. One that today's rules reject stays as it is."""
     try:
         return asdict(parse(Config, {"guard": {"action": "warn"}, **stored}))
     except UsageError:
@@ -19,7 +19,7 @@ def config_today(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def identity_today(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's `identity`, with today's defaults filled in."""
+    """Fill today's defaults into a checkpoint's `identity`."""
     try:
         model = convert(ModelConfig | MLPConfig, stored["model"], "model")
     except UsageError:

@@ -6,26 +6,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fp8train.config.blanks import AUTO
 from fp8train.config.changes import flatten
-from fp8train.config.schema import Config
-from fp8train.config.stored import config_today
+from fp8train.config.keys import FITTED, Formerly, marked
+from fp8train.config.schema import AUTO, Config
 from fp8train.data.sources import Begun
-from fp8train.errors import Failure, UsageError
-from fp8train.files import read_steps
+from fp8train.errors import Failure
+from fp8train.files import read_object, read_steps
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.runs.checkpoint.store import list_checkpoints, split_step
-from fp8train.runs.folder import RunFolder, read_config
+from fp8train.runs.folder import stored_config
+from fp8train.runs.scores import INPUTS
 from fp8train.tracking.trackers.jsonl import METRICS
-
-_SIZES = ("seq_len", "batch_size", "data.fill", "accumulate", "model.remat", "eval.every")
-# Defaults that have changed, with what they were.
-_EARLIER = {"guard.action": "warn", "model.balance_loss": None}
 
 
 def begun_on(run_dir: str | None) -> Begun | None:
-    """The digests that the run in `run_dir` has recorded. None if it has no checkpoint of text."""
+    """Read which tokens the run in `run_dir` trains on. None if it has no checkpoint of text."""
     data, held_out = current_group().decide(lambda: _recorded(run_dir))
     if "sources" not in data:
         return None
@@ -36,7 +32,7 @@ def begun_on(run_dir: str | None) -> Begun | None:
 
 
 def begun_or_inherited(config: Config) -> Begun | None:
-    """What the run has recorded; or else what its parent has. A branch keeps the split."""
+    """Read the run's record of its data, or else its parent's. A branch keeps the split."""
     parent = config.branch_from or config.init_from
     if (own := begun_on(config.run_dir)) or not parent:
         return own
@@ -46,7 +42,7 @@ def begun_or_inherited(config: Config) -> Begun | None:
 
 
 def as_begun(config: Config) -> Config:
-    """The config, with its blanks filled in as the run in its `run_dir` has them.
+    """Fill in the config's blanks as the run in its `run_dir` has them.
 
     A new branch on its parent's data takes the parent's sizes.
     """
@@ -55,38 +51,30 @@ def as_begun(config: Config) -> Config:
 
 
 def _kept(config: Config) -> dict[str, Any]:
-    run = Path(config.run_dir or "").expanduser()
-    if config.run_dir and (list_checkpoints(run) or any(read_steps(run / METRICS))):
-        stored = _stored(run)
-        kept: dict[str, Any] = {
-            k: was for k, was in _EARLIER.items() if k in stored and stored[k] == was
-        }
-        kept |= {key: stored[key] for key in (*_SIZES, "optimizer.lr") if key in stored}
-        kept |= {"lora.tokens": stored["lora.tokens"] or []} if "lora.tokens" in stored else {}
+    if (run := config.run_path) and (list_checkpoints(run) or any(read_steps(run / METRICS))):
+        kept = flatten(stored_config(run))
+        for key, mark in marked(Config, Formerly).items():
+            if kept.get(key) != mark.default:
+                kept.pop(key, None)
     elif config.branch_from:
-        stored, ours = _stored(split_step(config.branch_from)[0]), flatten(asdict(config))
+        stored = flatten(stored_config(split_step(config.branch_from)[0]))
+        ours = flatten(asdict(config))
         same = all(stored.get(key) == ours[key] for key in ours if re.match(r"data.*path$", key))
-        kept = {key: stored[key] for key in _SIZES if same and key in stored}
-        kept |= {"optimizer.lr": stored["optimizer.lr"]} if "optimizer.lr" in stored else {}
+        keys = ["optimizer.lr", *(marked(Config, FITTED) if same else ())]
+        kept = {key: stored[key] for key in keys if key in stored}
     else:
         return {}
+    # Gradient accumulation goes with the batch, and only with sizes that were worked out.
     other_batch = "batch_size" not in config.blanks and kept.get("batch_size") != config.batch_size
     if other_batch or not (AUTO in config.blanks or kept.get("seq_len", 0) > config.seq_len):
         kept.pop("accumulate", None)
     return {key: x for key, x in kept.items() if key in config.blanks}
 
 
-def _stored(run: Path) -> dict[str, Any]:
-    try:
-        return flatten(config_today(read_config(run)))
-    except UsageError:
-        return {}
-
-
 def _recorded(run_dir: str | None) -> tuple[dict[str, Any], dict[str, str]]:
     run = Path(run_dir or "").expanduser()
     for checkpoint in reversed(list_checkpoints(run).values()) if run_dir else ():
         with contextlib.suppress(Failure):  # A resume says what is wrong with it.
-            held_out = RunFolder(run).inputs().get("held_out", {})
+            held_out = read_object(run / INPUTS).get("held_out", {})
             return read_manifest(checkpoint).identity["data"], held_out
     return {}, {}

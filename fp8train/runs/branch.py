@@ -30,7 +30,7 @@ def refuse_writing_in_parent(branch_from: str, run_dir: str | None) -> None:
 
 
 def branched(progress: Progress, parent: Manifest, own: Manifest) -> Progress:
-    """The parent's `progress`, in the branch's own sources."""
+    """Translate the parent's `progress` into positions in the branch's own sources."""
     theirs, ours = _sources(parent.identity), _sources(own.identity)
     shared, fork = _shared(theirs, ours), progress.fork or Fork()
     before, now = parent.identity.get("seq_len", 1), own.identity.get("seq_len", 1)
@@ -57,7 +57,7 @@ def _sources(identity: Mapping[str, Any]) -> Sources:
 
 
 def _shared(theirs: Sources, ours: Sources) -> dict[str, str]:
-    """The parent's name for each of our sources whose content it has, under that name if it can."""
+    """Map each of our sources to the parent's with the same content. Equal names match first."""
 
     def alike(name: str, was: str) -> bool:
         return ours[name]["content"] == theirs[was]["content"]

@@ -1,7 +1,6 @@
 """The run folder: claiming it, and its config and summary files."""
 
 import contextlib
-import dataclasses
 import datetime
 import hashlib
 import itertools
@@ -10,6 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import filelock
 import yaml
 
 from fp8train.config.changes import changes, flatten
+from fp8train.config.keys import HARMLESS, marked, without
 from fp8train.config.schema import Config
 from fp8train.config.stored import config_today
 from fp8train.errors import UsageError, first_line
@@ -51,14 +52,14 @@ def new_run_dir() -> Path:
 
 
 def job_run_dir(environment: Mapping[str, str], arguments: Sequence[str]) -> str | None:
-    """Under Slurm, the folder of this command in this job, which a requeue finds again."""
+    """Under Slurm, name the folder after the job and the command, so that a requeue finds it."""
     job = environment.get("SLURM_JOB_ID", "")
     command = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()[:8]
     return f"runs/slurm-{job}-{command}" if job.isdecimal() else None
 
 
 def refuse_if_claimed(run_dir: str | None, seconds: float) -> None:
-    """Wait so long for another run to let go of the folder. Changes nothing in it."""
+    """Refuse a folder that another run still holds after `seconds`. Changes nothing in it."""
     if run_dir and os.access((path := Path(run_dir).expanduser().absolute()) / _LOCK, os.W_OK):
         _lock(path, seconds).release()
 
@@ -98,7 +99,7 @@ def claim(run_dir: str | None) -> Iterator["RunFolder"]:
 
 
 def read_config(run: Path) -> dict[str, Any]:
-    """The settings in a run's config.yaml, as they were written."""
+    """Read the settings in a run's config.yaml, as they were written."""
     try:
         values = yaml.safe_load((run / "config.yaml").read_bytes())
         if isinstance(values, dict) and {"run_dir", "rules", "precision"} <= values.keys():
@@ -111,11 +112,20 @@ def read_config(run: Path) -> dict[str, Any]:
     raise UsageError(f"{run} is not a run folder: {cause}. Give a folder that train has written.")
 
 
+def stored_config(run: Path) -> dict[str, Any]:
+    """Read a run's settings, with today's defaults filled in. Empty if it has none to read."""
+    try:
+        return config_today(read_config(run))
+    except UsageError:
+        return {}
+
+
 class OtherTokens(UsageError):
-    """The refusal to resume a run whose model and tokenizer are the same, but not its tokens."""
+    """Refuses to resume a run that has the same model and tokenizer, but other tokens."""
 
 
 def refuse_other_run(run: Path, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Refuse to go on in `run` if its identity, `theirs`, differs from the command's."""
     if differences := changes(theirs, ours):
         tokens = re.compile(r"data\.(pack|chat|sources\..*\.(content|training_tokens|copies)):")
         raise (OtherTokens if all(map(tokens.match, differences)) else UsageError)(
@@ -130,12 +140,10 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.earlier: dict[str, Any] | None = None  # the settings with which it last started
-        with contextlib.suppress(UsageError):
-            self.earlier = config_today(read_config(path))
+        self.earlier = stored_config(path)  # the settings with which it last started
         self.written = False  # whether this process has replaced them
         clashes = [name for name in _OURS if (path / name).exists()]
-        if clashes and self.earlier is None:
+        if clashes and not self.earlier:
             raise UsageError(
                 f"{path} has a {clashes[0]}, but no readable config.yaml of a run, and training "
                 "there could overwrite your files. Choose a new run_dir."
@@ -151,20 +159,18 @@ class RunFolder:
                 f"{self.path} holds a run's logs, but its checkpoints are gone, so it cannot "
                 "resume. Put them back, or choose a new run_dir."
             )
-        ours, keys = dataclasses.asdict(config), ("model", "data", "seq_len", "seed")
-        ours["data"]["workers"] = self.earlier.get("data", {}).get(
-            "workers"
-        )  # They change no token.
-        refuse_other_run(self.path, *({k: c.get(k) for k in keys} for c in (self.earlier, ours)))
+        keys, harmless = ("model", "data", "seq_len", "seed"), marked(Config, HARMLESS)
+        both = ({key: x.get(key) for key in keys} for x in (self.earlier, asdict(config)))
+        refuse_other_run(self.path, *(without(flatten(x), harmless) for x in both))
         if not self.written:
             log.warning(f"{self.path} has logs but no checkpoint, so the run starts from step 1.")
 
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""
-        values = dataclasses.asdict(config) | {"run_dir": config.run_dir or str(self.path)}
+        values = asdict(config) | {"run_dir": config.run_dir or str(self.path)}
         del values["blanks"]
         now = flatten(values)  # A recipe's key that an earlier release lacked has not changed.
-        before = flatten(self.earlier or {}) | {"run_dir": values["run_dir"]}
+        before = flatten(self.earlier) | {"run_dir": values["run_dir"]}
         # Nor has a figure that the card's file did not give then.
         before = {k: v for k, v in before.items() if v is not None or not k.startswith("hardware.")}
         if not self.written and (differences := changes(now | before, now)):

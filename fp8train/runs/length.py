@@ -1,13 +1,24 @@
 """A run's last step, which under `epochs` or `tokens` depends on what it has seen. Needs no JAX."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fp8train.config import limits
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.runs.checkpoint.manifest import Progress
 
 
-def last_step(config: Config, epoch_rows: int, progress: Progress) -> int:
-    """The run's last step, if it goes on from `progress` with today's batch. It may be past."""
+def last_step(
+    config: Config, epoch_rows: int, progress: Progress, earlier: Mapping[str, Any] | None = None
+) -> int:
+    """Find the run's last step, which may be past, if it goes on from `progress` with this batch.
+
+    A run that has spent its budget under its `earlier` settings is not extended by a smaller batch.
+    """
+    budget = {"tokens": config.tokens, "epochs": config.epochs, "steps": progress.step}
+    if earlier and (config.tokens or config.epochs) and budget.items() <= earlier.items():
+        return progress.step
     if config.tokens:
         left = (config.tokens - progress.tokens(config.seq_len)) // config.seq_len
     elif config.epochs:

@@ -4,20 +4,19 @@ import contextlib
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from fp8train.config.registry import Unregistered
 from fp8train.errors import UsageError
 from fp8train.hub import local_path
 from fp8train.models.family import FAMILIES
 from fp8train.optim.registry import OPTIMIZERS
-from fp8train.runs.folder import read_config
+from fp8train.runs.folder import stored_config
 
 
 def require_plugins(run_dir: str) -> None:
     """Refuse to go on with a run whose recipe, optimizer or family no loaded plugin registers."""
     run = local_path(run_dir)
-    if not (stored := _stored(run)).get("plugins"):
+    if not (stored := stored_config(run)).get("plugins"):
         return
     from fp8train.precision.recipe import build_recipe  # Only such a run waits for JAX here.
 
@@ -34,19 +33,12 @@ def naming_plugins(run: Path | None, *, flags: bool = True) -> Iterator[None]:
     try:
         yield
     except Unregistered as error:
-        if not (run and (plugins := _stored(run).get("plugins"))):
+        if not (run and (plugins := stored_config(run).get("plugins"))):
             raise
-        names = list(map(str, plugins if isinstance(plugins, list) else [plugins]))
+        names = list(map(str, plugins if isinstance(plugins, list | tuple) else [plugins]))
         words = [word for name in names for word in ("--plugin", name)]
         fix = shlex.join(words if flags else [f"plugins=[{','.join(names)}]"])
         raise UsageError(
             f"{run} needs {error.what}, which comes from a plugin that is not loaded. If you trust "
             f"the code that it was trained with, pass {fix}"
         ) from error
-
-
-def _stored(run: Path) -> dict[str, Any]:
-    try:
-        return read_config(run)
-    except UsageError:
-        return {}

@@ -1,7 +1,6 @@
 """The checks at the start of a run, which take seconds and come before the long compile."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import logging
 import os
@@ -10,16 +9,17 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from fp8train.config.changes import changes
+from fp8train.config.changes import changes, flatten
 from fp8train.config.combinations import Trait, check_combinations
+from fp8train.config.keys import PER_HOST, marked, without
 from fp8train.config.memory import host_memory_bytes
-from fp8train.config.model import ModelConfig
 from fp8train.config.schema import CheckpointConfig, Config
 from fp8train.errors import Failure, UsageError
 from fp8train.optim.optimizer import state_copies
@@ -50,17 +50,13 @@ def versions() -> dict[str, str | None]:
 
 def check_settings(config: Config) -> None:
     """Refuse processes that differ in versions or settings. Paths may: see `check_data`."""
-    settings = dataclasses.asdict(config)
-    for source in (settings["data"], *settings["data"]["sources"].values()):
-        for key in ("path", "val_path", "cache_dir", "tokenizer", "chat_template", "workers"):
-            source.pop(key, None)
-    settings["model"].pop("pretrained", None)
-    settings["lora"].pop("base_path")
+    settings = without(flatten(asdict(config)), marked(Config, PER_HOST))
     _require_same("versions", versions(), "Install the same on every host.")
     _require_same("settings", settings, "Start all with the same command and configs.")
 
 
 def check_data(identity: Mapping[str, Any]) -> None:
+    """Refuse processes whose data differ in content."""
     _require_same("data", identity, "Give every host the same files and tokenizer.")
 
 
@@ -96,14 +92,15 @@ def check_recipe(settings: Mapping[str, Any], recipe: Recipe) -> None:
 def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     """Refuse a run for which even the least that it must hold is more than there is."""
     model, device = config.model, mesh.local_devices[0]
-    offloaded = config.optimizer.offload and device.platform != "cpu"
-    copies = 1 + state_copies(config.optimizer) * (not offloaded)
-    if offloaded and not config.lora.rank:
-        _check_host(config, mesh)
-    each = copies * recipe.held_bytes
-    if config.lora.rank:
-        each = 1 if recipe.fp8 or config.lora.base == "fp8" else 2
-    state = each * model.matrix_parameters
+    moments, has_host = state_copies(config.optimizer), device.platform != "cpu"
+    each = config.parameter_bytes(recipe.held_bytes, moments, recipe.fp8, has_host)
+    state, on_hosts = (size * model.matrix_parameters for size in each)
+    if (needed := on_hosts * len(mesh.local_devices) / mesh.size) > (room := host_memory_bytes()):
+        raise UsageError(
+            f"the optimizer's state, which this run keeps on the host, and a save take "
+            f"{needed / 2**30:,.1f} GiB of its memory, which has {room / 2**30:,.1f}. Use "
+            f"{' or '.join([*config.lighter, 'a larger host'])}."
+        )
     inputs = (
         2 * model.layers * model.width * config.seq_len * config.batch_size // config.accumulate
     )
@@ -111,9 +108,8 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     if not (room := (device.memory_stats() or {}).get("bytes_limit")):
         needed, room, whose = needed * len(mesh.local_devices), host_memory_bytes(), "this machine"
     if needed > room:
-        fix = "a smaller model" if state > inputs else "a higher accumulate, a lower seq_len"
-        if state > inputs and not config.lora.rank and isinstance(model, ModelConfig):
-            fix = f"{fix}, lora.rank=16"
+        smaller = ", ".join(["a smaller model", *config.lighter])
+        fix = smaller if state > inputs else "a higher accumulate, a lower seq_len"
         raise UsageError(
             f"the weights, the optimizer's state and the layers' inputs alone take "
             f"{needed / 2**30:,.1f} GiB on {whose}, which has {room / 2**30:,.1f}. Use {fix} or "
@@ -121,29 +117,10 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
         )
 
 
-def _check_host(config: Config, mesh: Mesh) -> None:
-    """Refuse an offload that the host cannot hold, beside a save's copy of the state."""
-    each = 4 * (1 + 2 * state_copies(config.optimizer)) * len(mesh.local_devices) / mesh.size
-    if (needed := each * config.model.matrix_parameters) > (room := host_memory_bytes()):
-        raise UsageError(
-            f"with optimizer.offload, the optimizer's state and a save take {needed / 2**30:,.1f} "
-            f"GiB of this host's memory, which has {room / 2**30:,.1f}. Use lora.rank=16, or a "
-            "larger host."
-        )
-
-
-def check_shared(run: Path, seconds: float) -> None:
-    if blind := _not_sharing(run, seconds):
-        raise UsageError(
-            f"{run} is not shared: {', '.join(blind)} cannot read and write there what "
-            "process 0 can. Set run_dir to a folder that every host mounts at one path."
-        )
-
-
-def _not_sharing(folder: Path, seconds: float) -> list[str]:
-    """The processes that do not see what process 0 writes there, or cannot write beside it."""
+def check_shared(folder: Path, seconds: float) -> None:
+    """Refuse a folder in which a process does not see what process 0 writes, or cannot write."""
     if (group := current_group()).count == 1:
-        return []
+        return
 
     def leave_mark() -> str:
         name = f".shared-{secrets.token_hex(8)}"
@@ -159,7 +136,11 @@ def _not_sharing(folder: Path, seconds: float) -> list[str]:
     sharing = group.gather(os.access(mark, os.F_OK) and os.access(folder, os.W_OK))
     if group.leads and sharing[0]:
         mark.unlink()
-    return [group.name(index) for index, shares in enumerate(sharing) if not shares]
+    if blind := [group.name(index) for index, shares in enumerate(sharing) if not shares]:
+        raise UsageError(
+            f"{folder} is not shared: {', '.join(blind)} cannot read and write there what "
+            "process 0 can. Set run_dir to a folder that every host mounts at one path."
+        )
 
 
 def check_room(run: Path, settings: CheckpointConfig, shapes: Items, step: int, steps: int) -> None:

@@ -1,7 +1,8 @@
-"""Holds a command against what its run folder has done, so that no result passes for another's."""
+"""Compares a command with what its run folder has done, so that no result passes for another's."""
 
 import contextlib
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from fp8train.config.changes import changes
@@ -9,11 +10,37 @@ from fp8train.config.harmless import deciding
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
 from fp8train.errors import Failure, UsageError
+from fp8train.files import read_object
+from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.restore import same_recipe
+from fp8train.runs.checkpoint.store import Step, split_step
 from fp8train.runs.folder import RunFolder
 from fp8train.runs.journal import Journal
 from fp8train.runs.origin import fingerprint, origin_of
+from fp8train.runs.preflight import versions
+from fp8train.runs.scores import INPUTS
+
+
+def choice_record(config: Config, device: Any, fallbacks: frozenset[str]) -> dict[str, Any]:
+    """The entry of inputs.json that says which kernels fell back, so that a resume repeats it."""
+    return {"kernels": {"for": _conditions(config, device), "fallbacks": sorted(fallbacks)}}
+
+
+def earlier_choice(config: Config, device: Any) -> frozenset[str] | None:
+    """Read which kernels fell back when the run last started, if under the same conditions."""
+
+    def read() -> list[str] | None:
+        resumes = (run := config.run_path) and (run / "checkpoints").is_dir()
+        kept = read_object(run / INPUTS).get("kernels", {}) if run and resumes else {}
+        return kept["fallbacks"] if kept.get("for") == _conditions(config, device) else None
+
+    names = current_group().decide(read)
+    return None if names is None else frozenset(names)
+
+
+def _conditions(config: Config, device: Any) -> dict[str, Any]:
+    return {"kernels": config.kernels, "card": device.device_kind, **versions()}
 
 
 def refuse_other_result(folder: RunFolder, config: Config, data: Dataset) -> None:
@@ -68,17 +95,21 @@ def _other_guard(folder: RunFolder, before: dict[str, Any], now: dict[str, Any])
 
 
 def _other_origin(folder: RunFolder, config: Config) -> list[str]:
-    if not folder.earlier:
-        return []
+    """Show how the setting that names the first weights differs, however its path is spelt."""
     origins = origin_of(folder.earlier), origin_of(asdict(config))
-    before, now = (origin and origin.place for origin in origins)
+    before, now = (x and (x.key, *_place(x.text)) for x in origins)
     return [] if before == now else changes(*(dict([x] if x else []) for x in origins))
+
+
+def _place(text: str) -> tuple[Path, Step]:
+    path, step = split_step(text)
+    return path.resolve(), step
 
 
 def _same_weights(folder: RunFolder, config: Config) -> bool | None:
     """Whether the run began from the weights that `config` names. None if it cannot be told."""
     inputs = folder.inputs()
-    if recorded := inputs.get("whole_origin") or inputs.get("origin"):
+    if recorded := inputs.get("tensors") or inputs.get("origin"):
         with contextlib.suppress(Failure):
-            return fingerprint(config, whole="whole_origin" in inputs) == recorded
+            return fingerprint(config, whole="tensors" in inputs) == recorded
     return None

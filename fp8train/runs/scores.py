@@ -1,7 +1,7 @@
 """A run's validation losses: which is the best, and how long ago that was."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from pathlib import Path
 
 from fp8train.files import read_object, read_steps
@@ -17,16 +17,13 @@ class Scores(dict[int, float]):
 
     @classmethod
     def read(cls, run: Path, until: float = math.inf) -> "Scores":
-        """Those of a run's metrics that were taken on the data which it holds out now."""
+        """Read a run's scores, leaving out any from before its held-out data last changed."""
         after = read_object(run / INPUTS).get("held_out_since", 0)
         rows = (x for x in read_steps(run / METRICS) if after < x["step"] <= until)
-        return cls.of((x["step"], x["val_loss"]) for x in rows if "val_loss" in x)
-
-    @classmethod
-    def of(cls, pairs: Iterable[tuple[int, float | None]]) -> "Scores":
         scores = cls()
-        for step, loss in pairs:
-            scores.add(step, loss)
+        for row in rows:
+            if "val_loss" in row:
+                scores.add(row["step"], row["val_loss"])
         return scores
 
     def add(self, step: int, loss: float | None) -> None:
@@ -38,6 +35,6 @@ class Scores(dict[int, float]):
         return min(steps, key=self.__getitem__, default=None)
 
     def outlast(self, patience: int | None) -> bool:
-        """Whether so many evaluations have passed with no new best."""
+        """Whether early stopping is due: `patience` evaluations have passed with no new best."""
         best = self.best() or 0
         return patience is not None and sum(step > best for step in self) >= patience

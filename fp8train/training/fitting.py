@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fp8train.config.blanks import AUTO, USUAL_BATCH, USUAL_LENGTH
 from fp8train.config.model import ModelConfig
-from fp8train.config.schema import Config
+from fp8train.config.schema import AUTO, Config
 from fp8train.data.corpus import Corpus
+from fp8train.runs.settings import USUAL_BATCH, USUAL_LENGTH
 
 UPDATES = 30  # that a small set gets, if it has enough documents
 SHORTEST = 128  # tokens in a row. The kernels take its multiples.
@@ -18,17 +18,18 @@ Mesh = Mapping[str, int]
 
 
 def is_auto(config: Config) -> bool:
+    """Whether a size is `auto`, and still to be worked out."""
     return AUTO in config.blanks and not {"seq_len", "batch_size"}.isdisjoint(config.blanks)
 
 
 def assumed(config: Config, mesh: Mesh) -> Config:
-    """The config with usual sizes for those that are `auto`. They stay blanks."""
+    """Assume the usual sizes for those that are `auto`. They stay blanks."""
     sizes = {"batch_size": _batches(config, mesh)[0], "seq_len": _within(config, USUAL_LENGTH)}
     return _trying(config, sizes) if is_auto(config) else config
 
 
 def row_length(config: Config, tokens: int, longest: int) -> Config:
-    """Rows that hold the `longest` conversation; and short ones, if the data has few `tokens`."""
+    """Choose a `seq_len` that holds the `longest` conversation. Few `tokens` get short rows."""
     whole = _within(config, longest - 1 + -(longest - 1) % SHORTEST)
     if not is_auto(config):  # A default that would cut a conversation becomes `auto`.
         grown = _trying(config, {"seq_len": max(whole, config.seq_len)})
@@ -40,7 +41,7 @@ def row_length(config: Config, tokens: int, longest: int) -> Config:
 
 
 def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Corpus]) -> tuple[Corpus, Config]:
-    """The data, and the largest batch that leaves `UPDATES`. If none does, rows are filled less."""
+    """Cut the data, and choose the largest batch that leaves `UPDATES`, or else fill rows less."""
     data, batches = cut(config), _batches(config, mesh)
 
     def updates(batch: int) -> float:
@@ -73,7 +74,7 @@ def smaller(config: Config, mesh: Mesh) -> Config | None:
 
 
 def _trying(config: Config, values: Mapping[str, Any]) -> Config:
-    """The config with those of `values` that are its blanks, which they stay."""
+    """Set those of `values` that are blanks of the config. They stay blanks."""
     changed = config.having({key: x for key, x in values.items() if key in config.blanks})
     return replace(changed, blanks=config.blanks)
 
@@ -97,7 +98,7 @@ def _batches(config: Config, mesh: Mesh) -> list[int]:
 
 
 def _split(config: Config, mesh: Mesh, rows: int) -> Config:
-    """The config with the fewest microbatches that give a device at most so many `rows`."""
+    """Choose the least gradient accumulation that gives a device at most `rows` at a time."""
     each = max(config.batch_size // _shards(config, mesh), 1)
     count = next(n for n in itertools.count(1) if each % n == 0 and each // n <= rows)
     return _trying(config, {"accumulate": count})

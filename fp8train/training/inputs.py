@@ -1,6 +1,8 @@
 """Opens a config's data, and fills in the settings that depend on it. Needs no JAX."""
 
 import logging
+from dataclasses import replace
+from typing import Any
 
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
@@ -18,27 +20,34 @@ log = logging.getLogger(__name__)
 
 
 class Inputs:
-    """A run's data, and its config as `asked`: with nothing that follows the length filled in."""
+    """A run's `data`, and its config as `asked`, which lacks what follows from its length."""
 
     def __init__(
         self, config: Config, begun: Begun | None = None, mesh: fitting.Mesh | None = None
     ) -> None:
         with current_group().leader_first():  # It downloads what the others then only read.
             tokenizer = load_tokenizer(config.data.tokenizer, begun.tokenizer if begun else None)
-        self.resumes = bool(begun and begun.digests)
-        self._tokenizer_size = tokenizer.rows_needed(config.model)
+        self._begun, self._tokenizer_size = begun, tokenizer.rows_needed(config.model)
         config.model.resolved(self._tokenizer_size)  # A misfit is refused before any tokenizing.
         self.data, self.asked = task_of(config).open(tokenizer, begun, mesh or _axes(config))
 
-    def last_step(self, progress: Progress | None = None) -> int:
-        return last_step(self.asked, self.data.size, progress or Progress(0, self.data.start()))
+    def resized(self, config: Config) -> "Inputs":
+        """Cut the same data for `config`, whose sizes stand as they are, and stay blanks."""
+        inputs = Inputs(replace(config, blanks=()), self._begun)
+        inputs.asked = replace(inputs.asked, blanks=config.blanks)
+        return inputs
+
+    def last_step(
+        self, progress: Progress | None = None, earlier: dict[str, Any] | None = None
+    ) -> int:
+        progress = progress or Progress(0, self.data.start())
+        return last_step(self.asked, self.data.size, progress, earlier)
 
     def resolved(self, steps: int) -> Config:
         return self.asked.resolved(steps=steps, tokenizer_size=self._tokenizer_size)
 
-    def give_notices(self, resolved: Config) -> None:
-        assert resolved.steps
-        for notice in self.asked.optimizer.notices(resolved.steps):
+    def give_notices(self, steps: int) -> None:
+        for notice in self.asked.optimizer.notices(steps):
             log.warning(notice)
 
 
@@ -55,7 +64,7 @@ def without_data(config: Config, devices: int = 1) -> Config:
 
 
 def _sized(config: Config, mesh: fitting.Mesh) -> Config:
-    """The config with its `auto` sizes filled in. The user is told how."""
+    """Fill in the config's `auto` sizes, and tell the user how."""
     config, why = fitting.assumed(config, mesh), "there is no data.path to fit."
     if config.data.path or config.data.sources:
         try:
@@ -72,8 +81,7 @@ def _axes(config: Config, devices: int = 1) -> dict[str, int]:
 
 
 def open_data(config: Config) -> tuple[Config, Dataset]:
-    """The resolved config of a new run, and its data."""
+    """Open a new run's data, and resolve its config for it, with no devices."""
     inputs = Inputs(as_begun(config), begun_or_inherited(config))
-    resolved = inputs.resolved(inputs.last_step())
-    inputs.give_notices(resolved)
-    return resolved, inputs.data
+    inputs.give_notices(steps := inputs.last_step())
+    return inputs.resolved(steps), inputs.data

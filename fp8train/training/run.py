@@ -1,35 +1,33 @@
-"""One run, top to bottom: mesh, data, state, loop, summary."""
+"""One run, top to bottom: devices, resolved config and data, checked backend, state, steps."""
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from jax.sharding import Mesh
 
 from fp8train.config.memory import reserve_memory
 from fp8train.config.schema import Config
 from fp8train.data.text_format import TextFormat
-from fp8train.optim.in_pieces import check_offload
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compile_cache import agree_on_cache, keep_compiles
 from fp8train.parallel.devices import global_mesh
-from fp8train.parallel.layout import Layout
 from fp8train.parallel.links import check_links
 from fp8train.parallel.stopping import compile_limit, watched
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
-from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.folder import check_run_dir, claim
-from fp8train.runs.origin import check_origin, manifest_of
+from fp8train.runs.origin import manifest_of
+from fp8train.runs.record import earlier_choice
+from fp8train.tracking.console import say
 from fp8train.tracking.tracker import TRACKERS
-from fp8train.training import fitting
 from fp8train.training.ending import say_farewell, supervise
 from fp8train.training.guard.policy import Guard
-from fp8train.training.inputs import Inputs
 from fp8train.training.loop import Loop
 from fp8train.training.recorder import Recorder
-from fp8train.training.settling import settle
+from fp8train.training.resolve import fit_to_memory, resolve
 from fp8train.training.start import Starter
 from fp8train.training.step import Program
 
@@ -42,51 +40,33 @@ def train(
     Every check comes before the first write to the folder, and the quick ones before the data.
     `sampler` makes the function that continues `eval.prompt`. `advise` says what to type next.
     """
-    group, recipe = current_group(), build_recipe(config.precision)
-    check_run_dir(config.run_dir)
-    preflight.check_settings(config)
-    config = as_begun(config)
-    for name in config.trackers:
-        TRACKERS.find(name, "trackers").check()
-    reserve_memory()
-    mesh = global_mesh(config.mesh_shape, group.hosts)
-    if config.compile_cache:
-        keep_compiles()
-    with compile_limit(config.timeout.compile):
-        agree_on_cache(mesh)
-    config = fitting.assumed(config, mesh.shape)
-    Layout(mesh, config.rules).check_batch(config.batch_size, config.accumulate)
-    preflight.check_recipe(asdict(config), recipe)
-    check_offload(config.optimizer, recipe)  # It computes, so it comes after the mesh.
-    preflight.check_memory(config, recipe, mesh)
-    with group.leader_first():  # It downloads what the others then only read.
-        check_origin(config)
-    inputs = Inputs(config, begun := begun_or_inherited(config), mesh.shape)
-    preflight.check_data(inputs.data.identity())
-    inputs, program = settle(inputs, begun, mesh)
-    config, data = program.config, inputs.data
+    mesh = _devices(config)
+    resolved = resolve(config, mesh)
+
+    if (device := mesh.local_devices[0]).platform == "gpu":
+        say("checking the kernels...")
+    program = Program(resolved.config, mesh, chosen=earlier_choice(config, device))
+    (config, inputs, beginning), program = fit_to_memory(resolved, program)
     links = check_links(mesh, config.timeout.step)  # JAX now takes the memory that the check had.
+    data = inputs.data
     text = program.task.text_format(data)
     sample = sampler(program, text) if config.eval.prompt else None
-    if not (config.run_dir and Path(config.run_dir).expanduser().exists()):
+    if not (config.run_path and config.run_path.exists()):
         program.lower_step()  # A step that cannot be traced leaves no folder. JAX keeps the trace.
 
     with claim(config.run_dir) as folder:
         preflight.check_shared(folder.path, config.timeout.peer)
         guard = Guard(folder.path, config, data)
-        starter = Starter(folder, inputs, text, guard, program, links)
-        while True:  # once, and again after each recovery
-            if not (start := starter()):
-                return folder.path
+        starter = Starter(folder, inputs, text, guard, program, links, beginning)
+        while start := starter():  # once, and again after each recovery
             if starter.program is not program:
                 program = starter.program
                 sample = sample and sampler(program, text)
             config, progress = program.config, start.progress
             guard.follow(program, progress.step, start.base, starter.beginning)
             recorder = Recorder(folder.path, program, progress.step)
-            writer = CheckpointWriter(
-                folder.path, program, manifest_of(config, data, start.base), config.checkpoint
-            )
+            manifest = manifest_of(config, data, start.base)
+            writer = CheckpointWriter(folder.path, program, manifest, config.checkpoint)
             with contextlib.ExitStack() as stack:
                 stack.callback(recorder.finish)
                 watchdog = stack.enter_context(watched())
@@ -94,6 +74,22 @@ def train(
                 loop = Loop(program, start.step, *parts, progress, start.scores)
                 if supervise(loop, start, folder, advise):
                     break
-        if advise:
+        if start and advise:
             say_farewell(folder.path, loop, chats=bool(text and text.chat))
         return folder.path
+
+
+def _devices(config: Config) -> Mesh:
+    """Make the checks that need no device, and then start JAX's backend and build the mesh."""
+    build_recipe(config.precision)
+    check_run_dir(config.run_dir)
+    preflight.check_settings(config)
+    for name in config.trackers:
+        TRACKERS.find(name, "trackers").check()
+    reserve_memory()
+    mesh = global_mesh(config.mesh_shape, current_group().hosts)
+    if config.compile_cache:
+        keep_compiles()
+    with compile_limit(config.timeout.compile):
+        agree_on_cache(mesh)
+    return mesh

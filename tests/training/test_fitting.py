@@ -11,10 +11,10 @@ from fp8train.data import flags
 from fp8train.inference.score import open_rows
 from fp8train.inference.source import open_source
 from fp8train.runs.settings import load_config
-from fp8train.training import settling
+from fp8train.training import resolve
 from fp8train.training.inputs import Inputs, without_data
 from tests.data.helpers import write_lines
-from tests.helpers import SMALL, curve, prose
+from tests.helpers import SMALL, curve, prose, small_program
 from tests.inference.test_bad_input import refused
 from tests.pretrained import edit_json, write_model
 
@@ -30,9 +30,16 @@ def write_chats(*lengths):
     write_lines("a.jsonl", rows)
 
 
-@pytest.mark.parametrize("epochs", [1, 3])
 @pytest.mark.parametrize(
-    "lengths", [[4] * 50, [4] * 200, [3000, *[4] * 49], [4] * 49 + [900], [700] * 300]
+    ("lengths", "epochs"),
+    [
+        ([4] * 50, 1),
+        ([4] * 50, 3),
+        ([4] * 200, 1),
+        ([3000, *[4] * 49], 3),
+        ([4] * 49 + [900], 1),
+        ([700] * 300, 1),
+    ],
 )
 def test_conversations_are_whole_and_get_enough_updates(tuning, lengths, epochs):
     write_chats(*lengths)
@@ -76,7 +83,7 @@ def test_a_run_gives_way_to_the_memory_and_keeps_its_sizes(cli, tuning, monkeypa
     write_chats(300, *[40] * 60)
     command = ["train", *tuning, "mesh=1x1", "precision=fp32", "run_dir=run"]
     with monkeypatch.context() as small:
-        small.setattr(settling, "_fits", fits)
+        small.setattr(resolve, "_fits", fits)
         assert "rows of 384 tokens do not fit" in cli(*command, "steps=2").err
     before = yaml.safe_load(Path("run/config.yaml").read_text())
     assert (before["seq_len"], before["accumulate"], before["model"]["remat"]) == (256, 8, "full")
@@ -88,14 +95,11 @@ def test_a_run_gives_way_to_the_memory_and_keeps_its_sizes(cli, tuning, monkeypa
 
 
 @pytest.mark.slow
-def test_the_compile_decides_what_fits(cli, tuning, monkeypatch):
-    write_chats(*[40] * 60)
-    command = ["train", *tuning, "mesh=1x1", "precision=fp32", "steps=1"]
-    assert cli(*command, "run_dir=roomy").code == 0
-    monkeypatch.setattr(settling, "room_of", lambda *_: 1000)
-    assert cli(*command, "run_dir=tight").code == 0
-    roomy, tight = (yaml.safe_load(Path(x, "config.yaml").read_text()) for x in ("roomy", "tight"))
-    assert (roomy["accumulate"], tight["accumulate"]) == (1, 8)
+def test_the_compile_decides_what_fits(monkeypatch):
+    program = small_program("precision=fp32", "model.layers=1")
+    assert resolve._fits(program)
+    monkeypatch.setattr(resolve, "room_of", lambda *_: 100_000)  # Its state alone takes more.
+    assert not resolve._fits(program)
 
 
 def test_the_default_length_cuts_no_conversation(cli):

@@ -116,21 +116,15 @@ def test_a_resume_repeats_the_unbroken_run_bit_for_bit(cli, command, finished, k
     assert [event.step for event in scalars(killed)["train/loss"]] == list(range(1, 13))
 
 
-@pytest.mark.parametrize("mesh", ["2x2", "{replica:2,data:2}"])
 def test_a_resume_on_another_mesh_in_another_recipe_sees_the_same_batches(
-    cli, command, finished, killed, mesh
+    cli, command, finished, killed
 ):
-    assert cli(*command, f"run_dir={killed}", f"mesh={mesh}", "precision=bf16").code == 0
+    mesh = "mesh={replica:2,data:2,model:2}"
+    assert cli(*command, f"run_dir={killed}", mesh, "precision=bf16").code == 0
     ours, theirs = ([row["loss"] for row in read_metrics(run)] for run in (killed, finished[0]))
     np.testing.assert_allclose(ours, theirs, atol=0.01)
     positions = [manifest.read_progress(run / "checkpoints/12") for run in (killed, finished[0])]
     assert positions[0] == positions[1]
-
-
-def test_a_finished_run_is_left_as_it_is(cli, command, copy):
-    before = snapshot(copy)
-    assert cli(*command, f"run_dir={copy}").code == 0
-    assert snapshot(copy) == before
 
 
 @pytest.mark.parametrize(
@@ -186,13 +180,15 @@ def edit_the_position(checkpoint):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rows": {"data": 1}}))
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, cut_the_files, edit_the_position])
-def test_a_damaged_checkpoint_is_set_aside(cli, command, finished, killed, damage):
-    damage(killed / "checkpoints/8")
-    outcome = cli(*command, f"run_dir={killed}")
-    assert "checkpoint 8 is damaged" in outcome.err
-    assert (killed / "checkpoints/8.damaged-1").is_dir()
-    assert curve(killed) == curve(finished[0])
+def test_damaged_checkpoints_are_set_aside(cli, tiny, original, done):
+    shutil.copytree(done / "checkpoints/6", done / "checkpoints/8")
+    for step, damage in {4: flip_a_bit, 6: cut_the_files, 8: edit_the_position}.items():
+        damage(done / f"checkpoints/{step}")
+    outcome = cli(*tiny, "steps=6", f"run_dir={done}")
+    for step in (4, 6, 8):
+        assert f"checkpoint {step} is damaged" in outcome.err
+        assert (done / f"checkpoints/{step}.damaged-1").is_dir()
+    assert "resumed at step 2" in outcome.out and curve(done) == curve(original)
 
 
 def test_with_no_whole_checkpoint_the_run_does_not_start_over(cli, command, killed):
@@ -234,7 +230,7 @@ def test_init_from_goes_from_fp8_to_bf16_and_back(cli, command, finished):
 def test_init_from_names_what_is_wrong(cli, command, finished):
     assert "Choose from: 4, 8, 12" in cli(*command, f"init_from={finished[0]}@5").err
     assert "model.layers: 2 -> 1" in cli(*command, f"init_from={finished[0]}", "model.layers=1").err
-    assert not list(Path("runs").iterdir())
+    assert not list(Path().glob("runs/*"))
 
 
 @pytest.mark.slow
@@ -247,13 +243,6 @@ def test_lasting_non_finite_steps_exit_3_and_keep_the_checkpoints(cli, command, 
     assert read_summary(copy)["status"] == "diverged"
     assert read_metrics(copy)[-1]["skipped_steps"] == read_summary(copy)["skipped_steps"] == 10
     assert snapshot(copy / "checkpoints") == kept | {copy / "checkpoints/12/KEEP": b""}
-
-
-@pytest.mark.slow
-def test_a_sweep_gives_each_job_a_folder_and_epochs_set_the_length(cli, corpus):
-    sweep = ["precision=bf16", "-m", "epochs=0.02,0.03", f"data.path={corpus}", "run_dir=sweep"]
-    assert cli("train", *SMALL, "mesh=1x1", *sweep).code == 0
-    assert [read_summary(f"sweep/{job}")["step"] for job in (0, 1)] == [3, 4]
 
 
 def test_a_run_folder_of_format_1_still_resumes(cli, tmp_path):

@@ -1,0 +1,141 @@
+"""How a run starts if it, or its parent, has LoRA adapters: its base, and the rows that train."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fp8train.config.model import ModelConfig
+from fp8train.config.schema import Config
+from fp8train.data.corpus import Corpus
+from fp8train.data.dataset import Dataset
+from fp8train.errors import UsageError
+from fp8train.files import read_object
+from fp8train.hub import ModelFiles
+from fp8train.models.hub_config import pretrained_model
+from fp8train.models.lora import merged
+from fp8train.models.stored import reader
+from fp8train.models.token_rows import ROWS, unlearned
+from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.layout import Layout
+from fp8train.runs.base import Base, BaseChanged, lora_of, with_adapters
+from fp8train.runs.checkpoint.manifest import Manifest
+from fp8train.runs.checkpoint.store import KEEP, agreed_checkpoints
+from fp8train.runs.checkpoint.weights import read_arrays
+from fp8train.runs.origin import Beginning, FirstWeights, imported
+from fp8train.runs.state import StateSpec, TrainState
+
+log = logging.getLogger(__name__)
+
+
+def beginning_of(config: Config, data: Dataset) -> Beginning:
+    """Find the start of a new run, with or without adapters. All processes call it together."""
+    first = FirstWeights(config, agreed_checkpoints)
+    adapted = config.lora.rank or (first.manifest and first.manifest.base)
+    return (LoraBeginning if adapted else Beginning)(config, data, first)
+
+
+def recorded_base(config: Config, record: Mapping[str, Any]) -> Base:
+    """The base that a checkpoint has recorded, held as `config` says."""
+    return Base.again(config, {**record, "held": config.lora.base})
+
+
+def check_finished_base(config: Config, base: Base, layout: Layout) -> None:
+    """Refuse a finished run's base if it has changed. One that is gone tells nothing."""
+    try:
+        base.verify(layout)
+    except UsageError as error:
+        if isinstance(error, BaseChanged) or config.lora.base_path:
+            raise
+
+
+class LoraBeginning(Beginning):
+    """Freezes the first weights as the base. A parent's adapters go on, or are merged in."""
+
+    def settings(self, layout: Layout) -> dict[str, Any]:
+        """`lora.tokens`, with the parent's. By default, those that the base never learned."""
+        config, model, data = self._config, self._config.model, self._data
+        assert isinstance(model, ModelConfig) and model.vocab_size and isinstance(data, Corpus)
+        if not config.lora.rank:
+            return {}
+        tokens = {*(config.lora.tokens or ()), *self._inherited_tokens}
+        if (last := max(tokens, default=0)) >= model.vocab_size:
+            raise UsageError(
+                f"lora.tokens has {last}, and the vocabulary has {model.vocab_size:,}. Drop it."
+            )
+        base = self.base() if "lora.tokens" in config.blanks and not config.branch_from else None
+        if base and "seed" not in base.record:
+            used = data.used_tokens()
+            found = unlearned(base.reader(layout), model, layout, used, data.tokenizer.added)
+            tokens.update(current_group().decide(lambda: sorted(found)))
+            if model.source and not self.checkpoint:  # All rows that it gains are new.
+                rows = pretrained_model(ModelFiles(model.source)).vocab_size or 0
+                tokens.update(range(rows, model.vocab_size))
+        values = {"lora.tokens": tuple(sorted(tokens)) or None}
+        self._config = config.having(values)
+        return values
+
+    def base(self) -> Base | None:
+        """A parent that has adapters hands its own base on."""
+        config, theirs = self._config, self._first.manifest
+        if not config.lora.rank:
+            return None
+        if theirs and theirs.base:
+            return recorded_base(config, theirs.base)
+        if self.checkpoint:
+            _keep(self.checkpoint)
+        elif not self._first.files:
+            notice = "with no model.pretrained or init_from, the frozen base is random weights."
+            log.warning(notice, extra={"once": True})
+        base = Base.new(config, self.checkpoint)
+        base.record["held"] = config.lora.base
+        return base
+
+    @property
+    def _inherited_tokens(self) -> tuple[int, ...]:
+        lora = self._first.manifest and lora_of(self._first.manifest)
+        return (lora and lora.tokens) or ()
+
+    def _state_around_weights(self, spec: StateSpec) -> TrainState | None:
+        path, theirs, layout = self.checkpoint, self._first.manifest, spec.layout
+        if not (path and theirs and theirs.base and (lora := lora_of(theirs))):
+            return None  # New adapters come from the seed.
+        if self._config.lora.rank and self._config.lora.tokens == lora.tokens:
+            return super()._state_around_weights(spec)
+        wanted = {"weights": theirs.arrays["weights"]}
+        adapters: Any = read_arrays(path, theirs, wanted, {}, layout)["weights"]
+        if not self._config.lora.rank:
+            base = recorded_base(self._config, theirs.base).reader(layout, in_order=True)
+            return imported(merged(with_adapters(base, adapters), lora), spec)
+        inherited = np.isin(self._config.lora.tokens or (), self._inherited_tokens)
+        for name in spec.skeleton.parts.keys() & set(ROWS.values()):
+            rows = np.zeros(spec.skeleton.parts[name].shape, np.float32)  # New rows start at zero.
+            rows[inherited] = adapters.get(name, 0)
+            adapters[name] = rows
+        return imported(reader(adapters), spec)
+
+    def _meaning(self, manifest: Manifest) -> dict[str, Any]:
+        """Adapters that go on must match too. Under `init_from`, more tokens' rows may train."""
+        config, theirs = self._config, self._first.manifest
+        goes_on = config.branch_from or (theirs and theirs.base and config.lora.rank)
+        lora = dict(manifest.identity.get("lora", {})) if goes_on else {}
+        if not (config.branch_from and config.lora.rank) or "lora.tokens" in config.blanks:
+            lora.pop("tokens", None)
+        return super()._meaning(manifest) | {"lora": lora}
+
+
+def _keep(checkpoint: Path) -> None:
+    """Mark a checkpoint that adapters will always need, so that its run does not prune it."""
+    summary = read_object(checkpoint.parents[1] / "summary.json")
+    is_end = (summary.get("status"), summary.get("step")) == ("finished", int(checkpoint.name))
+    try:
+        if not (is_end or (checkpoint / KEEP).exists()):  # No pruning takes a finished run's last.
+            (checkpoint / KEEP).touch()
+    except OSError as error:
+        log.warning(
+            f"the adapters will always need {checkpoint}, which could not be marked as kept "
+            f"({error.strerror}). If its run goes on, put an empty file named {KEEP} in it.",
+            extra={"once": True},
+        )
