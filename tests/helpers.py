@@ -17,6 +17,7 @@ from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import stored_slots
 from fp8train.runs.checkpoint.offload import Offload
 from fp8train.runs.settings import load_config
+from fp8train.runs.state import is_calibrated
 from fp8train.training.step import Program
 
 ROOT = Path(__file__).parents[1]
@@ -101,7 +102,8 @@ def batch_for(program, step=0):
 
 def started(program):
     """A calibrated first state."""
-    state = program.init()
+    if is_calibrated(state := program.init()):
+        return state
     return state._replace(scales=program.calibrate(state, batch_for(program)))
 
 

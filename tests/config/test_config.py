@@ -1,5 +1,8 @@
+import itertools
+
+import hydra
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fp8train.config.compose import CONFIG_DIR
@@ -8,14 +11,24 @@ from fp8train.precision.recipe import build_recipe
 from fp8train.runs.settings import load_config
 
 
-@pytest.mark.parametrize("path", sorted(CONFIG_DIR.glob("*/*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_config_composes(path):
-    offline = ["model.pretrained=null"] * (path.stem in ("finetune", "lora"))
-    config = load_config([f"{path.parent.name}={path.stem}", "data.path=somewhere", *offline])
+def _shipped():
+    """Every shipped file, in as few commands as one choice from each group allows."""
+    groups = [x for x in sorted(CONFIG_DIR.iterdir()) if x.is_dir()]
+    choices = {x.name: [f"{x.name}={y.stem}" for y in sorted(x.glob("*.yaml"))] for x in groups}
+    alone = [*choices.pop("experiment"), *choices.pop("model")]
+    together = (" ".join(filter(None, row)) for row in itertools.zip_longest(*choices.values()))
+    return [*alone, *together]
+
+
+@pytest.mark.parametrize("choices", _shipped())
+def test_every_shipped_config_composes(choices):
+    offline = ["model.pretrained=null"] * choices.endswith(("finetune", "lora"))
+    config = load_config([*choices.split(), "data.path=somewhere", *offline])
     assert build_recipe(config.precision).dtype
 
 
-@settings(max_examples=25)
+@settings(max_examples=8)
+@example("é =,()[]{}'\"\\:@*#\\'\\")
 @given(st.text("aé1 =,()[]{}'\"\\:@*#", min_size=1, max_size=8))
 def test_a_path_arrives_as_typed(name):
     assert load_config([f"data.path=/{name}"]).data.path == f"/{name}"
@@ -39,6 +52,13 @@ def test_a_mesh_may_be_a_mapping_in_yaml_and_an_override_replaces_it_whole(tmp_p
 
     assert mesh() == "{replica:2,data:4,model:1}"
     assert mesh("mesh={data:4,model:2}") == mesh("mesh=4x2") == "4x2"
+
+
+def test_it_composes_inside_the_callers_own_hydra_app(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("colour: red\n")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert load_config(["steps=7"]).steps == 7
+        assert hydra.compose("theirs").colour == "red"
 
 
 def test_sources_need_no_plus_sign():

@@ -38,11 +38,11 @@ def folder(cli):
         ("child", "epochs: null"),
     ],
 )
-@pytest.mark.parametrize("command", ["train", "prepare", "plan"])
-def test_the_message_shows_lines_that_work(cli, folder, command, name, lines):
-    outcome = cli(command, "--config-dir", "mine", f"experiment={name}")
-    assert outcome.code == 2 and f"mine/experiment/{name}.yaml" in outcome.err
-    assert [line[2:] for line in outcome.err.splitlines()[1:]] == lines.splitlines()
+def test_the_message_shows_lines_that_work(cli, folder, name, lines):
+    for command in ("train", "prepare", "plan"):
+        outcome = cli(command, "--config-dir", "mine", f"experiment={name}")
+        assert outcome.code == 2 and f"mine/experiment/{name}.yaml" in outcome.err
+        assert [line[2:] for line in outcome.err.splitlines()[1:]] == lines.splitlines()
     Path(f"mine/experiment/{name}.yaml").write_text(HEADER + lines)
     load_config([f"experiment={name}"], "mine")
 

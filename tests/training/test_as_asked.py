@@ -5,6 +5,7 @@ import math
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -16,7 +17,10 @@ from fp8train.runs.checkpoint.manifest import Progress, read_manifest, read_prog
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.length import last_step
 from fp8train.runs.settings import load_config
+from fp8train.training.step import Program
 from tests.helpers import read_metrics, read_summary, scalars, snapshot
+
+pytestmark = pytest.mark.usefixtures("shared_programs")
 
 
 @pytest.mark.parametrize(
@@ -73,15 +77,17 @@ def test_first_weights_and_held_out_data_are_told_apart_by_content(cli, tiny, or
     assert f"init_from: {original}@4 -> null" in cli(*command).err
     assert "held-out data" in cli(*command, f"init_from={done}@4", "data.val_path=b.txt").err
     assert "began from other weights" in cli(*command, f"init_from={done}@2", "steps=6").err
-    assert cli(*command, "steps=6").code == 0
+    assert cli(*command, "steps=3").code == 0
 
 
 @pytest.mark.slow
-def test_a_sweep_repeated_with_other_values_exits_2(cli, tiny):
-    sweep = [*tiny, "-m", "steps=2", "run_dir=sweep"]
-    assert cli(*sweep, "optimizer.lr=0.1,0.2").code == 0
-    outcome = cli(*sweep, "optimizer.lr=0.1,0.3")
-    assert outcome.code == 2 and "optimizer.lr: 0.2 -> 0.3" in outcome.err
+def test_a_sweep_gives_each_job_a_folder_and_exits_2_with_other_values(cli, tiny):
+    sweep = [*tiny, "-m", "run_dir=sweep"]
+    assert cli(*sweep, "epochs=0.004,0.007").code == 0  # of 1,237 rows
+    assert [read_summary(f"sweep/{job}")["step"] for job in (0, 1)] == [1, 2]
+    shutil.copytree("sweep/1", "sweep/0", dirs_exist_ok=True)
+    outcome = cli(*sweep, "epochs=0.007", "optimizer.lr=3e-3,0.3")
+    assert outcome.code == 2 and "optimizer.lr: 0.003 -> 0.3" in outcome.err
     assert outcome.out.count("has finished") == 1
 
 
@@ -105,7 +111,8 @@ def test_the_length_is_counted_in_rows(settings, progress, steps):
 
 def test_a_budget_holds_across_a_change_of_batch(cli, tiny, halfway):
     command = [*tiny, f"run_dir={halfway}", "epochs=0.0259"]  # 32 of the 1,237 rows
-    assert cli(*command, "batch_size=8").code == 0
+    with mock.patch.object(Program, "rebuilt") as rebuilt:  # Its length is known beforehand.
+        assert cli(*command, "batch_size=8").code == 0 and not rebuilt.called
     assert read_progress(halfway / "checkpoints/6").rows == {"data": 32}
     assert read_summary(halfway)["tokens"] == 32 * 16
     assert "batch_size: 8 -> 2" in cli(*command, "batch_size=2").err

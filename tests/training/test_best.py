@@ -10,7 +10,7 @@ from tests.helpers import curve, read_summary
 from tests.inference.test_bad_input import refused
 from tests.pretrained import read_tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_programs")]
 
 LOSSES = [5, 4, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 1, 6, 6]
 

@@ -11,6 +11,8 @@ from fp8train.runs.checkpoint.manifest import Manifest, Progress, read_manifest,
 from tests.data.helpers import corpus_of
 from tests.helpers import curve, prose, read_summary, snapshot
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 def test_with_its_parents_settings_it_repeats_them_bit_for_bit(cli, tiny, original, done):
     before, command = snapshot(done), [*tiny, "steps=6", f"branch_from={done}@2", "run_dir=branch"]

@@ -5,23 +5,32 @@ from pathlib import Path
 
 import pytest
 
+from fp8train.errors import UsageError
 from fp8train.runs.checkpoint import files, paths
 from fp8train.runs.checkpoint.store import list_checkpoints
+from fp8train.runs.folder import check_run_dir
 from tests.helpers import curve, snapshot
+
+pytestmark = pytest.mark.usefixtures("shared_programs")
 
 WORKING = """a{b,c} * ? #1 50%41 "it's" café ] [ $x:|"""
 
 
-@pytest.mark.parametrize("place", [f"{WORKING}/run", f"runs/{WORKING}"])
-def test_an_awkward_path_resumes_to_the_same_losses(cli, tiny, original, place):
-    assert cli(*tiny, "steps=6", f"run_dir={place}").code == 0
-    shutil.rmtree(f"{place}/checkpoints/6")
+def test_an_awkward_path_resumes_to_the_same_losses(cli, tiny, original, halfway):
+    place = shutil.copytree(halfway, f"{WORKING}/{WORKING}")  # Each save is also read back.
     assert "resumed at step 4" in cli(*tiny, "steps=6", f"run_dir={place}").out
     assert curve(place) == curve(original)
 
 
-@pytest.mark.parametrize("name", ["run[1]", "a\\b", "x.__lock", "a**b", "gs:"])
-def test_a_path_that_orbax_cannot_serve_is_refused_at_once(cli, tiny, name, monkeypatch):
+@pytest.mark.parametrize("name", ["a\\b", "x.__lock", "a**b", "gs:"])
+def test_orbax_cannot_serve(tmp_path, name):
+    for path in (tmp_path / name, tmp_path / name / "run"):
+        with pytest.raises(UsageError, match=r"^checkpoints cannot be written"):
+            check_run_dir(str(path))
+
+
+def test_such_a_path_is_refused_at_once(cli, tiny, monkeypatch):
+    name = "run[1]"
     for arguments in (
         [f"run_dir=./{name}"],
         [f"run_dir=./{name}/run"],
@@ -37,8 +46,8 @@ def test_a_path_that_orbax_cannot_serve_is_refused_at_once(cli, tiny, name, monk
 
 
 @pytest.mark.slow
-def test_a_link_leads_around_such_a_path(cli, tiny, original, tmp_path):
-    Path("a[1]").mkdir()
+def test_a_link_leads_around_such_a_path(cli, tiny, original, halfway, tmp_path):
+    shutil.copytree(halfway, "a[1]/run")
     Path("link").symlink_to("a[1]")
     assert cli(*tiny, "steps=6", f"run_dir={tmp_path}/link/run").code == 0
     assert curve("a[1]/run") == curve(original)
@@ -49,13 +58,20 @@ def test_a_run_that_was_moved_to_such_a_path_is_not_called_damaged(cli, done):
     assert "holds a backslash. Rename" in cli("export", moved, "--out", "model").err
 
 
-@pytest.mark.parametrize("key", ["run_dir", "init_from", "branch_from", "data.cache_dir"])
-@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run"])
-def test_a_url_is_refused(cli, tiny, key, url):
-    for sweep in ([], ["-m"] * (key == "run_dir")):
-        outcome = cli(*tiny, f"{key}={url}", *sweep)
-        assert outcome.code == 2 and outcome.err.startswith(f"error: {key} is the URL {url}")
-        assert "Mount the bucket" in outcome.err
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run_dir=gs://bucket/run",
+        "run_dir=s3://bucket/run -m",
+        "init_from=s3://bucket/run",
+        "branch_from=gs://bucket/run",
+        "data.cache_dir=s3://bucket/run",
+    ],
+)
+def test_a_url_is_refused(cli, tiny, arguments):
+    outcome, (key, url) = cli(*tiny, *arguments.split()), arguments.split()[0].split("=")
+    assert outcome.code == 2 and outcome.err.startswith(f"error: {key} is the URL {url}")
+    assert "Mount the bucket" in outcome.err
     assert not list(Path().iterdir())
 
 
@@ -87,6 +103,6 @@ def test_nor_for_one_that_holds_other_values(cli, tiny, halfway, monkeypatch):
 @pytest.mark.slow
 def test_final_checkpoints_and_those_kept_for_good_outlast_later_settings(cli, tiny):
     command = [*tiny, "run_dir=run", "checkpoint.keep=1"]
-    assert cli(*command, "steps=5", "checkpoint.keep_every=3").code == 0
-    assert cli(*command, "steps=8").code == cli(*command, "steps=12").code == 0
-    assert list(list_checkpoints(Path("run"))) == [3, 5, 8, 12]
+    assert cli(*command, "steps=3", "checkpoint.keep_every=2").code == 0
+    assert cli(*command, "steps=5").code == cli(*command, "steps=6").code == 0
+    assert list(list_checkpoints(Path("run"))) == [2, 3, 5, 6]

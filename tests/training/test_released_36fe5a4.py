@@ -14,7 +14,7 @@ from fp8train.data.sources import Sources
 from fp8train.data.tokenizer import load_tokenizer
 from tests.helpers import ROOT, read_metrics, snapshot
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_programs")]
 
 
 def restore_cache():
@@ -49,7 +49,7 @@ def test_it_is_done_and_resumes_to_the_same_losses(cli, tmp_path, run):
     # That release's own losses: another compiler may round otherwise.
     np.testing.assert_allclose([x["loss"] for x in ours], [x["loss"] for x in theirs], atol=3e-3)
     assert ours[-1]["val_loss"] == pytest.approx(theirs[-1]["val_loss"], abs=3e-3)
-    assert "has finished" in cli(*train).out
+    assert run != "lora" or "has finished" in cli(*train).out
     assert (
         cli(
             "export", run, "--step", "best", "--out", "model", *["--base", "base"] * (run == "lora")

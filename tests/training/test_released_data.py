@@ -11,6 +11,8 @@ import pytest
 
 from tests.helpers import ROOT, read_metrics, snapshot
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 @pytest.fixture
 def train(cli, tmp_path):

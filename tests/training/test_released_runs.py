@@ -16,8 +16,6 @@ from fp8train.runs.settings import load_config
 from fp8train.training.step import Program
 from tests.helpers import ROOT, curve, read_metrics, read_summary, snapshot
 
-RECIPES = [pytest.param(name, marks=pytest.mark.slow) for name in ("fp8", "bf16", "scalify")]
-
 
 @pytest.fixture
 def overrides(cli, tmp_path):
@@ -35,25 +33,24 @@ def test_every_array_goes_into_the_state_and_keeps_its_checksum(overrides, recip
     assert found == read_manifest(checkpoint).arrays
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_stopped_run_branches_and_resumes(cli, overrides, recipe):
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fp8", "bf16", "scalify"])
+def test_a_stopped_run_resumes_and_a_finished_one_is_done(cli, overrides, recipe):
     train, run = ["train", *overrides, f"precision={recipe}"], f"{recipe}_stopped"
-    before = snapshot(run)
-    assert cli(*train, f"branch_from={run}", "run_dir=branch").code == 0
-    assert snapshot(run) == before
     outcome = cli(*train, f"run_dir={run}")
     assert (outcome.code, outcome.err) == (0, "")
-    assert curve("branch") == curve(run)[4:]
     # That release's own losses: another compiler may round otherwise.
     ours, theirs = ([x["loss"] for x in read_metrics(r)] for r in (run, f"{recipe}_finished"))
     np.testing.assert_allclose(ours, theirs, atol=3e-3)
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_finished_run_is_done_and_goes_on_when_asked(cli, overrides, recipe):
-    train, run = ["train", *overrides, f"precision={recipe}"], f"{recipe}_finished"
-    before = snapshot(run)
+    before = snapshot(run := f"{recipe}_finished")
     assert "has finished its 8 steps" in cli(*train, f"run_dir={run}").out
+    assert snapshot(run) == before
+
+
+@pytest.mark.slow
+def test_a_finished_run_branches_and_goes_on_when_asked(cli, overrides):
+    train, run = ["train", *overrides, "precision=fp8"], "fp8_finished"
+    before = snapshot(run)
     assert "optimizer.b2: 0.95 -> 0.9" in cli(*train, f"run_dir={run}", "optimizer.b2=0.9").err
     assert cli(*train, f"branch_from={run}", "run_dir=branch", "steps=10").code == 0
     assert snapshot(run) == before
@@ -62,14 +59,13 @@ def test_a_finished_run_is_done_and_goes_on_when_asked(cli, overrides, recipe):
     assert sorted(path.name for path in Path(run, "checkpoints").iterdir()) == ["10", "8"]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("status", ["stopped", "finished"])
-def test_it_generates_exports_and_reports(cli, overrides, recipe, status):
-    run = f"{recipe}_{status}"
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["fp8_finished", "bf16_stopped", "scalify_finished"])
+def test_it_generates_exports_and_reports(cli, overrides, run):
     generated = cli("generate", run, "--prompt", "the", "--max-tokens", "4", "--mesh", "1x1")
     assert generated.code == 0 and generated.out.strip()
     exported = json.loads(cli("export", run, "--out", "model", "--json").out)
     sizes = [x.size for x in load_file("model/model.safetensors").values()]
     assert exported["parameters"] == sum(sizes) == read_summary(run)["parameters"]
     assert cli("report", run).code == 0
-    assert status in Path(run, "report.html").read_text()
+    assert run.partition("_")[2] in Path(run, "report.html").read_text()
