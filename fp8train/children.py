@@ -1,4 +1,4 @@
-"""Child processes that talk to this one over a line, and end when it does."""
+"""Starts child processes that talk to this one over a connection, and end when it does."""
 
 import contextlib
 import multiprocessing.connection
@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import IO, Any
 
-# A new interpreter, since a fork of JAX's threads may hang. The parent alone answers a signal.
+# A new interpreter, since a fork of JAX's threads may hang, and `multiprocessing` would run the
+# user's script again. Only the parent answers a signal.
 _START = (
     "import signal; [signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)]; "
     "from {0.__module__} import {0.__name__}; {0.__name__}()"
@@ -42,7 +43,7 @@ def child(
 
 
 def line_to_parent() -> Connection:
-    """In a child: its end of the line. From now on the child ends if its parent does."""
+    """In a child, return its end of the connection, and arrange to exit with the parent."""
 
     def end_with_the_parent() -> None:
         os.read(0, 1)

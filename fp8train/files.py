@@ -1,4 +1,4 @@
-"""Files that a kill at any moment may cut short: writing, removing and reading them."""
+"""Writes, removes and reads files so that a kill at any moment does no harm."""
 
 import contextlib
 import errno
@@ -59,7 +59,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def keep_if_possible(path: Path, content: Iterable[bytes]) -> None:
-    """Store what could be worked out again. Others may too, and the folder may be read-only."""
+    """Store a result that can be recomputed. Writers may race, and a failure is ignored."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         partial = path.with_suffix(f".{os.urandom(4).hex()}")
@@ -73,7 +73,7 @@ def keep_if_possible(path: Path, content: Iterable[bytes]) -> None:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """The object in a JSON file of ours; empty if there is none."""
+    """Read the object in one of our JSON files; {} if it is missing or damaged."""
     with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
@@ -81,7 +81,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_steps(path: Path) -> Iterator[dict[str, Any]]:
-    """The objects with a "step" in a JSON Lines file of ours. A line that was cut is left out."""
+    """Yield the objects with a "step" in one of our JSON Lines files, skipping cut lines."""
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(row := json.loads(line), dict) and type(row.get("step")) is int:
@@ -89,7 +89,7 @@ def read_steps(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def flush(path: Path) -> None:
-    """Put a file, or a folder's list of names, on the disk. Not every file system can."""
+    """Sync a file, or a folder's list of names, to disk, if the file system can."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -101,7 +101,7 @@ def flush(path: Path) -> None:
 
 
 def remove_atomically(folder: Path) -> None:
-    """Delete `folder`, which loses its name before it loses any file."""
+    """Delete a folder. It is renamed first, so that none is ever found half deleted."""
     trash = folder.with_name(f"{folder.name}.trash")
     shutil.rmtree(trash, ignore_errors=True)
     folder.rename(trash)

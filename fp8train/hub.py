@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model, in a folder or on the Hub."""
+"""Finds the files of a Hugging Face model, in a folder or on the Hub."""
 
 import contextlib
 import errno

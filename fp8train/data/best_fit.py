@@ -19,7 +19,7 @@ PLACEMENT = np.dtype([(name, "<i8") for name in ("low", "high", "step", "first",
 
 
 def best_fit(counts: Sequence[int]) -> np.ndarray:
-    """The placements for `counts[n]` parts of each length n, in rows as long as the last length.
+    """Pack `counts[n]` parts of each length n into rows of `len(counts) - 1` tokens.
 
     >>> placements = best_fit(np.bincount([2, 5, 4, 3, 2], minlength=9))
     >>> [[length for _, length in parts_of(placements, row)] for row in (0, 1)]
@@ -54,7 +54,7 @@ def best_fit(counts: Sequence[int]) -> np.ndarray:
 
 
 def spread(counts: Sequence[int], fill: int) -> np.ndarray:
-    """`best_fit` in rows of `fill` tokens. Each longer part has a row to itself.
+    """Pack as `best_fit` does, in rows of `fill` tokens. A longer part gets a row to itself.
 
     >>> placements = spread(np.bincount([2, 5, 4, 3, 2], minlength=9), 4)
     >>> [[length for _, length in parts_of(placements, row)] for row in range(4)]

@@ -1,4 +1,4 @@
-"""The sources of a run, cut into rows and addressed by position."""
+"""Cuts the sources of a run into rows, and mixes them into batches."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from fp8train.data import flags
 from fp8train.data.cache.tokens import Span, TokenCache
 from fp8train.data.dataset import Position
 from fp8train.data.fork import Fork
-from fp8train.data.held_out import Split, by_position, without_copies
+from fp8train.data.held_out import HeldOutSplit, by_position, without_copies
 from fp8train.data.notes import Notes
 from fp8train.data.rows import Rows, cut_rows, padded_batches
 from fp8train.data.shuffle import shuffled
@@ -24,7 +24,7 @@ _SCAN_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusPart:
     """One source of a corpus."""
 
     label: str
@@ -36,7 +36,7 @@ class Part:
     notes: Notes
     cache: TokenCache  # with all of its documents
     held_out_digest: str  # of the cache that `held_out` is from
-    copies: int  # see `Split`
+    copies: int  # see `HeldOutSplit`
 
     @property
     def rows(self) -> int:
@@ -67,21 +67,22 @@ class Corpus:
             _notice("data.chat_template has no effect, because no row is a conversation.")
 
         labels = {name: data.readers[name, False].label for name in sources}
-        splits, as_cut = {}, set()
+        splits = {}
         for name in sources:
             cache = caches[name, False]
             if val := caches.get((name, True)):
-                splits[name] = Split(Span(cache, 0, len(cache)), Span(val, 0, len(val)))
+                splits[name] = HeldOutSplit(Span(cache, 0, len(cache)), Span(val, 0, len(val)))
             else:
                 splits[name] = by_position(cache, config.val_fraction, seq_len)
-            as_cut |= {name} if begun and cache.manifest.digest[:16] in begun.as_cut else set()
+        kept = begun.as_cut if begun else ()
+        as_cut = [name for name in sources if caches[name, False].manifest.digest[:16] in kept]
         splits = without_copies(splits, data.documents, labels, but=as_cut)
 
         total = sum(source.weight for source in sources.values())
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, CorpusPart] = {}
         for name, (train, held_out, copies) in splits.items():
             cache, label, how = caches[name, False], labels[name], (data.progress, self.packed)
-            self.parts[name] = part = Part(
+            self.parts[name] = part = CorpusPart(
                 label,
                 sources[name].weight / total,
                 train,
@@ -105,7 +106,6 @@ class Corpus:
 
     @property
     def size(self) -> int:
-        """The rows in an epoch: those of all sources."""
         return sum(part.rows for part in self.parts.values())
 
     def batch(
@@ -115,7 +115,6 @@ class Corpus:
         only: Sequence[int] | None = None,
         fork: Fork | None = None,
     ) -> tuple[np.ndarray, Position]:
-        """The next `size` rows, or `only` those of them, and the position after all. Pure."""
         given, fork = dict(position), fork or Fork()
 
         def lead(name: str) -> float:
@@ -137,7 +136,7 @@ class Corpus:
     def held_out_batches(
         self, name: str, size: int, max_tokens: int | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Padded rows, and how many tokens follow each one's first. A cap spaces them evenly."""
+        """Yield padded rows, each with its number of targets. `max_tokens` samples evenly."""
         part = self.parts[name]
         available = part.held_out_rows.count
         allowed = max(int(max_tokens * part.share) // self.seq_len, 1) if max_tokens else available
@@ -146,7 +145,7 @@ class Corpus:
         return padded_batches(rows, (size, self.seq_len + 1), flags.PADDING * self.packed)
 
     def identity(self) -> dict[str, Any]:
-        """What decides the rows and their order. Paths do not: a corpus may move."""
+        """Return all that decides the rows and their order. It has no path: a corpus may move."""
         sources = {
             name: {
                 "content": part.cache.manifest.digest[:16],
@@ -162,19 +161,17 @@ class Corpus:
         return {"seq_len": self.seq_len, "seed": self.seed, "data": data}
 
     def used_tokens(self) -> np.ndarray:
-        """The ids that occur in the data, in order."""
+        """Return the ids that occur in the data, sorted."""
         used = np.zeros(0, np.int32)
-        for cache in (part.cache for part in self.parts.values()):
-            for at in range(0, len(cache), _SCAN_TOKENS):
-                entries = cache.read(at, min(at + _SCAN_TOKENS, len(cache))) & flags.ID
-                used = np.union1d(used, np.flatnonzero(np.bincount(entries)))
+        for part in self.parts.values():
+            for _, entries in part.cache.scan(_SCAN_TOKENS):
+                used = np.union1d(used, np.flatnonzero(np.bincount(entries & flags.ID)))
         return used
 
     def held_out_identity(self) -> dict[str, str]:
         return {name: p.held_out_digest[:16] for name, p in self.parts.items()}
 
     def describe(self, rows_drawn: int, start: Position | None = None) -> list[dict[str, Any]]:
-        """Each source's counts, and its epochs once so many rows are drawn after `start`."""
         start = start or self.start()
         return [
             {

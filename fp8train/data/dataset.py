@@ -1,4 +1,4 @@
-"""`Dataset`: what training asks of its data, whatever the task."""
+"""Defines what training asks of its data, for any kind of model."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -16,10 +16,10 @@ class Dataset(Protocol):
 
     @property
     def size(self) -> int:
-        """The rows in an epoch."""
+        """The number of rows in an epoch."""
 
     def start(self) -> Position:
-        """The position before the first batch."""
+        """Return the position before the first batch."""
 
     def batch(
         self,
@@ -28,13 +28,13 @@ class Dataset(Protocol):
         only: Sequence[int] | None = None,
         fork: Fork | None = None,
     ) -> tuple[np.ndarray, Position]:
-        """The next `size` rows, or `only` those of them, and the position after all. Pure."""
+        """Return the next `size` rows, or `only` some of them, and the next position."""
 
     def identity(self) -> dict[str, Any]:
-        """What decides the rows and their order."""
+        """Return all that decides the rows and their order, for a resume to compare."""
 
     def held_out_identity(self) -> dict[str, str]:
-        """A digest of each source's held-out rows."""
+        """Return a digest of each source's held-out rows."""
 
     def describe(self, rows_drawn: int, start: Position | None = None) -> list[dict[str, Any]]:
-        """Each source's counts, and its epochs once so many rows are drawn after `start`."""
+        """Return each source's counts, and its epochs after `rows_drawn` more than `start`."""

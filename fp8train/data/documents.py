@@ -1,4 +1,4 @@
-"""Where a token cache's documents lie, and which of them are the same."""
+"""Lists a token cache's documents, each with a hash by which copies are found."""
 
 from collections.abc import Iterator
 
@@ -9,14 +9,14 @@ from fp8train.data.cache.tokens import TokenCache
 from fp8train.files import keep_if_possible
 
 DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i8"), ("hash", "<u8"), ("prompted", "?")])
-"""One that is `prompted` is scored only in part, as a conversation is."""
+"""A row of that list. A `prompted` document is scored only in part, as a conversation is."""
 
 _SCAN_TOKENS = 2**17  # so that the work stays in a core's cache
 _BLOCK = 2**17  # documents
 
 
 def documents_of(cache: TokenCache, end: int | None) -> Iterator[np.ndarray]:
-    """Yield the `DOCUMENT`s, some at a time. They end at the token `end`, or with None by flags."""
+    """Yield the `DOCUMENT`s in blocks. Each ends at the token `end`; with None, flags part them."""
     path = cache.folder / "packing" / f"{cache.manifest.digest[:16]}.documents"
     if not path.exists():
         keep_if_possible(path, (table.tobytes() for table in _scan(cache, end)))
@@ -29,10 +29,9 @@ def documents_of(cache: TokenCache, end: int | None) -> Iterator[np.ndarray]:
 
 
 def _scan(cache: TokenCache, end: int | None) -> Iterator[np.ndarray]:
-    """A document's hash is a sum over its tokens, so each stretch of them adds its share."""
+    """Find the documents. A hash is a sum over tokens, so it can be added up in stretches."""
     unended, opens = np.zeros(0, DOCUMENT), True
-    for at in range(0, len(cache), _SCAN_TOKENS):
-        entries = cache.read(at, min(at + _SCAN_TOKENS, len(cache)))
+    for at, entries in cache.scan(_SCAN_TOKENS):
         firsts = entries & flags.FIRST > 0 if end is None else np.append(opens, entries[:-1] == end)
         opens, bounds = entries[-1] == end, np.append(0, np.flatnonzero(firsts[1:]) + 1)
         table, goes_on = np.zeros(len(bounds), DOCUMENT), len(unended) and not firsts[0]

@@ -36,7 +36,7 @@ class Encoder:
     def __init__(
         self, config: DataConfig, tokenizer: Tokenizer, vocabulary: int | None, *, packed: bool
     ) -> None:
-        """`vocabulary` is the model's, which may be larger than the tokenizer's."""
+        """`vocabulary` is the size of the model's, which may differ from the tokenizer's."""
         self.tokenizer, self.packed = tokenizer, packed
         self.vocabulary = vocabulary or tokenizer.size
         self.dtype = np.dtype(np.uint32) if packed else np.min_scalar_type(tokenizer.size - 1)
@@ -88,7 +88,7 @@ class Encoder:
             )
 
     def entries(self, encoded: Sequence[Encoded]) -> np.ndarray:
-        """The pieces' tokens in one array, as a cache holds them."""
+        """Return the pieces' tokens in one array, as a cache holds them."""
         parts = [np.zeros(0, np.uint32), *(x.ids for x in encoded)]
         entries = np.concatenate(parts, dtype=np.uint32, casting="unsafe")
         if not self.packed:
@@ -105,7 +105,7 @@ class Encoder:
 
 
 def worst_id(documents: Sequence[tuple[np.ndarray, str]]) -> tuple[int, str]:
-    """Of some documents' tokens, a negative one, or else the largest; and where it stands."""
+    """Return the lowest id if it is negative, or else the highest, and its document's place."""
     every = np.concatenate([ids for ids, _ in documents] or [np.zeros(0)])
     if not len(every):
         return 0, ""
@@ -115,5 +115,5 @@ def worst_id(documents: Sequence[tuple[np.ndarray, str]]) -> tuple[int, str]:
 
 
 def needs_packing(piece: Piece) -> bool:
-    """Whether only a part of it is scored."""
+    """Whether only a part of the piece is scored, which only a packed row can express."""
     return bool(piece.messages) or piece.scored is not None

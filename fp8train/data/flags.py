@@ -1,4 +1,4 @@
-"""An entry of a packed row: a token's id, with three flags in the bits above it.
+"""Defines an entry of a packed row: a token's id, with three flags in the bits above it.
 
 A packed batch is thus one int32 array like any other, and a row with no flags is one document.
 """

@@ -1,5 +1,6 @@
 """Splits each source into what is trained on and what is held out, with no document in both."""
 
+import collections
 import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,18 +18,18 @@ log = logging.getLogger(__name__)
 MOST_TOKENS = 2**32  # of a plain text in which copies are looked for
 _STORED_FROM = 10**5  # documents. Fewer are compared at each start.
 
-Documents = Callable[[TokenCache], Iterable[np.ndarray]]
+DocumentLister = Callable[[TokenCache], Iterable[np.ndarray]]
 
 
-class Split(NamedTuple):
-    """A source's two parts."""
+class HeldOutSplit(NamedTuple):
+    """What a source trains on, and what it holds out."""
 
     train: Span
     held_out: Span
-    copies: int = 0  # of held-out documents, which a cut by position would have trained on
+    copies: int = 0  # of held-out documents, which a plain cut would have trained on
 
 
-def by_position(cache: TokenCache, fraction: float | None, seq_len: int) -> Split:
+def by_position(cache: TokenCache, fraction: float | None, seq_len: int) -> HeldOutSplit:
     """Hold out the cache's end. No conversation is split, and one at least is kept."""
     tokens = len(cache)
     if fraction is None:
@@ -43,16 +44,16 @@ def by_position(cache: TokenCache, fraction: float | None, seq_len: int) -> Spli
         after = document_starts(Span(cache, cut + 1, tokens))
         last = next((starts[-1] for starts in before if len(starts)), None)
         cut = int(last or next((starts[0] for starts in after if len(starts)), tokens))
-    return Split(Span(cache, 0, cut), Span(cache, cut, tokens))
+    return HeldOutSplit(Span(cache, 0, cut), Span(cache, cut, tokens))
 
 
 def without_copies(
-    splits: Mapping[str, Split],
-    documents: Documents,
+    splits: Mapping[str, HeldOutSplit],
+    documents: DocumentLister,
     labels: Mapping[str, str],
     but: Collection[str],
-) -> dict[str, Split]:
-    """The splits, with no source training on a document that any holds out. Those `but` stay."""
+) -> dict[str, HeldOutSplit]:
+    """Change the splits so that none trains on a held-out document, except those in `but`."""
     searched = {name: x for name, x in splits.items() if _is_searched(x.train.cache)}
     changing = searched.keys() - set(but)
     if not (changing and any(len(x.held_out) for x in searched.values())):
@@ -78,32 +79,33 @@ def without_copies(
     return {name: _applied(split, found.get(name, {})) for name, split in splits.items()}
 
 
-def _applied(split: Split, change: dict[str, Any]) -> Split:
+def _applied(split: HeldOutSplit, change: dict[str, Any]) -> HeldOutSplit:
     train, held_out = (
         split.train.cache.only(np.array(change[key], int)) if key in change else getattr(split, key)
         for key in ("train", "held_out")
     )
-    return Split(train, held_out, change.get("copies", 0))
+    return HeldOutSplit(train, held_out, change.get("copies", 0))
 
 
 def _is_searched(cache: TokenCache) -> bool:
     return bool(cache.manifest.masked) or len(cache) <= MOST_TOKENS
 
 
-def _within(span: Span, documents: Documents) -> np.ndarray:
-    """The documents that have a token in a span which ends where its cache does."""
+def _within(span: Span, documents: DocumentLister) -> np.ndarray:
+    """List the documents that reach into a span at the end of its cache."""
     return np.concatenate([x[x["start"] + x["length"] > span.start] for x in documents(span.cache)])
 
 
 def _among(table: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Which documents have one of these hashes, which are in order."""
+    """Mark the documents that have one of these hashes, which must be sorted."""
     return hashes.searchsorted(table["hash"]) < hashes.searchsorted(table["hash"], "right")
 
 
-def _regrouped(split: Split, documents: Documents, label: str) -> np.ndarray | None:
-    """The hashes of other documents to hold out, if the end's have copies that cannot just go.
+def _regrouped(split: HeldOutSplit, documents: DocumentLister, label: str) -> np.ndarray | None:
+    """Choose other documents to hold out, if dropping the copies would lose too much.
 
-    It takes documents from the end, each with its copies, up to the same count of tokens.
+    It takes documents from the end, each with its copies, up to the same count of tokens, and
+    returns their hashes. None means that the end can stay held out.
     """
     cache, wanted = split.train.cache, len(split.held_out)
     if split.held_out.cache is not cache or not wanted:
@@ -121,25 +123,26 @@ def _regrouped(split: Split, documents: Documents, label: str) -> np.ndarray | N
     order = np.argsort(places)
     if len(order) == 1:
         log.warning(f"{label} repeats one document, so nothing is held out.", extra={"once": True})
-    small = (
-        order[sizes[order] <= wanted] if sizes.min() <= wanted else order[[sizes[order].argmin()]]
-    )
+    if not len(small := order[sizes[order] <= wanted]):
+        small = order[[sizes[order].argmin()]]
     enough = int(sizes[small].cumsum().searchsorted(wanted)) + 1
     return np.sort(hashes[small[: min(enough, len(order) - 1)]])
 
 
 def _apart(
-    split: Split, documents: Documents, chosen: np.ndarray | None, held: np.ndarray, label: str
+    split: HeldOutSplit,
+    documents: DocumentLister,
+    chosen: np.ndarray | None,
+    held: np.ndarray,
+    label: str,
 ) -> dict[str, Any]:
-    """What changes in a split that holds out the `chosen` hashes, and trains on no `held` one.
+    """Work out the split that holds out the `chosen` hashes, and trains on no `held` one.
 
-    Each span is given by the edges of its stretches.
+    Returns the edges of each changed span's stretches, and the number of copies; or {}.
     """
     cache, train = split.train.cache, split.train
     stop, copies = train.stop if chosen is None else len(cache), 0
-    edges: dict[str, list[np.ndarray]] = {"train": []} | (
-        {} if chosen is None else {"held_out": []}
-    )
+    edges: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     for table in documents(cache):
         starts, stops = table["start"], table["start"] + table["length"]
         copied = _among(table, held) & (stops <= stop)

@@ -9,7 +9,7 @@ import numpy as np
 from fp8train.config.schema import MLPConfig
 from fp8train.data.dataset import Position
 from fp8train.data.fork import Fork
-from fp8train.data.readers import datasets_rows, idx
+from fp8train.data.readers import hub_datasets, idx
 from fp8train.data.readers.locate import is_hub_name
 from fp8train.data.shuffle import shuffled
 from fp8train.errors import UsageError
@@ -20,7 +20,7 @@ class Images:
 
     def __init__(self, path: str, model: MLPConfig, seed: int) -> None:
         self.label, self.seed = path, seed
-        read = datasets_rows.hub_images if is_hub_name(path) else idx.read_split
+        read = hub_datasets.hub_images if is_hub_name(path) else idx.read_split
         self.splits = {
             split: self._rows(*read(self.label, split), model) for split in ("train", "test")
         }
@@ -58,7 +58,7 @@ class Images:
         return self.splits["train"][chosen].astype(np.int32), {"data": position["data"] + size}
 
     def whole_split(self, split: str, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Padded batches, with a 1 for each real row."""
+        """Yield a split in padded batches, each with a mask of its real rows."""
         for first in range(0, len(self.splits[split]), size):
             rows = self.splits[split][first : first + size].astype(np.int32)
             real = (np.arange(size) < len(rows)).astype(np.int32)

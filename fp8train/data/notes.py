@@ -12,7 +12,7 @@ _SHOWN = 5
 
 
 class Notes:
-    """What has happened, how often, and the first `most` places.
+    """Counts each thing that has happened, and keeps its first `most` places.
 
     In a phrase, # stands for the count, and (s) for a plural's ending.
 
@@ -42,11 +42,11 @@ class Notes:
         return self._entries.get(phrase, {"count": 0})["count"]
 
     def entries(self) -> list[dict[str, Any]]:
-        """The notes as plain values, to be stored."""
+        """Return the notes as plain values, to be stored."""
         return list(self._entries.values())
 
     def described(self) -> list[dict[str, Any]]:
-        """The notes for a JSON document: each one's `note`, `count` and `where`."""
+        """Return each note's `note`, `count` and `where`, for `prepare --json`."""
         return [
             {"note": _sentence(x["phrase"], x["count"]), "count": x["count"], "where": x["where"]}
             for x in self.entries()
@@ -61,7 +61,7 @@ class Notes:
         return [printable(line(**note)) for note in self.described()]
 
     def tell(self) -> None:
-        """Give each note as a notice."""
+        """Log each note as a notice."""
         for line in self.lines():
             log.warning(line, extra={"once": True})
 

@@ -1,4 +1,4 @@
-"""Rows that are packed with whole documents. The packing is worked out once, and stored."""
+"""Packs whole documents into rows. The packing is worked out once, and stored."""
 
 import json
 import os
@@ -41,9 +41,7 @@ class PackedRows:
         if not (stored := _stored(path)):
             make_folder(path.parent, "data.cache_dir")
             with filelock.FileLock(path.with_suffix(".lock")):
-                stored = _stored(path) or _pack(
-                    span, self._size, fill or self._size, path, progress
-                )
+                stored = _stored(path) or _pack(span, self._size, fill, path, progress)
         self._placements = np.fromfile(path, PLACEMENT, offset=8 * stored["parts"])
         self.whole = self.count = int(self._placements["high"].max(initial=-1)) + 1
         self.fill = stored["tokens"] / max(self.count * self._size, 1)
@@ -71,7 +69,7 @@ def document_starts(span: Span, *, backward: bool = False) -> Iterator[np.ndarra
 
 
 def _stored(path: Path) -> dict[str, Any]:
-    """The counts of the packing at `path`; empty unless it is there, as it was written."""
+    """Read the counts of the packing at `path`; {} if it is missing or has changed."""
     stored = read_object(path.with_suffix(".json"))
     return stored if path.exists() and stored.get("stamp") == _stamp(path) else {}
 
@@ -82,46 +80,33 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _pack(
-    span: Span, size: int, fill: int, path: Path, progress: Callable[[int, float], None]
+    span: Span, size: int, fill: int | None, path: Path, progress: Callable[[int, float], None]
 ) -> dict[str, Any]:
     """Write each part's start, in the order of packing, and then the placements."""
-    counts, too_long = np.zeros(size + 1, np.int64), _TooLong()
+    counts = np.zeros(size + 1, np.int64)
+    stored: dict[str, Any] = {"cut": 0, "dropped": 0, "too_long": [], "documents": 0}
     partial = path.with_suffix(".partial")
     with tempfile.TemporaryFile(dir=path.parent) as unsorted, partial.open("wb") as file:
         for starts, lengths in _documents(span):
             done = int(starts[-1] + lengths[-1]) - span.start
-            parts = _parts(span, starts, lengths, size, too_long)
+            _cut_conversations(span, starts, lengths, size, stored)
+            parts = _parts(starts, lengths, size)
             counts += np.bincount(parts[:, 1], minlength=size + 1)
             unsorted.write(parts.tobytes())
             progress(done, done / len(span))
         _sort(unsorted, counts, file)
         file.seek(8 * int(counts.sum()))
-        file.write(spread(counts.tolist(), fill).tobytes())
+        file.write(spread(counts.tolist(), fill or size).tobytes())
     flush(partial)
     partial.replace(path)
-    stored = {
-        "parts": int(counts.sum()),
-        "tokens": int(counts @ np.arange(size + 1)),
-        "cut": too_long.cut,
-        "dropped": too_long.dropped,
-        "too_long": too_long.numbers,
-        "documents": too_long.seen,
-        "stamp": _stamp(path),
-    }
+    tokens = int(counts @ np.arange(size + 1))
+    stored |= {"parts": int(counts.sum()), "tokens": tokens, "stamp": _stamp(path)}
     write_atomically(path.with_suffix(".json"), json.dumps(stored))
     return stored
 
 
-class _TooLong:
-    """Counts the conversations that are longer than a row."""
-
-    def __init__(self) -> None:
-        self.seen = self.cut = self.dropped = 0
-        self.numbers: list[int] = []
-
-
 def _documents(span: Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield documents' starts and lengths. A span that begins inside one takes its rest for one."""
+    """Yield documents' starts and lengths. The rest of one that the span cuts counts as one."""
     last = span.start
     for found in document_starts(span):
         if len(bounds := np.append(last, found[found > last])) > 1:
@@ -131,19 +116,23 @@ def _documents(span: Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield np.array([last]), np.array([span.stop - last])
 
 
-def _parts(
-    span: Span, starts: np.ndarray, lengths: np.ndarray, size: int, too_long: _TooLong
-) -> np.ndarray:
-    """The start and the length of each part into which these documents go, in their order."""
+def _cut_conversations(
+    span: Span, starts: np.ndarray, lengths: np.ndarray, size: int, tally: dict[str, Any]
+) -> None:
+    """Shorten the `lengths` of conversations that exceed a row, and count them in `tally`."""
     for index in np.flatnonzero(lengths > size).tolist() if span.cache.manifest.masked else ():
         start = int(starts[index])
         scored = span.cache.read(start + 1, start + size) & flags.UNSCORED == 0
         if not scored.all():  # Only a text has no prompt.
             lengths[index] = size * scored.any()
-            too_long.cut += bool(scored.any())
-            too_long.dropped += not scored.any()
-            too_long.numbers += [too_long.seen + index][: _NAMED - len(too_long.numbers)]
-    too_long.seen += len(starts)
+            tally["cut" if scored.any() else "dropped"] += 1
+            if len(tally["too_long"]) < _NAMED:
+                tally["too_long"].append(tally["documents"] + index)
+    tally["documents"] += len(starts)
+
+
+def _parts(starts: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
+    """Split documents into parts that fit a row, and return each part's start and length."""
     # Neighbouring parts share a token, so each token is a target once.
     pieces = -(np.maximum(lengths - 1, 0) // (1 - size))
     document = np.repeat(np.arange(len(starts)), pieces)

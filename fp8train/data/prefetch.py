@@ -4,13 +4,14 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from fp8train.data.dataset import Position
+
 Item = TypeVar("Item")
-Place = TypeVar("Place")
 
 
 def prefetch(
-    fetch: Callable[[Place], tuple[Item, Place]], start: Place
-) -> Generator[tuple[Item, Place], None, None]:
+    fetch: Callable[[Position], tuple[Item, Position]], start: Position
+) -> Generator[tuple[Item, Position]]:
     """Yield each item with the position after it, while a thread already fetches the next."""
     with ThreadPoolExecutor(1, "prefetch") as thread:
         upcoming = thread.submit(fetch, start)

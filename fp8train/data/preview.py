@@ -1,4 +1,4 @@
-"""The first documents of each source, as they will be trained on. It builds no cache."""
+"""Shows the first documents of each source as they will be trained on, with no cache."""
 
 import contextlib
 import itertools
@@ -15,22 +15,21 @@ from fp8train.data.sources import Sources
 
 
 def first_documents(sources: Sources, count: int, seq_len: int) -> list[dict[str, Any]]:
-    """Each source's first `count` documents. Of a very long text, only the first piece is given."""
+    """Return each source's first `count` documents. A very long text gives its first piece."""
     readers = {name: x for (name, held_out), x in sources.readers.items() if not held_out}
     notes = {name: Notes(reader.notes.entries()) for name, reader in readers.items()}
     pieces = {name: _first_pieces(reader, count, notes[name]) for name, reader in readers.items()}
     packed = sources.config.pack
     if packed is None:
         packed = any(map(needs_packing, itertools.chain(*pieces.values())))
-    documents = []
+    encoder, documents = sources.encoder(packed), []
     for name, reader in readers.items():
-        own = list(_documents(sources.encoder(packed), pieces[name], notes[name], seq_len))
+        own = list(_documents(encoder, pieces[name], notes[name], seq_len))
         if not own and len(pieces[name]) < count:
             raise reader.refusal_of_nothing(notes[name])
-        for document in own:
-            sources.encoder(packed).check_id(max(document["tokens"]), reader.label)
         left = reader.source.max_tokens or np.inf
         for document in own:
+            encoder.check_id(max(document["tokens"]), reader.label)
             if left > 0:
                 documents.append({"source": name} | document)
             left -= len(document["tokens"])

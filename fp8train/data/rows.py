@@ -41,7 +41,7 @@ def cut_rows(
     packed: bool,
     fill: int | None = None,
 ) -> Rows:
-    """The span's rows. Of conversations that are too long for one, the user is told."""
+    """Cut a span into rows, and give a notice of conversations that are too long for one."""
     if not packed:
         return StreamRows(span, seq_len)
     rows = PackedRows(span, seq_len, functools.partial(progress, f"packing {label}"), fill)

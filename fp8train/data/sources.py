@@ -1,4 +1,4 @@
-"""`Sources`: the readers of a config's data, and their token caches."""
+"""Opens the token caches of all the sources in a config."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fp8train.config.data import DataConfig
-from fp8train.data.cache.build import Builder, OnProgress
+from fp8train.data.cache.build import CacheBuilder, OnProgress
 from fp8train.data.cache.released import open_released
 from fp8train.data.cache.tokens import TokenCache
 from fp8train.data.documents import documents_of
@@ -25,28 +25,28 @@ from fp8train.parallel.cluster.group import current_group
 
 log = logging.getLogger(__name__)
 
-Key = tuple[str, bool]
+SourceKey = tuple[str, bool]
 """A source's name, and whether its held-out data is meant."""
 
-Caches = tuple[Encoder, dict[Key, TokenCache]]
+Caches = tuple[Encoder, dict[SourceKey, TokenCache]]
 
 
 @dataclass(frozen=True)
 class Begun:
-    """What a run has been trained on, as far as it is recorded."""
+    """The recorded data of a run that has begun, which a resume must find again."""
 
-    digests: Mapping[Key, str]  # of its caches. Empty for a parent, whose data is not binding.
+    digests: Mapping[SourceKey, str]  # of its caches. Empty for a parent run: a child may differ.
     packed: bool
     tokenizer: str | None = None  # its fingerprint
-    as_cut: frozenset[str] = frozenset()  # the digests of those that were split by position alone
+    as_cut: frozenset[str] = frozenset()  # the digests of caches that were split by position alone
 
-    def has(self, caches: Mapping[Key, TokenCache]) -> bool:
+    def has(self, caches: Mapping[SourceKey, TokenCache]) -> bool:
         """Whether these caches hold those tokens."""
         return all(x.manifest.digest.startswith(self.digests.get(k, "")) for k, x in caches.items())
 
 
 class Sources:
-    """Checks every path at once, and reads nothing until `open`."""
+    """A config's sources. It checks every path at once, and reads nothing until `open`."""
 
     def __init__(
         self,
@@ -61,54 +61,52 @@ class Sources:
         for name, source in named.items():
             if source.has_own_held_out:
                 self.readers[name, True] = self.readers[name, False].held_out()
-        self._root = (
-            Path(config.cache_dir).expanduser() if config.cache_dir else default_cache_dir()
-        )
+        self._root = Path(config.cache_dir or default_cache_dir()).expanduser()
         self.encoder = functools.cache(
             lambda packed: Encoder(config, tokenizer, vocabulary, packed=packed)
         )
         self._opened: Caches | None = None
 
     def open(self, begun: Begun | None = None) -> Caches:
-        """Each reader's cache, built if need be. The user is told what was passed over.
+        """Return the encoder and each reader's cache, built if need be, and log their notes.
 
-        If the run that has `begun` read the same files otherwise, it keeps the cache that it has.
+        A run that has `begun` under a release which read its files differently keeps its old cache.
         """
         self._opened = self._opened or self._open(begun)
         return self._opened
 
     def longest_conversation(self) -> int:
-        """The tokens of the longest document that is scored only in part, once they are open."""
+        """Return the length of the longest document that is scored only in part."""
         tables = (
             x for own in self.open()[1].values() if own.manifest.masked for x in self.documents(own)
         )
         return max((int(x["length"][x["prompted"]].max(initial=0)) for x in tables), default=0)
 
     def documents(self, cache: TokenCache) -> Iterator[np.ndarray]:
-        """The table of the documents in one of its caches, a block at a time."""
+        """Yield the list of documents in one of the caches, a block at a time."""
         encoder = self.open()[0]
         return documents_of(cache, None if encoder.packed else [*encoder.tokenizer.end, -1][0])
 
     def _open(self, begun: Begun | None) -> Caches:
         kept = self._released(begun) if begun and begun.digests else None
         if not all(current_group().gather(bool(kept))):
-            return self._tell(self._today())
+            return self._tell(self._current())
         assert kept and begun
         # Several processes could not all go on after one's refusal, and a large corpus takes hours.
         how = "may have read"
         if current_group().count == 1 and all(cache.is_small for cache in kept[1].values()):
             how = "read"
             with contextlib.suppress(UsageError):
-                if begun.has((today := self._today())[1]):
-                    return self._tell(today)
+                if begun.has((current := self._current())[1]):
+                    return self._tell(current)
         log.warning(
             f"this run began under an earlier release, which {how} its rows differently. It goes "
             f"on from its old cache, so keep {next(iter(kept[1].values())).folder}."
         )
         return kept
 
-    def notes(self, key: Key, cache: TokenCache) -> Notes:
-        """All that was passed over in one reader's files."""
+    def notes(self, key: SourceKey, cache: TokenCache) -> Notes:
+        """Return the notes on all that one reader has skipped."""
         return Notes([*self.readers[key].notes.entries(), *cache.manifest.notes])
 
     def _starts_with_a_conversation(self) -> bool:
@@ -121,8 +119,8 @@ class Sources:
 
         return any(map(first_needs_it, self.readers.values()))
 
-    def _today(self) -> Caches:
-        """Unless `data.pack` says, all are packed if one has a row that is scored only in part."""
+    def _current(self) -> Caches:
+        """Open this release's caches. By default, one conversation has all of them packed."""
         group, packed = current_group(), self.config.pack
         builders = functools.cache(self._builders)
 
@@ -134,7 +132,7 @@ class Sources:
                 if any(cache and cache.manifest.masked for cache in found):
                     return True
             # A look at each source, so that a large text is not tokenized in both forms. A lone
-            # one on the Hub is spared the download: its first task finds out as soon.
+            # one on the Hub is spared the download: its first chunk finds out as soon.
             first, *others = self.readers.values()
             return bool(others or not first.on_hub) and self._starts_with_a_conversation()
 
@@ -146,11 +144,12 @@ class Sources:
                     raise
         return self.encoder(True), {key: x.open() for key, x in builders(True).items()}
 
-    def _builders(self, packed: bool) -> dict[Key, Builder]:
+    def _builders(self, packed: bool) -> dict[SourceKey, CacheBuilder]:
         how = (self.encoder(packed), self._root, self.config.workers, self.progress)
-        return {key: Builder(reader, *how) for key, reader in self.readers.items()}
+        return {key: CacheBuilder(reader, *how) for key, reader in self.readers.items()}
 
     def _released(self, begun: Begun) -> Caches | None:
+        """Open the caches of an earlier release, if the run has begun on those."""
         if self.config.pack not in (None, begun.packed):
             return None
         encoder = self.encoder(begun.packed)

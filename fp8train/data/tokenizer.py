@@ -1,4 +1,4 @@
-"""Text to token ids and back: bytes, or a Hugging Face tokenizer."""
+"""Turns text into token ids and back, as bytes or with a Hugging Face tokenizer."""
 
 import array
 import functools
@@ -44,20 +44,20 @@ class Tokenizer:
         self.fingerprint = digest.hexdigest()[:16]  # the same wherever the tokenizer is stored
 
     def rows_needed(self, model: Any) -> int:
-        """How many rows a model's embedding must have. An imported one may lack added tokens'."""
+        """Return the rows that an embedding needs. An imported one may lack added tokens."""
         rows = (model.vocab_size or 0) if getattr(model, "family", None) else 0
         lacking = range(rows, self.size) if rows else ()
         return rows if lacking and self.added.issuperset(lacking) else self.size
 
     def __getstate__(self) -> dict[str, Any]:
-        """What a worker is sent. It compiles the definition for itself."""
+        """Leave out the compiled tokenizers. A worker compiles its own."""
         return {key: x for key, x in vars(self).items() if key not in ("_backend", "_literal")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _backend=_compile(state["definition"]))
 
     def documents(self, pieces: Sequence[Piece], *, literal: bool = False) -> list[np.ndarray]:
-        """Each piece's tokens. A document gets one end token, and one start token if any.
+        """Tokenize pieces. A document gets one end token, and one start token if any.
 
         With `literal`, a special token's text is ordinary text.
         """
@@ -84,22 +84,22 @@ class Tokenizer:
         return framed
 
     def ids(self, text: str, *, framed: bool = False) -> list[int]:
-        """`framed` adds what the tokenizer puts around a text, as `transformers` does."""
+        """Tokenize a text. `framed` adds the special tokens around it, as in `transformers`."""
         return list(self._backend.encode(text, add_special_tokens=framed).ids)
 
     def batch(self, texts: list[str], *, literal: bool = False) -> list[np.ndarray]:
-        """Each text's ids. With `literal`, a special token is known only by its `alias`."""
+        """Tokenize several texts. With `literal`, only its `alias` gives a special token."""
         backend = self._literal if literal else self._backend
         encode = getattr(backend, "encode_batch_fast", backend.encode_batch)  # It has no offsets.
         return [_array(x) for x in encode(texts, add_special_tokens=False)]
 
     def alias(self, special: str) -> str:
-        """A spelling of a special token that no data has."""
+        """Return a spelling of a special token that no data contains."""
         return f"\ufdd0{self.fingerprint}{self.special[special]}\ufdd1"
 
     @functools.cached_property
     def _literal(self) -> Any:
-        """This tokenizer with its special tokens renamed, so that text around them splits alike."""
+        """A copy with its special tokens renamed, in which text around them splits alike."""
         model, added = dict(self.definition["model"]), self.definition.get("added_tokens") or []
         names = {special: self.alias(special) for special in self.special}
 
@@ -119,21 +119,21 @@ class Tokenizer:
         return _compile(self.definition | changed)
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        """`special` keeps special tokens. An embedding may have spare rows, which have no text."""
+        """Turn ids into text, with special tokens if `special`. Ids beyond `size` give none."""
         known = [n for n in ids if n < self.size]
         return self._backend.decode(known, skip_special_tokens=not special)
 
     def spelling(self, ids: Sequence[int]) -> str:
-        """The text of special tokens, such as `start` and `end`."""
+        """Return the text of special tokens, such as `start` and `end`."""
         return "".join(map(self._backend.id_to_token, ids))
 
     def named(self, role: str) -> str | None:
-        """The token that the settings name for a role, such as "eos_token"."""
+        """Return the token that the settings name for a role, such as eos_token."""
         return content_of(self.settings.get(role))
 
 
 class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes. A document ends with 255, which UTF-8 never uses."""
+    """The tokenizer whose tokens are UTF-8 bytes. The end token is 255, which UTF-8 never uses."""
 
     def __init__(self) -> None:
         # Byte-level BPE with no merges. It spells a printable byte as itself, and the rest as
@@ -185,7 +185,7 @@ def _array(encoding: Any) -> np.ndarray:
 
 
 def load_tokenizer(name: str, begun_with: str | None = None) -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json, or a folder or Hub model that has one.
+    """Load "bytes", a tokenizer.json, or the tokenizer of a model's folder or Hub name.
 
     `begun_with` is the fingerprint that a run has. Earlier releases read fewer of the files.
     """

@@ -36,7 +36,7 @@ class TokenizerFiles:
         """Return the definition and the settings, with the tokens that only other files name."""
         settings = dict(self.settings)
         listed = settings.get("added_tokens_decoder")
-        if listed is None:  # It was saved by a `transformers` before 4.34.
+        if listed is None:
             settings |= self._files.json("special_tokens_map.json", optional=True)
         specials = _special_tokens(settings)
         if listed is None:

@@ -1,4 +1,4 @@
-"""What the launchers share: their common options, and starting a process."""
+"""Holds what the launchers share: their common options, and how they start a process."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import argparse
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 
 PORT = 29500
@@ -18,7 +20,7 @@ _started: list[subprocess.Popen[bytes]] = []
 _received: list[int] = []
 
 
-class Parser(argparse.ArgumentParser):
+class LaunchParser(argparse.ArgumentParser):
     def __init__(self, program: str, description: str | None) -> None:
         super().__init__(
             prog=program,
@@ -39,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def read(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-        """Our options, and the trainer's arguments."""
+        """Split the arguments into our options and the trainer's arguments."""
         options, rest = self.parse_known_args(arguments)
         options.env = dict(options.env)
         return options, [argument for argument in rest if argument != "--"]
@@ -59,11 +61,17 @@ def variable(text: str) -> tuple[str, str]:
 
 
 def place(coordinator: str, processes: int, index: int) -> dict[str, str]:
+    """Return the variables that tell a process its place in the job."""
     return {
         "FP8TRAIN_COORDINATOR": coordinator,
         "FP8TRAIN_NUM_PROCESSES": str(processes),
         "FP8TRAIN_PROCESS_ID": str(index),
     }
+
+
+def require(program: str, advice: str = "Install it") -> None:
+    if not shutil.which(program):
+        sys.exit(f"error: {program} is not on the PATH. {advice}, or pass --dry-run.")
 
 
 def show(command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
@@ -75,7 +83,7 @@ def show(command: Sequence[str], environment: Mapping[str, str] | None = None) -
 def start(
     command: Sequence[str], environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
-    """SIGINT and SIGTERM go on to every process that was started so, even one that starts late."""
+    """Start a process. SIGINT and SIGTERM are passed on to it, even those that came before."""
 
     def forward(number: int, frame: object) -> None:
         _received.append(number)
@@ -91,6 +99,6 @@ def start(
 
 
 def exit_code(process: subprocess.Popen[bytes]) -> int:
-    """As a shell reports it."""
+    """Wait for a process, and return its exit code as a shell would."""
     code = process.wait()
     return code if code >= 0 else 128 - code

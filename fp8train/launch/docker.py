@@ -11,7 +11,6 @@ import csv
 import io
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,10 +19,11 @@ from fp8train.launch.common import (
     NEEDS_GPUS,
     PORT,
     WORKSPACE,
-    Parser,
+    LaunchParser,
     count,
     exit_code,
     place,
+    require,
     show,
     start,
 )
@@ -42,8 +42,7 @@ def main(program: str, arguments: list[str]) -> int:
         for command in filter(None, (board, train)):
             show(command)
         return 0
-    if not shutil.which("docker"):
-        sys.exit("error: docker is not on the PATH. Install it, or pass --dry-run.")
+    require("docker")
     for folder in (options.runs, options.cache):  # Docker would make them for root.
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -60,7 +59,7 @@ def main(program: str, arguments: list[str]) -> int:
 
 
 def read_arguments(program: str, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = Parser(program, __doc__)
+    parser = LaunchParser(program, __doc__)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fp8train-docker")
     add = parser.add_argument
     add("--image", default="fp8train", help="default: fp8train")
@@ -113,7 +112,7 @@ def trainer(options: argparse.Namespace, name: str, overrides: list[str]) -> lis
 
 
 def tensorboard(options: argparse.Namespace, name: str) -> list[str]:
-    """It listens on all of its container's addresses; Docker publishes it on ours alone."""
+    """Return TensorBoard's command, if any. Docker publishes its port on one address alone."""
     if options.tensorboard == "none" or options.node:
         return []
     return [
@@ -125,12 +124,12 @@ def tensorboard(options: argparse.Namespace, name: str) -> list[str]:
 
 
 def container(name: str) -> list[str]:
-    """It runs as the caller, who then owns what it writes."""
+    """Begin a `docker run` command. It runs as the caller, who then owns what it writes."""
     return ["docker", "run", "--rm", f"--name={name}", f"--user={os.getuid()}:{os.getgid()}"]
 
 
 def mount(source: Path, target: str, *flags: str) -> str:
-    """Docker reads the value as a row of CSV, so a path may hold commas and quotes."""
+    """Return a --mount flag. Docker reads it as CSV, so a path may hold commas and quotes."""
     row = io.StringIO()
     fields = ["type=bind", f"source={source.expanduser().resolve()}", f"target={target}", *flags]
     csv.writer(row).writerow(fields)

@@ -10,12 +10,10 @@ from __future__ import annotations
 import argparse
 import json
 import re
-import shutil
 import subprocess
-import sys
 from typing import Any
 
-from fp8train.launch.common import NEEDS_GPUS, PORT, WORKSPACE, Parser, count, place
+from fp8train.launch.common import NEEDS_GPUS, PORT, WORKSPACE, LaunchParser, count, place, require
 
 Resource = dict[str, Any]
 
@@ -33,15 +31,14 @@ def main(program: str, arguments: list[str]) -> int:
     if options.dry_run:
         print(manifest)
         return 0
-    if not shutil.which("kubectl"):
-        sys.exit("error: kubectl is not on the PATH. Install it, or pass --dry-run.")
+    require("kubectl")
     scope = [f"--namespace={options.namespace}"] if options.namespace else []
     command = ["kubectl", "apply", *scope, "--filename=-"]
     return subprocess.run(command, input=manifest, text=True).returncode
 
 
 def read_arguments(program: str, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = Parser(program, __doc__)
+    parser = LaunchParser(program, __doc__)
     add = parser.add_argument
     add("--name", default="fp8train", help="of the Job, the Service and the run folder")
     add("--namespace", help="default: kubectl's")
@@ -87,7 +84,7 @@ def volume(options: argparse.Namespace) -> Resource:
 
 
 def service(options: argparse.Namespace) -> Resource:
-    """Headless: it only gives each pod a name, by which the others find process 0."""
+    """Describe a headless Service, which gives each pod a name so that all find process 0."""
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
@@ -148,7 +145,7 @@ def pod(options: argparse.Namespace, overrides: list[str]) -> Resource:
 
 
 def handover(options: argparse.Namespace) -> Resource:
-    """Gives the image's user the folders of a new volume, which belongs to root.
+    """Describe the init container that gives the image's user the folders of a new volume.
 
     By default Kubernetes applies no `fsGroup` to one that is ReadWriteMany. Where root is squashed
     the folders cannot change hands, and are opened to all.
@@ -169,7 +166,7 @@ def handover(options: argparse.Namespace) -> Resource:
 
 
 def literal(text: str) -> str:
-    """Kubernetes would expand $(NAME), and reads $$ as $."""
+    """Escape a string, in which Kubernetes would expand $(NAME)."""
     return text.replace("$", "$$")
 
 
@@ -177,7 +174,7 @@ def container(options: argparse.Namespace, overrides: list[str]) -> Resource:
     name = options.name
     arguments = ["train", f"run_dir=runs/{name}", f"timeout.arrival={ARRIVAL_SECONDS}", *overrides]
     own = place(f"{name}-0.{name}:{PORT}", options.nodes, 0)
-    *fixed, (index, _) = own.items()
+    *fixed, (index, _) = own.items()  # Kubernetes fills in the last, the pod's index.
     others = ((NEEDS_GPUS | GKE_DRIVER) if options.gpus else {}) | options.env
     capabilities = {"capabilities": {"add": ["IPC_LOCK"]}} if options.rdma else {}
     own_index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}

@@ -11,15 +11,15 @@ import sys
 import time
 from collections.abc import Sequence
 
-from fp8train.launch.common import Parser, count, exit_code, place, show, start
+from fp8train.launch.common import LaunchParser, count, exit_code, place, show, start
 
 TRAIN = ("-m", "fp8train", "train")
 GRACE_SECONDS = 10
 
 
 def main(program: str, arguments: list[str], train: Sequence[str] = TRAIN) -> int:
-    """`train` is what Python is told to run."""
-    parser = Parser(program, __doc__)
+    """Start the processes, and wait for them. `train` holds Python's own arguments."""
+    parser = LaunchParser(program, __doc__)
     parser.add_argument(
         "-n", "--processes", type=processes, default=2, metavar="N", help="default: 2"
     )

@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import os
 import shlex
-import shutil
 import subprocess
-import sys
 import sysconfig
 import textwrap
 from pathlib import Path
 
-from fp8train.launch.common import Parser
+from fp8train.launch.common import LaunchParser, require
 
 # A wheel carries the script inside the package; a checkout has it in launch/.
 _HERE = Path(__file__).resolve().parent
@@ -26,7 +24,7 @@ _OF_SBATCH = ("nodes", "gpus-per-node", "time", "partition", "account")
 
 
 def main(program: str, arguments: list[str]) -> int:
-    parser = Parser(program, __doc__)
+    parser = LaunchParser(program, __doc__)
     for name in _OF_SBATCH:
         parser.add_argument(f"--{name}", dest=name, metavar="X", help="as for sbatch")
     more = "any other of its options, as in --sbatch=--qos=high; repeatable"
@@ -38,8 +36,7 @@ def main(program: str, arguments: list[str]) -> int:
     if options.dry_run:
         print(textwrap.indent(f"{shlex.join(submit)} submits:", "# "), flush=True)
         return subprocess.run(["bash", SCRIPT, "--dry-run", *passed]).returncode
-    if not shutil.which("sbatch"):
-        sys.exit("error: sbatch is not on the PATH. Run this on a login node, or pass --dry-run.")
+    require("sbatch", "Run this on a login node")
     # The job then finds this very fp8train, even if its environment was never activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     return subprocess.run([*submit, *passed], env={**os.environ, "PATH": path}).returncode

@@ -1,15 +1,18 @@
 """Writes small data files, and reads them as training does."""
 
+import io
 import itertools
 import json
+import logging
 from pathlib import Path
 
 from fp8train.config.data import DataConfig, DataSource
 from fp8train.data.corpus import Corpus
 from fp8train.data.notes import Notes
+from fp8train.data.preview import first_documents
 from fp8train.data.readers.reader import Reader
 from fp8train.data.sources import Sources
-from fp8train.data.tokenizer import load_tokenizer
+from fp8train.data.tokenizer import ByteTokenizer, load_tokenizer
 
 
 def write_lines(path, rows):
@@ -48,9 +51,16 @@ def shown(ids, scored):
     return "".join(f"{{{text}}}" if on else text for on, text in parts)
 
 
-def show(cli, *settings, count=9):
-    """What `prepare --show` gives under the byte tokenizer, and its notices."""
-    outcome = cli("prepare", *settings, "--show", count, "--json")
-    assert outcome.code == 0, outcome.err
-    documents = json.loads(outcome.out)["documents"]
-    return [shown(x["tokens"], x["scored"]) for x in documents], outcome.err
+def show(path, count=9, **options):
+    """The documents of `prepare --show` under the byte tokenizer, and its notices, a line each.
+
+    It leaves out the command itself, since composing a config is nine tenths of its time.
+    """
+    logger, handler = logging.getLogger("fp8train"), logging.StreamHandler(notices := io.StringIO())
+    logger.addHandler(handler)
+    try:
+        sources = Sources(DataConfig(str(path), **options), ByteTokenizer())
+        documents = first_documents(sources, count, 2**10)
+    finally:
+        logger.removeHandler(handler)
+    return [shown(x["tokens"], x["scored"]) for x in documents], notices.getvalue()

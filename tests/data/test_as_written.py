@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from fp8train.data.tokenizer import ByteTokenizer
-from tests.data.helpers import corpus_of, show, tokens, turns, write_lines
+from tests.data.helpers import corpus_of, show, shown, tokens, turns, write_lines
 from tests.helpers import ROOT
 from tests.inference.test_bad_input import refused
 from tests.pretrained import CHATML
@@ -49,7 +49,9 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_each_input_gives_its_documents(cli, name):
-    assert show(cli, f"data.path={INPUTS / name}") == (RIGHT[name], "")
+    outcome = cli("prepare", f"data.path={INPUTS / name}", "--show", 9, "--json")
+    documents = [shown(x["tokens"], x["scored"]) for x in json.loads(outcome.out)["documents"]]
+    assert (documents, outcome.code, outcome.err) == (RIGHT[name], 0, "")
     assert not list(Path().iterdir())
 
 
@@ -70,24 +72,24 @@ def test_every_format_of_rows_keeps_every_field(cli, name, form):
         pd.DataFrame(rows).to_csv("a.csv")
     else:
         pd.DataFrame(rows).to_json("a.json")
-    assert show(cli, f"data.path=a.{form}") == (RIGHT[name], "")
+    assert show(f"a.{form}") == (RIGHT[name], "")
 
 
 def test_alpacas_input_and_history(cli):
     row = {"instruction": "Add", "input": "1 2", "output": 3, "history": [["Hi", "Ho"]]}
     write_lines("a.jsonl", [row | {"system": "S"}, row | {"output": ""}])
-    documents, notices = show(cli, "data.path=a.jsonl")
+    documents, notices = show("a.jsonl")
     assert documents == [
         "System:\nS\n\nUser:\nHi\n\nAssistant:\n{Ho$}\n\nUser:\nAdd\n\n1 2\n\nAssistant:\n{3$}"
     ]
-    assert notices == "note: skipped 1 row with no answer to learn: a.jsonl, line 2\n"
+    assert notices == "skipped 1 row with no answer to learn: a.jsonl, line 2\n"
 
 
 def test_sharegpts_calls_and_results(cli):
     said = {"human": "a", "function_call": '{"name": "f", "arguments": {}}', "observation": "b"}
     chat = [{"from": who, "value": text} for who, text in (said | {"gpt": "c"}).items()]
     write_lines("a.jsonl", [{"conversations": chat, "tools": '[{"name": "f"}]'}])
-    assert show(cli, "data.path=a.jsonl")[0] == [
+    assert show("a.jsonl")[0] == [
         'Tools:\n{"name": "f"}\n\nUser:\na\n\nAssistant:\n'
         '{<tool_call>{"name": "f", "arguments": {}}</tool_call>$}\n\nTool:\nb\n\nAssistant:\n{c$}'
     ]
@@ -101,17 +103,25 @@ def test_a_turn_that_is_marked_is_not_scored(cli, mark):
     messages[1] |= mark
     write_lines("a.jsonl", [{"messages": messages}])
     wanted = "User:\na\n\nAssistant:\nb$\n\nUser:\nc\n\nAssistant:\n{d$}"
-    assert show(cli, "data.path=a.jsonl") == ([wanted], "")
+    assert show("a.jsonl") == ([wanted], "")
+
+
+def test_a_question_that_is_marked_to_be_learned_gets_a_notice(cli):
+    question, answer = turns("a", "b")
+    write_lines("a.jsonl", [{"messages": [question | {"weight": n}, answer]} for n in (0, 1)])
+    documents, notices = show("a.jsonl")
+    assert documents == ["User:\na\n\nAssistant:\n{b$}"] * 2
+    assert notices.startswith("in 1 row, a turn is marked") and notices.endswith("line 2\n")
 
 
 def test_fields_that_carry_meaning_are_counted_and_others_are_not(cli):
     plain = {"messages": turns("Why so?", "b"), "id": 3, "source": "some web page", "split": "x"}
     rows = [plain | {"prompt": "Why so?"}, plain | {"rejected": "c"}, plain | {"hint": "Look up."}]
     write_lines("a.jsonl", [*rows, rows[1], {"text": "t", "title": "A title", "response": "r"}])
-    assert show(cli, "data.path=a.jsonl")[1].splitlines() == [
-        'note: in 2 rows, the field "rejected" is not used: a.jsonl, line 2; a.jsonl, line 4',
-        'note: in 1 row, the field "hint" is not used: a.jsonl, line 3',
-        'note: in 1 row, the field "response" is not used: a.jsonl, line 5',
+    assert show("a.jsonl")[1].splitlines() == [
+        'in 2 rows, the field "rejected" is not used: a.jsonl, line 2; a.jsonl, line 4',
+        'in 1 row, the field "hint" is not used: a.jsonl, line 3',
+        'in 1 row, the field "response" is not used: a.jsonl, line 5',
     ]
 
 
@@ -130,7 +140,8 @@ def test_what_a_template_leaves_out_is_counted_at_every_start(cli):
         "in 1 row, the chat template leaves out some of an answer's text",
     ]
     # A call that is left out must not teach the model to answer with nothing.
-    assert "[assistant]\n$\n[tool]\ndry$\n[assistant]\n{No.$}" in show(cli, *settings)[0][7]
+    documents, _ = show("a.jsonl", chat_template="t.jinja")
+    assert "[assistant]\n$\n[tool]\ndry$\n[assistant]\n{No.$}" in documents[7]
 
 
 def test_a_template_gets_calls_in_the_form_that_it_takes(cli):
@@ -140,7 +151,7 @@ def test_a_template_gets_calls_in_the_form_that_it_takes(cli):
     Path("t.jinja").write_text(
         "{% for m in messages %}{{ m.content + '' }}" + calls + "<|end|>{% endfor %}"
     )
-    documents, _ = show(cli, f"data.path={INPUTS}/tools.jsonl", "data.chat_template=t.jinja")
+    documents, _ = show(INPUTS / "tools.jsonl", chat_template="t.jinja")
     assert documents == ['Rain in Oslo?${weather{"city": "Oslo"}$}dry${No.$}']
 
 
@@ -150,7 +161,7 @@ def test_no_other_turn_is_scored_where_no_token_ends_an_answer(cli):
     Path("t.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}<|end|>")
     chat = json.dumps({"messages": turns("1", "2", "3", "4")})
     Path("a.jsonl").write_text((INPUTS / "tools.jsonl").read_text() + chat)
-    assert show(cli, "data.path=a.jsonl", "data.chat_template=t.jinja")[0] == [
+    assert show("a.jsonl", chat_template="t.jinja")[0] == [
         "u:Rain in Oslo?;a:{weather();t:}dry;a:{No.;$}",
         "u:1;a:{2};u:3;a:{4;$}",
     ]
@@ -159,7 +170,7 @@ def test_no_other_turn_is_scored_where_no_token_ends_an_answer(cli):
 @pytest.mark.parametrize(
     ("setting", "wanted"),
     [
-        ("null", ["a{$b$}", "User:\nc<|end|>d\n\nAssistant:\n{e<|end|>$}"]),
+        (None, ["a{$b$}", "User:\nc<|end|>d\n\nAssistant:\n{e<|end|>$}"]),
         ("text", ["a{<|end|>b<|end|>\n$}", "User:\nc<|end|>d\n\nAssistant:\n{e<|end|>$}"]),
         ("tokens", ["a{$b$}", "User:\nc$d\n\nAssistant:\n{e$}"]),
     ],
@@ -167,7 +178,7 @@ def test_no_other_turn_is_scored_where_no_token_ends_an_answer(cli):
 def test_what_a_special_tokens_text_means(cli, setting, wanted):
     rows = [{"text": "a<|end|>b<|end|>\n"}, {"messages": turns("c<|end|>d", "e<|end|>")}]
     write_lines("a.jsonl", rows)
-    assert show(cli, "data.path=a.jsonl", f"data.special_tokens={setting}")[0] == wanted
+    assert show("a.jsonl", special_tokens=setting)[0] == wanted
 
 
 def test_a_start_or_an_end_token_is_never_doubled(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from fp8train.data.readers import data_file, decoding
 from fp8train.errors import UsageError
 from fp8train.tracking import data_progress
 from tests.data.helpers import corpus_of, tokens, turns, write_lines
-from tests.helpers import prose
+from tests.helpers import ROOT, prose
 
 TEXTS = [f"{n} {prose(n % 50)}" for n in range(200)]
 
@@ -167,13 +167,28 @@ def test_workers_share_one_file_and_give_the_same_tokens(tmp_path, monkeypatch, 
     assert sum(blob.stat().st_size > 2**19 for blob in Path("cache").rglob("*.bin")) == 3
 
 
-@pytest.fixture
-def chats(tmp_path, monkeypatch):
-    """A command that takes a few seconds."""
-    monkeypatch.chdir(tmp_path)
+def test_workers_do_not_run_the_users_script_again(tmp_path):
+    """It has no `__main__` guard; and when it comes from standard input, no file."""
+    script = """
+import signal
+from fp8train.data.cache.workers import run_in_workers
+handlers = list(map(signal.getsignal, signal.valid_signals()))
+print(sorted(run_in_workers(range, [(1,), (2,)], 2), key=str))
+assert handlers == list(map(signal.getsignal, signal.valid_signals()))
+"""
+    (tmp_path / "mine.py").write_text(script)
+    for source in (tmp_path / "mine.py", "-"):
+        options = {"input": script, "text": True, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+        printed = subprocess.check_output([sys.executable, source], **options)
+        assert printed == "[(0, 0), (0, None), (1, 0), (1, 1), (1, None)]\n"
+
+
+def write_chats(count):
+    """Write two files of conversations, and return the command that prepares them."""
+    texts = [" ".join(LARGE[n : n + 4]) for n in range(0, 4 * count, 4)]
     for name in "ab":
-        write_lines(f"{name}.jsonl", [{"messages": turns(name + x, x)} for x in LARGE])
-    return ["prepare", "data.path=?.jsonl", "seq_len=8192", "--json"]
+        write_lines(f"{name}.jsonl", [{"messages": turns(name + x, x)} for x in texts])
+    return ["prepare", f"data.path={Path.cwd()}/?.jsonl", "seq_len=16384", "--json"]
 
 
 def start(*arguments, **options):
@@ -190,7 +205,8 @@ def written():
 
 
 @pytest.mark.slow
-def test_a_kill_a_dead_worker_and_a_full_disk_lose_nothing(cli, chats):
+def test_a_kill_a_dead_worker_and_a_full_disk_lose_nothing(cli):
+    chats = write_chats(2000)  # 16 chunks: each of three faults must come while some are left.
     wanted = json.loads(cli(*chats, "data.cache_dir=other", "data.workers=1").out)["sources"][0]
     command = [*chats, "data.cache_dir=cache", "data.workers=2"]
 
@@ -223,12 +239,12 @@ def test_a_kill_a_dead_worker_and_a_full_disk_lose_nothing(cli, chats):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False])
-def test_the_hosts_of_a_job_share_the_work(cli, chats, tmp_path, shared):
+def test_the_hosts_of_a_job_share_the_work(cli, tmp_path, shared):
+    chats = [*write_chats(800), "data.workers=1"]
     wanted = json.loads(cli(*chats, "data.cache_dir=other").out)["sources"][0]["digest"]
     folder = "" if shared else "${oc.env:FP8TRAIN_PROCESS_ID}"
-    own = [f"data.path={tmp_path}/?.jsonl", f"data.cache_dir={tmp_path}/cache/{folder}"]
-    group = processes.start([*chats[::2], "--json", *own, "data.workers=1"], tmp_path, 2)
+    group = processes.start([*chats, f"data.cache_dir={tmp_path}/cache/{folder}"], tmp_path, 2)
     assert [process.wait() for process in group] == [0, 0], group[0].output
     assert wanted in group[0].output
     assert len(written()) == len(set(written())) * (1 if shared else 2)
-    assert sum(blob.stat().st_size > 2**24 for blob in Path("cache").rglob("*.bin")) >= 2
+    assert sum(blob.stat().st_size > 2**22 for blob in Path("cache").rglob("*.bin")) >= 2

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import logging
 import zipfile
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import huggingface_hub
 import pyarrow.parquet
 import pytest
 
-from fp8train.data.readers import remote
 from tests.data.helpers import corpus_of, tokens
 from tests.data.hub_server import serving
 from tests.data.test_cache import LARGE, stream
@@ -63,10 +63,12 @@ def hub(cli, monkeypatch, tmp_path):
         for name, value in (settings | {"HUGGINGFACE_CO_URL_TEMPLATE": template}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
-        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+        # With the last two, `datasets` would also ask other hosts.
+        for name in ("HF_HUB_OFFLINE", "HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"):
+            monkeypatch.setattr(datasets.config, name, False)
         for name, value in {"HF_ENDPOINT": url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "*"}.items():
             monkeypatch.setenv(name, value)  # for the workers
-        monkeypatch.setattr(remote, "WAITS", (0, 0, 0))
+        monkeypatch.setattr("time.sleep", lambda seconds: None)
         huggingface_hub.HfFileSystem.clear_instance_cache()
         yield server
 
@@ -162,16 +164,28 @@ def test_a_passing_fault_is_retried(hub, fault, where):
     assert fetched(hub) == [0, 1, 2, 3]
 
 
-def test_a_lasting_fault_exits_1_and_loses_no_work(cli, hub):
+def test_a_fault_in_an_archive_is_retried(hub):
+    hub.files, hub.faults["GET .*train-00002"] = shards("zip"), ["drop", 503]
+    assert read() == stream(TEXTS) and not hub.faults["GET .*train-00002"]
+
+
+def test_datasets_is_left_as_it_was(hub):
+    logger, hub.files = logging.getLogger("datasets"), shards("zip")
+    before = logger.level, datasets.is_progress_bar_enabled()
+    assert read() == stream(TEXTS)
+    assert (logger.level, datasets.is_progress_bar_enabled()) == before == (logging.WARNING, True)
+
+
+def test_a_lasting_fault_exits_1_and_loses_no_work(cli, hub, capfd):
     hub.files = {"train.jsonl": lines(LARGE)}
     command = ["prepare", "data.path=org/open", "data.cache_dir=cache", "--json"]
-    hub.faults[f"bytes={2**23}-"] = ["drop"] * 4
+    hub.faults[f"bytes={2**23}-"] = ["drop"] * 7
     outcome = cli(*command, "data.workers=1")
     assert outcome.code == 1 and outcome.err.count("error: ") == 1
     assert "What is done is kept" in outcome.err
     hub.faults[f"bytes={2**23}-"] = [429]
     outcome = cli(*command, "data.workers=2")
-    assert "note: org/open/train.jsonl: HTTP 429. Trying again" in outcome.err
+    assert "429" in capfd.readouterr().err  # The client in a worker says that it tries again.
     assert (
         json.loads(outcome.out)["sources"][0]["digest"] == hashlib.sha256(stream(LARGE)).hexdigest()
     )

@@ -16,7 +16,7 @@ from fp8train.data.encoders import Encoder
 from fp8train.data.notes import Notes
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.prompts import read_prompts
-from fp8train.data.readers.records import Records
+from fp8train.data.readers.records import RowReader
 from fp8train.data.tokenizer import ByteTokenizer
 from fp8train.errors import UsageError
 from tests.data.helpers import corpus_of, pieces_of, show, tokens, turns, write_lines
@@ -26,9 +26,9 @@ from tests.inference.test_bad_input import refused
 INPUTS = ROOT / "tests/fixtures/inputs"
 
 
-def shown_of(cli, rows, *settings):
+def shown_of(rows, **options):
     write_lines("a.jsonl", rows)
-    return show(cli, "data.path=a.jsonl", *settings)
+    return show("a.jsonl", **options)
 
 
 def exchange(question, answer):
@@ -49,9 +49,9 @@ def exchange(question, answer):
         ),
     ],
 )
-@pytest.mark.parametrize("special", ["null", "tokens"])
-def test_what_a_file_teaches(cli, name, first, special):
-    documents, notices = show(cli, f"data.path={INPUTS / name}", f"data.special_tokens={special}")
+@pytest.mark.parametrize("special", [None, "tokens"])
+def test_what_a_file_teaches(name, first, special):
+    documents, notices = show(INPUTS / name, special_tokens=special)
     assert (documents[0], notices) == (first, "")
 
 
@@ -82,7 +82,7 @@ def test_only_the_good_answer_is_learned(cli, row):
     ]
     bad = [{"prompt": "q", "completion": "bad"} | mark for mark in marks]
     bad.append({"prompt": "q", "completion": "bad", "chosen": None, "rejected": "bad"})
-    documents, notices = shown_of(cli, [row, *bad])
+    documents, notices = shown_of([row, *bad])
     assert documents == [exchange("q", "good")]
     assert "skipped 5 rows whose answer is marked as bad" in notices
 
@@ -105,21 +105,21 @@ def test_a_row_that_could_teach_the_wrong_thing_is_refused(cli, row, cause):
 def test_arguments_that_are_json_text_are_trained_as_json(cli, printed):
     source = (INPUTS / "calls.jinja").read_text().replace("<|im_end|>", "<|end|>")
     Path("t.jinja").write_text(source.replace("arguments | tojson", printed))
-    (text,), _ = show(cli, f"data.path={INPUTS}/openai_calls.jsonl", "data.chat_template=t.jinja")
+    (text,), _ = show(INPUTS / "openai_calls.jsonl", chat_template="t.jinja")
     assert '{CALL tide {"port": "Brest"}$}' in text
 
 
 def test_a_greeting_is_context_and_a_row_with_no_answer_is_counted(cli):
     rows = json.loads((INPUTS / "sharegpt_opens.json").read_text())
-    assert len(show(cli, f"data.path={INPUTS}/sharegpt_opens.json", count=99)[0]) == len(rows)
+    assert len(show(INPUTS / "sharegpt_opens.json", count=99)[0]) == len(rows)
     greeted = [{"messages": turns("", "Hi", "q", "a")[1:]}, {"messages": turns("q")}]
-    documents, notices = shown_of(cli, greeted)
+    documents, notices = shown_of(greeted)
     assert documents == ["Assistant:\nHi$\n\n" + exchange("q", "a")]
     assert "skipped 1 row with no answer to learn: a.jsonl, line 2" in notices
 
     strict = "{% if messages[0].role != 'user' %}{{ raise_exception('no') }}{% endif %}"
     Path("t.jinja").write_text(strict + "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
-    documents, notices = shown_of(cli, greeted, "data.chat_template=t.jinja")
+    documents, notices = shown_of(greeted, chat_template="t.jinja")
     assert documents == ["q${a$}"] and "no opening greeting" in notices
 
 
@@ -146,7 +146,7 @@ def test_rows_that_were_packed_elsewhere_come_apart(cli, dropped):
 def test_documents_that_are_numbered_or_all_scored_come_apart_too(cli):
     rows = [{"input_ids": [97, 98, 99, 100, 0], "attention_mask": [1, 1, 2, 2, 0]}]
     rows.append({"input_ids": [97, 98, 99, 100], "cu_seqlens": [0, 2, 4]})
-    assert shown_of(cli, rows)[0] == ["a{b}", "c{d}"] * 2
+    assert shown_of(rows)[0] == ["a{b}", "c{d}"] * 2
 
 
 def test_a_folder_that_datasets_saved_has_its_splits(cli):
@@ -172,11 +172,11 @@ def test_a_test_set_beside_a_training_set_is_not_trained_on(cli):
     Path("data").mkdir()
     for name in ("train-0.jsonl", "more.jsonl", "test.jsonl", "dev.txt", "test_it.py"):
         Path("data", name).write_text(json.dumps({"text": name}) if "json" in name else name)
-    documents, notices = show(cli, "data.path=data")
+    documents, notices = show("data")
     assert documents == ["{more.jsonl$}", "{test_it.py$}", "{train-0.jsonl$}"]
     assert 'left out 1 file of the split "test"' in notices
     Path("data/train-0.jsonl").unlink()
-    assert len(show(cli, "data.path=data")[0]) == 4
+    assert len(show("data")[0]) == 4
 
 
 def test_prompts_are_read_as_training_reads_rows(tmp_path):
@@ -250,7 +250,7 @@ ENCODER = Encoder(DataConfig(), ByteTokenizer(), None, packed=True)
 def test_any_row_is_read_or_refused_by_its_line(row):
     reading = Reading(DataFile("a.jsonl", "json", 1, []))
     try:
-        pieces = Records(reading, [(7, row)], "line").pieces(7, row, Notes())
+        pieces = list(RowReader(reading, [(7, row)]).pieces([(7, row)], Notes()))
         for _, ids, scored in ENCODER.encode(pieces, Notes()):
             assert scored is None or (len(scored) == len(ids) and np.any(scored))
     except UsageError as error:

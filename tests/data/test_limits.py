@@ -1,6 +1,7 @@
 """The work that `prepare` does, counted; and the limits of a chat template."""
 
 import resource
+import signal
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def test_a_template_has_limits(cli, monkeypatch, source, cause):
     before = resource.getrlimit(resource.RLIMIT_AS)
     refused(cli("prepare", "data.path=a.jsonl", "data.chat_template=t.jinja"), cause)
     assert resource.getrlimit(resource.RLIMIT_AS) == before
+    assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
 
 
 @pytest.mark.parametrize("blank", ["", "\n \n"])
@@ -46,8 +48,10 @@ def test_empty_files_that_sort_first_take_few_rounds(cli, monkeypatch, blank):
     for number in range(300):
         Path(f"data/{number:03}.txt").write_text(blank)
     Path("data/z.txt").write_text(prose(900))
-    rounds, planner = [], build.next_tasks
-    monkeypatch.setattr(build, "next_tasks", lambda *given: rounds.append(1) or planner(*given))
+    rounds, planner = [], build.next_assignments
+    monkeypatch.setattr(
+        build, "next_assignments", lambda *given: rounds.append(1) or planner(*given)
+    )
     assert len(corpus_of(path="data", max_tokens=500, workers=1).parts["data"].cache) == 500
     assert len(rounds) < 16
 

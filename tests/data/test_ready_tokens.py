@@ -29,7 +29,7 @@ ABCD = list(b"abcd")
 def test_ids_are_read_as_they_are(cli, beside, wanted, name):
     write_lines("a.jsonl", rows := [{"input_ids": ABCD} | beside])
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
-    assert show(cli, f"data.path={name}") == ([wanted], "")
+    assert show(name) == ([wanted], "")
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_megatrons_pair(cli, monkeypatch, path, dtype):
     monkeypatch.setattr(data_file, "BATCH_CHARS", 12)
     Path("d").mkdir()
     write_megatron("d/a_text", [[ABCD[:2], ABCD[2:]], [[101, 255]]] * 4, dtype)
-    assert show(cli, f"data.path={path}") == (["{abcd}", "{e$}"] * 4, "")
+    assert show(path) == (["{abcd}", "{e$}"] * 4, "")
     assert tokens(corpus_of(4, path=path, workers=1)) == [*b"abcde\xff"] * 4
 
 

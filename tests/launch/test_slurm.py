@@ -80,12 +80,13 @@ def test_a_job_saves_before_its_limit_requeues_and_finds_its_run(slurm, corpus, 
     data = tmp_path / "it's a corpus, $1 (*).txt"
     data.write_text(corpus.read_text())
     overrides = [*SMALL, "model.layers=1", "precision=fp32", "steps=150", "log.every=1"]
+    overrides += ["data.val_fraction=0"]  # No evaluation needs compiling.
     options = ["--parsable", "--ntasks-per-node=2", "--time=60"]
     job = slurm("sbatch", *options, ROOT / "launch/slurm.sh", *overrides, f"data.path={data}")
     wait_until(lambda: any(map(logged_steps, tmp_path.glob("runs/*"))))
 
     def state():
-        time.sleep(1)
+        time.sleep(0.2)
         return slurm("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}")
 
     slurm("scancel", "--batch", "--signal=USR1", job)  # What --signal sends before the limit.

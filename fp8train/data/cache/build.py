@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,14 +11,14 @@ from pathlib import Path
 
 import filelock
 
-from fp8train.data.cache.chunks import Catalog, Chunk
+from fp8train.data.cache.assignments import Assignment, carry_out, next_assignments
+from fp8train.data.cache.chunks import Catalog, Chunk, ChunkWriter
 from fp8train.data.cache.joining import DamagedChunks, join
-from fp8train.data.cache.tasks import Task, Tokenizing, next_tasks
 from fp8train.data.cache.tokens import TokenCache
-from fp8train.data.cache.workers import available_cores, run_tasks
+from fp8train.data.cache.workers import available_cores, run_in_workers
 from fp8train.data.encoders import Encoder, NeedsPacking
 from fp8train.data.notes import Notes
-from fp8train.data.readers.data_file import DataFile, key_of
+from fp8train.data.readers.data_file import DataFile, Reading, key_of
 from fp8train.data.readers.reader import Reader
 from fp8train.errors import Failure
 from fp8train.files import make_folder
@@ -28,12 +29,12 @@ log = logging.getLogger(__name__)
 VERSION = 3  # Raise it when the same file may give other tokens, or other batches.
 
 OnProgress = Callable[[str, int, float], None]
-"""A callback that gets what is being done, to how many tokens so far, and what share that is."""
+"""A callback that takes the activity, its tokens so far, and the share that is done."""
 
 
 @dataclass
-class Builder:
-    """The cache of one source under one encoder. All processes of a run call `open` together."""
+class CacheBuilder:
+    """Builds one source's cache under one encoder. All processes call `open` together."""
 
     reader: Reader
     encoder: Encoder
@@ -49,12 +50,12 @@ class Builder:
         self._cache: TokenCache | None = None
 
     def existing(self) -> TokenCache | None:
-        """The cache, if it is built and whole."""
+        """Return the cache if it is built and whole."""
         self._cache = self._cache or TokenCache.open(self._index)
         return self._cache
 
     def open(self) -> TokenCache:
-        """The cache, built first if it must be. Raises `NeedsPacking` on all processes or none."""
+        """Return the cache, built if need be. Raises `NeedsPacking` on all processes or none."""
         group = current_group()
         if not all(group.gather(bool(self.existing()))):
             with self._locked() if group.leads else contextlib.nullcontext():
@@ -84,14 +85,12 @@ class Builder:
         self._make_folder()
         lock = filelock.FileLock(self._folder / "lock")
         try:
-            lock.acquire(timeout=3)
+            held = lock.acquire(timeout=3)
         except filelock.Timeout:
             log.warning(f"waiting for another command, which is writing to {self._folder}.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             yield
-        finally:
-            lock.release()
 
     def _make_folder(self) -> None:
         make_folder(self._folder, "data.cache_dir")
@@ -101,15 +100,10 @@ class Builder:
     def _finish(self) -> None:
         """Tokenize what is still missing or is damaged, alone; and write the index."""
         label, most = self.reader.label, self.reader.source.max_tokens
+        progress = functools.partial(self.progress, f"checking {label}")
         for _ in range(2):
-            runs = self._tokenize(Group())
             try:
-                cache = join(
-                    self._folder,
-                    runs,
-                    most,
-                    lambda *done: self.progress(f"checking {label}", *done),
-                )
+                cache = join(self._folder, self._tokenize(Group()), most, progress)
                 break
             except DamagedChunks as error:
                 log.warning(f"part of the token cache of {label} is damaged; building it again.")
@@ -133,50 +127,51 @@ class Builder:
         workers = sum(group.gather(own))
         while True:
             catalog = Catalog(self._folder, self._damaged)
-            runs = list(map(catalog.run, keys))
-            planned = next_tasks(files, runs, self.reader.source.max_tokens, workers)
-            tasks = [Task(*x) for x in group.decide(planned.copy)]
-            if not tasks:
-                return runs
-            if tasks == before:  # Process 0 does not see what the others have written.
+            written = list(map(catalog.first_chunks, keys))
+            planned = next_assignments(files, written, self.reader.source.max_tokens, workers)
+            assigned = [Assignment(*x) for x in group.decide(planned.copy)]
+            if not assigned:
+                return written
+            if assigned == before:  # Process 0 does not see what the others have written.
                 if group.count > 1:
-                    return runs
+                    return written
                 raise Failure(
                     f"{self.reader.label} changed while it was read. Run the command again."
                 )
-            own_refusal, tokens = None, sum(chunk.tokens for run in runs for chunk in run)
+            refusal, tokens = None, sum(chunk.tokens for chunks in written for chunk in chunks)
             try:
-                self._run(tasks[group.index :: group.count], catalog, own, tokens)
+                self._run(assigned[group.index :: group.count], catalog, own, tokens)
             except NeedsPacking as error:
-                own_refusal = str(error)
-            for refusal in filter(None, group.gather(own_refusal)):
+                refusal = str(error)
+            if refusal := next(filter(None, group.gather(refusal)), None):
                 raise NeedsPacking(refusal)
             if group.count > 1 and not self.reader.source.max_tokens:
-                return runs
-            before = tasks
+                return written
+            before = assigned
 
-    def _run(self, tasks: list[Task], catalog: Catalog, workers: int, tokens: int) -> None:
-        """Carry out this process's tasks, and delete a file's downloads once it is read."""
-        if not tasks:
+    def _run(self, assigned: list[Assignment], catalog: Catalog, workers: int, tokens: int) -> None:
+        """Carry out this process's assignments, and delete each file's downloads once read."""
+        if not assigned:
             return
         self._make_folder()
         reader, downloads = self.reader, self._folder / "downloads"
-        arguments = (
-            (task, [(reader.reading(x, downloads), catalog.numbers(x.key)) for x in own])
-            for task in tasks
-            for own in [reader.files[task.start : task.stop]]
-        )
-        shares, left = [0.0] * len(tasks), {task.start: task.parts for task in tasks}
-        total, done, most = sum(task.weight for task in tasks), 0.0, reader.source.max_tokens
-        work = Tokenizing(self._folder, self.encoder)
-        with contextlib.closing(run_tasks(work, arguments, min(workers, len(tasks)))) as reports:
+
+        def arguments(work: Assignment) -> tuple[Assignment, list[tuple[Reading, set[int]]]]:
+            files = reader.files[work.start : work.stop]
+            return work, [(reader.reading(x, downloads), catalog.numbers(x.key)) for x in files]
+
+        shares, left = [0.0] * len(assigned), {work.start: work.parts for work in assigned}
+        total, done, most = sum(work.weight for work in assigned), 0.0, reader.source.max_tokens
+        write = functools.partial(carry_out, ChunkWriter(self._folder, self.encoder))
+        reports = run_in_workers(write, map(arguments, assigned), min(workers, len(assigned)))
+        with contextlib.closing(reports):
             for index, report in reports:
-                task, (more, share) = tasks[index], report or (0, 1.0)
-                done += (share - shares[index]) * task.weight
+                work, (more, share) = assigned[index], report or (0, 1.0)
+                done += (share - shares[index]) * work.weight
                 tokens, shares[index] = tokens + more, share
                 share = min(tokens / most if most else done / total, 1)
                 self.progress(f"tokenizing {reader.label}", tokens, share)
-                left[task.start] -= report is None
-                if reader.on_hub and not (left[task.start] or task.limit):
-                    for file in reader.files[task.start : task.stop]:
+                left[work.start] -= report is None
+                if reader.on_hub and not (left[work.start] or work.limit):
+                    for file in reader.files[work.start : work.stop]:
                         shutil.rmtree(downloads / file.key, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The chunks of a cache's folder. Each holds the tokens of one batch of one file.
+"""Writes and lists a cache's chunks. Each holds the tokens of one batch of one file.
 
 Each writer appends tokens to a NAME.bin of its own, and then a line about them to NAME.jsonl. So no
 two processes write to one file, and a kill loses at most the chunks in hand.
@@ -6,6 +6,7 @@ two processes write to one file, and a kill loses at most the chunks in hand.
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import secrets
@@ -18,10 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fp8train.data.encoders import Encoded, Encoder, worst_id
+from fp8train.data.notes import Notes
 
 
 class Chunk(NamedTuple):
-    """A line of a NAME.jsonl. In NAME.bin, its documents' starts follow its tokens."""
+    """Describes a chunk, as a line of NAME.jsonl. In NAME.bin, document starts follow tokens."""
 
     file: str  # the key of the file that it was read from
     number: int
@@ -34,12 +36,12 @@ class Chunk(NamedTuple):
     documents: int
     conversations: int
     masked: int  # the documents that are scored only in part, conversations included
-    largest: list[Any]  # of its tokens, and where that stands
+    largest: list[Any]  # its largest token id, and the row that has it
     notes: list[dict[str, Any]]
     file_notes: list[dict[str, Any]]  # of the whole file, so far
 
     def read(self, folder: Path) -> tuple[np.ndarray, np.ndarray] | None:
-        """Its tokens and its documents' starts; or None, if they are not as they were written."""
+        """Read the tokens and the documents' starts; or return None if they are damaged."""
         size = self.tokens * np.dtype(self.dtype).itemsize
         try:
             with (folder / f"{self.writer}.bin").open("rb") as file:
@@ -54,51 +56,58 @@ class Chunk(NamedTuple):
 
 
 class ChunkWriter:
-    """Adds chunks to a folder, under a name that is later than any before it."""
+    """Appends chunks to a new pair of files, whose name sorts after all earlier ones."""
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
-        self._name = f"{time.time_ns()}-{secrets.token_hex(4)}"
-        self._folder, self._encoder, self._offset = folder, encoder, 0
+        self._folder, self.encoder, self._offset = folder, encoder, 0
+
+    @functools.cached_property
+    def _name(self) -> str:
+        """It is chosen at the first write, so that each worker's copy has its own."""
+        return f"{time.time_ns()}-{secrets.token_hex(4)}"
 
     def write(
         self,
-        place: tuple[str, int],
-        encoded: Sequence[Encoded] | None,
-        notes: list[dict[str, Any]],
-        file_notes: list[dict[str, Any]],
+        file: str,
+        number: int,
+        last: bool,
+        encoded: Sequence[Encoded],
+        notes: Notes,
+        file_notes: Notes,
     ) -> int:
-        """Write a file's chunk of that number, or with None its end. Returns its tokens' count."""
-        own = encoded or ()
-        entries = self._encoder.entries(own)
+        """Write one chunk, and return its number of tokens. `Chunk` explains the arguments."""
+        entries = self.encoder.entries(encoded)
         entries = entries.astype(entries.dtype.newbyteorder("<"), copy=False)
-        places = itertools.accumulate((len(x.ids) for x in own), initial=0)
-        starts = np.array([at for x, at in zip(own, places, strict=False) if x.piece.first], "<u4")
+        places = itertools.accumulate((len(x.ids) for x in encoded), initial=0)
+        firsts = (x.piece.first for x in encoded)
+        starts = np.array(list(itertools.compress(places, firsts)), "<u4")
         content = entries.tobytes() + starts.tobytes()
         chunk = Chunk(
-            *place,
-            encoded is None,
+            file,
+            number,
+            last,
             self._name,
             self._offset,
             zlib.crc32(content),
             entries.dtype.str,
             len(entries),
             len(starts),
-            sum(bool(x.piece.messages) for x in own),
-            sum(x.scored is not None for x in own),
-            list(worst_id([(x.ids, x.piece.where) for x in own])),
-            notes,
-            file_notes,
+            sum(bool(x.piece.messages) for x in encoded),
+            sum(x.scored is not None for x in encoded),
+            list(worst_id([(x.ids, x.piece.where) for x in encoded])),
+            notes.entries(),
+            file_notes.entries(),
         )
         line = json.dumps(chunk).encode()
         for suffix, data in (("bin", content), ("jsonl", b"%08x %s\n" % (zlib.crc32(line), line))):
-            with (self._folder / f"{self._name}.{suffix}").open("ab") as file:
-                file.write(data)
+            with (self._folder / f"{self._name}.{suffix}").open("ab") as stream:
+                stream.write(data)
         self._offset += len(content)
         return len(entries)
 
 
 class Catalog:
-    """The chunks that a folder has, by file and number, but for those known to be `damaged`."""
+    """Lists a folder's chunks by file and number, without those known to be `damaged`."""
 
     def __init__(self, folder: Path, damaged: set[tuple[str, int]]) -> None:
         self._chunks: dict[str, dict[int, Chunk]] = collections.defaultdict(dict)
@@ -114,7 +123,7 @@ class Catalog:
     def numbers(self, file: str) -> set[int]:
         return set(self._chunks[file])
 
-    def run(self, file: str) -> list[Chunk]:
-        """A file's chunks from its start, up to the first that is missing."""
+    def first_chunks(self, file: str) -> list[Chunk]:
+        """Return a file's chunks from its start, up to the first that is missing."""
         own = self._chunks[file]
         return [own[n] for n in itertools.takewhile(own.__contains__, itertools.count())]

@@ -13,7 +13,7 @@ from fp8train.data.readers.records import NO_TEXT
 
 
 class DamagedChunks(Exception):
-    """Its argument holds the writer and offset of each chunk that is not as it was written."""
+    """Some chunks fail their checksums. The argument holds each one's writer and offset."""
 
 
 def join(
@@ -22,7 +22,7 @@ def join(
     max_tokens: int | None,
     progress: Callable[[int, float], None],
 ) -> TokenCache:
-    """The cache of these files' chunks, up to `max_tokens`. Raises `DamagedChunks`."""
+    """Join these files' chunks into a cache, up to `max_tokens`. Raises `DamagedChunks`."""
     chunks, notes = _up_to(files, max_tokens)
     total = sum(chunk.tokens for chunk in chunks)
     dtype = np.result_type(*{chunk.dtype for chunk in chunks}, "u1").newbyteorder("<")
@@ -34,8 +34,9 @@ def join(
             damaged.add((chunk.writer, chunk.offset))
             continue
         entries, starts = content
-        if max_tokens and tokens + len(entries) > max_tokens:
-            entries, starts = _cut(entries, starts, max_tokens - tokens, whole=bool(chunk.masked))
+        if max_tokens and (room := max_tokens - tokens) < len(entries):
+            stop = starts[starts <= room].max(initial=0) if chunk.masked else room  # Cut no chat.
+            entries, starts = entries[:stop], starts[starts < stop]
         digest.update(entries.astype(dtype, copy=False).data)
         tokens, documents = tokens + len(entries), documents + len(starts)
         conversations += min(chunk.conversations, len(starts))
@@ -60,7 +61,7 @@ def join(
 
 
 def _up_to(files: Sequence[Sequence[Chunk]], max_tokens: int | None) -> tuple[list[Chunk], Notes]:
-    """The chunks that have tokens, until they have `max_tokens`; and the notes on them."""
+    """Return the chunks with tokens, up to `max_tokens` in all, and their notes."""
     chunks, notes, tokens = [], Notes(), 0
     for file in files:
         file_notes = []
@@ -72,11 +73,3 @@ def _up_to(files: Sequence[Sequence[Chunk]], max_tokens: int | None) -> tuple[li
             notes.extend(chunk.notes)
         notes.extend(file_notes)
     return chunks, notes
-
-
-def _cut(
-    entries: np.ndarray, starts: np.ndarray, most: int, *, whole: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """A chunk's first `most` tokens; or with `whole`, the documents that end within them."""
-    stop = starts[starts <= most].max(initial=0) if whole else most
-    return entries[:stop], starts[starts < stop]

@@ -30,12 +30,12 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e).*|(dataset_(infos?|dict)|state)\.j
 
 
 def open_released(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
-    """An earlier cache of the source's files as they are now, if it is there and whole."""
+    """Open an earlier release's cache of the source's present files, if it is whole."""
     return _of_version_2(reader, encoder, root) or _of_version_1(reader, encoder, root)
 
 
 def _of_version_2(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
-    """It read all of a folder, whatever its splits."""
+    """Open a cache of commit 36fe5a4, which read all of a folder, whatever its splits."""
     files, max_tokens = reader.fingerprint()
     files = files if reader.on_hub else [file.key for file in reader.found]
     folder = root / "tokens" / key_of(2, reader.home(), encoder.fingerprint)
@@ -60,7 +60,7 @@ def _of_version_1(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | 
 
 
 def _listings(reader: Reader) -> list[list[list[object]]]:
-    """The lists of files that it may have read. It followed no link to a folder within a folder."""
+    """List the sets of files that 82cefe9 may have read. It followed no link to a subfolder."""
     named = expanded(reader.source.path)
 
     def is_linked(path: Path) -> bool:

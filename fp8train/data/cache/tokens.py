@@ -1,11 +1,11 @@
-"""`TokenCache`: a source's tokens as one sequence, and the index that says where they lie."""
+"""Reads a source's tokens as one sequence, through the index that says where they lie."""
 
 import functools
 import hashlib
 import json
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ class CacheManifest:
     dtype: str
     digest: str  # SHA-256 of the tokens as `dtype`: what makes two data sets the same
     conversations: int = 0  # among the documents
-    masked: int = 0  # those that are scored only in part, conversations included
-    largest: Sequence[Any] = (0, "")  # of its tokens, and where that stands
+    masked: int = 0  # documents that are scored only in part, conversations included
+    largest: Sequence[Any] = (0, "")  # its largest token id, and the row that has it
     notes: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -92,8 +92,12 @@ class TokenCache:
             at, index = at + count, index + 1
         return found
 
+    def scan(self, size: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield all tokens, `size` at a time, each time with the position of the first."""
+        return ((at, self.read(at, min(at + size, len(self)))) for at in range(0, len(self), size))
+
     def only(self, edges: np.ndarray) -> "Span":
-        """The stretches that start and stop at `edges`, as one span. No token is copied."""
+        """Join the stretches that start and stop at `edges` into one span, without copying."""
         bounds = np.union1d(edges, self._stops)
         inside = edges.searchsorted(bounds[:-1], "right") % 2 == 1
         firsts, lengths = bounds[:-1][inside], np.diff(bounds)[inside]
@@ -106,15 +110,14 @@ class TokenCache:
         return Span(TokenCache(self.folder, manifest, self._blobs, extents), 0, manifest.tokens)
 
     def stamps(self) -> dict[str, list[int]]:
-        """Each blob's size and modification time."""
+        """Return each blob's size and modification time."""
         stats = ((name, (self.folder / name).stat()) for name in self._blobs)
         return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats}
 
     def has_changed(self) -> bool:
         """Read all tokens, and say whether they differ from the manifest's digest."""
         digest = hashlib.sha256()
-        for start in range(0, len(self), _HASHED_TOKENS):
-            tokens = self.read(start, min(start + _HASHED_TOKENS, len(self)))
+        for _, tokens in self.scan(_HASHED_TOKENS):
             digest.update(tokens.astype(self.manifest.dtype).data)
         return digest.hexdigest() != self.manifest.digest
 

@@ -1,4 +1,4 @@
-"""Runs tasks on worker processes, which stop when the command does."""
+"""Runs a function on worker processes, which stop when the command does."""
 
 import contextlib
 import logging
@@ -18,21 +18,19 @@ from fp8train.errors import Failure
 
 log = logging.getLogger(__name__)
 
-Work = Callable[..., Iterator[Any]]
-"""Carries out a task, given its arguments, and yields reports on the way."""
 
-
-def run_tasks(
-    work: Work, tasks: Iterable[tuple[Any, ...]], workers: int
+def run_in_workers(
+    work: Callable[..., Iterator[Any]], calls: Iterable[tuple[Any, ...]], workers: int
 ) -> Generator[tuple[int, Any]]:
-    """Yield each task's reports, and then None, each with the task's index.
+    """Call the generator `work` with each tuple of arguments, on so many processes.
 
+    Yields each call's index with each of its reports, and at its end with None.
     With one worker, this process does the work. The first error ends all of it.
     """
-    pending = enumerate(tasks)
+    pending = enumerate(calls)
     if workers == 1:
-        for index, task in pending:
-            yield from ((index, report) for report in work(*task))
+        for index, arguments in pending:
+            yield from ((index, report) for report in work(*arguments))
             yield index, None
         return
     with contextlib.ExitStack() as stack:
@@ -72,7 +70,7 @@ def available_cores() -> int:
 
 
 def serve() -> None:
-    """Be a worker: take the work, and then its tasks, from the command."""
+    """Be a worker: take the function from the parent, and then the arguments of each call."""
     line = line_to_parent()
     notices = logging.Handler()
     notices.emit = lambda record: line.send(record.getMessage())  # type: ignore[method-assign]

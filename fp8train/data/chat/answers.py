@@ -5,14 +5,15 @@ cost is linear in its length, and the template always sees all of it, as some tr
 specially.
 """
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fp8train.data.chat.bounds import Exceeded
 from fp8train.data.chat.messages import REASONING, function_of, with_function
 from fp8train.data.chat.template import ANSWER, QUESTION, ChatTemplate, Turns
+from fp8train.errors import UsageError
 
 _MARK = re.compile("\ud800([0-9]+)\ud801")  # No text that has been read holds these characters.
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "\ue000", "arguments": {}}}
@@ -20,26 +21,31 @@ _LEFT_OUT = "in # row(s), the chat template leaves out {}"
 _QUOTED = "in # row(s), the chat template quotes a call's arguments, since they are not an object"
 
 
-class _Part(NamedTuple):
-    """A part of an answer, which the template may show."""
+class _AnswerPart(NamedTuple):
+    """An answer's text, its reasoning or one of its calls."""
 
     turn: int
-    called: str
+    called: str  # in a note
     text: str
 
 
 class Rendered(NamedTuple):
-    """A conversation as text."""
+    """A conversation as text, with the places of its answers."""
 
     text: str
     answers: list[tuple[int, int]]  # where each one that is learned starts and ends
     notes: set[str]
 
 
-class Answers:
-    """Knows how one template opens and ends an answer, from renderings of stand-ins."""
+class AnswerFinder:
+    """Finds a template's answers. It learns how they open and end from stand-in turns."""
 
     def __init__(self, template: ChatTemplate) -> None:
+        if not template.stop:
+            raise UsageError(
+                f"{template.label} ends an answer with no special token, so the model could "
+                "not learn to stop. Give one that does with data.chat_template."
+            )
         self.template = template
         asked, answered = QUESTION["content"], ANSWER["content"]
         alone, prompted = self._probe([QUESTION]), self._probe([QUESTION], prompt=True)
@@ -53,9 +59,7 @@ class Answers:
         self._openings = list(filter(None, dict.fromkeys(openings)))
 
         specials = template.special.pattern.findall
-        calling = self._probe(
-            [QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
-        )
+        calling = self._probe([QUESTION, ANSWER | {"content": "", "tool_calls": [_CALL]}])
         after_call = specials(calling.rpartition("\ue000")[2]) * (calling.count("\ue000") > 2)
         ends = [template.end, *specials(twice.partition(answered)[2].partition(asked)[0])[:1]]
         ends += after_call[-1:] * (template.end not in after_call)
@@ -80,7 +84,7 @@ class Answers:
             places.setdefault(int(number), at)
 
         notes: set[str] = set()
-        shown: dict[int, list[tuple[_Part, int]]] = {}
+        shown: dict[int, list[tuple[_AnswerPart, int]]] = {}
         for number, part in enumerate(parts):
             if number in places:
                 shown.setdefault(part.turn, []).append((part, places[number]))
@@ -97,7 +101,7 @@ class Answers:
         text: str,
         turns: Turns,
         learned: Sequence[bool],
-        shown: dict[int, list[tuple[_Part, int]]],
+        shown: dict[int, list[tuple[_AnswerPart, int]]],
         notes: set[str],
     ) -> Iterator[tuple[int, int]]:
         floor, following = 0, 0  # the end of the answer before, and the turn after it
@@ -136,32 +140,32 @@ class Answers:
                 notes.add(_LEFT_OUT.format("some of an answer's text"))
             for call in turns[turn].get("tool_calls") or ():
                 given = function_of(call).get("arguments")
-                if (
-                    isinstance(given, str)
-                    and given
-                    and json.dumps(given, ensure_ascii=False) in own
-                ):
+                quoted = isinstance(given, str) and given and json.dumps(given, ensure_ascii=False)
+                if quoted and quoted in own:
                     notes.add(_QUOTED)
 
     def _start(self, text: str, floor: int, first: int) -> int:
-        """Where the answer starts whose own text begins at `first`: after its turn's opening."""
+        """Find the start of the answer whose text is at `first`: just after its turn's opening."""
         for opening in self._openings:
             if (found := text.rfind(opening, floor, first + len(opening) - 1)) >= 0:
                 return found + len(opening)
         return first
 
     def _probe(self, turns: Turns, *, prompt: bool = False) -> str:
-        with contextlib.suppress(ValueError):
+        try:
             return self.template.render(turns, prompt=prompt)
-        return ""
+        except ValueError:
+            return ""
+        except Exceeded as error:
+            raise self.template.refusal(error) from error
 
 
-def _marked(turns: Turns, *, blanks: bool) -> tuple[Turns, list[_Part]]:
-    """The turns with a numbered mark after each part of each answer, and those parts."""
-    parts: list[_Part] = []
+def _marked(turns: Turns, *, blanks: bool) -> tuple[Turns, list[_AnswerPart]]:
+    """Put a numbered mark after each part of each answer. Return the turns and the parts."""
+    parts: list[_AnswerPart] = []
 
     def mark(turn: int, called: str, text: str) -> str:
-        parts.append(_Part(turn, called, text.strip()))
+        parts.append(_AnswerPart(turn, called, text.strip()))
         bare = text.rstrip()  # A template may trim the text.
         return f"{bare}\ud800{len(parts) - 1}\ud801{text[len(bare) :]}"
 

@@ -1,10 +1,9 @@
-"""The limits of time and memory under which a chat template runs.
+"""Limits the time and memory that a chat template may take.
 
 A template has too many ways to loop or to grow for a sandbox to list. So the system keeps count.
 """
 
 import contextlib
-import functools
 import os
 import resource
 import signal
@@ -12,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-# Each is what any rendering gets, and what it gets on top for each byte of its conversation.
+# Each limit is a base, and an allowance for each byte of the conversation.
 SECONDS = (3.0, 2e-5)
 MEMORY = (2**28, 64)
 CHARACTERS = (2**20, 32)
@@ -30,9 +29,10 @@ def allowed(limit: tuple[float, float], size: int) -> float:
 def bounded(size: int) -> Iterator[None]:
     """Raise `Exceeded` if the block takes more than a conversation of `size` bytes may."""
     before = resource.getrlimit(resource.RLIMIT_AS)
-    timed = threading.current_thread() is threading.main_thread() and _catch_the_timer()
+    timed = threading.current_thread() is threading.main_thread()  # No other gets signals.
+    handler = signal.signal(signal.SIGVTALRM, _expired) if timed else None
     try:
-        with contextlib.suppress(OSError, ValueError):  # Only Linux says, or holds us to it.
+        with contextlib.suppress(OSError, ValueError):  # Only Linux has and enforces these.
             most = _mapped_bytes() + int(allowed(MEMORY, size))
             if before[0] == resource.RLIM_INFINITY or most < before[0]:
                 resource.setrlimit(resource.RLIMIT_AS, (most, before[1]))
@@ -46,18 +46,14 @@ def bounded(size: int) -> Iterator[None]:
     finally:
         if timed:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, handler or signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-@functools.cache
-def _catch_the_timer() -> bool:
-    def expired(*_: Any) -> NoReturn:
-        # Jinja may catch one error, as where it tries to fold a constant.
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
-        raise Exceeded(f"the chat template runs for over {SECONDS[0]:g} seconds")
-
-    signal.signal(signal.SIGVTALRM, expired)
-    return True
+def _expired(*_: Any) -> NoReturn:
+    # Jinja may catch one error, as where it tries to fold a constant.
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+    raise Exceeded(f"the chat template runs for over {SECONDS[0]:g} seconds")
 
 
 def _mapped_bytes() -> int:

@@ -30,8 +30,9 @@ from fp8train.data.readers.fields import (
 )
 from fp8train.data.readers.piece import Message, Piece
 
-NO_ANSWER = "skipped # row(s) with no answer to learn"
-MARKED_BAD = "skipped # row(s) whose answer is marked as bad"
+_NO_ANSWER = "skipped # row(s) with no answer to learn"
+_MARKED_BAD = "skipped # row(s) whose answer is marked as bad"
+_MISMARKED = "in # row(s), a turn is marked to be learned, but only the assistant's are"
 
 # A row's verdicts on its answer, each with the value that says that it is bad.
 _VERDICTS = {
@@ -45,49 +46,46 @@ Row = dict[str, Any]
 
 
 def from_row(row: Row, fields: tuple[str, ...], where: str, notes: Notes) -> Piece | None:
-    """The conversation in `fields`; or None, with a note, if it has no answer to learn."""
+    """Return the conversation in `fields`; or None, with a note, if it teaches nothing."""
     if _is_marked_bad(row, fields):
-        notes.add(MARKED_BAD, where)
+        notes.add(_MARKED_BAD, where)
         return None
     if fields == PREFERENCE and _is_transcript(row):
         del row["rejected"]
         return Piece(clean(row.pop("chosen")))
-    said = set[str]()
-    unanswered = len(fields) == 2 and is_blank(
-        row.get("chosen" if fields == PREFERENCE else fields[1])
-    )
+    answer = "chosen" if fields == PREFERENCE else fields[-1]
+    unanswered = len(fields) == 2 and is_blank(row.get(answer))
     if fields == PREFERENCE:
-        messages = _preferred(row, said)
+        messages = _preferred(row)
     elif len(fields) == 1:
-        messages = read_messages(row.pop(fields[0], None), said)
+        messages = read_messages(row.pop(fields[0], None))
     else:
-        messages = _asked(row, fields[0], said) + _answer(row, fields[1], said)
-    found = _piece(row, _greeting_as_context(messages), where, said)
+        messages = _asked(row, fields[0]) + _answer(row, answer)
+    found = _piece(row, _greeting_as_context(messages), where)
     if not any(map(_teaches, found.messages)) or unanswered:
-        notes.add(NO_ANSWER, where)
+        notes.add(_NO_ANSWER, where)
         return None
-    for phrase in sorted(said):
-        notes.add(phrase, where)
+    if any(message.mismarked for message in found.messages):
+        notes.add(_MISMARKED, where)
     return found
 
 
 def prompt_of(row: Row, where: str) -> Piece | None:
-    """What a row asks, without any answer at its end. None if it has no prompt."""
-    said = set[str]()
-    messages = _context(row, said, (*QUESTIONS, "text"))
-    return _piece(row, messages, where, said) if messages else None
+    """Return what a row asks, without any answer at its end; or None if it has no prompt."""
+    messages = _context(row, (*QUESTIONS, "text"))
+    return _piece(row, messages, where) if messages else None
 
 
 def _take(row: Row, *names: str) -> Any:
     return next((row.pop(name) for name in names if not is_blank(row.get(name))), None)
 
 
-def _piece(row: Row, messages: list[Message], where: str, said: set[str]) -> Piece:
-    """The messages, with the row's system prompt and tools."""
+def _piece(row: Row, messages: list[Message], where: str) -> Piece:
+    """Make a piece of the messages, with the row's system prompt and tools."""
     if media := next((name for name in MEDIA if not is_blank(parsed(row.get(name)))), None):
         raise ValueError(f'this row has "{media}", and only text can be learned. Remove the row.')
     if messages[0].role != "system" and (system := _take(row, "system", "system_prompt")):
-        messages = [read_message({"role": "system", "content": system}, said), *messages]
+        messages = [read_message({"role": "system", "content": system}), *messages]
     variables = parsed(_take(row, "chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise ValueError('"chat_template_kwargs" must be an object. Repair the row.')
@@ -121,11 +119,11 @@ def _are_messages(value: Any) -> bool:
     return isinstance(value, list) or spelt
 
 
-def _asked(row: Row, name: str, said: set[str]) -> list[Message]:
-    """A prompt, which is text or messages, after any history. No answer in it is scored."""
+def _asked(row: Row, name: str) -> list[Message]:
+    """Read a prompt, which is text or messages, after any history."""
     value, history = row.pop(name, None), _history(_take(row, "history"))
     if _are_messages(value):
-        return history + [x._replace(scored=False) for x in read_messages(value, said)]
+        return history + [x._replace(scored=False) for x in read_messages(value)]
     if options := next((x for x in ("choices", "options") if not is_blank(row.get(x))), None):
         raise ValueError(f'its answer needs its "{options}". Write them into "{name}".')
     parts = [x for x in (value, _take(row, "input", "context")) if not is_blank(x)]
@@ -134,30 +132,28 @@ def _asked(row: Row, name: str, said: set[str]) -> list[Message]:
     return [*history, Message("user", valid("\n\n".join(map(as_text, parts))))]
 
 
-def _answer(row: Row, name: str, said: set[str]) -> list[Message]:
+def _answer(row: Row, name: str) -> list[Message]:
     value = row.pop(name, None)
-    if isinstance(value, dict) and {"role", "from"} & set(map(fold, value)):
-        value = [value]
     if isinstance(value, dict):
-        raise ValueError(f'"{name}" must be text, but is {show(value)}. Repair the row.')
-    text = "" if is_blank(value) else value
-    messages = (
-        read_messages(text, said)
-        if _are_messages(text)
-        else [Message("assistant", valid(as_text(text)), scored=True)]
-    )
+        if not {"role", "from"} & set(map(fold, value)):
+            raise ValueError(f'"{name}" must be text, but is {show(value)}. Repair the row.')
+        messages = read_messages([value])
+    elif _are_messages(value) and value:
+        messages = read_messages(value)
+    else:
+        messages = [Message("assistant", "" if is_blank(value) else valid(as_text(value)), True)]
     if not messages[-1].others and (reasoning := _take(row, *REASONING)):
         messages[-1] = messages[-1]._replace(others=as_reasoning(reasoning))
     return messages
 
 
-def _context(row: Row, said: set[str], names: tuple[str, ...]) -> list[Message]:
-    """What leads up to a row's last answer. Nothing in it is scored."""
+def _context(row: Row, names: tuple[str, ...]) -> list[Message]:
+    """Read the messages before a row's last answer. None of them is scored."""
     if (given := _take(row, *MESSAGE_FIELDS)) is not None:
-        messages = [x._replace(scored=False) for x in read_messages(given, said)]
+        messages = [x._replace(scored=False) for x in read_messages(given)]
     else:
         name = next((name for name in names if not is_blank(row.get(name))), None)
-        messages = _asked(row, name, said) if name else []
+        messages = _asked(row, name) if name else []
     while messages and messages[-1].role == "assistant":
         messages.pop()
     return messages
@@ -170,10 +166,10 @@ def _is_transcript(row: Row) -> bool:
     return bool(text) and all(map(is_blank, prompts))
 
 
-def _preferred(row: Row, said: set[str]) -> list[Message]:
-    """The conversation that ends in the "chosen" answer. Only that answer was judged."""
+def _preferred(row: Row) -> list[Message]:
+    """Read the conversation that ends in the "chosen" answer, which alone is scored."""
     del row["rejected"]
-    context, chosen = _context(row, said, (*QUESTIONS, "input")), _answer(row, "chosen", said)
+    context, chosen = _context(row, (*QUESTIONS, "input")), _answer(row, "chosen")
     if chosen[0].role not in ("system", "user"):
         return context + chosen
     asked = max(n for n, x in enumerate(chosen) if x.role in ("system", "user"))
@@ -181,7 +177,7 @@ def _preferred(row: Row, said: set[str]) -> list[Message]:
 
 
 def _history(value: Any) -> list[Message]:
-    """The earlier exchanges of an Alpaca row, each a question and its answer."""
+    """Read the earlier exchanges of an Alpaca row, each a question and its answer."""
     pairs = parsed(value) or []
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs
@@ -195,7 +191,7 @@ def _history(value: Any) -> list[Message]:
 
 
 def _greeting_as_context(messages: list[Message]) -> list[Message]:
-    """What the assistant says first, before any other message, answers nothing."""
+    """Unscore the assistant's opening messages, since they answer nothing."""
     first = next((n for n, x in enumerate(messages) if x.role != "assistant"), len(messages))
     return [x._replace(scored=False) for x in messages[:first]] + messages[first:]
 

@@ -1,13 +1,12 @@
 """Turns a conversation into its tokens, and a mask of those that are learned."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from fp8train.data.chat.answers import Answers, Rendered
+from fp8train.data.chat.answers import AnswerFinder, Rendered
 from fp8train.data.chat.bounds import Exceeded
 from fp8train.data.chat.messages import function_of, with_function
 from fp8train.data.chat.special_text import has_escaped_token, protected
@@ -26,18 +25,16 @@ class ChatEncoder:
 
     def __init__(self, template: ChatTemplate, *, literal: bool = True) -> None:
         self.template, self._literal = template, literal
+        self._finders: dict[bool, AnswerFinder] = {}
 
     def encode(self, piece: Piece, notes: Notes) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens, and which of them are scored: the answers, and what ends each."""
-        answers = self._with_tools if "tools" in piece.variables else self._plain
-        special = answers.template.special
-        turns: Any = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
-        variables: Any = dict(piece.variables)
+        finder = self._finder("tools" in piece.variables)
+        special = finder.template.special
         learned = [message.scored for message in piece.messages]
         try:
-            escape = special.escape if self._literal else protected
-            turns, variables = map_text(escape, [turns, variables])
-            text, spans, said = _render(answers, turns, learned, variables)
+            turns, variables = self._escaped(piece, special.escape if self._literal else protected)
+            text, spans, said = _render(finder, turns, learned, variables)
         except (ValueError, RecursionError, Exceeded) as error:
             raise UsageError(f"{piece.where}: {error}. Repair or remove the row.") from error
         for phrase in sorted(said) + [_AS_TEXT] * has_escaped_token(text):
@@ -53,21 +50,22 @@ class ChatEncoder:
     def prompt(self, piece: Piece) -> list[int]:
         """Return the tokens of a conversation, up to where its next answer starts."""
         template = self.template.for_tools() if "tools" in piece.variables else self.template
-        turns = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
         try:
-            turns, variables = map_text(template.special.escape, [turns, dict(piece.variables)])
-            text = template.render(turns, variables, prompt=True)
+            text = template.render(*self._escaped(piece, template.special.escape), prompt=True)
         except (ValueError, RecursionError, Exceeded) as error:
             raise UsageError(f"{piece.where}: {error}. Change the prompt.") from error
         return template.special.ids(text).tolist()
 
-    @functools.cached_property
-    def _plain(self) -> Answers:
-        return _answers(self.template)
+    def _finder(self, tools: bool) -> AnswerFinder:
+        if tools not in self._finders:
+            template = self.template.for_tools() if tools else self.template
+            self._finders[tools] = AnswerFinder(template)
+        return self._finders[tools]
 
-    @functools.cached_property
-    def _with_tools(self) -> Answers:
-        return _answers(self.template.for_tools())
+    def _escaped(self, piece: Piece, escape: Callable[[str], str]) -> tuple[Turns, dict[str, Any]]:
+        """Return a piece's turns and variables for the template, with all their text escaped."""
+        turns = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
+        return map_text(escape, turns), map_text(escape, dict(piece.variables))
 
     def _turn(self, message: Message, *, first: bool) -> dict[str, Any]:
         content, template = message.content, self.template
@@ -79,40 +77,28 @@ class ChatEncoder:
         return {"role": message.role, "content": content, **message.others}
 
 
-def _answers(template: ChatTemplate) -> Answers:
-    if not template.stop:
-        raise UsageError(
-            f"{template.label} ends an answer with no special token, so the model could "
-            "not learn to stop. Give one that does with data.chat_template."
-        )
-    try:
-        return Answers(template)
-    except Exceeded as error:
-        raise template.refusal(error) from error
-
-
-def _render(answers: Answers, turns: Turns, learned: list[bool], variables: Any) -> Rendered:
+def _render(finder: AnswerFinder, turns: Turns, learned: list[bool], variables: Any) -> Rendered:
     """Render the turns as they are written; or, if the template stops, in a form that it takes."""
     try:
-        found = answers.render(turns, learned, variables)
+        found = finder.render(turns, learned, variables)
     except ValueError:
         for spelling in (parsed, as_text):
             with contextlib.suppress(ValueError):
-                return answers.render([_respelt(x, spelling) for x in turns], learned, variables)
+                return finder.render([_respelt(x, spelling) for x in turns], learned, variables)
         first = int(turns[0]["role"] == "system")
         if first == len(turns) or turns[first]["role"] != "assistant" or learned[first]:
             raise
         kept = [n for n in range(len(turns)) if n != first]  # It takes no opening greeting.
-        found = _render(answers, [turns[n] for n in kept], [learned[n] for n in kept], variables)
+        found = _render(finder, [turns[n] for n in kept], [learned[n] for n in kept], variables)
         return found._replace(notes=found.notes | {_NO_GREETING})
     given = (function_of(x).get("arguments") for turn in turns for x in turn.get("tool_calls", ()))
     if any(x and isinstance(x, dict) and str(x) in found.text for x in given):  # as Python prints
-        return answers.render([_respelt(x, as_text) for x in turns], learned, variables)
+        return finder.render([_respelt(x, as_text) for x in turns], learned, variables)
     return found
 
 
 def _respelt(turn: Mapping[str, Any], spelling: Callable[[Any], Any]) -> dict[str, Any]:
-    """A turn with text as its content, and its calls' arguments in another spelling."""
+    """Copy a turn, with text as its content and its calls' arguments in another spelling."""
 
     def respelt(call: dict[str, Any]) -> dict[str, Any]:
         return with_function(call, arguments=spelling(function_of(call).get("arguments") or {}))

@@ -28,7 +28,7 @@ _MARKS = {
 }
 
 
-def read_messages(given: Any, said: set[str]) -> list[Message]:
+def read_messages(given: Any) -> list[Message]:
     if not isinstance(values := parsed(given), list) or not values:
         raise ValueError(
             'the messages must be a list, such as [{"role": "user", "content": "Hi"}, '
@@ -39,15 +39,15 @@ def read_messages(given: Any, said: set[str]) -> list[Message]:
     messages = []
     for number, value in enumerate(values, 1):
         try:
-            messages.append(read_message(parsed(value), said))
+            messages.append(read_message(parsed(value)))
         except ValueError as error:
             cause = str(error).removesuffix(". Repair the row.")
             raise ValueError(f"message {number} {cause}. Repair or remove the row.") from None
     return messages
 
 
-def read_message(value: Any, said: set[str]) -> Message:
-    """One turn. What the user must be told of it is added to `said`."""
+def read_message(value: Any) -> Message:
+    """Read one turn, with its reasoning, its calls and its marks."""
     if not isinstance(value, dict):
         raise ValueError(f'must be an object with "role" and "content", but is {show(value)}')
     fields = {fold(name): x for name, x in value.items() if x is not None}
@@ -64,7 +64,7 @@ def read_message(value: Any, said: set[str]) -> Message:
         fields["function_call"], content = content, ""
     if media := next((name for name in MEDIA if not is_blank(fields.get(name))), None):
         raise ValueError(f'has "{media}", and only text can be learned')
-    learned = _is_learned(fields, role, said)
+    marked = _take_marks(fields)
     if isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
         content = _joined(content, fields)
     for name in [name for name in REASONING if name in fields]:
@@ -82,22 +82,23 @@ def read_message(value: Any, said: set[str]) -> Message:
     silent = content is None and role == "assistant" and (calls or REASONING[0] in fields)
     if not (isinstance(content, str) or structured or silent):
         raise ValueError(f'must have text as its "content", but it is {show(content)}')
-    return Message(role, map_text(valid, content), learned, map_text(valid, fields))
+    scored, mismarked = role == "assistant" and marked is not False, role != "assistant" and marked
+    return Message(role, map_text(valid, content), scored, map_text(valid, fields), bool(mismarked))
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """The part of a tool's call or definition that has its "name"."""
+    """Return the part of a tool's call or definition that has its "name" key."""
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
 def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
-    """A copy of a tool's call, with `fields` set in the part that has its "name"."""
+    """Copy a tool's call, and set `fields` in the part that has its "name" key."""
     own = function_of(call)
     return call | fields if own is call else call | {"function": own | fields}
 
 
 def _with_arguments_parsed(call: dict[str, Any]) -> dict[str, Any]:
-    """A call whose arguments are an object, if they are one in JSON. vLLM serves them so."""
+    """Parse a call's arguments if they are a JSON object in a string, as vLLM does."""
     if isinstance(given := function_of(call).get("arguments"), str):
         with contextlib.suppress(ValueError):
             if isinstance(arguments := json.loads(given.strip() or "{}"), dict):
@@ -105,22 +106,19 @@ def _with_arguments_parsed(call: dict[str, Any]) -> dict[str, Any]:
     return call
 
 
-def _is_learned(fields: dict[str, Any], role: str, said: set[str]) -> bool:
-    """Whether a turn is an answer to learn. Its marks are taken out of `fields`."""
+def _take_marks(fields: dict[str, Any]) -> bool | None:
+    """Remove a turn's marks from `fields`; say whether they ask to learn it, if it has any."""
     marks = {name: fields.pop(name) for name in _MARKS if name in fields}
     for name, mark in marks.items():
         if mark not in (0, 1):
             raise ValueError(f'may have a "{name}" of 0 or 1, but it is {show(mark)}')
     if fields.get("label") is False:
         return False
-    learned = all(mark == _MARKS[name] for name, mark in marks.items())
-    if marks and learned and role != "assistant":
-        said.add("in # row(s), a turn is marked to be learned, but only the assistant's are")
-    return learned and role == "assistant"
+    return all(mark == _MARKS[name] for name, mark in marks.items()) if marks else None
 
 
 def _joined(parts: list[Any], fields: dict[str, Any]) -> str:
-    """The text of content that is a list of parts. Parts of reasoning go to `fields`."""
+    """Join content that is a list of parts. Parts of reasoning go to `fields`."""
     texts = []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -147,7 +145,7 @@ def as_reasoning(value: Any) -> dict[str, str]:
 
 
 def as_objects(value: Any, called: str) -> list[dict[str, Any]]:
-    """Tools or calls as a list of objects. Data sets often hold it, or each of them, as JSON."""
+    """Read tools or calls as a list. Data sets often hold it, or each entry, as JSON."""
     if is_blank(value := parsed(value)):
         return []
     objects = list(map(parsed, value)) if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""The Jinja environment in which chat templates run."""
+"""Defines the Jinja environment in which chat templates run."""
 
 import datetime
 import json
@@ -45,7 +45,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def make_globals(self, d: Any) -> Any:
-        """A plain dictionary, since each rendering copies it."""
+        """Return a plain dictionary, which is faster to copy for each rendering."""
         return {**self.globals, **(d or {})}
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

@@ -39,7 +39,7 @@ class SpecialText:
         return self._tokenizer.batch([text], literal=literal)[0]
 
     def places(self, text: str, ids: np.ndarray, cuts: Sequence[int]) -> list[int]:
-        """For each cut of `text`, how many of its `ids` lie wholly before it.
+        """Count, for each cut of `text`, the `ids` that lie wholly before it.
 
         `tokenizers` 1.0 gives no offsets. But a special token starts anew, so only the text from
         the last one up to a cut is tokenized again.
@@ -61,7 +61,7 @@ class SpecialText:
 
 
 def protected(text: str) -> str:
-    """A message's text, in which nothing can be taken for a printed `ESCAPE`."""
+    """Guard a message's text, so that nothing in it is taken for a printed `ESCAPE`."""
     return text.replace("\\ud802", _SPLIT)
 
 

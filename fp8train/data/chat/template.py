@@ -1,4 +1,4 @@
-"""Chat templates: which one a run uses, and how it renders a conversation."""
+"""Chooses a run's chat template, and renders conversations with it."""
 
 import json
 import pickle
@@ -36,7 +36,7 @@ DEFAULT_LABEL = 'the default chat template ("User:", "Assistant:", then the end 
 
 # Stand-ins, in private-use characters: no template treats them specially.
 QUESTION = {"role": "user", "content": "\ue000question\ue000"}
-ANSWER = {"role": "assistant", "content": "\ue000answer\ue000"}
+ANSWER: dict[str, Any] = {"role": "assistant", "content": "\ue000answer\ue000"}
 
 Turns = Sequence[Mapping[str, Any]]
 """Messages as a template gets them."""
@@ -55,11 +55,9 @@ class ChatTemplate:
         self.tokenizer, self.special = tokenizer, SpecialText(tokenizer)
         self._arguments = (tokenizer, choice, name)
         self.source, self.label = _choose(tokenizer, choice, name)
-        self._tokens = {
-            role: token for role in tokenizer.settings if role.endswith("_token")
-            if (token := tokenizer.named(role))
-        }  # fmt: skip
-        self._always: dict[str, Any] = {"tools": [] if name == "tool_use" else None}
+        roles = (role for role in tokenizer.settings if role.endswith("_token"))
+        self._defaults: dict[str, Any] = {x: token for x in roles if (token := tokenizer.named(x))}
+        self._defaults |= {"tools": [] if name == "tool_use" else None, "documents": None}
         try:
             with bounded(len(self.source)):
                 self._template = Sandbox().from_string(self.source)
@@ -73,14 +71,14 @@ class ChatTemplate:
         return ChatTemplate, self._arguments
 
     def refusal(self, error: Exception) -> UsageError:
-        """The error for a template that fails on the simplest conversation."""
+        """Return the error for a template that fails on the simplest conversation."""
         return UsageError(
             f"{self.label} does not work: {first_line(error)}. Repair it, or train with "
             "data.chat_template=default."
         )
 
     def for_tools(self) -> "ChatTemplate":
-        """The template for a conversation with tools. A few models have one of its own."""
+        """Return the template for conversations with tools. A few models have a separate one."""
         tokenizer, choice, _ = self._arguments
         own = choice is None and "tool_use" in own_templates(tokenizer)
         return ChatTemplate(tokenizer, None, "tool_use") if own else self
@@ -92,7 +90,7 @@ class ChatTemplate:
 
         Raises `ValueError` or `Exceeded`.
         """
-        given = {**self._tokens, **self._always, "documents": None, **(variables or {})}
+        given = {**self._defaults, **(variables or {})}
         size = len(pickle.dumps((turns, given)))
         try:
             with bounded(size):
@@ -107,7 +105,7 @@ class ChatTemplate:
 
 
 def own_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    """The tokenizer's chat templates, by name."""
+    """Return the tokenizer's chat templates, by name."""
     own = tokenizer.settings.get("chat_template")
     listed = own if isinstance(own, list) else [{"name": "default", "template": own}]
     named = ((x.get("name"), x.get("template")) for x in listed if isinstance(x, dict))

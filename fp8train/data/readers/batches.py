@@ -4,40 +4,40 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from fp8train.data.notes import Notes
 from fp8train.data.readers import columnar_rows, plain_text
-from fp8train.data.readers.data_file import Batch, Reading, in_batches
-from fp8train.data.readers.datasets_rows import datasets_batches
+from fp8train.data.readers.data_file import Reading, RowBatch, in_batches
 from fp8train.data.readers.decoding import BinaryFile, read_lines, read_text
+from fp8train.data.readers.hub_datasets import datasets_batches
 from fp8train.data.readers.json_rows import json_batches
 from fp8train.data.readers.megatron import megatron_batches
 from fp8train.data.readers.piece import Piece
-from fp8train.data.readers.records import NO_TEXT, Records
+from fp8train.data.readers.records import NO_TEXT, RowReader
 from fp8train.data.readers.table_rows import table_batches
 
 BINARY = "skipped # binary file(s)"
 _JSON_LINES = re.compile(r'(\{"[^\n]*\}\n){2}|\{"(text|messages)":')
 
-Pieces = Callable[[Notes], Iterator[Piece]]
-"""Reads a batch, and notes what it passes over. Read it before the next, or not at all."""
+PieceBatch = Callable[[Notes], Iterable[Piece]]
+"""Reads one batch, and notes what it skips. Call it before the next batch, or not at all."""
 
 
-def read_batches(reading: Reading) -> Iterator[Pieces]:
+def read_batches(reading: Reading) -> Iterator[PieceBatch]:
     """Yield a file's batches. Their bounds depend on the file alone."""
-    kind = reading.file.kind
-    if kind in ("text", "untold"):
+    if reading.file.kind in ("text", "untold"):
         return _document(reading)
-    if kind == "megatron":
+    if reading.file.kind == "megatron":
         return (functools.partial(_given, batch) for batch in megatron_batches(reading))
-    sample = itertools.chain.from_iterable(row_batches(dataclasses.replace(reading, notes=Notes())))
-    records = Records(reading, sample, "line" if kind in ("json", "table", "lines") else "row")
+    reader = RowReader(reading, read_rows(dataclasses.replace(reading, notes=Notes())))
+    return (functools.partial(reader.pieces, batch) for batch in row_batches(reading))
 
-    def pieces(batch: Batch, notes: Notes) -> Iterator[Piece]:
-        return (x for number, row in batch for x in records.pieces(number, row, notes))
 
-    return (functools.partial(pieces, batch) for batch in row_batches(reading))
+def read_rows(reading: Reading) -> Iterator[tuple[int, Any]]:
+    """Yield each row of a file, with its line or number."""
+    return itertools.chain.from_iterable(row_batches(reading))
 
 
 def count_rows(reading: Reading, enough: int) -> int:
@@ -46,13 +46,11 @@ def count_rows(reading: Reading, enough: int) -> int:
         return columnar_rows.count_parquet_rows(reading)
     if reading.file.kind == "text":
         return 1
-    return sum(
-        1 for _ in itertools.islice(itertools.chain.from_iterable(row_batches(reading)), enough)
-    )
+    return sum(1 for _ in itertools.islice(read_rows(reading), enough))
 
 
-def row_batches(reading: Reading) -> Iterator[Batch]:
-    """Yield the numbered rows of a file that has rows."""
+def row_batches(reading: Reading) -> Iterator[RowBatch]:
+    """Yield a file's numbered rows in batches, with the reader for its kind."""
     batches = {
         "json": json_batches,
         "table": table_batches,
@@ -64,7 +62,7 @@ def row_batches(reading: Reading) -> Iterator[Batch]:
     return _sliced(batches, *reading.file.rows) if reading.file.rows else batches
 
 
-def _sliced(batches: Iterator[Batch], start: int, stop: int) -> Iterator[Batch]:
+def _sliced(batches: Iterator[RowBatch], start: int, stop: int) -> Iterator[RowBatch]:
     for rows in map(list, batches):
         if start < len(rows):
             yield rows[max(start, 0) : stop]
@@ -73,12 +71,12 @@ def _sliced(batches: Iterator[Batch], start: int, stop: int) -> Iterator[Batch]:
             return
 
 
-def _line_batches(reading: Reading) -> Iterator[Batch]:
+def _line_batches(reading: Reading) -> Iterator[RowBatch]:
     lines = enumerate((line.removesuffix("\n") for line in read_lines(reading)), 1)
     return in_batches((row, len(row[1])) for row in lines)
 
 
-def _document(reading: Reading) -> Iterator[Pieces]:
+def _document(reading: Reading) -> Iterator[PieceBatch]:
     name = reading.file.name
     try:
         for piece in plain_text.pieces(read_text(reading)):
@@ -86,12 +84,12 @@ def _document(reading: Reading) -> Iterator[Pieces]:
                 phrase = "read # file(s) of JSON as plain text (data.format=jsonl reads the rows)"
                 reading.notes.add(phrase, name)
             if piece.text:
-                yield functools.partial(_given, [(1, piece)])
+                yield functools.partial(_given, [piece])
             else:
                 reading.notes.add(NO_TEXT, name)
     except BinaryFile:  # A picture among texts is no corpus. A binary "rows.jsonl" is refused.
         reading.notes.add(BINARY, name)
 
 
-def _given(batch: Batch, notes: Notes) -> Iterator[Piece]:
-    return (piece for _, piece in batch)
+def _given(pieces: Iterable[Piece], notes: Notes) -> Iterable[Piece]:
+    return pieces

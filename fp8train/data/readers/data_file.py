@@ -1,4 +1,4 @@
-"""`DataFile`, a local or remote file of a source, and `Reading`, one pass over it."""
+"""Describes one local or remote file of a source, and one pass over it."""
 
 import hashlib
 import io
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fp8train.data.notes import Notes
-from fp8train.data.readers.fields import QUESTIONS, wanted_names
+from fp8train.data.readers.fields import QUESTIONS, USUAL_FIELDS, fold
 from fp8train.data.readers.remote import RemoteFile
 
 T = TypeVar("T")
@@ -18,8 +18,8 @@ T = TypeVar("T")
 BATCH_CHARS = 2**21
 """About how much of a file one batch holds. The token cache numbers its chunks by batch."""
 
-Batch = Iterable[tuple[int, Any]]
-"""Rows, each with its line or number. Where it can be, a batch is parsed only once it is read."""
+RowBatch = Iterable[tuple[int, Any]]
+"""Rows, each with its line or number. Where it can be, a batch is parsed only when it is read."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class DataFile:
     """A file, or a slice of its rows."""
 
     name: str  # as messages give it
-    kind: str
+    kind: str  # its reader: see `kind_of` and `row_batches`
     size: int
-    version: list[Any]  # what tells its content from any other's, with no look at it
+    version: list[Any]  # identifies its content without reading it
     url: str | None = None  # of a remote file
     rows: list[int] | None = None  # a slice's start and stop
     loader: dict[str, Any] | None = None  # for the kind "datasets": `load_dataset`'s arguments
@@ -44,7 +44,7 @@ class DataFile:
 
     @property
     def key(self) -> str:
-        """The name of its tokens in the cache."""
+        """The name under which the cache keeps this file's tokens."""
         return key_of(self.version, self.kind, self.rows, self.loader and self.loader["options"])
 
 
@@ -63,7 +63,9 @@ class Reading:
     @property
     def wanted(self) -> tuple[str, ...]:
         """The folded names of the fields, any of which is enough for a row."""
-        return (*QUESTIONS, "text") if self.prompts else wanted_names(self.text_field)
+        if self.prompts:
+            return (*QUESTIONS, "text")
+        return (fold(self.text_field),) if self.text_field else USUAL_FIELDS
 
     def open(self) -> io.BufferedReader:
         """Open the file's bytes, as they are stored. The stream has no name to suggest a format."""
@@ -88,5 +90,5 @@ def in_batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
 
 
 def key_of(*values: Any) -> str:
-    """A short digest of plain values."""
+    """Return a short digest of values that JSON can hold."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]

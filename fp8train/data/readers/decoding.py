@@ -41,7 +41,7 @@ class BinaryFile(UsageError):
 
 @contextlib.contextmanager
 def open_bytes(reading: Reading) -> Iterator[tuple[Any, io.BufferedReader]]:
-    """Open a file's decompressed bytes, and its stored ones. Its content gives the format."""
+    """Open a file as two streams: decompressed, and as stored. Its content tells the codec."""
     try:
         with reading.open() as raw:
             yield xopen.xopen(raw, "rb", threads=0), raw
@@ -110,7 +110,7 @@ def check_encoding(name: str) -> None:
 
 
 def _encoding(reading: Reading, chunk: bytes, *, start: bool) -> str:
-    """The encoding of a file, given its `start`, or its first chunk that is not plain ASCII."""
+    """Detect a file's encoding from its `start`, or from its first chunk that is not ASCII."""
     name = reading.file.name
     if not (0 in chunk or chunk.isascii()):  # Lines of ASCII would drown those that tell.
         first, *others = chunk.split(b"\n")
@@ -133,7 +133,7 @@ def _encoding(reading: Reading, chunk: bytes, *, start: bool) -> str:
     if 2 * beyond.count("\ufffd") <= len(beyond):  # Damaged UTF-8 is refused, by line.
         return "utf-8"
     western = next((x["confidence"] for x in guesses if x["encoding"] == "cp1252"), -1)
-    # It is so much the most common that it need only come near, the more so in a short text.
+    # Windows-1252 is by far the most common, so a near score is enough, above all in a short text.
     near = sure - western <= _TIE or western >= sure * (0.9 if sure >= _SURE else 0.3)
     if near or chunk.decode(best, "replace") == chunk.decode("cp1252", "replace"):
         best = "cp1252"

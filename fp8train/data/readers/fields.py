@@ -1,4 +1,4 @@
-"""How a row's fields are named, and how their text is made uniform."""
+"""Knows the names of a row's fields, and normalizes their values."""
 
 import ast
 import contextlib
@@ -11,12 +11,13 @@ USUAL_FIELDS = ("text", "content")
 TOKEN_FIELD = "input_ids"
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 QUESTIONS = ("prompt", "instruction", "question", "problem", "query")
-PAIRS = tuple(
-    (question, answer)
-    for answer in ("completion", "output", "response", "solution", "answer")
-    for question in QUESTIONS
-)
 PREFERENCE = ("chosen", "rejected")
+_ANSWERS = ("completion", "output", "response", "solution", "answer")
+_CHAT_FORMS = (  # in order of precedence
+    PREFERENCE,
+    *((name,) for name in MESSAGE_FIELDS),
+    *((question, answer) for answer in _ANSWERS for question in QUESTIONS),
+)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _WORDS = re.compile(r"[^\W\d]\W*\s\W*[^\W\d]|[^\W\x00-\u024f]{4}")
 
@@ -26,15 +27,9 @@ def fold(name: object) -> str:
     return str(name).replace("\ufeff", "").strip().casefold()
 
 
-def wanted_names(text_field: str | None) -> tuple[str, ...]:
-    return (fold(text_field),) if text_field else USUAL_FIELDS
-
-
 def chat_fields(names: Iterable[object]) -> tuple[str, ...]:
     """Return the names that hold a conversation: a preference, its messages, a pair, or none."""
-    folded = set(map(fold, names))
-    forms = (PREFERENCE, *((name,) for name in MESSAGE_FIELDS), *PAIRS)
-    return next((form for form in forms if folded.issuperset(form)), ())
+    return next(filter(set(map(fold, names)).issuperset, _CHAT_FORMS), ())
 
 
 def is_blank(value: Any) -> bool:
@@ -53,7 +48,7 @@ def is_prose(value: Any) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a cell spells, as JSON or as pandas does. Any other is as it was."""
+    """Parse a list or an object that is written as JSON or by pandas. Leave other values alone."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -64,17 +59,17 @@ def parsed(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """A value as JSON spells it. Text is as it was."""
+    """Write a value as JSON, unless it is a string."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def clean(text: str) -> str:
-    """Make a document's line endings line feeds, and its characters `valid`."""
+    """Turn a document's line endings into line feeds, and replace lone surrogates."""
     return valid(text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
 
 
 def valid(text: str) -> str:
-    """Replace each half of a surrogate pair, which JSON can spell, and no tokenizer can take."""
+    """Replace lone surrogates, which JSON can spell but no tokenizer takes."""
     if text.isascii():
         return text
     try:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fp8train.data.readers import data_file
-from fp8train.data.readers.data_file import Batch, Reading, in_batches
+from fp8train.data.readers.data_file import Reading, RowBatch, in_batches
 from fp8train.data.readers.decoding import read_text
 from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
@@ -21,7 +21,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
 _SEAM = "}\n{"  # Valid JSON has it only between two records, since a string holds no line break.
 
 
-def json_batches(reading: Reading) -> Iterator[Batch]:
+def json_batches(reading: Reading) -> Iterator[RowBatch]:
     """Yield the rows of a JSON or JSON Lines file, each with the line on which it starts."""
     scanner = _Scanner(reading.file.name, read_text(reading))
     values = scanner.values()
@@ -29,7 +29,7 @@ def json_batches(reading: Reading) -> Iterator[Batch]:
     if len(head) == 1 and isinstance(document := head[0][0][1], dict):
         (line, _), size = head[0]
         rows = _unwrap(document, reading)
-        yield from in_batches(((line, row), size // max(len(rows), 1)) for row in rows)
+        yield from in_batches(((line, row), size // len(rows)) for row in rows)
         return
     yield from in_batches(head)
     yield from scanner.blocks()
@@ -100,7 +100,7 @@ class _Scanner:
         if self.in_array:
             raise self._broken("the array is never closed, so the file seems cut short")
 
-    def blocks(self) -> Iterator[Batch]:
+    def blocks(self) -> Iterator[RowBatch]:
         """Cut off batches that are not yet parsed, for as long as the records are objects.
 
         A worker can then pass over another's batch at the speed of reading.

@@ -1,7 +1,6 @@
 """Finds the files that a path names, and tells their kinds."""
 
 import glob
-import os
 import re
 import sysconfig
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from fp8train.data.notes import Notes
 from fp8train.errors import UsageError
+from fp8train.hub import local_path
 
 KINDS = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines"), "json"),
@@ -16,7 +16,7 @@ KINDS = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     "arrow": "arrow",
 }
-"""The kind of file that each suffix, or each `data.format`, stands for."""
+"""The kind of file for each suffix and each `data.format`."""
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 # After its suffix, a name may have a shard's number, and the ".txt" that Notepad adds unseen.
@@ -30,8 +30,10 @@ _METADATA = re.compile(r"(dataset_(infos?|dict)|state)\.json", re.I)
 _NOT_STDLIB = re.compile(r".*-packages|(idle_)?tests?|_sysconfigdata.*|config-.*")
 
 
-def kind_of(path: Path) -> str:
-    """Tell a file's kind from its name: "text", "megatron", or one of `KINDS`."""
+def kind_of(path: Path, format: str | None = None) -> str:
+    """Tell a file's kind by `data.format` or else its name: "text", "megatron", or in `KINDS`."""
+    if format:
+        return KINDS.get(format, format)
     if path.suffix == ".bin" and path.with_suffix(".idx").is_file():
         return "megatron"
     return KINDS[named[1]] if (named := _NAME.fullmatch(path.name.lower())) else "text"
@@ -49,13 +51,12 @@ def is_hub_name(path: str) -> bool:
 
 
 def expanded(path: str | None) -> Path:
-    """The file, folder or glob that `data.path` names. None is Python's standard library."""
-    # Path.expanduser raises on "~typo".
-    return Path(os.path.expanduser(path or sysconfig.get_path("stdlib")))  # noqa: PTH111
+    """Return the file, folder or glob of `data.path`. None is Python's standard library."""
+    return local_path(path or sysconfig.get_path("stdlib"))
 
 
 def home_of(path: str | None) -> Path:
-    """The deepest folder that holds all that `path` names."""
+    """Return the deepest folder that holds all that `path` names."""
     named = expanded(path).absolute()
     return next(folder for folder in (named, *named.parents) if folder.is_dir()).resolve()
 
@@ -115,28 +116,28 @@ def _walk(
 
 
 def _file(path: Path, notes: Notes) -> list[Path]:
-    if not (regular := path.is_file()):
-        notes.add("skipped # broken link(s), pipe(s) or device(s)", str(path))
-    return [path] * regular
+    if path.is_file():
+        return [path]
+    notes.add("skipped # broken link(s), pipe(s) or device(s)", str(path))
+    return []
 
 
 def _tokens_of_index(file: Path) -> Path:
-    """Megatron's NAME.bin, given its NAME.idx. Any other file is as it was."""
-    tokens = file.with_suffix(".bin") if file.suffix == ".idx" else file
-    return tokens if tokens is file or tokens.is_file() else file
+    """Replace Megatron's NAME.idx with its NAME.bin, and leave any other file alone."""
+    is_index = file.suffix == ".idx" and file.with_suffix(".bin").is_file()
+    return file.with_suffix(".bin") if is_index else file
 
 
 def _without_paperwork(files: list[Path], notes: Notes) -> list[Path]:
     """Drop files such as a README or a licence, if they lie beside files of rows."""
-    paperwork = {
-        file: None
-        for file in files
-        if _METADATA.fullmatch(file.name)
-        or (_PAPERWORK.fullmatch(file.name) and kind_of(file) == "text")
-    }
-    data = [file for file in files if file not in paperwork]
-    if not paperwork or all(kind_of(file) == "text" for file in data):
+
+    def is_paperwork(file: Path) -> bool:
+        readme = _PAPERWORK.fullmatch(file.name) and kind_of(file) == "text"
+        return bool(readme or _METADATA.fullmatch(file.name))
+
+    data = [file for file in files if not is_paperwork(file)]
+    if all(kind_of(file) == "text" for file in data):
         return files
-    for file in paperwork:
+    for file in filter(is_paperwork, files):
         notes.add("skipped # file(s) about the data", str(file))
     return data

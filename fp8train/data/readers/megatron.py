@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fp8train.data.readers import data_file
-from fp8train.data.readers.data_file import Batch, Reading
+from fp8train.data.readers.data_file import Reading
 from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError
 
@@ -19,8 +19,8 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _WINDOW = 2**14  # documents
 
 
-def megatron_batches(reading: Reading) -> Iterator[Batch]:
-    """Yield each document as a `Piece`, with its number."""
+def megatron_batches(reading: Reading) -> Iterator[Iterator[Piece]]:
+    """Yield the documents in batches, and check the index on the way."""
     tokens, size = Path(reading.file.name), reading.file.size
     index = tokens.with_suffix(".idx")
 
@@ -60,8 +60,8 @@ def megatron_batches(reading: Reading) -> Iterator[Batch]:
         raise refuse(f"its documents cover {place:,} of {size:,} bytes")
 
 
-def _documents(path: str, dtype: np.dtype, starts: np.ndarray, first: int) -> Batch:
+def _documents(path: str, dtype: np.dtype, starts: np.ndarray, first: int) -> Iterator[Piece]:
     ends = (starts[1:] - starts[0]) // dtype.itemsize
     ids = np.fromfile(path, dtype, ends[-1], offset=starts[0])
     for number, (start, stop) in enumerate(itertools.pairwise([0, *ends.tolist()]), first):
-        yield number, Piece("", ids=ids[start:stop], where=f"{path}, document {number}")
+        yield Piece("", ids=ids[start:stop], where=f"{path}, document {number}")

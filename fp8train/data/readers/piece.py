@@ -1,4 +1,4 @@
-"""`Piece`, which every reader yields, and the `Message`s of a conversation."""
+"""Defines `Piece`, which every reader yields, and the `Message`s of a conversation."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -17,6 +17,7 @@ class Message(NamedTuple):
     content: str | None
     scored: bool = False  # whether it is an answer to learn
     others: Mapping[str, Any] = _NOTHING  # further keys for the template, such as "tool_calls"
+    mismarked: bool = False  # whether its row asks to learn it, although it is no answer
 
 
 class Piece(NamedTuple):
@@ -33,5 +34,5 @@ class Piece(NamedTuple):
 
     @classmethod
     def asking(cls, text: str, where: str) -> "Piece":
-        """A prompt: a conversation of one message."""
+        """Make a prompt: a conversation of one message, from the user."""
         return cls("", messages=(Message("user", text),), where=where)

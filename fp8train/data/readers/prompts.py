@@ -1,12 +1,10 @@
 """Reads a file of prompts, as training reads rows."""
 
-import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fp8train.data.chat.conversation import prompt_of
-from fp8train.data.readers.batches import row_batches
+from fp8train.data.readers.batches import read_rows
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.fields import clean, fold, is_blank
 from fp8train.data.readers.locate import kind_of
@@ -18,13 +16,15 @@ def read_prompts(path: Path) -> list[Piece]:
     """Return each prompt in a file: a text's lines, or what each row asks."""
     if not path.is_file():
         raise UsageError(f"cannot read {path}: it is not a file. Check the path.")
-    prompts = []
-    for line, row in _rows(path):
+    kind = "lines" if kind_of(path) in ("text", "megatron") else kind_of(path)
+    reading, prompts = Reading(DataFile.local(path, kind), prompts=True), []
+    for line, row in read_rows(reading):
         where = f"the prompt in {path}, line {line}"
         try:
             prompts += _prompt(row, where)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{where}: {error}") from None
+    reading.notes.tell()
     if not prompts:
         raise UsageError(f"{path} holds no prompt. Put one on each line.")
     return prompts
@@ -40,11 +40,3 @@ def _prompt(row: Any, where: str) -> list[Piece]:
     if blank:
         return []
     raise ValueError('it is not text. Give a string, or a row with a "prompt" or "messages".')
-
-
-def _rows(path: Path) -> Iterator[tuple[int, Any]]:
-    kind = kind_of(path)
-    file = DataFile.local(path, "lines" if kind in ("text", "megatron") else kind)
-    reading = Reading(file, prompts=True)
-    yield from itertools.chain.from_iterable(row_batches(reading))
-    reading.notes.tell()

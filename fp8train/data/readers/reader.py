@@ -1,4 +1,4 @@
-"""`Reader`: one data source, local or on the Hub, as a list of files."""
+"""Turns one data source, local or on the Hub, into a list of files."""
 
 import dataclasses
 import functools
@@ -12,8 +12,8 @@ from fp8train.data.notes import Notes
 from fp8train.data.readers.batches import BINARY, count_rows, read_batches
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.decoding import BinaryFile, check_encoding
-from fp8train.data.readers.hub_files import hub_files
-from fp8train.data.readers.locate import KINDS, expanded, find_files, home_of, is_hub_name, kind_of
+from fp8train.data.readers.hub_datasets import list_split
+from fp8train.data.readers.locate import expanded, find_files, home_of, is_hub_name, kind_of
 from fp8train.data.readers.piece import Piece
 from fp8train.data.readers.records import NO_TEXT
 from fp8train.data.readers.splits import files_of_split, splits_in
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Reader:
-    """Checks a source's path and settings at once. It asks the Hub only when `files` is read."""
+    """The files of one source. It checks its settings at once, but asks the Hub only on demand."""
 
     def __init__(self, source: DataSource) -> None:
         self.source, self.notes = source, Notes()  # of the files that are left out
@@ -48,34 +48,33 @@ class Reader:
 
     @functools.cached_property
     def files(self) -> list[DataFile]:
-        return hub_files(self.source, self._count)
+        listing = functools.partial(list_split, self.source)
+        return files_of_split(self.source.split, listing, self._count)
 
     @property
     def is_plain_text(self) -> bool:
         return not self.on_hub and all(file.kind in ("text", "untold") for file in self.files)
 
     def held_out(self) -> "Reader":
-        """The reader of `val_path` or `val_split`."""
+        """Return the reader of `val_path` or `val_split`."""
         source = self.source
-        path = source.val_path or source.path
-        own = DataSource(path, text_field=source.text_field, encoding=source.encoding)
-        if not (path and is_hub_name(path)):
-            own = dataclasses.replace(own, split=source.val_split)
-            told = kind_of(Path(str(path))) != "text"
-            return Reader(dataclasses.replace(own, format=None if told else source.format))
-        split = source.val_split or "validation"
+        path = source.val_path or source.path or ""
+        own = DataSource(path or None, text_field=source.text_field, encoding=source.encoding)
+        if not is_hub_name(path):
+            format = source.format if kind_of(Path(path)) == "text" else None
+            return Reader(dataclasses.replace(own, split=source.val_split, format=format))
         if path == source.path:
             own = dataclasses.replace(own, subset=source.subset, revision=source.revision)
-        return Reader(dataclasses.replace(own, split=split))
+        return Reader(dataclasses.replace(own, split=source.val_split or "validation"))
 
     def home(self) -> list[Any]:
-        """What the sources that share their tokens have in common: a place, and how it is read."""
+        """Return the source's place and how it is read. Sources with one home share a cache."""
         source = self.source
         place = source.path if self.on_hub else str(home_of(source.path))
         return [place, source.text_field, source.encoding]
 
     def fingerprint(self) -> list[Any]:
-        """What must stay the same for this source's index to be valid. Reads no file."""
+        """Return all that this source's index in the cache depends on. It reads no file."""
         source = self.source
         hub = [source.subset, source.split, source.revision, source.files, source.format]
         return [hub if self.on_hub else [file.key for file in self.files], source.max_tokens]
@@ -93,7 +92,7 @@ class Reader:
                 notes.extend(reading.notes.entries())
 
     def refusal_of_nothing(self, notes: Notes) -> UsageError:
-        """The error for a source that has given no token."""
+        """Return the error for a source that has given no token."""
         if self.files and notes.count(BINARY) == len(self.files):
             return BinaryFile.named(self.files[0].name)
         if most := self.source.max_tokens:
@@ -110,7 +109,7 @@ class Reader:
         return count_rows(self.reading(file), enough)
 
     def _local_split(self) -> list[DataFile]:
-        """The files of `source.split`. By default that is "train", or else the only one."""
+        """List the files of `source.split`: by default "train", or else the only split."""
         asked, folder = self.source.split, expanded(self.source.path)
         if not (self.source.path and folder.is_dir()):
             if asked:
@@ -135,7 +134,6 @@ class Reader:
         return files_of_split(asked, listing, self._count)
 
     def _local(self, path: Path) -> DataFile:
-        """A file's kind is "untold" if it is taken for text because nothing says otherwise."""
-        asked = self.source.format
-        kind = KINDS.get(asked, asked) if asked else kind_of(path)
-        return DataFile.local(path, "untold" if kind == "text" and not asked else kind)
+        """Describe a file. Its kind is "untold" if it is text only for want of another sign."""
+        kind = kind_of(path, self.source.format)
+        return DataFile.local(path, "untold" if kind == "text" and not self.source.format else kind)

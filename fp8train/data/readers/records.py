@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fp8train.data.chat import conversation
 from fp8train.data.chat.messages import MEDIA, REASONING
 from fp8train.data.notes import Notes
 from fp8train.data.readers import token_rows
-from fp8train.data.readers.data_file import Reading
+from fp8train.data.readers.data_file import Reading, RowBatch
 from fp8train.data.readers.fields import (
     MESSAGE_FIELDS,
     PREFERENCE,
@@ -22,7 +22,6 @@ from fp8train.data.readers.fields import (
     is_blank,
     is_prose,
     parsed,
-    wanted_names,
 )
 from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError, printable
@@ -43,71 +42,69 @@ _BOOKKEEPING = {
 }
 
 
-class Records:
+class RowReader:
     """Turns the rows of one file into pieces. Each row may be of any kind."""
 
-    def __init__(self, reading: Reading, rows: Iterable[tuple[int, Any]], unit: str) -> None:
+    def __init__(self, reading: Reading, rows: RowBatch) -> None:
         """Look at the first `rows`, to choose a field of prose if none has a usual name."""
-        self._origin, self._unit = reading.file.name, unit
-        self._named, self._wanted = bool(reading.text_field), wanted_names(reading.text_field)
-        self._exact, self._chat = reading.text_field, False
+        self._origin, self._wanted = reading.file.name, reading.wanted
+        self._unit = "line" if reading.file.kind in ("json", "table", "lines") else "row"
+        self._text_field = reading.text_field
+        self._chat = False  # whether the file's first usable row is a conversation
         sample = []
         for _, row in itertools.islice(rows, _SAMPLE_ROWS):
             if isinstance(row, Mapping) and row:
                 named = {fold(name): value for name, value in row.items()}
-                if named.keys() & set(self._wanted) and not self._named:
+                if named.keys() & set(self._wanted) and not self._text_field:
                     return
                 self._chat = bool(self._chat_fields(named))
-                if self._chat or (self._wanted[0] if self._named else TOKEN_FIELD) in named:
+                if self._chat or (self._wanted[0] if self._text_field else TOKEN_FIELD) in named:
                     return
                 sample.append(row)
+        if not sample:
+            return
         names = list(dict.fromkeys(name for row in sample for name in row))
         prose = [name for name in names if any(is_prose(row.get(name)) for row in sample)]
         # Beside other fields, a question is not all that its row is meant to teach.
         others = set(map(fold, names)) - _BOOKKEEPING - set(map(fold, prose))
-        if sample and (self._named or len(prose) != 1 or (fold(prose[0]) in QUESTIONS and others)):
-            raise no_field(self._origin, reading.text_field, names)
-        if sample:
-            self._wanted = (fold(prose[0]), *self._wanted)
-            phrase = f'read # file(s) by the only field of prose, "{prose[0][:40]}"'
-            reading.notes.add(phrase, self._origin)
+        if self._text_field or len(prose) != 1 or (fold(prose[0]) in QUESTIONS and others):
+            raise no_field(self._origin, self._text_field, names)
+        self._wanted = (fold(prose[0]), *self._wanted)
+        phrase = f'read # file(s) by the only field of prose, "{prose[0][:40]}"'
+        reading.notes.add(phrase, self._origin)
 
-    def pieces(self, number: int, row: Any, notes: Notes) -> list[Piece]:
-        """What a row holds. One that holds nothing gets a note."""
-        try:
-            found = self._read(row, number, notes)
-        except RecursionError:
-            raise UsageError(
-                f"{self._where(number)}: this row nests too deep. Repair it."
-            ) from None
-        except ValueError as error:
-            raise UsageError(f"{self._where(number)}: {error}") from None
-        if found is None:
-            notes.add(NO_TEXT, self._where(number))
-        return found or []
+    def pieces(self, rows: RowBatch, notes: Notes) -> Iterator[Piece]:
+        """Yield what the rows hold. A row that holds nothing gets a note."""
+        for number, row in rows:
+            where = f"{self._origin}, {self._unit} {number}"
+            try:
+                found = self._read(row, where, notes)
+            except RecursionError:
+                raise UsageError(f"{where}: this row nests too deep. Repair it.") from None
+            except ValueError as error:
+                raise UsageError(f"{where}: {error}") from None
+            if found is None:
+                notes.add(NO_TEXT, where)
+            yield from found or ()
 
-    def _where(self, number: int) -> str:
-        return f"{self._origin}, {self._unit} {number}"
-
-    def _read(self, row: Any, number: int, notes: Notes) -> list[Piece] | None:
+    def _read(self, row: Any, where: str, notes: Notes) -> list[Piece] | None:
         if not isinstance(row, dict):
             if self._chat and row:
                 raise ValueError(_NEITHER)
             return _text(row, self._wanted[0])
-        folded, meaningful = _fold_names(tuple(row), self._wanted, self._exact)
+        folded, meaningful = _fold_names(tuple(row), self._wanted, self._text_field)
         named = {name: row[own] for name, own in folded.items()}
         used: Iterable[str]
         field = next((name for name in self._wanted if not is_blank(named.get(name))), None)
-        if field and isinstance(named[field], str) and not self._named:
+        if field and isinstance(named[field], str) and not self._text_field:
             found, used = _text(named[field], field), (field,)
         elif fields := self._chat_fields(named):
-            return self._conversation(named, fields, self._where(number), notes)
-        elif field := field or (
-            TOKEN_FIELD if not self._named and named.get(TOKEN_FIELD) else None
-        ):
+            return self._conversation(named, fields, where, notes)
+        elif field or (not self._text_field and named.get(TOKEN_FIELD)):
+            field = field or TOKEN_FIELD
             value, used = named[field], (field, *token_rows.FIELDS)
-            if field == TOKEN_FIELD or (self._named and _holds(value, int)):
-                found = token_rows.from_tokens(named, field, self._where(number))
+            if field == TOKEN_FIELD or (self._text_field and _holds(value, int)):
+                found = token_rows.from_tokens(named, field, where)
             else:
                 found = _text(value, field)
         elif self._chat and row and not named.keys() & set(self._wanted):
@@ -118,12 +115,12 @@ class Records:
                 meaningful = tuple(name for name, value in named.items() if is_prose(value))
         for name in meaningful:
             if name not in used and not is_blank(named[name]):
-                self._unused(name, self._where(number), notes)
+                self._unused(name, where, notes)
         return found
 
     def _chat_fields(self, named: Mapping[str, Any]) -> tuple[str, ...]:
-        """The fields that hold a row's conversation, if it has one."""
-        if self._named:
+        """Return the fields that hold a row's conversation, if it has one."""
+        if self._text_field:
             value = named.get(field := self._wanted[0])
             value = parsed(value) if field in MESSAGE_FIELDS else value
             held = _holds(value, dict) or (_holds(value, str) and field in MESSAGE_FIELDS)
@@ -148,16 +145,18 @@ class Records:
     def _conversation(
         self, named: dict[str, Any], fields: tuple[str, ...], where: str, notes: Notes
     ) -> list[Piece]:
-        found = conversation.from_row(named, fields, where, notes)  # It takes out what it uses.
-        repeats = [message.content for message in found.messages[:2]] if found else []
-        for name, value in named.items() if found else ():
+        # It takes the fields that it uses out of `named`.
+        if not (found := conversation.from_row(named, fields, where, notes)):
+            return []
+        repeats = [message.content for message in found.messages[:2]]
+        for name, value in named.items():
             counts = name in _MEANINGFUL or is_prose(value)
             if counts and not (name in _BOOKKEEPING or is_blank(value) or value in repeats):
                 self._unused(name, where, notes)
-        return [found] if found else []
+        return [found]
 
     def _unused(self, name: str, where: str, notes: Notes) -> None:
-        readable = name in (*MESSAGE_FIELDS, TOKEN_FIELD) and not self._named
+        readable = name in (*MESSAGE_FIELDS, TOKEN_FIELD) and not self._text_field
         hint = f" (data.text_field={name} reads it)" * readable
         hint += ' (to learn answers, give rows with "messages")' * (name == "role")
         notes.add(f'in # row(s), the field "{name[:40]}" is not used{hint}', where)
@@ -182,7 +181,7 @@ def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> Usage
 def _fold_names(
     names: tuple[str, ...], wanted: tuple[str, ...], exact: str | None
 ) -> tuple[dict[str, str], tuple[str, ...]]:
-    """A row's names by their folded forms, and those forms that are meaningful."""
+    """Map the folded forms of a row's names to the names, and list the meaningful ones."""
     folded = {fold(name): name for name in names}
     for field in wanted:
         if len(matches := [name for name in names if fold(name) == field]) > 1:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fp8train.data.readers.data_file import DataFile
-from fp8train.data.readers.datasets_rows import quiet_datasets
 from fp8train.data.readers.locate import kind_of
 from fp8train.errors import UsageError
 from fp8train.files import read_object
@@ -20,24 +19,36 @@ _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
 }
 
-Count = Callable[[DataFile, int], int]
+RowCounter = Callable[[DataFile, int], int]
 """Counts a file's rows. It may stop once it has reached the given number."""
 
-Listing = Callable[[str], tuple[list[DataFile], int | None]]
-"""Given a split's name, its files; and its count of rows, if that is known."""
 
+def files_of_split(
+    split: str | None,
+    listing: Callable[[str], tuple[list[DataFile], int | None]],
+    count_rows: RowCounter,
+) -> list[DataFile]:
+    """List the files, or their slices, that hold the rows of a split such as train[:10%]+test.
 
-def files_of_split(split: str | None, listing: Listing, count: Count) -> list[DataFile]:
-    """The files, or their slices, that hold the rows of a split such as train[:10%]+test."""
-    spec, count = re.sub(r"\s", "", split or "train"), functools.partial(_counted, count, {})
+    `listing` takes a split's name, and returns its files and, if known, its number of rows.
+    """
+    spec, counts = re.sub(r"\s", "", split or "train"), dict[str, int]()
+
+    def count(file: DataFile, enough: int) -> int:
+        if (rows := counts.get(file.name)) is None and (rows := count_rows(file, enough)) < enough:
+            counts[file.name] = rows  # It did not stop early.
+        return rows
+
     files: list[DataFile] = []
     for part in spec.split("+"):
         name, sliced, bounds = part.partition("[")
         if not sliced:
             files += listing(name)[0]
             continue
+        import datasets  # It takes seconds.
+
         try:
-            instruction = quiet_datasets().ReadInstruction.from_spec(part)
+            instruction = datasets.ReadInstruction.from_spec(part)
         except ValueError as error:
             raise UsageError(
                 f"split={spec} cannot be read. Give a name, or a slice such as train[:1000] or "
@@ -52,14 +63,13 @@ def files_of_split(split: str | None, listing: Listing, count: Count) -> list[Da
 
 
 def splits_in(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """A folder's files by split. Unless one is named for training, all are in "train"."""
+    """Group a folder's files by split. Unless one is named for training, all are in "train"."""
     objects = functools.cache(read_object)
     named, saved = {}, False
     for file in files:
         own = file.relative_to(folder)
-        listed = file.suffix == ".arrow" and objects(file.with_name("state.json")).get(
-            "_data_files"
-        )
+        state = objects(file.with_name("state.json")) if file.suffix == ".arrow" else {}
+        listed = state.get("_data_files")
         if isinstance(listed, list) and {"filename": file.name} not in listed:
             continue  # what `map` has cached there
         if listed and len(own.parts) > 1 and objects(file.parents[1] / "dataset_dict.json"):
@@ -74,7 +84,7 @@ def splits_in(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
 
 
 def _split_by_name(path: Path) -> str:
-    """The split that a data file's path names, if any. Source code's names mean other things."""
+    """Return the split that a data file's path names, if any. Source code has no splits."""
     if kind_of(path) == "text" and path.suffix.lower() != ".txt":
         return ""
     for part in reversed(path.parts):
@@ -83,15 +93,7 @@ def _split_by_name(path: Path) -> str:
     return ""
 
 
-def _counted(count: Count, known: dict[str, int], file: DataFile, enough: int) -> int:
-    """Count a file's rows once. A count that stopped early is not kept."""
-    found = known[file.name] if file.name in known else count(file, enough)
-    if found < enough:
-        known[file.name] = found
-    return found
-
-
-def _sliced(files: list[DataFile], start: int, stop: int, count: Count) -> Iterator[DataFile]:
+def _sliced(files: list[DataFile], start: int, stop: int, count: RowCounter) -> Iterator[DataFile]:
     for file in files:
         if stop <= max(start, 0):
             return
@@ -99,9 +101,8 @@ def _sliced(files: list[DataFile], start: int, stop: int, count: Count) -> Itera
             yield file
             continue
         rows = count(file, stop + 1)
-        if start < rows:
-            whole = start <= 0 and rows <= stop
-            yield (
-                file if whole else dataclasses.replace(file, rows=[max(start, 0), min(stop, rows)])
-            )
+        if start <= 0 and start < rows <= stop:
+            yield file
+        elif start < rows:
+            yield dataclasses.replace(file, rows=[max(start, 0), min(stop, rows)])
         start, stop = start - rows, stop - rows

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fp8train.data.notes import Notes
-from fp8train.data.readers.data_file import Batch, Reading, in_batches
+from fp8train.data.readers.data_file import Reading, RowBatch, in_batches
 from fp8train.data.readers.decoding import read_lines
 from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
@@ -23,7 +23,7 @@ _COLUMN_NAME = re.compile(r"\s*[^\W\d][\w-]*( [\w-]+){0,2}\s*")
 
 
 class _Header(NamedTuple):
-    """A line, read as if it were the header."""
+    """A line that may be the header, split at one separator."""
 
     line: int
     separator: str
@@ -35,7 +35,7 @@ class _Header(NamedTuple):
         return all(_COLUMN_NAME.fullmatch(name) for name in self.names if name)
 
 
-def table_batches(reading: Reading) -> Iterator[Batch]:
+def table_batches(reading: Reading) -> Iterator[RowBatch]:
     """Yield each row that is not blank, with the line on which it starts."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     path, aside = reading.file.name, dataclasses.replace(reading, notes=Notes())
@@ -101,17 +101,15 @@ def _records(
 def _find_header(reading: Reading, head: list[str]) -> _Header:
     """Find the first line that names what we read, or else a first row that is all names."""
     path, text_field, title = reading.file.name, reading.text_field, _title_lines(head)
-    # Of one line, `csv` may name a comma in its text. So each line is tried with all that it names.
+    # `csv` may take a comma in a line's text for its separator, so each line tries all guesses.
     separators = dict.fromkeys([*map(_separator, head), _NO_SEPARATOR])
-    lines = [
-        split
+    splits = (
+        _split(number, line, separator)
         for number, line in enumerate(head, 1)
         for separator in separators
         if line.strip()
-        and (
-            len((split := _split(number, line, separator)).names) > 1 or separator == _NO_SEPARATOR
-        )
-    ]
+    )
+    lines = [line for line in splits if len(line.names) > 1 or line.separator == _NO_SEPARATOR]
     lines.sort(key=lambda line: (line.line, -len(line.names)))
     named = [line for line in lines if _names_a_field(line, reading)]
     lines = [line for line in lines if line.line > title or line in named]
@@ -144,7 +142,7 @@ def _find_header(reading: Reading, head: list[str]) -> _Header:
 
 
 def _title_lines(head: list[str]) -> int:
-    """How many of the first lines are a title, which an empty row sets off from the table."""
+    """Count the lines of a title, which an empty row sets off from the table."""
     filled = "".join("x" if line.strip(f" \n{_SEPARATORS}") else " " for line in head)
     found = re.match(r" *x{1,3} +(?=xx)", filled)
     return found.end() if found and '"' not in "".join(head[: found.end()]) else 0

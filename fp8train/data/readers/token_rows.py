@@ -16,7 +16,7 @@ _IGNORED = -100  # PyTorch's label for a token that is not scored
 
 
 def from_tokens(row: Mapping[str, Any], field: str, where: str) -> list[Piece]:
-    """The documents in `field`, unpadded, and which tokens are scored. Raises `ValueError`."""
+    """Return the documents in `field`, unpadded and with their masks. Raises `ValueError`."""
     ids = _numbers(row, field)
 
     def beside(name: str) -> np.ndarray:
@@ -49,7 +49,7 @@ def from_tokens(row: Mapping[str, Any], field: str, where: str) -> list[Piece]:
 
 
 def _owners(row: Mapping[str, Any], given: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-    """For each token of a row that was packed elsewhere, the number of its document."""
+    """Number each token's document, in a row that may have been packed elsewhere."""
     starts = np.zeros(count + 1, bool)
     for name in given.keys() & set(_OWNERS):
         if name != "attention_mask" or given[name].max(initial=0) > 1:
