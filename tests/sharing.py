@@ -5,6 +5,7 @@ cache spares neither. A test that patches what a program traces must not share.
 """
 
 import contextlib
+import functools
 from dataclasses import asdict
 from unittest import mock
 
@@ -22,7 +23,11 @@ _UNREAD = (
 _UPDATING = ("steps", "seed", "optimizer", "max_skipped_steps")
 _PASSES = ("calibrate", "evaluate", "survey", "diagnose")
 
-_functions = {}
+
+@functools.lru_cache(128)  # Each keeps its executables in memory.
+def _shared(key):
+    """An empty dictionary at first, in which the key's function is then kept."""
+    return {}
 
 
 def _key(program, name):
@@ -42,7 +47,7 @@ def sharing():
         build(program, *arguments, **options)
         for name, function in list(vars(program).items()):
             if isinstance(function, jax.stages.Wrapped):
-                setattr(program, name, _functions.setdefault(_key(program, name), function))
+                setattr(program, name, _shared(_key(program, name)).setdefault(name, function))
 
     with mock.patch.object(Program, "__init__", build_and_share):
         yield

@@ -17,6 +17,8 @@ from fp8train.tracking.trackers.tensorboard import Board
 from tests.experts.test_layer import MOE
 from tests.helpers import SMALL, batch_for, read_metrics, scalars, small_config, small_program
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 def test_a_capacity_drops_the_latest_of_each_row_and_counts_them():
     model = small_config(*MOE, "model.experts_per_token=1").model
@@ -53,7 +55,7 @@ def test_the_bias_follows_the_loads_alone_and_evens_them_with_no_loss():
 @pytest.mark.slow
 def test_loads_and_drops_reach_the_console_tensorboard_and_the_report(cli, corpus, tmp_path):
     command = ["train", *MOE, *SMALL, f"data.path={corpus}", "steps=4", "mesh=1x1"]
-    command.append("model.expert_capacity=0.5")
+    command += ["model.expert_capacity=0.5", "precision=fp32"]
     outcome = cli(*command, "log.every=2", "run_dir=run")
     assert cli(*command, "log.every=1", "run_dir=each").code == outcome.code == 0
     rows, each = read_metrics("run"), [row["dropped_tokens"] for row in read_metrics("each")]

@@ -17,11 +17,10 @@ from fp8train.precision.backend import Backend
 from fp8train.precision.experts.seating import Room, Seating
 from fp8train.precision.recipes.delayed import DelayedScaling
 from fp8train.precision.scales import update_scales, value_and_grad
-from fp8train.runs.state import is_calibrated
 from fp8train.tracking.statistics import health, tensors
 from fp8train.tracking.tensors import Tensor
 from fp8train.training.abstract import model_flops
-from tests.helpers import batch_for, small_config, small_program, started, train_steps
+from tests.helpers import batch_for, small_config, small_program, started
 from tests.inference.test_bad_input import refused
 
 MOE = ["model=tiny_moe", "model.experts=4", "model.expert_width=16"]
@@ -99,9 +98,21 @@ def test_three_passes_in_fp8_with_scales_for_each_expert(routing):
         assert np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
 
 
+def trained(*settings, steps=8):
+    """Each step's loss, and Adam's first moment after step 1, which is a tenth of the gradient."""
+    program = small_program(*MOE, "model.shared_width=24", *settings)
+    state, window, losses = started(program), program.empty_window(), []
+    for step in range(steps):
+        state, window, metrics = program.step(state, window, batch_for(program, step))
+        losses.append(float(metrics.loss))
+        if step == 0:
+            moment = jax.tree.map(np.array, state.optimizer.mu)
+    return losses, moment
+
+
 @pytest.fixture(scope="module")
 def exact():
-    return train_steps(small_program(*MOE, "precision=fp32", "model.shared_width=24"), 20)[1]
+    return trained("precision=fp32", steps=20)
 
 
 @pytest.mark.parametrize(
@@ -113,26 +124,41 @@ def exact():
     ],
 )
 def test_a_mesh_gives_the_same_losses(exact, settings):
-    program = small_program(*MOE, "precision=fp32", "model.shared_width=24", *settings.split())
-    np.testing.assert_allclose(train_steps(program, 20)[1], exact, atol=1e-4)
+    losses, _ = trained("precision=fp32", *settings.split(), steps=20)
+    np.testing.assert_allclose(losses, exact[0], atol=1e-4)
+
+
+def gradient_error(moment, exact):
+    """The relative error of the first gradient, for the median weight."""
+    errors = {n: np.linalg.norm(moment[n] - x) / np.linalg.norm(x) for n, x in exact[1].items()}
+    return np.median(list(errors.values()))
+
+
+# FP8 leaves an error of about 0.2, with the tokens that it reroutes, and bfloat16 one of 0.05.
+FP8_ERROR = 0.1
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("untried_kernels")
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param("precision=fp8 accumulate=2 mesh=2x1", marks=pytest.mark.long),
+        "precision=fp8 mesh={data:2,expert:2} accumulate=2 "
+        "precision.per_layer=[{layers:0,sites:experts.down,precision:bf16}]",
         "precision=fp8_block mesh={expert:2,model:2} precision.bf16_reduction=true",
-        "precision=fp8 mesh={data:2,expert:2}",
-        pytest.param("precision=mxfp8", marks=pytest.mark.long),
-        pytest.param("precision=fp8_current kernels=pallas", marks=pytest.mark.long),
-        "precision.per_layer=[{layers:0,sites:experts.down,precision:bf16}] accumulate=2",
+        "precision=mxfp8",
+        "precision=fp8_current kernels=pallas unroll=false",
     ],
 )
 def test_fp8_follows_the_exact_losses(exact, settings):
-    state, losses = train_steps(small_program(*MOE, "model.shared_width=24", *settings.split()), 8)
-    assert is_calibrated(state) and losses != exact[:8]
-    np.testing.assert_allclose(losses, exact[:8], rtol=0.02)
+    losses, moment = trained(*settings.split())
+    np.testing.assert_allclose(losses, exact[0][:8], rtol=0.01)
+    assert FP8_ERROR < gradient_error(moment, exact) < 0.3
+
+
+@pytest.mark.slow
+def test_bf16_would_not_pass_for_fp8(exact):
+    assert gradient_error(trained("precision=bf16", steps=1)[1], exact) < FP8_ERROR
 
 
 def test_padding_is_not_routed_and_counts_toward_nothing():
@@ -143,7 +169,7 @@ def test_padding_is_not_routed_and_counts_toward_nothing():
         rows = np.full((8, length + 1), flags.PADDING, np.int32)
         rows[:, :12] = np.random.default_rng(0).integers(256, size=(8, 12))
         state, batch = program.init(), program.place(rows)
-        state = state._replace(scales=program.calibrate(state, batch))
+        state = state._replace(scales=optax.tree.ones_like(state.scales))
         _, window, metrics = program.step(state, program.empty_window(), batch)
         return metrics.others, window["layers.mlp.experts.down"].elements[..., 0]
 

@@ -24,6 +24,8 @@ from fp8train.precision.scales import value_and_grad
 from fp8train.runs.checkpoint.manifest import read_manifest
 from tests.helpers import curve, small_config
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 def passes(recipe, mesh, chosen, kernels=Kernels.XLA, width=32, inner=16, remat="none"):
     """The arrays; the result, and the gradients of tokens, gates and weights; the statistics."""
@@ -117,13 +119,9 @@ def test_the_grouped_gemms_agree_with_the_loop(recipe, mesh, sizes, error):
 def test_a_checkpoint_resumes_on_any_mesh(cli, corpus, tmp_path):
     command = ["train", "model=tiny_moe", "model.layers=1", "model.width=32", "seq_len=16"]
     command += [f"data.path={corpus}", "steps=4", "checkpoint.every=2", "log.every=1"]
-    command += [
-        "precision=fp32",
-        "model.router_bias=true",
-        "eval.prompt=the",
-        "eval.sample_tokens=4",
-    ]
-    assert cli(*command, "mesh={data:2,expert:4}", "run_dir=run").code == 0
+    command += ["precision=fp32", "model.router_bias=true"]
+    sampling = ["eval.prompt=the", "eval.sample_tokens=4"]
+    assert cli(*command, *sampling, "mesh={data:2,expert:4}", "run_dir=run").code == 0
     for name, mesh in {"same": "{data:2,expert:4}", "other": "1x2"}.items():
         assert cli(*command, f"mesh={mesh}", "branch_from=run@2", f"run_dir={name}").code == 0
     first, same = (read_manifest(tmp_path / x / "checkpoints/4").arrays for x in ("run", "same"))

@@ -21,7 +21,7 @@ from tests.helpers import prose
 from tests.inference.test_bad_input import refused
 from tests.pretrained import as_json, edit_json, read_tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_programs")]
 
 TOKENS = list(prose(40).encode())
 SIZES = {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -97,9 +97,7 @@ def test_the_balancing_loss_and_the_gradients(model):
     np.testing.assert_allclose(grads["embedding"], made.model.embed_tokens.weight.grad, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "model", ["qwen3", pytest.param("mixtral", marks=pytest.mark.long)], indirect=True
-)
+@pytest.mark.parametrize("model", ["mixtral", "qwen3"], indirect=True)
 def test_an_export_in_fp8(reference, cli, model, tmp_path):
     assert cli("export", model[1], "--out", "narrow", "--dtype", "fp8").code == 0
     with safetensors.safe_open(tmp_path / "narrow/model.safetensors", "numpy") as file:
@@ -110,23 +108,26 @@ def test_an_export_in_fp8(reference, cli, model, tmp_path):
     ours = float32_logits(open_source("narrow"), len(TOKENS))(TOKENS)
     for found in (ours, reference.logits(tmp_path / "narrow", TOKENS)):  # Some tokens reroute.
         errors = np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
-        assert 0 < np.median(errors) < 0.3
+        assert 0.04 < np.median(errors) < 0.3
 
 
 @pytest.mark.parametrize(
-    "model", ["mixtral", pytest.param("qwen3", marks=pytest.mark.long)], indirect=True
+    ("model", "settings", "base"),
+    [("mixtral", "mesh={expert:2}", "FP8"), ("qwen3", "mesh=1x1 precision=fp32", "float32")],
+    indirect=["model"],
+    scope="module",
 )
-def test_adapters_on_the_experts_load_in_peft_and_merge(reference, cli, corpus, model, tmp_path):
+def test_adapters_on_the_experts_load_in_peft_and_merge(
+    reference, cli, corpus, model, settings, base, tmp_path
+):
     import torch
 
     from benchmarks import peft_agreement
 
     command = ["train", f"model.pretrained={model[1]}", f"data.path={corpus}", "lora.rank=2"]
     command += ["steps=4", "batch_size=4", "seq_len=48", "optimizer.lr=0.02", "run_dir=run"]
-    outcome = cli(
-        *command, "mesh=1x1" if model[0].config.num_local_experts % 2 else "mesh={expert:2}"
-    )
-    assert outcome.code == 0 and "projections in FP8" in outcome.out
+    outcome = cli(*command, *settings.split())
+    assert outcome.code == 0 and f"projections in {base}" in outcome.out
     assert cli("export", "run", "--out", "adapter", "--adapter").code == 0
     assert cli("export", "run", "--out", "merged").code == 0
     trained = safetensors.numpy.load_file(tmp_path / "adapter/adapter_model.safetensors")

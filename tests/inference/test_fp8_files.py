@@ -163,7 +163,7 @@ def test_a_run_is_measured_on_its_held_out_data_and_its_export_trains(cli, tiny,
     done = as_json("export", original, "--out", "out", "--dtype", "fp8")
     summary = json.loads((original / "summary.json").read_text())
     assert done["loss"]["wide"] == pytest.approx(summary["val_loss"], rel=1e-3)
-    assert done["parameters"] == summary["parameters"] and abs(done["loss"]["shift"]) < 0.01
+    assert done["parameters"] == summary["parameters"] and 0 < abs(done["loss"]["shift"]) < 0.01
     plain = [x for x in tiny if not x.startswith("model.")]
     assert cli(*plain, "model.pretrained=out", "steps=1", "run_dir=again").code == 0
     first = json.loads(Path("again/metrics.jsonl").read_text())["loss"]

@@ -13,7 +13,7 @@ from fp8train.kernels.lowering import Lowering
 from tests.helpers import SMALL, prose, read_summary, run_command
 from tests.pretrained import as_json, write_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_programs")]
 
 
 @pytest.fixture
@@ -56,11 +56,11 @@ def test_a_run_with_rules_keeps_its_recipes_and_scales(tmp_path, corpus, text):
     assert outcome.code == 0, outcome.err
     # Training also scores the end token that follows the text.
     (tmp_path / "a.jsonl").write_text(f'{{"text": {prose(65)!r}}}'.replace("'", '"'))
-    scored, cached = (
+    scored, cached, wide = (
         as_json("eval", run, "--data", tmp_path / "a.jsonl", *flags)["loss"]
-        for flags in ([], ["--cache", "bf16"])
+        for flags in ([], ["--cache", "bf16"], ["--precision", "bf16"])
     )
-    assert scored == pytest.approx(read_summary(run)["val_loss"], rel=1e-3)
+    assert scored == pytest.approx(read_summary(run)["val_loss"], rel=1e-5) != wide
     assert cached == pytest.approx(scored, rel=5e-3)
 
 
@@ -80,7 +80,7 @@ def test_scalify_scores_alike_in_rows_and_through_the_cache(tmp_path, text):
     exact = as_json(*command, "fp32")["loss"]
     for flags in ([], ["--cache", "bf16"]):
         loss = as_json(*command, "scalify", *flags)["loss"]
-        assert loss != exact and loss == pytest.approx(exact, rel=0.02)
+        assert 1e-3 < abs(loss / exact - 1) < 0.02  # bfloat16 moves it by less.
 
 
 def test_an_nvfp4_run_scores_and_decodes_in_its_own_recipe(tmp_path, corpus, text):
@@ -94,22 +94,30 @@ def test_an_nvfp4_run_scores_and_decodes_in_its_own_recipe(tmp_path, corpus, tex
         as_json("eval", run, "--data", text, *flags)["loss"]
         for flags in ([], ["--cache", "bf16"], ["--precision", "bf16"])
     )
-    assert wide not in (scored, cached) and [scored, cached] == pytest.approx([wide] * 2, rel=0.02)
+    # In bfloat16, the cache alone moves the loss by 3e-6 of it.
+    assert all(1e-4 < abs(loss / wide - 1) < 0.02 for loss in (scored, cached))
     made = as_json("generate", run, "--prompt", "The", "--max-tokens", "5", "--ignore-eos")
     assert len(made["completions"][0]["tokens"]) == 5
 
 
+@pytest.fixture(scope="module")
+def trained(request, corpus, tmp_path_factory):
+    run = tmp_path_factory.mktemp("trained") / "run"
+    settings = [*SMALL, f"model={request.param}", "precision=fp32", "mesh=1x1", "steps=1"]
+    assert run_command("train", *settings, f"data.path={corpus}", f"run_dir={run}").code == 0
+    return open_source(str(run))
+
+
 @pytest.mark.parametrize(
-    ("model", "precision"),
+    ("trained", "precision"),
     [
         *(("tiny", x) for x in ("fp8", "fp8_current", "nvfp4", "scalify")),
         ("tiny_moe", "fp8_current"),
     ],
+    indirect=["trained"],
 )
-def test_an_answer_does_not_depend_on_its_neighbours(cli, corpus, model, precision):
-    settings = [*SMALL, f"model={model}", "precision=fp32", "mesh=1x1", f"data.path={corpus}"]
-    assert cli("train", *settings, "steps=1", "run_dir=run").code == 0
-    engine, weights = Runner(open_source("run"), precision).engine(3, 16, None)
+def test_an_answer_does_not_depend_on_its_neighbours(trained, precision):
+    engine, weights = Runner(trained, precision).engine(3, 16, None)
 
     def losses(*others):
         texts = [list(text.encode()) for text in ("the tensor", *others)]

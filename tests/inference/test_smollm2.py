@@ -1,17 +1,19 @@
 """A real model, against `transformers`. These download it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from benchmarks.uncached import float32_logits
 from fp8train.inference.source import open_source
 from tests.environment import online
-from tests.pretrained import SMOL, read_tensors
+from tests.pretrained import SMOL, edit_json, read_tensors
 
 pytestmark = pytest.mark.slow
 PROMPT = "The history of the number zero begins"
@@ -50,11 +52,22 @@ def test_its_32_greedy_tokens(reference, smol, cli):
     assert ours["text"] == tokenizer.decode(ours["tokens"])
 
 
-@pytest.mark.long
+def first_layers(model, count, folder):
+    """A copy of the model without its later layers."""
+    path = shutil.copytree(model, folder) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    later = [n for n in tensors if ".layers." in n and int(n.split(".")[2]) >= count]
+    kept = {name: x for name, x in tensors.items() if name not in later}
+    safetensors.numpy.save_file(kept, path, metadata={"format": "pt"})
+    edit_json(folder / "config.json", num_hidden_layers=count)
+    return folder
+
+
 def test_its_adapters_against_peft(smol, corpus, cli, tmp_path):
     from benchmarks.peft_agreement import agreement
 
-    settings = ["experiment=lora", f"model.pretrained={smol}", f"data.path={corpus}", "mesh=1x1"]
+    base = first_layers(smol, 4, tmp_path / "base")
+    settings = ["experiment=lora", f"model.pretrained={base}", f"data.path={corpus}", "mesh=1x1"]
     settings += ["precision=fp32", "lora.base=bf16", "steps=3", "batch_size=1", "seq_len=32"]
     assert cli("train", *settings, "eval.max_tokens=32", "run_dir=run").code == 0
     found = agreement(tmp_path / "run", PROMPT, 32, tmp_path)

@@ -59,15 +59,13 @@ def test_the_decoder_gives_transformers_tokens(reference, cli, tmp_path, archite
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("untried_kernels")
 @pytest.mark.parametrize(
-    "settings",
-    [
-        "precision=fp8 kernels=pallas data.pack=true",
-        pytest.param("precision=scalify", marks=pytest.mark.long),
-    ],
+    ("layers", "settings"),
+    [(2, "precision=fp8 kernels=pallas data.pack=true"), (1, "precision=scalify")],
 )
-def test_gemma_trains_and_comes_back(reference, cli, tmp_path, corpus, settings):
-    folder = write_model(tmp_path / "in", "gemma3", num_hidden_layers=2)
+def test_gemma_trains_and_comes_back(reference, cli, tmp_path, corpus, layers, settings):
+    folder = write_model(tmp_path / "in", "gemma3", num_hidden_layers=layers)
     short = ["steps=6", "batch_size=4", "seq_len=16", "mesh=1x1", "optimizer.lr=0.02"]
     outcome = cli(
         "train",

@@ -4,6 +4,7 @@ import pytest
 
 from tests.helpers import run_command
 from tests.pretrained import write_model
+from tests.sharing import sharing
 
 SETTINGS = ["batch_size=4", "seq_len=16", "mesh=1x1", "log.every=1", "checkpoint.every=2"]
 SETTINGS += ["optimizer.schedule=constant", "optimizer.warmup_steps=0", "optimizer.lr=0.01"]
@@ -24,7 +25,8 @@ def adapting(corpus):
 def trained(adapting, base, tmp_path_factory):
     """Six steps over an FP8 base, which no test may change."""
     run = tmp_path_factory.mktemp("lora") / "run"
-    outcome = run_command(*adapting, f"model.pretrained={base}", "steps=6", f"run_dir={run}")
+    with sharing():
+        outcome = run_command(*adapting, f"model.pretrained={base}", "steps=6", f"run_dir={run}")
     assert outcome.code == 0, outcome.err
     return run
 

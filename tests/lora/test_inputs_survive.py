@@ -8,6 +8,8 @@ import pytest
 from tests.helpers import snapshot
 from tests.inference.test_bad_input import refused
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 @pytest.fixture
 def model(cli, base):
@@ -36,8 +38,8 @@ def test_a_base_that_has_moved_is_not_replaced_by_its_adapter(cli, model, traine
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 def test_a_run_is_not_exported_onto_the_model_that_it_started_from(cli, model, adapting, lora):
-    command = [x for x in adapting if lora or not x.startswith("lora.")]
-    assert cli(*command, "model.pretrained=model", "steps=1", "run_dir=run").code == 0
+    command = adapting if lora else [*adapting, "lora.rank=null", "precision=fp32"]
+    assert cli(*command, "model.pretrained=model", "steps=6", "run_dir=run").code == 0
     refused(cli("export", "run", "--out", model), "source needs")
     if lora:
         shutil.move("run/config.yaml", "elsewhere.yaml")

@@ -14,6 +14,7 @@ from tests.inference.test_bad_input import refused
 from tests.pretrained import as_json, write_model
 from tests.training.conftest import original, tiny  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
 PROMPT = ["--prompt", "the scale", "--max-tokens", 8]
 
 
@@ -123,16 +124,18 @@ def test_the_export_reports_the_shift_from_the_fp8_base(cli, trained):
 def test_the_cache_scores_as_the_trainer_does(cli, trained):
     Path("a.txt").write_text(prose(48))
     flags = ["--data", "a.txt", "--seq-len", 48]
-    whole, cached = (as_json("eval", trained, *flags, *x) for x in ([], ["--cache", "bf16"]))
-    assert cached["loss"] == pytest.approx(whole["loss"], rel=3e-3)
+    whole, cached, wide = (
+        as_json("eval", trained, *flags, *x)["loss"]
+        for x in ([], ["--cache", "bf16"], ["--precision", "bf16"])
+    )
+    assert cached == pytest.approx(whole, rel=3e-3) and abs(cached - whole) < abs(cached - wide)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("qwen2", []),
-        ("llama3", ["lora.sites=[k,up,out]", "lora.alpha=3.5"]),
+        ("qwen2", ["lora.sites=[k,up,out]", "lora.alpha=3.5"]),
         ("gemma3", ["mesh=2x2"]),
     ],
 )
@@ -182,10 +185,10 @@ def test_a_run_can_be_the_base_and_adapters_can_be_inherited(cli, tiny, original
 
 @pytest.mark.slow
 def test_compare_has_a_wide_baseline_and_the_report_names_the_rank(cli, adapting, base):
-    flags = [f"model.pretrained={base}", "steps=2", "run_dir=pairs", "--seeds", 3, "--json"]
+    flags = [f"model.pretrained={base}", "steps=6", "run_dir=pairs", "--seeds", 3, "--json"]
     outcome = cli("compare", *adapting[1:], *flags)
     assert json.loads(outcome.out)["seeds"] == 3
     assert (
         outcome.err.count("projections in FP8") == outcome.err.count("projections in bfloat16") == 3
     )
-    assert "LoRA of rank 4" in Path("pairs/report.html").read_text()
+    assert "<td>lora.rank<td>4" in Path("pairs/report.html").read_text()

@@ -17,6 +17,7 @@ from fp8train.precision.backend import Backend
 from fp8train.precision.frozen import Frozen
 from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.runs.base import Base
+from fp8train.runs.state import is_calibrated
 from fp8train.training.abstract import model_flops
 from tests.helpers import batch_for, small_config, small_program
 
@@ -32,6 +33,8 @@ def started(program):
         for name, x in sorted(state.weights.items())
     }
     state = state._replace(weights=weights)
+    if is_calibrated(state):
+        return state
     return state._replace(scales=program.calibrate(state, batch_for(program)))
 
 
@@ -151,8 +154,10 @@ def exact():
     [
         "mesh=2x2 accumulate=2 model.remat=full",
         pytest.param("mesh=2x4 rules=embed_tp model.remat=dots", marks=pytest.mark.slow),
-        pytest.param("mesh={replica:2,data:2,model:2} unroll=true", marks=pytest.mark.slow),
-        pytest.param("optimizer.offload=true", marks=pytest.mark.slow),
+        pytest.param(
+            "mesh={replica:2,data:2,model:2} unroll=true optimizer.offload=true",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_any_way_to_run_it_gives_the_same(exact, settings):
@@ -169,11 +174,10 @@ def test_any_way_to_run_it_gives_the_same(exact, settings):
         *(
             pytest.param(settings, marks=pytest.mark.slow)
             for settings in (
-                "precision=fp8 kernels=pallas mesh=2x1",
                 "precision=fp8_block mesh=2x2",
-                "precision=fp8_current precision.fp8_head=true accumulate=2",
-                "precision=bf16 lora.base=fp8",
+                "precision=fp8_current precision.fp8_head=true accumulate=2 "
                 "precision.per_layer=[{layers:0,precision:bf16}]",
+                "precision=bf16 lora.base=fp8",
                 "precision.per_layer=[{layers:0,precision:fp8_block}] lora.base=fp8",
             )
         ),
@@ -186,9 +190,10 @@ def test_gradients_in_fp8_are_near_the_exact_ones(exact, settings):
 
 
 @pytest.mark.slow
-def test_kernels_serve_the_sites_that_have_no_adapter():
-    plain, fused = (first_step("lora.sites=[out]", f"kernels={x}")[1] for x in ("xla", "pallas"))
-    assert distance(fused, plain) < 0.1
+def test_kernels_serve_sites_with_an_adapter_and_without(untried_kernels):
+    settings = ["lora.sites=[q,out]", "mesh=2x1", "unroll=false"]
+    plain, fused = (first_step(*settings, f"kernels={x}")[1] for x in ("xla", "pallas"))
+    assert 0 < distance(fused, plain) < 0.1
 
 
 def test_a_frozen_matmul_counts_twice_in_the_models_flops():

@@ -16,6 +16,7 @@ from tests.inference.test_bad_input import refused
 from tests.lora.conftest import SETTINGS
 from tests.pretrained import as_json, edit_json, write_model
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}{{ m.content }}<|stop|>{% endfor %}"
     "{% if add_generation_prompt %}a{% endif %}"

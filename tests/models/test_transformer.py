@@ -4,6 +4,7 @@ import pytest
 
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
+from fp8train.runs.state import is_calibrated
 from fp8train.training.describe import parameter_count
 from fp8train.training.step import Program
 from tests.helpers import small_program, train_steps
@@ -82,5 +83,6 @@ def test_presets_have_llama_3s_parameter_counts(preset, published):
 @pytest.mark.slow
 def test_a_width_that_nothing_divides_trains_in_fp8_on_a_mesh():
     program = small_program("mesh=2x2", "model.width=45", "model.heads=9", "model.mlp_width=33")
-    _, losses = train_steps(program, 20)
+    state, losses = train_steps(program, 20)
     assert losses[-1] < losses[0] - 1
+    assert state.scales and is_calibrated(state)

@@ -16,21 +16,15 @@ def one_device():
 
 
 @pytest.mark.slow
-# A sample; benchmarks/mesh_agreement.py runs every combination.
+# Each set of rules once; benchmarks/mesh_agreement.py runs every combination.
 @pytest.mark.parametrize(
     ("mesh", "rules", "accumulate"),
     [
-        ("1x1", "fsdp_tp", 4),
-        ("4x2", "fsdp_tp", 2),
-        ("2x4", "fsdp_tp", 1),
-        ("4x2", "embed_tp", 1),
-        ("2x4", "embed_tp", 2),
-        ("8x1", "fsdp", 2),
-        ("2x4", "fsdp", 1),
-        ("8x1", "dp", 1),
-        ("4x2", "dp", 2),
+        ("2x4", "fsdp_tp", 4),
+        ("4x2", "embed_tp", 2),
+        ("2x4", "fsdp", 2),
+        ("4x2", "dp", 1),
         ("{replica:2,data:2,model:2}", "fsdp_tp", 1),
-        ("{replica:4,data:2}", "fsdp", 2),
     ],
 )
 def test_twenty_steps_agree_with_one_device(one_device, mesh, rules, accumulate):

@@ -16,6 +16,7 @@ from fp8train.precision.recipe import Role
 from fp8train.precision.recipes.nvfp4 import NVFP4
 from fp8train.precision.scales import with_draws
 from fp8train.tools.verify.report import compile_step, read_program
+from tests.experts.test_layer import MOE
 from tests.helpers import batch_for, small_config, small_program, through_the_host, train_steps
 from tests.inference.test_bad_input import refused
 from tests.plugins.test_optimizers import bits
@@ -130,15 +131,9 @@ def test_draws_differ_by_seed_step_site_and_layer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "settings",
-    [
-        "mesh=2x2 accumulate=2",
-        pytest.param("model=tiny_moe optimizer=muon", marks=pytest.mark.long),
-    ],
-)
-def test_it_trains_with_its_last_layer_wide_and_resumes_exactly(settings):
-    common = [*settings.split(), "model.layers=2", "model.width=32"]
+def test_it_trains_with_its_last_layer_wide_and_resumes_exactly():
+    """The model has experts as well as dense projections."""
+    common = [*MOE, "optimizer=muon", "mesh=2x2", "accumulate=2"]
     program = small_program(*common, "precision=nvfp4", "precision.wide_share=0.5")
     assert {tuple(x.narrow for x in own) for own in program.matmuls().values()} == {(True, False)}
     state, losses = train_steps(program, 6)
@@ -157,15 +152,15 @@ def test_it_trains_with_its_last_layer_wide_and_resumes_exactly(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["b200", pytest.param("h100", marks=pytest.mark.long)])
-def test_verify_calls_it_native_only_where_it_is(cuda_extra, card):
+def test_verify_calls_it_native_only_where_it_is(cuda_extra):
+    """`test_per_layer` has the H100, which emulates it."""
     sizes = ["model.layers=1", "model.width=256", "model.mlp_width=512", "seq_len=128", "mesh=2x1"]
     program, step = compile_step(
-        small_config(*sizes, "precision=nvfp4", f"hardware={card}", "kernels=xla")
+        small_config(*sizes, "precision=nvfp4", "hardware=b200", "kernels=xla")
     )
     report = read_program(program, step.as_text())
     native = sum(x["dtype"] == "f4e2m1fn" for x in report["matmuls"])
-    expected = card == "b200" and jax.__version_info__ < (0, 11)
+    expected = jax.__version_info__ < (0, 11)
     assert (native, len(report["failures"])) == ((12, 0) if expected else (0, 12))
     wide = {x["site"] for x in report["matmuls"] if x["dtype"] == "f32"}
     assert "hadamard" in wide and not wide & {"attention.qkv", "mlp.down"}

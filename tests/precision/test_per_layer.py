@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fp8train.errors import UsageError
 from tests.helpers import SMALL, curve, read_metrics, scalars, small_program, train_steps
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
 MIXED = "precision.per_layer=[{sites:down,precision:fp8_block},{layers:[0,-1],precision:bf16}]"
 
 
@@ -38,24 +39,25 @@ def test_a_rule_that_cannot_work_is_an_error(rule, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_rules_that_cover_every_layer_give_their_recipes_run():
     rules = (
         "precision.per_layer=[{layers:0,precision:fp8_current},{layers:1,precision:fp8_current}]"
     )
-    ruled, plain, other = (
+    ruled, plain = (
         train_steps(small_program(*overrides), 2)[1]
-        for overrides in ([rules], ["precision=fp8_current"], ["precision=bf16"])
+        for overrides in (["precision=bf16", rules], ["precision=fp8_current"])
     )
-    assert ruled == plain != other
+    assert ruled == plain
 
 
 @pytest.mark.slow
-@pytest.mark.long
-@pytest.mark.parametrize("recipe", ["fp8_block", "mxfp8"])
-def test_tiles_lie_where_they_do_whatever_the_mesh(recipe):
-    """No width here is a multiple of a tile, and so neither is any shard."""
-    odd = [f"precision={recipe}", "precision.dtype=float32", "model.layers=1", "model.width=72"]
+def test_tiles_lie_where_they_do_whatever_the_mesh():
+    """No width here is a multiple of a tile, and so neither is any shard.
+
+    Each of the two recipes has a weight that is split by its outputs, and one by its inputs.
+    """
+    odd = ["precision=fp8_block", "precision.dtype=float32", "model.layers=1", "model.width=72"]
+    odd.append("precision.per_layer=[{sites:[gate_up,out],precision:{recipe:mx,dtype:float32}}]")
     (alone, _), (split, _) = (
         train_steps(small_program(*odd, "model.mlp_width=200", f"mesh={mesh}"), 1)
         for mesh in ("1x1", "4x2")
@@ -85,23 +87,22 @@ def test_a_mixed_run_logs_resumes_and_starts_a_run_in_another_recipe(cli, corpus
     assert cli("train", *common, MIXED, "run_dir=resumed", "diagnostics.every=0").code == 0
     assert curve("resumed") == curve("mixed")
 
-    assert cli("train", *common, "precision=mxfp8", "init_from=mixed", "run_dir=mx").code == 0
+    other = ["precision=mxfp8", "diagnostics.every=0", "init_from=mixed", "run_dir=mx"]
+    assert cli("train", *common, *other).code == 0
     before = read_metrics("mixed")[-1]["val_loss"]
     assert read_metrics("mx")[0]["loss"] == pytest.approx(before, abs=0.15)
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("cuda_extra")
-@pytest.mark.parametrize(
-    ("recipe", "native"),
-    [
-        pytest.param("fp8_current", True, marks=pytest.mark.long),
-        ("fp8_block", True),
-        ("mxfp8", False),
-    ],
-)
-def test_verify_says_what_an_h100_emulates(cli, step_alone, recipe, native):
-    outcome = cli("verify", f"precision={recipe}", "model.layers=1", "--json")
-    projections = [m for m in json.loads(outcome.out)["matmuls"] if "mlp" in m["site"]]
-    assert outcome.code == (0 if native else 1)
-    assert {"emulated" in m.get("reason", "") for m in projections} == {not native}
+@pytest.mark.usefixtures("cuda_extra", "step_alone", "untried_kernels")
+def test_verify_says_what_an_h100_emulates(cli):
+    rules = "precision.per_layer=[{sites:gate_up,precision:fp8_current},"
+    rules += "{sites:down,precision:fp8_block},{sites:out,precision:mxfp8},"
+    rules += "{sites:qkv,precision:nvfp4}]"
+    outcome = cli("verify", "precision=bf16", rules, "model.layers=1", "--json")
+    report = json.loads(outcome.out)
+    emulated = {m["site"] for m in report["matmuls"] if "emulated" in m.get("reason", "")}
+    native = [m["site"] for m in report["matmuls"] if m["dtype"].startswith("f8")]
+    assert (outcome.code, len(report["failures"])) == (1, 6)
+    assert emulated == {"attention.out", "attention.qkv"}
+    assert sorted(native) == ["mlp.down"] * 3 + ["mlp.gate_up"] * 3

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.helpers import run_command
+from tests.sharing import sharing
 
 TINY = ["model.layers=1", "model.width=16", "batch_size=4", "seq_len=16", "mesh=1x1", "log.every=1"]
 
@@ -18,7 +19,8 @@ def tiny(corpus):
 def original(tiny, tmp_path_factory):
     """Its run of six steps, which no test may change."""
     run = tmp_path_factory.mktemp("original") / "run"
-    outcome = run_command(*tiny, "steps=6", f"run_dir={run}")
+    with sharing():
+        outcome = run_command(*tiny, "steps=6", f"run_dir={run}")
     assert outcome.code == 0, outcome.err
     return run
 

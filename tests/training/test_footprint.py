@@ -20,10 +20,9 @@ NAMES = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "mesh"), [("llama_8b", (8, 1)), ("llama_70b", (8, 4))])
-def test_each_adds_at_most_a_tenth_in_the_compile_for_h100s(cuda_extra, model, mesh):
-    config = load_config([f"model={model}", "kernels=xla"]).resolved(steps=9, tokenizer_size=256)
-    program = Program(config, compile_only_mesh(config.hardware, mesh))
+def test_each_adds_at_most_a_tenth_in_the_compile_for_h100s(cuda_extra):
+    config = load_config(["model=llama_70b", "kernels=xla"]).resolved(steps=9, tokenizer_size=256)
+    program = Program(config, compile_only_mesh(config.hardware, (8, 4)))
     state = shard_bytes(program.state_shapes)
     assert state < save_bytes(program) <= 1.1 * state
     assert state < load_bytes(program) <= 1.1 * state

@@ -15,6 +15,7 @@ from fp8train.training.guard.control import Control
 from fp8train.training.guard.policy import Guard
 from tests.helpers import SMALL, curve, read_metrics, read_summary, run_command, scalars
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
 TENSOR = "mlp.down/weight/layer_01"
 RULE = {"layers": [1], "sites": "mlp.down", "precision": "bf16"}
 

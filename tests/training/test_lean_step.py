@@ -55,19 +55,20 @@ def test_blocks_of_queries_and_chunks_of_tokens(monkeypatch, settings, tolerance
 @pytest.mark.parametrize(
     "settings",
     [
-        "mesh=2x1 rules=dp accumulate=2",
         "mesh=2x2 rules=embed_tp model.remat=full",
         "mesh=2x2 precision=fp8_current model.heads=4 model.kv_heads=2 model.head_dim=64",
-        "data.pack=true model.sliding_window=5 model.qkv_bias=true model.mlp_bias=true",
+        "mesh=2x1 rules=dp accumulate=2 data.pack=true model.sliding_window=5 model.qkv_bias=true "
+        "model.mlp_bias=true",
     ],
 )
+@pytest.mark.usefixtures("untried_kernels")
 def test_the_kernels_give_the_gradients_and_observations_of_plain_jax(monkeypatch, settings):
     for size, small in (("HEIGHT", 16), ("WIDTH", 16), ("_BAND", 16), ("_STRIP", 16)):
         monkeypatch.setattr(tiles, size, small)  # so that what is not gathered is cast both ways
     settings = [*settings.split(), "precision.dtype=float32", "model.layers=1"]
     plain, fused = (small_program(*settings, f"kernels={kernels}") for kernels in ("xla", "pallas"))
-    assert not fused.backend.kernels.fallbacks  # It would be compared with itself.
-    state = started(fused)
+    assert fused.backend.kernels.fused
+    state = started(plain)
     want, got = results(plain, state), results(fused, state)
     assert_close(got, want, 1e-2)  # A last bit can tip an element into the next FP8 value.
     for site, seen in want[2].items():

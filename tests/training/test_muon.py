@@ -10,6 +10,7 @@ from tests.helpers import batch_for, small_program, through_the_host, train_step
 from tests.inference.test_bad_input import refused
 from tests.plugins.test_optimizers import bits
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
 MUON = ["optimizer=muon", "precision=fp32", "model.kv_heads=2"]
 PLAIN = ["optimizer.schedule=constant", "optimizer.warmup_steps=0", "optimizer.clip_norm=null"]
 EXPERTS = ["model.experts=4", "model.experts_per_token=2", "model.expert_width=16"]
@@ -64,13 +65,8 @@ def test_two_steps_against_numpy(settings):
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        ([], "mesh=4x2"),
-        pytest.param(
-            [],
-            "mesh={replica:2,data:2,model:2} rules=fsdp optimizer.offload=true",
-            marks=pytest.mark.long,
-        ),
-        (EXPERTS, "mesh={data:2,expert:2}"),
+        ([], "mesh={replica:2,data:2,model:2} rules=fsdp optimizer.offload=true"),
+        (EXPERTS, "mesh={data:2,expert:2,model:2}"),
     ],
 )
 def test_a_mesh_gives_the_same_losses_and_the_state_comes_back(model, settings):

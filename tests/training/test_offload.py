@@ -21,15 +21,13 @@ from tests.helpers import batch_for, read_metrics, small_program, started, train
 from tests.inference.test_bad_input import refused
 from tests.pretrained import as_json
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
 ON = "optimizer.offload=true"
+SPREAD = ["precision=fp32", "mesh=2x2", "accumulate=2"]
 
 
-@pytest.mark.parametrize(
-    "settings", ["mesh=2x1", pytest.param("mesh=2x2 accumulate=2", marks=pytest.mark.slow)]
-)
-def test_the_same_losses(settings):
-    common = ["precision=fp32", *settings.split()]
-    (_, plain), (state, moved) = (train_steps(small_program(*common, *x), 6) for x in ([], [ON]))
+def test_the_same_losses():
+    (_, plain), (state, moved) = (train_steps(small_program(*SPREAD, *x), 6) for x in ([], [ON]))
     np.testing.assert_allclose(moved, plain, rtol=1e-6)
     moments = jax.tree.leaves((state.optimizer.mu, state.optimizer.nu))
     assert {x.sharding.memory_kind for x in moments} == {"pinned_host"}
@@ -37,7 +35,7 @@ def test_the_same_losses(settings):
 
 
 def test_a_step_that_is_not_finite_changes_nothing():
-    program = small_program("precision=fp32", "mesh=2x1", ON)
+    program = small_program(*SPREAD, ON)
     state = program.step(started(program), program.empty_window(), batch_for(program))[0]
     weights = state.weights | {"final_norm.weight": state.weights["final_norm.weight"] * np.inf}
     state = state._replace(weights=weights)
@@ -47,6 +45,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
     assert int(after.counters.skipped) == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_the_same_either_way(cli, tiny, original, halfway):
     assert cli(*tiny, ON, "steps=6", f"run_dir={halfway}").code == 0
     assert cli(*tiny, "steps=6", f"run_dir={halfway}").out.endswith("Raise steps to go on.\n")
@@ -100,6 +99,7 @@ def test_plan_suggests_what_would_fit_and_counts_the_transfers(cli):
 @pytest.mark.slow
 def test_an_h100_is_spared_the_states_size(cli, cuda_extra):
     settings = ["model=llama_1b", "model.remat=full", "batch_size=1", "seq_len=2048", "kernels=xla"]
+    settings.append("precision=bf16")
     configs = (without_data(load_config([*settings, *x])) for x in ([], [ON]))
     steps = [compile_step(config) for config in configs]
     plain, moved = (peak_bytes(step) for _, step in steps)

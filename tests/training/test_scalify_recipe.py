@@ -20,6 +20,8 @@ from tests.helpers import (
     train_steps,
 )
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 @pytest.mark.parametrize(
     ("model", "e4m3", "e5m2"),
