@@ -18,7 +18,7 @@ class Given:
 
     own: set[str] = field(default_factory=set)  # in overrides, or in the user's own files
     experiment: set[str] = field(default_factory=set)  # in an experiment that ships
-    preset: set[str] = field(default_factory=set)  # in a model that ships, but for the default
+    preset: set[str] = field(default_factory=set)  # in another model or recipe than the default
 
     def __contains__(self, key: str) -> bool:
         return key in self.own or key in self.experiment
@@ -50,8 +50,9 @@ def read_given(overrides: Sequence[str], launch: Any, shipped: Path) -> Given:
 
 
 def _holds_defaults(path: Path, shipped: Path) -> bool:
-    """Whether it is a file that ships, and is neither an experiment nor a preset of a model."""
-    speaks = path.parent.name in ("experiment", "model") and path.stem != "tiny"
+    """Whether it is a file that ships, and is no experiment, nor a preset model or recipe."""
+    speaks = path.parent.name in ("experiment", "model", "precision")
+    speaks &= path.stem not in ("tiny", "fp8")
     return path.is_relative_to(shipped) and not speaks
 
 

@@ -84,7 +84,7 @@ def _drop_default_recipes_keys(precision: dict[str, Any], given: Given) -> None:
     own = default.keys() - {"recipe", "dtype"}
     if precision.get("recipe") != default["recipe"] and own <= precision.keys():
         for key in own:
-            if f"precision.{key}" not in given:
+            if not (f"precision.{key}" in given or f"precision.{key}" in given.preset):
                 del precision[key]
 
 

@@ -18,7 +18,7 @@ from fp8train.parallel.stopping import compile_limit
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
 from fp8train.runs.begun import as_begun, begun_or_inherited
-from fp8train.runs.checkpoint.manifest import Damaged, read_progress
+from fp8train.runs.checkpoint.manifest import Damaged, read_manifest, read_progress
 from fp8train.runs.checkpoint.store import list_checkpoints
 from fp8train.runs.folder import stored_config
 from fp8train.runs.origin import Beginning, check_origin
@@ -66,6 +66,7 @@ def _resumed_length(inputs: Inputs) -> int | None:
         return None
     for path in reversed(checkpoints.values()):
         with contextlib.suppress(Damaged):
+            read_manifest(path)  # It refuses a newer format, whose progress may not be readable.
             return max(inputs.last_step(read_progress(path), stored_config(run)), 1)
     return inputs.last_step()
 
