@@ -1,17 +1,20 @@
 """What the processes of `test_peers.py` run: a group, and no model."""
 
+import ctypes
 import os
+import signal
 import sys
 import time
 from pathlib import Path
 
 import jax
+import pytest
 from jax._src import cache_key
 from jax.experimental.compilation_cache import compilation_cache
 
 from fp8train.cli.together import together
 from fp8train.config.schema import Timeouts
-from fp8train.errors import UsageError
+from fp8train.errors import Failure, UsageError
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.trials.choosing import Judge, chosen
@@ -26,8 +29,17 @@ from fp8train.runs.settings import load_config
 
 def main(arguments):
     name, arrival, *rest = arguments
+    handler = abort_handler()
     with stop_at_once(), together(find_place(os.environ), Timeouts(float(arrival), peer=6)):
         globals()[name](current_group(), *rest)
+    assert abort_handler() == handler
+
+
+def abort_handler():
+    """The address of SIGABRT's handler, which is the first field of `struct sigaction`."""
+    action = (ctypes.c_void_p * 32)()
+    ctypes.CDLL(None).sigaction(signal.SIGABRT, None, action)
+    return action[0]
 
 
 def idle(group):
@@ -55,17 +67,30 @@ def abort(group):
     [group.meet, os.abort][group.index]()
 
 
-def differ(group, what):
-    if what == "versions" and group.index:
+def check(group, folder):
+    """Run each of the checks that end no process. They share one start."""
+    for each in (differ, share, fill, cache, prove):  # `cache` starts JAX's backend.
+        (own := Path(folder, each.__name__)).mkdir(exist_ok=True)
+        each(group, own)
+        print(f"{each.__name__} passed", file=sys.stderr, flush=True)
+
+
+def differ(group, _):
+    preflight.check_settings(load_config([f"data.path={group.index + 1}"]))
+    preflight.check_data({"content": "same"})
+    with pytest.raises(UsageError, match=r"optimizer\.lr: 1\.0 -> 2\.0"):
+        preflight.check_settings(load_config([f"optimizer.lr={group.index + 1}"]))
+    with pytest.raises(UsageError, match="differ in their data"):
+        preflight.check_data({"content": group.index})
+    if group.index:
         preflight.versions = lambda own=preflight.versions(): own | {"jax": "0.1"}  # noqa: B008
-    own = {"settings": "optimizer.lr", "paths": "data.path"}.get(what)
-    preflight.check_settings(load_config([f"{own}={group.index + 1}"] if own else []))
-    preflight.check_data({"content": group.index if what == "data" else "same"})
+    with pytest.raises(UsageError, match=r" -> 0\.1"):
+        preflight.check_settings(load_config([]))
 
 
-def prove(group, cache):
+def prove(group, folder):
     """Only on process 1 is one kernel wrong, and another slow."""
-    os.environ["XDG_CACHE_HOME"], index = f"{cache}/{group.index}", group.index
+    os.environ["XDG_CACHE_HOME"], index = f"{folder}/{group.index}", group.index
 
     def after(seconds):
         return lambda x, **_: jax.pure_callback(lambda x: time.sleep(seconds) or x, x, x)
@@ -81,9 +106,9 @@ def prove(group, cache):
     assert checked.fallbacks == {"doubling", "waiting"}
 
 
-def cache(group, *folders):
+def cache(group, folder):
     """The user's own folder: one for both, one for each, none on one, and one for unlike cards."""
-    mesh = global_mesh(None, group.hosts)
+    mesh, folders = global_mesh(None, group.hosts), [f"{folder}/one", f"{folder}/other"]
 
     def is_kept(folder, card="H100"):
         # Unlike a GPU's, a CPU's part of the key differs between processes.
@@ -100,11 +125,14 @@ def cache(group, *folders):
     assert not is_kept(folders[0], card=f"H100 with {81_559 - 2 * group.index} MiB")
 
 
-def share(group, *folders):
-    preflight.check_shared(Path(folders[group.index]), seconds=0.5)
+def share(group, folder):
+    (other := folder / "other").mkdir(exist_ok=True)
+    with pytest.raises(UsageError, match=r"is not shared: process 1 \("):
+        preflight.check_shared([folder, other][group.index], seconds=0.5)
 
 
 def fill(group, folder):
     shapes = {"weights": {"huge": jax.ShapeDtypeStruct((2**30, 2**30), "float32")}}
     config = load_config([]).resolved(steps=10, tokenizer_size=256)
-    group.decide(lambda: preflight.check_room(Path(folder), config.checkpoint, shapes, 0, 10))
+    with pytest.raises(Failure, match="Make room"):
+        preflight.check_room(folder, config.checkpoint, shapes, 0, 10)

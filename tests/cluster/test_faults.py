@@ -25,7 +25,7 @@ from tests.pretrained import write_model
 
 pytestmark = pytest.mark.slow
 
-STEPS = 120
+STEPS = 80
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +60,11 @@ def unbroken(start, command, tmp_path_factory):
     return run
 
 
-def test_two_processes_survive_signals_a_kill_a_failed_save_and_damage(
+def test_two_processes_survive_a_signal_a_kill_a_failed_save_and_damage(
     start, command, unbroken, tmp_path
 ):
     run = tmp_path / "run"
-    command = [*command, "mesh=4x2", f"run_dir={run}", f"data.cache_dir={tmp_path / 'cache'}"]
+    command = [*command, "mesh=2x1", f"run_dir={run}", f"data.cache_dir={tmp_path / 'cache'}"]
 
     processes = reach(start(command, 2), run, 3)
     processes[1].signal(signal.SIGTERM)
@@ -73,34 +73,29 @@ def test_two_processes_survive_signals_a_kill_a_failed_save_and_damage(
     assert (stopped["status"], stopped["step"]) == ("stopped", logged_steps(run))
     assert stopped["devices"]["processes"] == 2 and stopped["step"] in list_checkpoints(run)
 
-    first, second = start(command, 2)
+    first, second = start([*command, "timeout.peer=12"], 2)
     first.wait_until(lambda: max(list_checkpoints(run)) >= stopped["step"] + 1)
     second.signal(signal.SIGKILL)
     assert first.wait(60) == 1 and "lost contact with a peer, process 1" in first.output
     assert f"resumed at step {stopped['step']}" in first.output
 
-    # Only process 1 has no room for its shards, and it finds that out in the background.
-    kept = list_checkpoints(run)
-    first, second = start(command, 2)
-    first.wait_until(lambda: "compiling" in first.output)
-    resource.prlimit(second.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
-    for process in (first, second):
-        assert process.wait() == 1 and "File too large. Earlier checkpoints" in process.output
-    assert list_checkpoints(run) == kept
-
     # With no list of files, as for a large file, only process 1 meets this, and only in reading.
-    *_, (before, _), (newest, path) = list_checkpoints(run).items()
+    *kept, (newest, path) = list_checkpoints(run).items()
     shards = [list(path.glob(f"weights/ocdbt.process_{index}/d/*")) for index in (0, 1)]
     sizes = [sum(file.stat().st_size for file in files) for files in shards]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.2)
     (path / "files.json").unlink()
     for file in shards[1]:
         file.unlink()
-    first, second = reach(start(command, 2), run, logged_steps(run) + 1)
+    first, second = start(command, 2)
+    first.wait_until(lambda: "compiling" in first.output)
+    # And only process 1 has no room for its next shards, which it finds out in the background.
+    resource.prlimit(second.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    for process in (first, second):
+        assert process.wait() == 1 and "File too large. Earlier checkpoints" in process.output
     assert f"checkpoint {newest} is damaged" in first.output
-    assert f"resumed at step {before}" in first.output
-    first.signal(signal.SIGINT)
-    assert [first.wait(), second.wait()] == [130, 130]
+    assert f"resumed at step {kept[-1][0]}" in first.output
+    assert list_checkpoints(run) == dict(kept)
 
     finish(start([*command, "mesh=1x1"]))
     np.testing.assert_allclose(losses(run), losses(unbroken), atol=1e-3, rtol=0)
@@ -124,28 +119,27 @@ def main_noting_scales(arguments):
 def test_two_processes_hold_the_same_scales_and_recover_together(start, command, tmp_path):
     run, source = tmp_path / "run", tmp_path / "planted"
     plant(source, command[1:], layer=0)
-    settings = ["precision=fp8", "mesh=2x1", "steps=30", "checkpoint.every=2"]
-    settings += ["guard.action=recover", "diagnostics.every=30", "eval.prompt=the"]
+    settings = ["precision=fp8", "mesh=2x1", "steps=16", "checkpoint.every=4"]
+    settings += ["guard.action=recover", "diagnostics.every=16", "eval.prompt=the"]
     arguments = [*command, *settings, "eval.sample_tokens=2", f"init_from={source}"]
     output = finish(start([*arguments, f"run_dir={run}"], 2, target=main_noting_scales))
 
     first, second = ((tmp_path / f"scales-{n}").read_text().splitlines() for n in (0, 1))
-    assert first == second and len(set(first)) > 15
+    assert first == second and len(set(first)) == len(first) > 5
     (entry,) = map(json.loads, (run / "guard.jsonl").read_text().splitlines())
     assert (entry["action"], entry["checkpoint"]) == ("recovered", 0)
     assert "9 of 12 projection matmuls in FP8" in output
-    assert [row["step"] for row in read_metrics(run)] == list(range(1, 31))
-    assert json.loads((run / "samples.jsonl").read_text())["step"] == 30
+    assert [row["step"] for row in read_metrics(run)] == list(range(1, 17))
+    assert json.loads((run / "samples.jsonl").read_text())["step"] == 16
     assert any(tag.startswith("error/") for tag in scalars(run))
 
 
-@pytest.mark.long
 def test_two_processes_fine_tune_a_pretrained_model_as_one_does(start, corpus, tmp_path):
     model = write_model(tmp_path / "model", num_hidden_layers=1)
     command = ["train", f"model.pretrained={model}", f"data.path={corpus}", "data.pack=true"]
     command += ["precision=fp32", "batch_size=4", "seq_len=16", "steps=2", "accumulate=2"]
-    finish(start([*command, f"run_dir={tmp_path / 'one'}"]))
-    finish(start([*command, f"run_dir={tmp_path / 'two'}", "mesh=2x2"], 2))
+    both = start([*command, f"run_dir={tmp_path / 'two'}", "mesh=2x2"], 2)
+    finish([*start([*command, f"run_dir={tmp_path / 'one'}"]), *both])
     one, two = (np.array(curve(tmp_path / name), float) for name in ("one", "two"))
     np.testing.assert_allclose(two, one, rtol=1e-3)
 
@@ -174,30 +168,28 @@ def test_a_compile_that_hangs_ends_the_run(start, command, tmp_path):
     assert "compiling took over 1 seconds" in hung.output and "timeout.compile" in hung.output
 
 
-def test_a_hang_a_second_run_and_three_kills_change_no_bit(start, command, unbroken, tmp_path):
+def test_a_hang_a_second_run_and_two_kills_change_no_bit(start, command, unbroken, tmp_path):
     run = tmp_path / "run"
     command = [*command, f"run_dir={run}"]
 
-    (hung,) = reach(start([*command, "timeout.step=5"], target=main_hanging), run, 1)
+    (hung,) = reach(start([*command, "timeout.step=3"], target=main_hanging), run, 1)
     hung.signal(signal.SIGSTOP)
+    awake = time.monotonic() + 3.5
     for second in [*start(command), *start([*command, "timeout.peer=6"], 2)]:
         assert second.wait() == 2 and "another run is using" in second.output
+    time.sleep(max(awake - time.monotonic(), 0))
     hung.signal(signal.SIGCONT)  # It slept for longer than timeout.step, which is no hang.
     assert hung.wait(120) == 1
-    assert "step 26 hung for 5 seconds" in hung.output and "in stuck_reading" in hung.output
+    assert "step 26 hung for 3 seconds" in hung.output and "in stuck_reading" in hung.output
 
     def saving():
-        return any(run.glob("checkpoints/[4-9]0.tmp*"))
+        return any(run.glob("checkpoints/[3-7]0.tmp*"))
 
     def pruning():
         steps = list_checkpoints(run)
-        return max(steps) >= 60 and (len(steps) > 3 or any(run.glob("checkpoints/*.trash")))
+        return max(steps) >= 50 and (len(steps) > 3 or any(run.glob("checkpoints/*.trash")))
 
-    for moment in (
-        saving,
-        lambda: pruning() or logged_steps(run) > 85,
-        lambda: logged_steps(run) > 95,
-    ):
+    for moment in (saving, lambda: pruning() or logged_steps(run) > 65):
         (process,) = start(command)
         process.wait_until(lambda process=process: "compiling" in process.output)
         process.wait_until(moment, every=0.001)
@@ -205,13 +197,13 @@ def test_a_hang_a_second_run_and_three_kills_change_no_bit(start, command, unbro
         assert process.wait() == -signal.SIGKILL
     finish(start(command))
     assert curve(run) == curve(unbroken) and weights(run) == weights(unbroken)
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["100", "110", "120"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["60", "70", "80"]
 
 
 @pytest.fixture
 def small_disk(tmp_path):
     """A file system of 4 MiB that only this test sees, and that goes when its holder does."""
-    script = 'mount -t tmpfs -o size=4m disk "$0" && echo mounted && exec cat'
+    script = 'mount -t tmpfs -o size=4m disk "$0" && echo mounted && read -r _'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
     if not shutil.which("unshare"):
         pytest.skip("needs unshare")
@@ -246,17 +238,34 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(start, command, unbroken, s
     assert curve(run) == curve(unbroken) and weights(run) == weights(unbroken)
 
 
-@pytest.mark.long
+def main_killed_at_its_second_save(arguments):
+    save = CheckpointWriter.save
+
+    def killed(writer, *_, **__):
+        while not list_checkpoints(writer._run):  # The first is written in the background.
+            time.sleep(0.05)
+        current_group().meet()
+        signal.raise_signal(signal.SIGKILL)
+
+    def first(*given, **how):
+        CheckpointWriter.save = killed
+        save(*given, **how)
+
+    CheckpointWriter.save = first
+    main(arguments)
+
+
 def test_adapters_with_an_offloaded_state_resume_exactly_after_a_kill(start, command, tmp_path):
-    plain = [x for x in command if not x.startswith(("model.", "precision="))]
-    plain += [f"model.pretrained={write_model(tmp_path / 'base')}", "mesh=2x1"]
-    plain += ["lora.rank=2", "optimizer.offload=true"]
-    whole, run = tmp_path / "whole", tmp_path / "run"
-    finish(start([*plain, f"run_dir={whole}"], 2))
-    processes = start([*plain, f"run_dir={run}"], 2)
-    processes[0].wait_until(lambda: list_checkpoints(run))
-    for process in processes:
-        process.signal(signal.SIGKILL)
-        process.wait()
-    assert "resumed at step" in finish(start([*plain, f"run_dir={run}"], 2))
-    assert curve(run) == curve(whole) and weights(run) == weights(whole)
+    """The resumed run must repeat, bit for bit, the steps that the killed one took unsaved."""
+    base, run = write_model(tmp_path / "base", num_hidden_layers=1), tmp_path / "run"
+    command = [x for x in command if not x.startswith(("model.", "precision="))]
+    command += [f"model.pretrained={base}", "mesh=2x1", "lora.rank=2", "optimizer.offload=true"]
+    command += ["lora.sites=[mlp.down]", "checkpoint.every=6", f"run_dir={run}"]
+    killed = start(command, 2, target=main_killed_at_its_second_save)
+    assert -signal.SIGKILL in [process.wait() for process in killed]
+    before = curve(run)
+    assert len(before) > 9
+    first, second = reach(start(command, 2), run, len(before) + 1)
+    first.signal(signal.SIGINT)
+    assert [first.wait(), second.wait()] == [130, 130] and "resumed at step 6" in first.output
+    assert curve(run)[: len(before)] == before

@@ -9,7 +9,7 @@ from benchmarks.processes import free_port
 from tests.cluster import bodies
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def run(start):
     def launch(name, *rest, count=2, arrival=120, **options):
         return start([name, arrival, *rest], count, target=bodies.main, **options)
@@ -36,17 +36,40 @@ def test_processes_agree_and_one_prints(run):
     assert ["only once" in process.output for process in processes] == [True, False, False]
 
 
-def test_a_kernel_that_fails_or_dawdles_on_one_process_gives_way_on_all(run, tmp_path):
-    processes = run("prove", tmp_path)
-    ended(processes, 0, "")
-    assert "doubling fails its check on the cpu of process 1" in processes[0].output
+@pytest.fixture(scope="module")
+def checked(run, tmp_path_factory):
+    """Returns a function that asserts that both processes passed one of `bodies.check`."""
+    folder = tmp_path_factory.mktemp("checks")
+    processes = run("check", folder)
+
+    def passed(name):
+        for process in processes:
+            process.wait(100)
+            assert f"{name} passed" in process.output, process.output
+        return processes[0].output, folder / name
+
+    return passed
 
 
-def test_hosts_that_disagree_about_their_compile_cache_do_without_it(run, tmp_path):
-    processes = run("cache", tmp_path / "one", tmp_path / "other")
-    ended(processes, 0, "")
-    assert f"does not find those of process 0 in {tmp_path}/other" in processes[0].output
-    assert not list(tmp_path.glob("one/*probe*"))
+def test_the_check_at_the_start_shows_what_differs(checked):
+    checked("differ")
+
+
+def test_the_run_folder_must_be_shared_and_have_room(checked):
+    _, folder = checked("share")
+    assert [path.name for path in folder.rglob("*")] == ["other"]
+    checked("fill")
+
+
+def test_a_kernel_that_fails_or_dawdles_on_one_process_falls_back_on_all(checked):
+    output, _ = checked("prove")
+    assert "doubling fails its check on the cpu of process 1" in output
+
+
+def test_hosts_that_disagree_about_their_compile_cache_do_without_it(checked):
+    output, folder = checked("cache")
+    assert f"does not find those of process 0 in {folder}/other" in output
+    assert not list(folder.glob("one/*probe*"))
 
 
 def test_the_failure_of_one_is_the_failure_of_all(run):
@@ -67,45 +90,35 @@ def test_a_signal_before_the_first_step_stops_all(run):
     ended(processes, 143, "stopped by SIGTERM")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("victim", [0, 2])
-def test_the_others_name_a_lost_peer(run, victim, number):
-    processes = ready(run("idle", count=3))
-    processes.pop(victim).signal(number)
-    ended(processes, 1, f"error: lost contact with a peer, process {victim} (")
+LOSSES = [(victim, number) for victim in (0, 2) for number in ("SIGKILL", "SIGSTOP")]
 
 
-def test_an_abort_of_its_own_is_not_blamed_on_the_coordinator(run):
-    first, second = run("abort")
+@pytest.fixture(scope="module")
+def waiting(run):
+    """The groups that each wait for a timeout. They do that side by side."""
+    groups = {}
+    for victim, number in LOSSES:
+        groups[victim, number] = ready(run("idle", count=3))
+        groups[victim, number].pop(victim).signal(signal.Signals[number])
+    alone = [*run("idle", arrival=1, only=[0]), *run("idle", arrival=1, only=[1])]
+    return groups | {"abort": run("abort"), "alone": alone}
+
+
+@pytest.mark.parametrize(("victim", "number"), LOSSES)
+def test_the_others_name_a_lost_peer(waiting, victim, number):
+    ended(waiting[victim, number], 1, f"error: lost contact with a peer, process {victim} (")
+
+
+def test_an_abort_of_its_own_is_not_blamed_on_the_coordinator(waiting):
+    first, second = waiting["abort"]
     assert second.wait(50) == -signal.SIGABRT
     ended([first], 1, "lost contact with a peer, process 1 (")
 
 
-def test_a_peer_that_never_arrives_is_missed(run):
-    alone = [*run("idle", arrival=1, only=[0]), *run("idle", arrival=1, only=[1])]
-    ended(alone, 1, "never arrived at 127.0.0.1:")
+def test_a_peer_that_never_arrives_is_missed(waiting):
+    ended(waiting["alone"], 1, "never arrived at 127.0.0.1:")
 
 
 def test_a_port_in_use_is_refused(start, tmp_path):
     with socket.create_server(("127.0.0.1", port := free_port()), reuse_port=True):
         ended(start(["train", f"run_dir={tmp_path}"], 2, only=[0], port=port), 2, f"port {port}")
-
-
-@pytest.mark.parametrize(
-    ("what", "code", "shown"),
-    [
-        ("settings", 2, "optimizer.lr: 1.0 -> 2.0"),
-        ("versions", 2, " -> 0.1"),
-        ("data", 2, "differ in their data"),
-        ("paths", 0, ""),
-    ],
-)
-def test_the_check_at_the_start_shows_what_differs(run, what, code, shown):
-    ended(run("differ", what), code, shown)
-
-
-def test_the_run_folder_must_be_shared_and_have_room(run, tmp_path):
-    (other := tmp_path / "other").mkdir()
-    ended(run("share", tmp_path, other), 2, "is not shared: process 1 (")
-    assert list(tmp_path.iterdir()) == [other]
-    ended(run("fill", tmp_path), 1, "Make room")

@@ -1,1 +1,1 @@
-"""The processes of a run: where each stands, how they agree, and how they end together."""
+"""Lets the processes of a run find each other, exchange values, and end together."""

@@ -23,7 +23,7 @@ def report_no_gpu(environment: Mapping[str, str]) -> None:
 
     It raises instead if a launcher asked for GPUs, and this installation could have used them.
     """
-    asked, installed = asked_for_gpus(environment), _has_cuda_extra()
+    asked, installed = _asked_for_gpus(environment), _has_cuda_extra()
     if asked and installed:
         raise Failure(
             f"this job asked for GPUs, and JAX finds none: {likely_cause(environment)}. "
@@ -35,7 +35,7 @@ def report_no_gpu(environment: Mapping[str, str]) -> None:
         log.warning(f"using the CPU: {likely_cause(environment)}.", extra={"once": True})
 
 
-def asked_for_gpus(environment: Mapping[str, str]) -> bool:
+def _asked_for_gpus(environment: Mapping[str, str]) -> bool:
     if environment.get(REQUIRE):
         return environment[REQUIRE] != "0"
     counted = any(environment.get(name, "") not in ("", "0") for name in _SLURM_COUNTS)
@@ -43,6 +43,7 @@ def asked_for_gpus(environment: Mapping[str, str]) -> bool:
 
 
 def likely_cause(environment: Mapping[str, str], root: Path = Path("/")) -> str:
+    """Say why JAX has probably found no GPU."""
     platforms = environment.get("JAX_PLATFORMS")
     if platforms and not re.search("cuda|gpu", platforms):
         return f"JAX_PLATFORMS={platforms} leaves them out"

@@ -18,7 +18,7 @@ class Ending(NamedTuple):
 
     code: int
     message: str
-    stacks: bool = False  # whether each process shows where its threads stand
+    stacks: bool = False  # whether each process prints its threads' stacks
 
 
 class Group:
@@ -36,7 +36,7 @@ class Group:
     def leads(self) -> bool:
         """Whether this is process 0.
 
-        Process 0 alone writes to the run folder, but for the others' shards of a checkpoint.
+        It alone writes to the run folder, except that each process saves its own shards.
         """
         return self.index == 0
 
@@ -51,6 +51,7 @@ class Group:
         return [value]
 
     def meet(self) -> None:
+        """Wait until all processes have come here."""
         self.gather(None)
 
     def decide(self, action: Callable[[], T]) -> T:
@@ -67,7 +68,10 @@ class Group:
             self.meet()
 
     def abandon(self, ending: Ending) -> NoReturn:
-        """End every process, from any thread, whatever the main thread is stuck in."""
+        """Exit every process at once, from any thread, whatever the main thread is stuck in.
+
+        A run of one process may be inside a user's program, so it must call this only on a hang.
+        """
         announce(ending)
         os._exit(ending.code)
 
@@ -86,6 +90,7 @@ def belong_to(group: Group) -> None:
 
 
 def announce(ending: Ending) -> None:
+    """Print why the run ends, on standard error."""
     with contextlib.suppress(OSError, ValueError):  # The log may be on the disk that is full.
         if ending.stacks:
             faulthandler.dump_traceback(2)

@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -40,8 +40,8 @@ def join(place: Place, timeout: Timeouts) -> Peers:
                 place.index,
                 cluster_detection_method="deactivate",
                 coordinator_bind_address=place.address if place.on_loopback else None,
-                initialization_timeout=_beyond(timeout.arrival),
-                heartbeat_timeout_seconds=_beyond(2 * timeout.peer),
+                initialization_timeout=_longer(timeout.arrival),
+                heartbeat_timeout_seconds=_longer(2 * timeout.peer),
             )
             joined.set_result(None)
         except Exception as error:
@@ -61,7 +61,7 @@ def join(place: Place, timeout: Timeouts) -> Peers:
     return peers
 
 
-def _beyond(seconds: float) -> int:
+def _longer(seconds: float) -> int:
     return min(math.ceil(seconds), 10**6) + _SPARE_SECONDS
 
 
@@ -94,14 +94,15 @@ def _check_port(place: Place) -> None:
 
 
 def take_own_gpus(group: Group) -> None:
-    views = group.gather([group.hosts[group.index], visible_gpus(os.environ)])
+    """Limit JAX to this process's share of the GPUs that it sees."""
+    views = group.gather([group.hosts[group.index], _visible_gpus()])
     own = share_of_gpus(views, group.index)
     if own is not None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
 
 
-def visible_gpus(environment: Mapping[str, str]) -> list[str]:
-    if (chosen := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+def _visible_gpus() -> list[str]:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in chosen.split(",") if name.strip()]
     return sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
 

@@ -1,4 +1,4 @@
-"""Several processes, which talk through the key-value store of `jax.distributed`'s coordinator.
+"""A group of several processes, which talk through the key-value store of `jax.distributed`.
 
 Whichever process fails first posts its `Ending` there, and a thread of every other one acts on it.
 So no code has to pass an error on, and nobody waits in a collective for a process that has left.
@@ -14,7 +14,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn, TypeVar
 
 import jax
@@ -26,7 +26,7 @@ from fp8train.parallel.cluster.watchdog import TICK, Watchdog, ticks
 
 T = TypeVar("T")
 
-_ENDING, _PULSES, _LEFT = "fp8train/ending", "fp8train/pulse", "fp8train/left"
+_ENDING, _HEARTBEATS, _LEFT = "fp8train/ending", "fp8train/heartbeat", "fp8train/left"
 _PARTING_SECONDS = 3.0  # for news to reach every live process
 _RESUME = "Start all processes again to resume from the last checkpoint."
 
@@ -47,12 +47,15 @@ class Peers(Group):
         self._ending = threading.Lock()
         self._closed = threading.Event()
         self._lost: set[int] = set()
-        self._coordinator = Watchdog(lambda *_: self._lose_coordinator())
-        self._on_abort = _before_abort(self._check_coordinator)
-        self._pulse = threading.Thread(target=self._keep_in_touch, name="pulse", daemon=True)
-        self._pulse.start()
+        self._coordinator = Watchdog(lambda *_: self._lose({0}))
+        # Any thread may call C's `abort`, and a handler of `signal` would wait for the main one.
+        self._on_abort = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: self._check_coordinator())
+        self._earlier_handler = _set_abort_handler(self._on_abort)
+        self._heartbeat = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._heartbeat.start()
 
     def introduce(self) -> None:
+        """Learn every process's host name."""
         self.hosts = self.gather(socket.gethostname())
 
     def gather(self, value: T, channel: str = "main") -> list[T]:
@@ -67,8 +70,9 @@ class Peers(Group):
         """Wait for all processes to finish, and then shut `jax.distributed` down."""
         self.meet()
         self._closed.set()
-        self._pulse.join()
+        self._heartbeat.join()
         jax.distributed.shutdown()
+        _set_abort_handler(self._earlier_handler)
 
     def abandon(self, ending: Ending) -> NoReturn:
         if threading.current_thread() is threading.main_thread():
@@ -122,28 +126,28 @@ class Peers(Group):
             if left >= self.count - len(self._lost):
                 return
 
-    def _keep_in_touch(self) -> None:
+    def _beat(self) -> None:
         """Send heartbeats, and end this process if another posts an ending or falls silent.
 
         Process 0 listens for each one's heartbeat. The others need only its answers.
         """
-        pulses: dict[int, str] = {}
+        beats: dict[int, str] = {}
         silences = dict.fromkeys(range(1, self.count) if self.leads else (), 0.0)
         with self._coordinator:
             for beat, seconds in enumerate(ticks(until=self._closed)):
                 if not self.leads:
                     self._coordinator.expect("an answer", self._patience)
                 try:
-                    self._store.key_value_set(f"{_PULSES}/{self.index}", str(beat), True)
+                    self._store.key_value_set(f"{_HEARTBEATS}/{self.index}", str(beat), True)
                     ending = self._posted_ending()
-                    heard = self._store.key_value_dir_get(_PULSES) if self.leads else []
+                    heard = self._store.key_value_dir_get(_HEARTBEATS) if self.leads else []
                 except jax.errors.JaxRuntimeError:
-                    self._lose_coordinator()
+                    self._lose({0})
                 if ending:
                     self.abandon(ending)
-                earlier, pulses = pulses, {int(key.rpartition("/")[2]): n for key, n in heard}
+                earlier, beats = beats, {int(key.rpartition("/")[2]): n for key, n in heard}
                 for index in silences:
-                    silent = pulses.get(index) == earlier.get(index)
+                    silent = beats.get(index) == earlier.get(index)
                     silences[index] = silences[index] + seconds if silent else 0.0
                 if lost := {index for index in silences if silences[index] > self._patience}:
                     self._lose(lost)
@@ -154,9 +158,6 @@ class Peers(Group):
         cause = "it was killed, or its host or the network failed"
         self.abandon(Ending(1, f"error: lost contact with a peer, {names}: {cause}. {_RESUME}"))
 
-    def _lose_coordinator(self) -> NoReturn:
-        self._lose({0})
-
     def _check_coordinator(self) -> None:
         """On an abort, report the loss of process 0 if that is the cause.
 
@@ -164,7 +165,7 @@ class Peers(Group):
         """
         time.sleep(TICK)
         if self._ending.locked() or not is_listening(self._place):
-            self._lose_coordinator()
+            self._lose({0})
 
 
 def is_listening(place: Place) -> bool:
@@ -175,11 +176,8 @@ def is_listening(place: Place) -> bool:
     return True
 
 
-def _before_abort(action: Callable[[], None]) -> object:
-    """Run `action` on whichever thread calls C's `abort`. Keep the result alive.
-
-    A handler of the `signal` module would be too late: it waits for the main thread.
-    """
-    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda number: action())
-    ctypes.CDLL(None).signal(signal.SIGABRT, handler)
-    return handler
+def _set_abort_handler(handler: object) -> object:
+    """Install a C function as the handler of SIGABRT, and return the one before."""
+    install = ctypes.CDLL(None).signal
+    install.restype = ctypes.c_void_p
+    return ctypes.c_void_p(install(signal.SIGABRT, handler))

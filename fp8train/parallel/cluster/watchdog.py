@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 TICK = 0.25  # seconds
@@ -19,33 +18,28 @@ def ticks(until: threading.Event) -> Iterator[float]:
         last = now
 
 
-@dataclass
-class _Task:
-    what: str
-    seconds: float
-    spent: float = 0.0
-
-
 class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
     """Calls `expired(what, seconds)`, on a thread of its own, if a task outlasts its time."""
 
     def __init__(self, expired: Callable[[str, float], object]) -> None:
         self._expired = expired
-        self._task: _Task | None = None
+        self._task: tuple[str, float] | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def expect(self, what: str, seconds: float) -> None:
         """Start timing the task `what`, which may take `seconds`, in place of the one before."""
-        self._task = _Task(what, seconds)
+        self._task = (what, seconds)
 
     def __exit__(self, *error: Any) -> None:
         self._closed.set()
 
     def _watch(self) -> None:
+        timed, spent = None, 0.0
         for seconds in ticks(until=self._closed):
-            if task := self._task:
-                if task.spent >= task.seconds:
-                    self._expired(task.what, task.seconds)
-                    return
-                task.spent += seconds
+            if (task := self._task) is not timed:  # Each `expect` makes a new tuple.
+                timed, spent = task, 0.0
+            if timed and spent >= timed[1]:
+                self._expired(*timed)
+                return
+            spent += seconds
