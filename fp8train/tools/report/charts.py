@@ -1,4 +1,4 @@
-"""The report's pictures. They hold no text of the user's: runs are told apart by colour."""
+"""Draws the report's charts. They hold no text of the user's: runs are told apart by colour."""
 
 import base64
 import io

@@ -30,9 +30,9 @@ class History:
     steps: np.ndarray
     tensors: list[Tensor]
     shares: dict[str, np.ndarray]  # each of `SHARES`, steps by tensors; NaN where none is logged
-    logged: int  # how many steps there were to choose from
-    experts: dict[str, np.ndarray] = field(default_factory=dict)  # whose each of `shares` is
-    loads: np.ndarray | None = None  # steps by layers by experts
+    logged: int  # how many steps the files hold, of which `steps` may be a sample
+    experts: dict[str, np.ndarray]  # the worst expert, like `shares`
+    loads: np.ndarray | None  # steps by layers by experts
     diagnosed: int | None = None  # the step of the last diagnostics, which follow
     error: dict[Tensor, float] = field(default_factory=dict)
     outrun: dict[Tensor, float] = field(default_factory=dict)
@@ -40,6 +40,8 @@ class History:
 
 
 class _Record(NamedTuple):
+    """Where an event of scalars, or of diagnostics, lies in a file."""
+
     path: Path
     offset: int
     length: int
@@ -48,6 +50,7 @@ class _Record(NamedTuple):
 
 
 def read_history(folder: Path) -> History:
+    """Read the `History` in a run's TensorBoard folder."""
     records = _index(folder)
     by_step = collections.defaultdict(list)
     for record in records:
@@ -73,10 +76,8 @@ def read_history(folder: Path) -> History:
     def by_tensor(statistic: str) -> np.ndarray:
         return table[:, [named.get((statistic, tensor), -1) for tensor in tensors]]
 
-    shares, experts = (
-        {s: by_tensor(tag) for s, tag in zip(SHARES, own, strict=True)}
-        for own in (SHARES, WORST_EXPERT.values())
-    )
+    shares = {cause: by_tensor(cause) for cause in SHARES}
+    experts = {cause: by_tensor(WORST_EXPERT[cause]) for cause in SHARES}
     history = History(steps, tensors, shares, len(by_step), experts, _loads(columns, table))
     for record in [record for record in records if record.diagnostics][-1:]:
         _read_diagnostics(record, history)
@@ -155,8 +156,8 @@ def _frames(path: Path) -> Iterator[tuple[int, int, bytes]]:
 
 
 def _peek(head: bytes) -> tuple[int, int | None]:
-    """Return an event's step, and the key of the next field. The first nine bytes are the time."""
-    step, rest = 0, iter(head[9:])
+    """Decode an event's step and the key of its next field, without parsing the whole event."""
+    step, rest = 0, iter(head[9:])  # The first nine bytes are the time.
     if (key := next(rest, None)) != 0x10:
         return 0, key
     for place, byte in enumerate(rest):

@@ -1,6 +1,5 @@
 """Analyses runs for the report: the worst tensors, the pairs, and the settings that differ."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +12,15 @@ from fp8train.tracking.tensors import Tensor
 
 
 class Standing(NamedTuple):
-    """One tensor's record of overflow, or of underflow."""
+    """How much one tensor overflowed, or underflowed, over a run."""
 
     tensor: Tensor
     cause: str
     mean: float  # of the share, over the logged steps
     worst: float
-    severity: float  # the mean over the guard's limit
+    severity: float  # the mean, divided by the guard's limit
     since: int | None  # the first logged step beyond that limit
-    expert: int | None = None  # the one of its layer's that has most of the share
+    expert: int | None = None  # the expert that causes most of it, in a layer of experts
 
     @property
     def name(self) -> str:
@@ -31,31 +30,20 @@ class Standing(NamedTuple):
 def standings(run: Run) -> list[Standing]:
     """Return a `Standing` for each tensor that overflowed or underflowed, the worst first."""
     history, found = run.history, []
-    for cause in SHARES if history.tensors else ():
-        shares = history.shares[cause]
+    for cause in SHARES:
+        columns = (history.tensors, history.shares[cause].T, history.experts[cause].T)
         limit = run.config.get(f"guard.{cause}") or getattr(GuardConfig, cause)
-        with warnings.catch_warnings(action="ignore"):  # of a tensor with no figure
-            means, worst = np.nanmean(shares, axis=0), np.nanmax(shares, axis=0)
-        beyond = shares > limit
-        first = np.where(beyond.any(axis=0), history.steps[beyond.argmax(axis=0)], 0)
-        experts = map(_blamed, shares.T, history.experts[cause].T)
-        found += [
-            Standing(tensor, cause, mean, most, mean / limit, step or None, expert)
-            for tensor, mean, most, step, expert in zip(
-                history.tensors,
-                means.tolist(),
-                worst.tolist(),
-                first.tolist(),
-                experts,
-                strict=True,
-            )
-            if most > 0
-        ]
+        for tensor, own, experts in zip(*columns, strict=True):
+            if (own > 0).any():
+                mean, most = float(np.nanmean(own)), float(np.nanmax(own))
+                since = min(history.steps[own > limit].tolist(), default=None)
+                expert = _blamed(own, experts)
+                found.append(Standing(tensor, cause, mean, most, mean / limit, since, expert))
     return sorted(found, key=lambda standing: -standing.severity)
 
 
 def _blamed(shares: np.ndarray, experts: np.ndarray) -> int | None:
-    """The expert whose shares add up to the most, of those that were the worst at some step."""
+    """Return the expert whose shares sum highest, over the steps at which it was the worst."""
     named = np.isfinite(experts + shares)
     known, which = np.unique(experts[named], return_inverse=True)
     return int(known[np.bincount(which, shares[named]).argmax()]) if named.any() else None

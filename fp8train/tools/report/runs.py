@@ -1,4 +1,4 @@
-"""A run folder as the report reads it, whether the run is going, stopped, diverged or done."""
+"""Reads a run folder for the report, whether the run is going, stopped, diverged or done."""
 
 import math
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class Run:
 
 
 def find_runs(given: Sequence[str]) -> list[Path]:
-    """The run folders at these paths. A sweep's or a comparison's folder holds several."""
+    """Return the run folders at these paths. A sweep's or a comparison's folder holds several."""
     found = []
     for name in given:
         path = Path(name).expanduser().absolute()
@@ -76,7 +76,7 @@ def find_runs(given: Sequence[str]) -> list[Path]:
 
 
 def _spent(rows: list[dict[str, Any]]) -> dict[str, Curve]:
-    """From each row's own pace, since the batch may change at a resume."""
+    """Add up the tokens and seconds from each row's own speed, since a resume may change it."""
     both = [row for row in rows if "step_seconds" in row and "tokens_per_second" in row]
     (steps, pace), (_, speed) = _curve(both, "step_seconds"), _curve(both, "tokens_per_second")
     seconds = np.diff(steps, prepend=0) * pace
