@@ -7,9 +7,12 @@ from collections.abc import Iterable
 
 
 class Failure(Exception):
-    """A check said no, or the machine failed us."""
+    """The base of all failures that are no bug: a check did not pass, or the machine failed."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return without_keys(super().__str__())
 
 
 class UsageError(Failure, ValueError):
@@ -25,7 +28,7 @@ class Diverged(Failure):
 
 
 def suggest(given: str, known: Iterable[str], most: int = 12) -> str:
-    """A sentence that offers a name close to `given`; or else all, or the `most` nearest."""
+    """Return a sentence that offers the name closest to `given`, or else lists up to `most`."""
     names = sorted(known)
     if close := difflib.get_close_matches(given, names, n=1, cutoff=0.7):
         return f"Did you mean {close[0]}?"
@@ -35,7 +38,7 @@ def suggest(given: str, known: Iterable[str], most: int = 12) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, short enough to quote inside one of our messages."""
+    """Shorten a library's error to one line, to quote it inside one of our messages."""
     lines = str(error).strip().splitlines()
     return textwrap.shorten(lines[0], 300).rstrip(".") if lines else type(error).__name__
 
@@ -46,12 +49,12 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def for_the_terminal(message: str) -> str:
-    """A notice, an error or a traceback as it is shown: it may quote a URL, or the user's data."""
+    """Make a notice, an error or a traceback safe to show: it may quote a URL, or user's data."""
     return printable(without_keys(message), keep="\n")
 
 
 def without_keys(text: str) -> str:
-    """`text` without the parts of its URLs that may hold a key: the user, and the query.
+    """Hide the parts of each URL in `text` that may hold a key: the user, and the query.
 
     >>> without_keys("https://me:k3y@host/a.jsonl?signature=k3y is not gs://bucket/b@2")
     'https://***@host/a.jsonl?*** is not gs://bucket/b@2'

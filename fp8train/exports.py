@@ -1,5 +1,8 @@
 """The names that `fp8train` exports. An import here adds one."""
 
+from fp8train.api.model import Model, load
+from fp8train.api.tools import compare, plan, verify
+from fp8train.api.training import Run, train
 from fp8train.config.schema import OptimizerConfig
 from fp8train.costs.api import (
     on_chip,

@@ -1,11 +1,14 @@
-"""The arguments that commands share."""
+"""The parsers that commands share."""
 
 import argparse
+import importlib
+import json
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NoReturn
 
-from fp8train.config.parse import convert
-from fp8train.config.plugins import load_plugins
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, suggest
+from fp8train.tracking.console import say
 
 
 class Command(argparse.ArgumentParser):
@@ -15,67 +18,72 @@ class Command(argparse.ArgumentParser):
         super().__init__(prog=f"fp8train {command}", description=description)
         self.add_argument("--json", action="store_true", help="print one JSON document")
 
+    def add(self, flag: str, metavar: str | None, help: str, **options: Any) -> None:
+        """Add a flag. With no `metavar` it is a switch; N stands for an int, and X for a float."""
+        kind = {"N": int, "X": float}.get(metavar or "", str)
+        takes: Any = {"metavar": metavar, "type": kind} if metavar else {"action": "store_true"}
+        self.add_argument(flag, help=help, **takes, **options)
+
     def add_plugins(self) -> None:
         """Add --plugin, for a command that takes no overrides."""
         help = "import this module first, as plugins does for train; repeatable"
-        self.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=help)
+        self.add("--plugin", "MODULE", help, action="append", default=[], dest="plugins")
+
+    def read(self, arguments: list[str]) -> dict[str, Any]:
+        """Parse the arguments, and return those that were given, as keywords for the API."""
+        given = vars(self.parse_intermixed_args(arguments))
+        self.as_json = given.pop("json")
+        return {key: value for key, value in given.items() if value is not None}
+
+    def show(self, document: dict[str, Any], as_text: Callable[[dict[str, Any]], object]) -> None:
+        """Print a command's result, as JSON if --json was given."""
+        say(json.dumps(document, indent=2)) if self.as_json else as_text(document)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-class Parser(Command):
+class ConfigCommand(Command):
     """The parser of a command that takes overrides."""
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(command, description)
-        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
-        self.add_argument("--config-dir", metavar="DIR", help="a folder of your own configs")
+        self.add("overrides", "KEY=VALUE", "as for train", nargs="*")
+        self.add("--config-dir", "DIR", "a folder of your own configs")
 
 
-def _step(text: str) -> int | str:
-    if text != "best" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text} is no step. Give a whole number, or best")
-    return text if text == "best" else int(text)
+class ModelCommand(Command):
+    """The parser of a command that takes a model. One that `runs` it has a precision and a mesh."""
 
-
-class SourceParser(Command):
-    """The parser of a command that takes a model."""
-
-    def __init__(self, command: str, description: str | None) -> None:
+    def __init__(self, command: str, description: str | None, *, runs: bool = True) -> None:
         super().__init__(command, description)
-        self._ranges: dict[str, Any] = {}
-        self.add_argument(
-            "source",
-            metavar="SOURCE",
-            help="a run folder, a Hugging Face model folder or a Hub name",
-        )
-        help = "a run's checkpoint, or best; by default its last"
-        self.add_argument("--step", type=_step, metavar="N", help=help)
-        self.add_argument("--base", metavar="MODEL", help="a LoRA run's base, if it has moved")
+        self.add("source", "SOURCE", "a run folder, a Hugging Face model folder or a Hub name")
+        self.add("--step", "STEP", "a run's checkpoint, or best; by default its last")
+        self.add("--base", "MODEL", "a LoRA run's base, if it has moved")
         self.add_plugins()
+        if runs:
+            self.add("--precision", "NAME", "as for train; by default a run's own, or else bf16")
+            self.add("--mesh", "DATAxMODEL", 'as for train; by default all devices are on "model"')
 
-    def add_number(self, flag: str, hint: Any, default: float | None, help: str) -> None:
-        """Add a flag that takes a number. `hint` is one of `config.parse`'s ranges."""
-        kind = hint.__origin__
-        shown = help if default is None else f"{help} (default: {default})"
-        self.add_argument(flag, type=kind, default=default, metavar="NX"[kind is float], help=shown)
-        self._ranges[flag] = hint
+    def read_model(self, arguments: list[str]) -> tuple[Any, dict[str, Any]]:
+        """Return the model that the arguments name, and the command's own keywords."""
+        from fp8train.api.model import Model
 
-    def add_running(self) -> None:
-        """Add the flags of a command that runs the model."""
-        self.add_argument(
-            "--precision", metavar="NAME", help="as for train; by default a run's own, or else bf16"
-        )
-        self.add_argument(
-            "--mesh",
-            metavar="DATAxMODEL",
-            help='as for train; by default all devices are on "model"',
-        )
+        given = self.read(arguments)
+        own = given.keys() & {"source", "step", "base", "plugins", "precision", "mesh"}
+        return Model(**{key: given.pop(key) for key in own}), given
 
-    def read(self, arguments: list[str]) -> argparse.Namespace:
-        args = self.parse_args(arguments)
-        for flag, hint in self._ranges.items():
-            convert(hint | None, getattr(args, flag[2:].replace("-", "_")), flag)
-        load_plugins(args.plugin)
-        return args
+
+def choose(
+    arguments: list[str], usage: str, kind: str, package: str, choices: Mapping[str, str]
+) -> ModuleType | None:
+    """Import the module of `package` that the first argument names, or else print the help."""
+    name = arguments[0] if arguments else "--help"
+    if name in choices:
+        return importlib.import_module(f"fp8train.{package}.{name}")
+    if name not in ("-h", "--help"):
+        raise UsageError(f"{name} is not a {kind}. {suggest(name, choices)}")
+    width = max(map(len, choices)) + 2
+    listed = "".join(f"  {choice:<{width}}{purpose}\n" for choice, purpose in choices.items())
+    say(f"usage: {usage}\n\n{listed}\n{usage.partition(' [')[0]} --help says more.")
+    return None

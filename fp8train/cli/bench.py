@@ -1,56 +1,57 @@
 """Time the training step in each recipe, side by side, on this machine's devices."""
 
-import json
+import logging
 from typing import Annotated, Any
 
-from fp8train.cli.arguments import Parser
+from fp8train.cli.arguments import ConfigCommand
 from fp8train.config.compose import shipped
 from fp8train.config.memory import reserve_memory
 from fp8train.config.parse import Count, Range, convert
 from fp8train.config.schema import Config
+from fp8train.errors import UsageError
 from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_facts, say_table
+
+log = logging.getLogger(__name__)
 
 _Dim = Annotated[int, Range(lambda n: 1 <= n <= 2**16, "from 1 to 65,536")]
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("bench", __doc__)
-    parser.add_argument("--dim", metavar="N", type=int, help="time one N x N dense layer instead")
-    parser.add_argument("--rounds", metavar="N", type=int, default=10, help="timings of each")
-    parser.add_argument("--rates", action="store_true", help="measure what `plan` assumes instead")
-    args = parser.parse_intermixed_args(arguments)
-    convert(_Dim | None, args.dim, "--dim")
-    convert(Count, args.rounds, "--rounds")
-    configs = recipe_configs(args.overrides, args.config_dir)
+    parser = ConfigCommand("bench", __doc__)
+    parser.add("--dim", "N", "time one N x N dense layer instead")
+    parser.add("--rounds", "N", "timings of each", default=10)
+    parser.add("--rates", None, "measure what `plan` assumes instead")
+    options = parser.read(arguments)
+    dim = convert(_Dim | None, options.get("dim"), "--dim")
+    rounds = convert(Count, options["rounds"], "--rounds")
+    configs = recipe_configs(options["overrides"], options.get("config_dir"))
     reserve_memory()
 
     from fp8train.tools.bench.report import bench, bench_rates
 
-    if args.rates:
-        report = bench_rates(configs["bf16"], args.rounds, args.dim)
+    if options["rates"]:
+        parser.show(bench_rates(configs["bf16"], rounds, dim), show)
     else:
-        report = bench(configs, args.rounds, args.dim)
-    if args.json:
-        say(json.dumps(report, indent=2))
-    else:
-        show(report)
+        parser.show(bench(configs, rounds, dim), show)
     return 0
 
 
 def recipe_configs(overrides: list[str], config_dir: str | None = None) -> dict[str, Config]:
-    """bf16 and every other recipe; or, if the overrides say `precision=A,B`, bf16 and those."""
+    """Load a config for bf16 and for each recipe in `precision=A,B`; by default, all that work."""
     named = [o.removeprefix("precision=") for o in overrides if o.startswith("precision=")]
     settings = [o for o in overrides if o.lstrip("+").startswith("precision.")]
     common = [o for o in overrides if not o.startswith("precision=") and o not in settings]
-    every = list(shipped("precision"))
-    if "kernels=pallas" in common:
-        every.remove("scalify")
-    names = named[-1].split(",") if named else ["fp8"] if settings else every
-    baseline = {"bf16": load_config([*common, "precision=bf16"], config_dir)}
-    return baseline | {
-        n: load_config([*common, f"precision={n}", *settings], config_dir) for n in names
-    }
+    asked = named[-1].split(",") if named else ["fp8"] if settings else []
+    configs = {"bf16": load_config([*common, "precision=bf16"], config_dir)}
+    for name in asked or shipped("precision"):
+        try:
+            configs[name] = load_config([*common, f"precision={name}", *settings], config_dir)
+        except UsageError as error:
+            if asked:
+                raise
+            log.warning(f"{name} is left out: {error}")
+    return configs
 
 
 def show(report: dict[str, Any]) -> None:
@@ -58,16 +59,9 @@ def show(report: dict[str, Any]) -> None:
     if rates := report.get("rates"):
         units = {name: "GB/s" if name in ("memory", "link") else "GFLOP/s" for name in rates}
         return say_facts([(name, f"{x / 1e9:,.0f} {units[name]}") for name, x in rates.items()])
-    headers = [
-        "median ms",
-        "quartiles",
-        "tokens/s",
-        "TFLOP/s",
-        "of bf16 peak",
-        "GiB",
-        "time / bf16",
-    ]
-    say_table(["recipe", *(f">{header}" for header in headers)], list(map(_row, report["results"])))
+    rows = list(map(_row, report["results"]))
+    headers = ["median ms", "quartiles", "tokens/s", "TFLOP/s", "of bf16 peak", "GiB"]
+    say_table(["recipe", *(f">{header}" for header in headers), ">time / bf16"], rows)
     if any(result["emulated"] for result in report["results"]):
         say("Emulated FP8 shows what emulation costs. It says nothing of FP8's speed on a GPU.")
 

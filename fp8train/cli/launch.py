@@ -1,8 +1,6 @@
 """Start a run on several processes, in Docker, under Slurm or on Kubernetes."""
 
-import importlib
-
-from fp8train.errors import UsageError, suggest
+from fp8train.cli.arguments import choose
 
 LAUNCHERS = {
     "local": "several processes on this machine",
@@ -13,13 +11,6 @@ LAUNCHERS = {
 
 
 def run(arguments: list[str]) -> int:
-    name = arguments[0] if arguments else "--help"
-    if name in ("-h", "--help"):
-        print(f"usage: fp8train launch WHERE [OPTION ...] [KEY=VALUE ...]\n\n{__doc__}\n")
-        print("\n".join(f"  {launcher:<12}{what}" for launcher, what in LAUNCHERS.items()))
-        print("\nfp8train launch WHERE --help says more.")
-        return 0
-    if name not in LAUNCHERS:
-        raise UsageError(f"{name} is not a launcher. {suggest(name, LAUNCHERS)}")
-    launcher = importlib.import_module(f"fp8train.launch.{name}")
-    return launcher.main(f"fp8train launch {name}", arguments[1:])
+    usage = f"fp8train launch WHERE [OPTION ...] [KEY=VALUE ...]\n\n{__doc__}"
+    launcher = choose(arguments, usage, "launcher", "launch", LAUNCHERS)
+    return launcher.main(f"fp8train launch {arguments[0]}", arguments[1:]) if launcher else 0

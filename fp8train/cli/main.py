@@ -1,13 +1,12 @@
 """The `fp8train` command."""
 
-import importlib
 import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fp8train.cli.arguments import choose
 from fp8train.cli.reporting import guarded, show_notices
-from fp8train.errors import UsageError, suggest
 from fp8train.parallel.signals import stop_at_once
 
 COMMANDS = {
@@ -35,12 +34,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    name = arguments[0] if arguments else "--help"
-    if name in ("-h", "--help"):
-        print("usage: fp8train COMMAND [KEY=VALUE ...]\n")
-        print("\n".join(f"  {command:<10}{purpose}" for command, purpose in COMMANDS.items()))
-        print("\nfp8train COMMAND --help says more.")
-        return 0
-    if name not in COMMANDS:
-        raise UsageError(f"{name} is not a command. {suggest(name, COMMANDS)}")
-    return importlib.import_module(f"fp8train.cli.{name}").run(arguments[1:])
+    command = choose(arguments, "fp8train COMMAND [KEY=VALUE ...]", "command", "cli", COMMANDS)
+    return command.run(arguments[1:]) if command else 0

@@ -4,107 +4,38 @@ devices=N is how many GPUs you would rent, and price=P what one costs for an hou
 model.remat and accumulate, those that you set are held, and the others are searched.
 """
 
-import contextlib
-import gc
-import json
 import os
 import shlex
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from fp8train.cli.arguments import Parser
+from fp8train.api.tools import search
+from fp8train.cli.arguments import ConfigCommand
 from fp8train.config.hardware import Hardware
-from fp8train.config.parse import Count, Positive, convert
+from fp8train.config.parse import Count, convert
 from fp8train.config.schema import Config
-from fp8train.errors import Failure, UsageError
-from fp8train.tools.plan.request import Request, read_request
+from fp8train.errors import Failure
+from fp8train.tools.plan.request import Request
 from fp8train.tracking.console import say, say_facts, say_table
 
 GIB = 2**30
-_PICTURES = (".png", ".svg", ".pdf")
-_NUMBERS = {"devices": Count, "price": Positive}
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("plan", __doc__)
-    parser.add_argument("--top", metavar="N", type=int, default=8, help="candidates to show")
-    parser.add_argument("--compile", action="store_true", help="confirm the best one's memory")
-    parser.add_argument("--roofline", metavar="FILE", type=Path, help="draw it, as PNG, SVG or PDF")
-    parser.add_argument(
-        "--bench", metavar="FILE", type=Path, action="append", help="take rates from `bench --json`"
-    )
-    args = parser.parse_intermixed_args(arguments)
-    convert(Count, args.top, "--top")
-    _check_picture(args.roofline)
-    numbers, overrides = _own_settings(args.overrides)
+    parser = ConfigCommand("plan", __doc__)
+    parser.add("--top", "N", "candidates to show", default=8)
+    parser.add("--compile", None, "confirm the best one's memory")
+    parser.add("--roofline", "FILE", "draw it, as PNG, SVG or PDF")
+    parser.add("--bench", "FILE", "take rates from `bench --json`", action="append")
+    options = parser.read(arguments)
+    top = convert(Count, options.pop("top"), "--top")
     os.environ["JAX_PLATFORMS"] = "cpu"  # before a plugin loads JAX: any GPU here stays free
-    request = read_request(overrides, numbers.get("devices"), args.config_dir)
-
-    with _without_collection():
-        from fp8train.tools.plan.report import plan
-
-        for path in args.bench or ():
-            request = _calibrated(request, path)
-        report = plan(request, price=numbers.get("price"), compiling=args.compile)
-    fits = report["candidates"][0]["fits"]
-    if args.json:
-        say(json.dumps(report, indent=2))
-    else:
-        _show_candidates(report, args.top)
-        if fits:
-            _show_best(report, request.space.config, numbers.get("price"))
-    if not fits:
+    report, request, price = search(**options)
+    parser.show(report, lambda _: _show_candidates(report, top))
+    if not report["candidates"][0]["fits"]:
         raise Failure(_nothing_fits(report, request))
-    if args.roofline:
-        from fp8train.tools.plan.chart import draw
-
-        draw(report, request.space.config.hardware, args.roofline)
+    if not parser.as_json:
+        _show_best(report, request.space.config, price)
     return 0
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pause the garbage collector. Traces are many small objects, and scanning them is slow."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-def _own_settings(overrides: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """`devices` and `price`, and the overrides that are the config's."""
-    numbers, others = {}, []
-    for override in overrides:
-        key, _, text = override.lstrip("+").partition("=")
-        if key not in _NUMBERS:
-            others.append(override)
-            continue
-        try:
-            value: Any = float(text)
-            value = int(value) if value.is_integer() else value
-        except ValueError:
-            value = text
-        numbers[key] = convert(_NUMBERS[key], value, key)
-    return numbers, others
-
-
-def _check_picture(path: Path | None) -> None:
-    if path and (path.suffix.lower() not in _PICTURES or path.is_dir() or not path.parent.is_dir()):
-        raise UsageError(
-            f"--roofline {path} cannot be written. Name a .png, .svg or .pdf file in an existing "
-            "folder."
-        )
-
-
-def _calibrated(request: Request, path: Path) -> Request:
-    from fp8train.tools.plan.calibration import calibrated
-
-    config = request.space.config
-    config = replace(config, hardware=calibrated(config.hardware, path))
-    return replace(request, space=replace(request.space, config=config))
 
 
 def _show_candidates(report: dict[str, Any], top: int) -> None:
@@ -153,7 +84,7 @@ def _show_best(report: dict[str, Any], config: Config, price: float | None) -> N
     ]
     if moved := best["host_bytes"]:
         held = f"{moved / 2 / GIB:,.1f} GiB a GPU lie in host memory"
-        facts.insert(3, ("offload", f"{held}, and cross its link both ways in each step"))
+        facts.insert(3, ("host", f"{held}, and cross its link both ways in each step"))
     if compiled := best.get("compiled_peak_bytes"):
         facts.append(("memory", f"{compiled / GIB:,.1f} GiB a device, read from a compile"))
     say("The best candidate, as predicted:\n")

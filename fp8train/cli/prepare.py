@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from fp8train.cli.arguments import Parser
+from fp8train.cli.arguments import Command, ConfigCommand
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import Count, convert
 from fp8train.config.schema import Config
@@ -26,15 +26,13 @@ _SHOWN_TOKENS = 8192  # of a document, on the console
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("prepare", __doc__)
-    parser.add_argument(
-        "--show", type=int, metavar="N", help="print the first N documents, and build nothing"
-    )
-    args = parser.parse_intermixed_args(arguments)
-    convert(Count | None, args.show, "--show")
-    config = load_config(args.overrides, args.config_dir)
-    if args.show:
-        _show(config, args.show, as_json=args.json)
+    parser = ConfigCommand("prepare", __doc__)
+    parser.add("--show", "N", "print the first N documents, and build nothing")
+    options = parser.read(arguments)
+    count = convert(Count | None, options.get("show"), "--show")
+    config = load_config(options["overrides"], options.get("config_dir"))
+    if count:
+        _show(config, count, parser)
         return 0
     with contextlib.ExitStack() as stack:
         if place := find_place(os.environ):
@@ -42,35 +40,34 @@ def run(arguments: list[str]) -> int:
             from fp8train.cli.together import together
 
             stack.enter_context(together(place, config.timeout))
-        _build(config, as_json=args.json)
+        _build(config, parser)
     return 0
 
 
-def _build(config: Config, *, as_json: bool) -> None:
+def _build(config: Config, parser: Command) -> None:
     config, data = open_data(config)
     assert config.steps
     sources = data.describe(config.steps * config.batch_size)
-    if as_json:
-        tokens = sum(source.get("tokens", 0) for source in sources)
-        say(json.dumps({"tokens": tokens, "sources": sources}, indent=2))
-        return
-    for source in sources:
-        cache = [("cache", source["cache"])] if "cache" in source else []
-        say_facts([("data", task_of(config).source_line(source)), *cache])
+
+    def show(_: Any) -> None:
+        for source in sources:
+            cache = [("cache", source["cache"])] if "cache" in source else []
+            say_facts([("data", task_of(config).source_line(source)), *cache])
+
+    parser.show({"tokens": sum(x.get("tokens", 0) for x in sources), "sources": sources}, show)
 
 
-def _show(config: Config, count: int, *, as_json: bool) -> None:
+def _show(config: Config, count: int, parser: Command) -> None:
     if not isinstance(config.model, ModelConfig):
         raise UsageError("--show is for text, and model=mlp reads images. Drop it.")
     tokenizer = load_tokenizer(config.data.tokenizer)
     rows = config.model.resolved(tokenizer.rows_needed(config.model)).vocab_size or 0
-    grows = config.lora.rank or config.data.tokenizer != config.model.source
-    sources = Sources(config.data, tokenizer, max(rows, tokenizer.size) if grows else rows)
+    sources = Sources(config.data, tokenizer, max(rows, tokenizer.size))  # A run may add rows.
     longest = (
         (config.model.longest or sys.maxsize) if "seq_len" in config.blanks else config.seq_len
     )
     documents = first_documents(sources, count, longest)
-    if as_json:
+    if parser.as_json:
         say(json.dumps({"documents": documents}))
         return
     say(f"What is between {_OPEN} and {_CLOSE} is scored.")
@@ -91,7 +88,7 @@ def _title(number: int, document: dict[str, Any]) -> str:
 
 
 def _marked(document: dict[str, Any], tokenizer: Tokenizer) -> str:
-    """The document's text, with the scored stretches in brackets.
+    """Return the document's text, with the scored stretches in brackets.
 
     On a terminal they are also green, and special tokens are underlined.
     """

@@ -1,6 +1,5 @@
 """Write one HTML page about a run, or about several side by side. It needs no network."""
 
-import json
 from pathlib import Path
 
 from fp8train.cli.arguments import Command
@@ -13,22 +12,23 @@ from fp8train.tracking.console import say
 
 def run(arguments: list[str]) -> int:
     parser = Command("report", __doc__)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, a sweep or a comparison")
-    parser.add_argument("--out", metavar="FILE", help="by default report.html in the first RUN")
+    parser.add("runs", "RUN", "a run, a sweep or a comparison", nargs="+")
+    parser.add("--out", "FILE", "by default report.html in the first RUN")
     parser.add_plugins()
-    args = parser.parse_intermixed_args(arguments)
-    load_plugins(args.plugin)
-    runs = [Run.read(path) for path in find_runs(args.runs)]
-    first = Path(args.runs[0]).expanduser()
-    out = Path(args.out or first / "report.html").expanduser().absolute()
+    options = parser.read(arguments)
+    load_plugins(options["plugins"])
+    named = options["runs"]
+    runs = [Run.read(path) for path in find_runs(named)]
+    first = Path(named[0]).expanduser()
+    out = Path(options.get("out") or first / "report.html").expanduser().absolute()
 
     from fp8train.tools.report.page import write_report
 
     _check(out)
-    verdict = read_object(first / COMPARISON).get("result") if len(args.runs) == 1 else None
+    verdict = read_object(first / COMPARISON).get("result") if len(named) == 1 else None
     write_report(runs, out, verdict)
     document = {"report": str(out), "runs": [str(run.path) for run in runs]}
-    say(json.dumps(document, indent=2) if args.json else f"wrote {out}")
+    parser.show(document, lambda _: say(f"wrote {out}"))
     return 0
 
 

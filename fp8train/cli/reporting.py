@@ -1,41 +1,22 @@
-"""How a command speaks on standard error: notices, and one message for each failure."""
+"""Prints a command's notices, and one message for each failure, on standard error."""
 
 import errno
 import logging
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 
+from fp8train.api.calls import Notices, is_news
 from fp8train.errors import Failure, first_line, for_the_terminal
 from fp8train.parallel.cluster.group import Ending, announce
 from fp8train.parallel.signals import Stopped
 
 
-class _Notices(logging.Handler):
-    """A record that is marked `once` is shown once, however many programs a command builds."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "once", False):
-            if record.getMessage() in self._shown:
-                return
-            self._shown.add(record.getMessage())
-        # `sys.stderr` is looked up each time: the progress bar swaps it while it is shown.
-        print(f"note: {for_the_terminal(record.getMessage())}", file=sys.stderr, flush=True)
-
-
 def show_notices() -> None:
+    """Print the package's notices on standard error from now on."""
     logger = logging.getLogger("fp8train")
-    logger.handlers, logger.propagate = [_Notices()], False
-    # With the cuda extra but no NVIDIA driver, JAX prints a traceback and goes on with the CPU.
-    if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/dxg")):
-        logging.getLogger("jax._src.xla_bridge").addFilter(
-            lambda record: "xla_cuda" not in record.getMessage()
-        )
+    logger.handlers, logger.propagate = [Notices()], False
+    logging.getLogger("jax._src.xla_bridge").addFilter(is_news)
 
 
 def show_bug(error: BaseException) -> None:
@@ -43,7 +24,7 @@ def show_bug(error: BaseException) -> None:
 
 
 def guarded(command: Callable[[], int]) -> int:
-    """The exit code of `command`. Only a bug of ours gets a traceback."""
+    """Run `command`, and return its exit code. Only a bug of ours gets a traceback."""
     try:
         return command()
     except (Stopped, Exception) as error:
@@ -55,7 +36,7 @@ def guarded(command: Callable[[], int]) -> int:
 
 
 def explain(error: BaseException) -> Ending | None:
-    """What the user is told of `error`; or None, if it is a bug."""
+    """Return the message and the exit code for `error`, or None if it is a bug."""
     if isinstance(error, Stopped):
         return Ending(error.exit_code, f"stopped by {error}")
     if isinstance(error, Failure):

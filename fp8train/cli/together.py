@@ -39,7 +39,7 @@ def together(place: Place, timeout: Timeouts) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet(group: Group) -> Iterator[None]:
-    """Every process would print the same lines."""
+    """Silence a process other than the first, since all would print the same lines."""
     print(f"{group.name(group.index)} has joined {group.name(0)}, which logs.", file=sys.stderr)
     logging.getLogger("fp8train").setLevel(logging.ERROR)
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):

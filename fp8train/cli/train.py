@@ -15,6 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from fp8train.api.training import train_config
 from fp8train.cli.reporting import guarded
 from fp8train.config.compose import CONFIG_DIR, check_config_dir, explain_hydra_errors
 from fp8train.config.overrides import normalize
@@ -80,12 +81,10 @@ def _train(composed: DictConfig, default_dir: str | None, arguments: list[str]) 
     refuse_if_claimed(config.run_dir, config.timeout.peer if place and place.index else 1)
 
     from fp8train.cli.together import together  # JAX takes seconds to load; a typo need not wait.
-    from fp8train.inference.samples import Sampler
-    from fp8train.training.run import train
 
     with together(place, config.timeout) if place else contextlib.nullcontext():
         try:
-            train(config, Sampler)
+            train_config(config)
         except OtherTokens as error:
             if launch.mode == RunMode.MULTIRUN:
                 raise
@@ -94,7 +93,7 @@ def _train(composed: DictConfig, default_dir: str | None, arguments: list[str]) 
 
 
 def _branch_command(config: Config, arguments: list[str]) -> str:
-    """Advice with this command, made into one that branches from its own run."""
+    """Return advice with this command, rewritten to branch from its own run."""
     replaced = ("run_dir", "init_from", "branch_from")
     kept = [x for x in arguments if x.lstrip("+").partition("=")[0] not in replaced]
     run = Path(str(config.run_dir))
@@ -109,7 +108,7 @@ def _branch_command(config: Config, arguments: list[str]) -> str:
 
 @contextlib.contextmanager
 def _hydra_command_line(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads `sys.argv`, and prints its errors itself unless HYDRA_FULL_ERROR is set."""
+    """Hand Hydra its arguments in `sys.argv`, and have it raise its errors, not print them."""
     argv, sys.argv = sys.argv, ["fp8train train", *_overrides_first(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:

@@ -1,51 +1,32 @@
 """Compile the training step for `hardware`, with no GPU: list what runs in FP8, and how fast."""
 
-import json
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
-from fp8train.cli.arguments import Parser
-from fp8train.errors import Failure, UsageError
-from fp8train.runs.settings import load_config
+from fp8train.api.tools import verify
+from fp8train.cli.arguments import ConfigCommand
+from fp8train.errors import Failure
 from fp8train.tracking.console import say, say_table
 
 log = logging.getLogger(__name__)
 
 GIB = 2**30
 _KERNELS_SHOWN = 12
-_HLO_START = b"HloModule"
 _OWN_FIXES = {"diagnostics": "Set diagnostics.every=0", "sampling": "Drop eval.prompt"}
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("verify", __doc__)
-    parser.add_argument("--hlo", metavar="FILE", type=Path, help="write the optimized HLO there")
-    args = parser.parse_intermixed_args(arguments)
+    parser = ConfigCommand("verify", __doc__)
+    parser.add("--hlo", "FILE", "write the optimized HLO there")
+    options = parser.read(arguments)
     os.environ["JAX_PLATFORMS"] = "cpu"  # before a plugin loads JAX: any GPU here stays free
-    config = load_config(args.overrides, args.config_dir)
-    if args.hlo:
-        _check_replaceable(args.hlo)
-
-    from fp8train.tools.verify.report import verify
-
-    result = verify(config)
-    report = result.report
-    if args.hlo:
-        args.hlo.write_text(result.hlo, encoding="utf-8")
-    if args.json:
-        say(json.dumps(report, indent=2))
-    else:
-        _show(report)
+    parser.show(report := verify(*options.pop("overrides"), **options), _show)
     if not report["fits"]:
         fullest = max(report["peaks"], key=report["peaks"].get)
         fix = "Raise accumulate, set model.remat=full, or use more devices"
-        fix = (
-            _OWN_FIXES.get(fullest, fix)
-            if report["step_peak_bytes"] <= report["usable_bytes"]
-            else fix
-        )
+        if report["step_peak_bytes"] <= report["usable_bytes"]:
+            fix = _OWN_FIXES.get(fullest, fix)
         log.warning(f"the {fullest} does not fit in the card's memory: {_memory(report)}. {fix}.")
     if failures := report["failures"]:
         first = failures[0]
@@ -54,16 +35,6 @@ def run(arguments: list[str]) -> int:
             f"{first['site']} ({first['pass']}): {first['reason']}."
         )
     return 0
-
-
-def _check_replaceable(hlo: Path) -> None:
-    """Refuse to write over anything but earlier HLO, such as a config or a plugin."""
-    if hlo.is_dir() or not hlo.parent.is_dir():
-        raise UsageError(f"--hlo {hlo} cannot be written. Name a file in an existing folder.")
-    if hlo.is_file():
-        with hlo.open("rb") as file:
-            if not _HLO_START.startswith(file.read(len(_HLO_START))):
-                raise UsageError(f"--hlo {hlo} exists, and holds no HLO. Name another file.")
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -77,20 +48,8 @@ def _show(report: dict[str, Any]) -> None:
         ],
     )
     if report["collectives"]:
-        say_table(
-            ["collective", "carries", "type", ">arrays a step", ">MiB a device", "over"],
-            [
-                [
-                    c["op"],
-                    c["carries"],
-                    c["dtype"],
-                    f"{c['count']:,}",
-                    f"{c['bytes'] / 2**20:,.2f}",
-                    _over(c["bytes_over"]),
-                ]
-                for c in report["collectives"]
-            ],
-        )
+        headers = ["collective", "carries", "type", ">arrays a step", ">MiB a device", "over"]
+        say_table(headers, list(map(_collective, report["collectives"])))
     say_table(
         ["site", "pass", "kernel that moves the most", ">runs a step", ">GB a device"],
         [
@@ -115,7 +74,7 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def _show_machine_code(kernels: list[dict[str, Any]]) -> None:
-    """A row for each name: its busiest kernel, with the worst spill of any shape."""
+    """Print a row for each name: its busiest kernel, with the worst spill of any shape."""
     rows: dict[str, list[str]] = {}
     for k in kernels:
         each = k.get("instructions_per_element")
@@ -126,11 +85,12 @@ def _show_machine_code(kernels: list[dict[str, Any]]) -> None:
     say_table(["kernel of ours", *headers], list(rows.values()))
 
 
-def _over(sizes: dict[str, int]) -> str:
-    """The mesh axes that a collective spans. Where it has several sets, each with its MiB."""
-    return ", ".join(
-        f"{axes} {size / 2**20:,.0f}" if len(sizes) > 1 else axes for axes, size in sizes.items()
-    )
+def _collective(c: dict[str, Any]) -> list[str]:
+    """Return a collective's row. If it spans several sets of mesh axes, each has its MiB."""
+    sizes = c["bytes_over"]
+    over = (f"{axes} {n / 2**20:,.0f}" if len(sizes) > 1 else axes for axes, n in sizes.items())
+    figures = [f"{c['count']:,}", f"{c['bytes'] / 2**20:,.2f}"]
+    return [c["op"], c["carries"], c["dtype"], *figures, ", ".join(over)]
 
 
 def _verdict(matmul: dict[str, Any]) -> str:

@@ -1,15 +1,18 @@
-"""Completes prompts with a source."""
+"""Completes a list of prompts with a model."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from fp8train.data.readers.fields import as_text
 from fp8train.data.readers.piece import Piece
 from fp8train.inference.runner import Runner
 from fp8train.inference.sampling import Sampling
 from fp8train.inference.scheduler import compile_for, decode
-from fp8train.inference.text import Completion, prompt_ids
+from fp8train.inference.text import CAPACITY_STEP, Completion, prompt_ids
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +21,8 @@ SLOTS = 8  # unless the caller says
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of one call of `generate`."""
+
     max_tokens: int
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     seed: int = 0
@@ -28,12 +33,23 @@ class Options:
     slots: int | None = None
 
 
+class KeepingRunner(Runner):
+    """A `Runner` for several calls: it keeps its weights, and the engines of the last few."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.load = functools.cache(super().load)  # type: ignore[method-assign]
+        self._engine = functools.lru_cache(2)(super().engine)  # Each has a copy of the weights.
+
+    def engine(self, slots: int, longest: int, cache: str | None, **options: Any) -> Any:
+        return self._engine(slots, longest + -longest % CAPACITY_STEP, cache, **options)
+
+
 class Job:
-    """Checks the prompts, then loads the model and compiles."""
+    """Some prompts and their completions. Making one checks them, loads the model and compiles."""
 
     def __init__(self, runner: Runner, prompts: Sequence[Piece], options: Options) -> None:
         source, tokenizer = runner.source, runner.source.text.tokenizer
-        context = source.model.longest
         template = source.text.template() if options.chat else None
         if template and not tokenizer.settings.get("chat_template"):
             log.warning(f"this model has no chat template, so --chat uses {template.label}.")
@@ -54,19 +70,19 @@ class Job:
             sampling=options.sampling,
             seed=options.seed,
         )
-        self._context = context
+        self.prompts = [as_text(prompt.messages[-1].content) for prompt in prompts]
+        self._context = source.model.longest
         self._requests = [completion.request for completion in self.completions]
         compile_for(self.engine, self._weights, self._requests)
 
-    def run(self, after_step: Callable[[], None] = lambda: None) -> float:
-        """Fill in `completions`. Returns the new tokens a second, the prompts' time included."""
+    def run(self, on_step: Callable[["Job"], object] = lambda job: None) -> None:
+        """Fill in `completions`, and `speed`: new tokens a second, the prompts' time included."""
         began = time.perf_counter()
         for _ in decode(self.engine, self._weights, self._requests):
-            after_step()
-        seconds = time.perf_counter() - began
+            on_step(self)
+        self.speed = sum(len(r.tokens) for r in self._requests) / (time.perf_counter() - began)
         if any(len(r.prompt) + len(r.tokens) - 1 > self._context for r in self._requests):
             log.warning(
                 f"the text outgrew the model's context, so each later token saw only the last "
                 f"{self._context:,}."
             )
-        return sum(len(request.tokens) for request in self._requests) / seconds

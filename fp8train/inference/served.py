@@ -16,7 +16,7 @@ from fp8train.precision.recipes.wide import Wide
 
 @jax.jit
 def quantize_rows(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A weight in E4M3, and a float32 scale for each row, under which nothing overflows.
+    """Quantize a weight to E4M3, with a float32 scale for each row. Nothing overflows.
 
     Each scale is also a bfloat16 value, since `transformers` holds it in the model's type.
     """

@@ -65,7 +65,7 @@ def _turn_off() -> None:
 
 
 def _finds_the_leaders_program(mesh: Mesh) -> bool:
-    """Process 0 compiles a program that no cache has seen, and then the others look it up."""
+    """Whether this process finds in its cache a new program that process 0 has just compiled."""
     group, events = current_group(), []
 
     def probe(x: jax.Array) -> jax.Array:

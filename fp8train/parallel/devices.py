@@ -1,8 +1,10 @@
-"""Finding the devices, or making virtual ones, and arranging them in a mesh."""
+"""Finds the devices, or makes virtual ones, and arranges them in a mesh."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,15 +19,61 @@ from fp8train.parallel.cluster.gpus import likely_cause, report_no_gpu
 log = logging.getLogger(__name__)
 
 MAX_VIRTUAL_DEVICES = 128
+_COUNT = "jax_num_cpu_devices"
 
 Shape = tuple[int, ...]
 """A `MeshShape`, or its sizes."""
 
 
+@dataclass
+class _Backend:
+    """What is known of JAX's backend, whose count of CPU devices is fixed at its start."""
+
+    ours: bool = False  # whether a call of the API started it
+    users: bool = False  # whether, during a call, it is known to be the calling program's
+    first_count: int | None = None  # of its devices, if a mesh has since needed more
+
+
+_backend = _Backend()
+
+
+@contextlib.contextmanager
+def sharing_jax() -> Iterator[None]:
+    """Within the block, do not restart a backend that the calling program started."""
+    users = _has_started() and not _backend.ours
+    _backend.ours, _backend.users = not users, users
+    try:
+        yield
+    finally:
+        _backend.ours, _backend.users = _has_started() and not users, False
+
+
+@contextlib.contextmanager
+def cpu_only() -> Iterator[None]:
+    """If JAX has yet to start, keep it off the GPUs within the block, and stop it afterwards."""
+    with contextlib.ExitStack() as undo:
+        if not _has_started() and (platforms := jax.config.values["jax_platforms"]) != "cpu":
+            jax.config.update("jax_platforms", "cpu")
+            undo.callback(jax.config.update, "jax_platforms", platforms)
+            undo.callback(jax.extend.backend.clear_backends)
+        yield
+
+
+def _has_started() -> bool:
+    """Whether JAX has a backend. Its one public sign is that the count of devices is then fixed."""
+    count = jax.config.values[_COUNT]
+    try:
+        jax.config.update(_COUNT, count + 1)
+    except RuntimeError:
+        return True
+    jax.config.update(_COUNT, count)
+    return False
+
+
 def local_mesh(shape: Shape | None) -> Mesh:
-    """A mesh of this machine's accelerators, or of as many virtual CPU devices as it needs."""
+    """Return a mesh of this machine's accelerators, or of as many virtual CPU devices as needed."""
     devices: Sequence[Any] = jax.devices()
-    shape = MeshShape(*shape or [len(devices)])
+    shape = MeshShape(*shape or [_backend.first_count or len(devices)])
     if devices[0].platform != "cpu":
         return arrange(_all_of(devices, shape, "this machine has"), shape)
     if shape.size > MAX_VIRTUAL_DEVICES:
@@ -34,14 +82,20 @@ def local_mesh(shape: Shape | None) -> Mesh:
             f"{MAX_VIRTUAL_DEVICES}. Use a smaller mesh, or compile it with `fp8train verify`."
         )
     if len(devices) < shape.size:
-        # The count is read when the backend starts, so the backend starts again.
+        if _backend.users:
+            raise UsageError(
+                f"mesh={shape} needs {shape.size} CPU devices, but this program has already "
+                f"started JAX with {len(devices)}. Restart it, and right after `import jax` call "
+                f'jax.config.update("{_COUNT}", {shape.size}).'
+            )
+        _backend.first_count = _backend.first_count or len(devices)
         jax.extend.backend.clear_backends()
-        jax.config.update("jax_num_cpu_devices", shape.size)
+        jax.config.update(_COUNT, shape.size)
     return arrange(jax.devices()[: shape.size], shape)
 
 
 def global_mesh(shape: Shape | None, hosts: Sequence[str]) -> Mesh:
-    """A mesh of all processes' devices. `hosts` says where each process runs.
+    """Return a mesh of all processes' devices. `hosts` says where each process runs.
 
     On CPUs, each makes its share of the virtual devices, so none may have been used yet.
     """
@@ -57,7 +111,7 @@ def global_mesh(shape: Shape | None, hosts: Sequence[str]) -> Mesh:
             f"the {wanted.size} devices of mesh={wanted} do not split over "
             f"{len(hosts)} processes. Use a multiple of {len(hosts)}, or drop mesh."
         )
-    jax.config.update("jax_num_cpu_devices", min(share, MAX_VIRTUAL_DEVICES))
+    jax.config.update(_COUNT, min(share, MAX_VIRTUAL_DEVICES))
     return across_hosts(_devices_for_a_run(), shape, hosts)
 
 
@@ -89,7 +143,7 @@ def across_hosts(devices: Sequence[Any], shape: Shape | None, hosts: Sequence[st
 
 
 def _all_of(devices: Sequence[Any], shape: MeshShape, who_has: str) -> Sequence[Any]:
-    """`devices`, unless the mesh needs more or fewer."""
+    """Return `devices`, or refuse a mesh that needs more or fewer."""
     if (found := len(devices)) == shape.size:
         return devices
     shapes = [f"{found // m}x{m}" for m in range(1, found + 1) if found % m == 0]
@@ -101,14 +155,14 @@ def _all_of(devices: Sequence[Any], shape: MeshShape, who_has: str) -> Sequence[
 
 
 def arrange(devices: Sequence[Any], shape: Shape) -> Mesh:
-    """The mesh of these devices, in their order."""
+    """Arrange these devices in a mesh, in their order."""
     axes = MeshShape(*shape).axes
     grid = np.reshape(devices, list(axes.values()))
     return Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
 
 
 def compute_capability(device: Any) -> tuple[int, int]:
-    """An NVIDIA GPU's compute capability, or (0, 0) for any other device."""
+    """Return an NVIDIA GPU's compute capability, or (0, 0) for any other device."""
     major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
     return (int(major), int(minor[:1] or 0)) if major.isdigit() else (0, 0)
 

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 def explicit_sharding(
     x: jax.Array, kernel: jax.Array, contracted: int, asked: Any
 ) -> NamedSharding | None:
-    """The sharding of `x @ kernel`: `asked`, or else its operands'. None with no explicit axes.
+    """Shard `x @ kernel` as `asked`, or as its operands are. Return None with no explicit axes.
 
     A mesh axis that splits the rows of `x` does not also split the result's columns.
     """

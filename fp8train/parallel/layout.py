@@ -35,7 +35,7 @@ class Layout:
         return str(MeshShape(**self.mesh.shape))
 
     def sharding(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
-        """The sharding of an array. `axes` name its last dimensions, so layers need no name."""
+        """Return an array's sharding. `axes` name its last dimensions, so layers need no name."""
         self._check_distinct(axes)
         padded = (None,) * (len(shape) - len(axes)) + axes
         sizes = zip(padded, shape, strict=True)
@@ -59,12 +59,12 @@ class Layout:
             _active.reset(token)
 
     def jit(self, function: Callable[..., Any], kind: Kind | None = None, **options: Any) -> Any:
-        """`jax.jit` under this layout, with the compiler options of its devices."""
+        """Apply `jax.jit` under this layout, with the compiler options of its devices."""
         chosen = compiler_options(self.mesh.devices.flat[0].platform, kind)
         return jax.jit(self.active()(function), compiler_options=chosen, **options)
 
     def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:
-        """The mesh axes that split `axis`. One that does not divide `size` gets a notice."""
+        """Return the mesh axes that split `axis`, with a notice if one does not divide `size`."""
         wanted, used = (
             self.rules.split(axis, n, self.mesh.shape, of_experts=of_experts) for n in (0, size)
         )
@@ -105,7 +105,7 @@ def active_layout() -> Layout | None:
 
 
 def shard_count(axis: str, size: int) -> int:
-    """Into how many parts the active layout splits a logical axis of this size."""
+    """Return into how many parts the active layout splits a logical axis of this size."""
     layout = _active.get()
     return size // layout.sharding((axis,), (size,)).shard_shape((size,))[0] if layout else 1
 

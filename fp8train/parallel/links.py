@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fp8train.errors import Failure
-from fp8train.parallel.cluster.group import Ending, current_group
-from fp8train.parallel.cluster.watchdog import Watchdog
+from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.placement import put
+from fp8train.parallel.stopping import time_limit
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,9 @@ def check_links(mesh: Mesh, seconds: float) -> list[tuple[str, str]]:
     if mesh.size == 1 or (group.count == 1 and platform == "cpu"):
         return []
 
-    def expired(what: str, seconds: float) -> None:
-        fix = "Check the network between the hosts; NCCL_DEBUG=INFO shows which interface it uses"
-        group.abandon(Ending(1, f"error: {what} took over {seconds:g} seconds. {fix}."))
-
     group.meet()
-    with Watchdog(expired) as watchdog:
-        watchdog.expect("a first sum over all devices", seconds)
+    fix = "Check the network between the hosts; NCCL_DEBUG=INFO shows which interface it uses"
+    with time_limit("a first sum over all devices", seconds, fix):
         _check_sums(mesh)
         size = _SUMMED_BYTES.get(platform, _SUMMED_BYTES["cpu"])
         own = {axis: bandwidth(mesh, axis, size) for axis, n in mesh.shape.items() if n > 1}
@@ -48,7 +44,7 @@ def check_links(mesh: Mesh, seconds: float) -> list[tuple[str, str]]:
 
 
 def bandwidth(mesh: Mesh, axis: str, size: int) -> float:
-    """Bytes a second on each link of a ring that sums `size` bytes: NCCL's "bus bandwidth"."""
+    """Time a sum of `size` bytes along `axis`, and return NCCL's "bus bandwidth", in bytes/s."""
     spec, count = PartitionSpec(mesh.axis_names), mesh.shape[axis]
     shape, sharding = (mesh.size, size // 4), NamedSharding(mesh, spec)
     ones = jax.jit(lambda: jnp.ones(shape, jnp.float32), out_shardings=sharding)()

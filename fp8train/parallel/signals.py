@@ -1,9 +1,14 @@
 """Handles SIGINT and SIGTERM: at once if nothing can be lost, and else after a checkpoint."""
 
 import contextlib
+import contextvars
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+in_command = contextvars.ContextVar("in_command", default=False)
+"""Whether the process is a command's own, and not that of a program which calls the API."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -11,12 +16,16 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
-        self.exit_code = 128 + number
+        self.number, self.exit_code = number, 128 + number
 
 
 @contextlib.contextmanager
 def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    earlier = {n: signal.signal(n, handler) for n in (signal.SIGINT, signal.SIGTERM)}
+    """Handle both signals within the block, if this is the main thread: no other hears them."""
+    hears = threading.current_thread() is threading.main_thread()
+    # A handler that Python did not install could not be put back.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is not None]
+    earlier = {n: signal.signal(n, handler) for n in numbers if hears}
     try:
         yield
     finally:
@@ -24,13 +33,19 @@ def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(number, previous)
 
 
-def stop_at_once() -> contextlib.AbstractContextManager[None]:
-    """Return a context in which SIGINT or SIGTERM raises `Stopped`."""
+@contextlib.contextmanager
+def stop_at_once() -> Iterator[None]:
+    """Take the process over for a command. SIGINT or SIGTERM then raises `Stopped`."""
 
     def handler(number: int, frame: Any) -> None:
         raise Stopped(number)
 
-    return _handling(handler)
+    token = in_command.set(True)
+    try:
+        with _handling(handler):
+            yield
+    finally:
+        in_command.reset(token)
 
 
 @contextlib.contextmanager
@@ -42,3 +57,5 @@ def stop_when_safe() -> Iterator[list[Stopped]]:
     requests: list[Stopped] = []
     with _handling(lambda number, frame: requests.append(Stopped(number))):
         yield requests
+    if requests and not in_command.get():  # It came in the last step. The caller must stop too.
+        raise requests[0]

@@ -1,18 +1,24 @@
-"""Ending a run early: at an agreed step after a signal, or at once if it is stuck."""
+"""Ends a run early: at an agreed step after a signal, or at once if it is stuck."""
 
 import contextlib
+import faulthandler
+import logging
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from fp8train.errors import Failure
 from fp8train.parallel.cluster.group import Ending, current_group
 from fp8train.parallel.cluster.watchdog import Watchdog
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import put
-from fp8train.parallel.signals import Stopped
+from fp8train.parallel.signals import Stopped, in_command
+
+log = logging.getLogger(__name__)
 
 
 class StopVote:
@@ -48,20 +54,48 @@ class StopVote:
 
     @property
     def _own(self) -> int:
-        return self._requests[0].exit_code - 128 if self._requests else 0
+        return self._requests[0].number if self._requests else 0
+
+
+class Deadline(Watchdog):
+    """A watchdog that ends the run. `message` says why, from `{what}` and its `{seconds}`.
+
+    A command exits at once, whatever it is stuck in. A call from Python must not exit: it gives a
+    notice, and raises `Failure` as soon as it moves again.
+    """
+
+    def __init__(self, message: str) -> None:
+        self.exits = in_command.get() or current_group().count > 1
+        self._failures: list[Failure] = []
+        super().__init__(lambda what, s: self.end(message.format(what=what, seconds=s), True))
+
+    def end(self, message: str, stacks: bool = False) -> None:
+        """End the run, from any thread. With `stacks`, show where each thread stands."""
+        if self.exits:
+            current_group().abandon(Ending(1, f"error: {message}", stacks))
+        if stacks:
+            faulthandler.dump_traceback(2)
+        log.warning(message)
+        self._failures.append(Failure(message))
+
+    def expect(self, what: str, seconds: float) -> None:
+        super().expect(what, seconds)
+        if self._failures:
+            raise self._failures.pop()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._failures and not any(error):
+            raise self._failures.pop()
 
 
 @contextlib.contextmanager
 def time_limit(what: str, seconds: float, fix: str) -> Iterator[Callable[[], None]]:
     """End the run if the block takes longer. It gets a function that starts the time again."""
-
-    def expired(what: str, seconds: float) -> None:
-        message = f"error: {what} took over {seconds:g} seconds. The stacks are above. {fix}."
-        current_group().abandon(Ending(1, message, stacks=True))
-
-    with Watchdog(expired) as watchdog:
-        watchdog.expect(what, seconds)
-        yield lambda: watchdog.expect(what, seconds)
+    message = "{what} took over {seconds:g} seconds. The stacks are above. " + f"{fix}."
+    with Deadline(message) as deadline:
+        deadline.expect(what, seconds)
+        yield lambda: deadline.expect(what, seconds)
 
 
 def compile_limit(seconds: float) -> contextlib.AbstractContextManager[object]:
@@ -71,31 +105,29 @@ def compile_limit(seconds: float) -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def watched() -> Iterator[Watchdog]:
-    """Give a watchdog that ends the run on a hang, and end it too if any thread fails to write.
+    """Give a watchdog that ends the run on a hang, and also if TensorBoard's thread cannot write.
 
-    TensorBoard's thread dies of a full disk, and the loop would then wait for it for ever.
+    That thread dies of a full disk, and the loop would then wait for it for ever.
     """
-    group, usual = current_group(), threading.excepthook
-
-    def expired(what: str, seconds: float) -> None:
-        message = (
-            f"error: the watchdog ended the run: {what} hung for {seconds:g} seconds. The stacks "
-            "are above. Start again to resume; if it is only slow, raise timeout.step or .other."
-        )
-        group.abandon(Ending(1, message, stacks=True))
+    deadline = Deadline(
+        "the watchdog ended the run: {what} hung for {seconds:g} seconds. The stacks are above. "
+        "Start again to resume; if it is only slow, raise timeout.step or .other."
+    )
 
     def thread_failed(failure: threading.ExceptHookArgs) -> None:
-        if not isinstance(failure.exc_value, OSError):
+        is_writer = type(failure.thread).__module__.startswith("tensorboardX")
+        if not (is_writer and isinstance(failure.exc_value, OSError)):
             usual(failure)
         elif failure.exc_value.errno:  # With none, its queue was closed as Python exits.
-            group.abandon(Ending(1, f"error: could not write the logs: {failure.exc_value}."))
+            deadline.end(f"could not write the logs: {failure.exc_value}.")
 
-    threading.excepthook, afterwards = thread_failed, usual
+    usual = afterwards = threading.excepthook
+    threading.excepthook = thread_failed
     try:
-        with Watchdog(expired) as watchdog:
-            yield watchdog
-    except OSError:
-        afterwards = thread_failed  # A writer that could not close leaves its thread running.
+        with deadline:
+            yield deadline
+    except OSError:  # A writer that could not close leaves its thread running.
+        afterwards = thread_failed if deadline.exits else usual
         raise
     finally:
         threading.excepthook = afterwards

@@ -1,14 +1,14 @@
-"""Printing lines, tables and progress on the terminal."""
+"""Prints lines and tables on standard output."""
 
 import contextlib
 
 from fp8train.errors import printable
 
 
-def say(text: str = "") -> None:
+def say(text: str = "", end: str = "\n") -> None:
     """Print a line. A closed pipe, as after `| head`, must not cost the run its checkpoint."""
     with contextlib.suppress(BrokenPipeError):
-        print(text, flush=True)
+        print(text, end=end, flush=True)
 
 
 def say_facts(facts: list[tuple[str, str]]) -> None:
@@ -18,7 +18,7 @@ def say_facts(facts: list[tuple[str, str]]) -> None:
 
 
 def say_table(headers: list[str], rows: list[list[str]]) -> None:
-    """Plain columns that never wrap. A header that starts with ">" is aligned right."""
+    """Print columns that never wrap. A header that starts with ">" is aligned right."""
     table = [[header.lstrip(">") for header in headers], *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     aligns = [str.rjust if header.startswith(">") else str.ljust for header in headers]

@@ -14,7 +14,7 @@ _BAR = 20  # characters
 
 
 class _Meter:
-    """A bar on a terminal, and elsewhere a line now and then."""
+    """Draws a bar on a terminal, and elsewhere prints a line now and then."""
 
     def __init__(self) -> None:
         self._in_place, self._drawn = sys.stderr.isatty(), False

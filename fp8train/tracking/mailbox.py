@@ -12,11 +12,9 @@ from typing import Any
 
 from fp8train.files import read_object, write_atomically
 
-Message = dict[str, Any]
-
 
 class Mailbox:
-    """A service's folder in a run's `trackers/`, as of the latest attempt."""
+    """Reads and writes a service's folder in a run's `trackers/`, at the latest attempt."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.start = folder, read_object(folder / "start.json")
@@ -28,26 +26,30 @@ class Mailbox:
         return self.folder / f"messages-{self.attempt}.jsonl"
 
     def open(self, title: str, config: dict[str, Any]) -> None:
-        """Record the run's start. What an earlier release left, in a file each, joins the rest."""
+        """Record the run's title and config."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self.start = {"title": title, "config": config, "attempt": self.attempt}
         write_atomically(self.folder / "start.json", json.dumps(self.start))
+        self.gather_loose_messages()
+
+    def gather_loose_messages(self) -> None:
+        """Append the messages that an earlier release left, in a file each."""
         for path in sorted(self.folder.glob("*.message")):
             self.post(read_object(path))
             path.unlink()
 
-    def begin_again(self, kept: Iterable[Message]) -> None:
+    def begin_again(self, kept: Iterable[dict[str, Any]]) -> None:
         """Start the next attempt, with these messages."""
         before, self.attempt = self._path, self.attempt + 1
         write_atomically(self._path, "".join(map(_line, kept)))
         self.open(self.start["title"], self.start["config"])
         before.unlink(missing_ok=True)
 
-    def post(self, message: Message) -> None:
+    def post(self, message: dict[str, Any]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(_line(message))
 
-    def read(self, mark: int = 0) -> Iterator[tuple[Message, int]]:
+    def read(self, mark: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
         """Yield each whole message past a mark, with the mark after it."""
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(mark)
@@ -55,14 +57,11 @@ class Mailbox:
                 if not line.endswith(b"\n"):
                     return
                 mark += len(line)
-                try:
-                    message = json.loads(line)
-                except ValueError:
-                    continue
-                yield message, mark
+                with contextlib.suppress(ValueError):  # It is blank, or a kill has cut it.
+                    yield json.loads(line), mark
 
     def delivered(self) -> tuple[int, int]:
-        """The attempt that the tracked run belongs to, and the mark up to which it has that."""
+        """Return the tracked run's attempt, and the mark up to which it has the messages."""
         found = read_object(self.folder / "delivered.json")
         return found.get("attempt", 0), found.get("mark", 0)
 
@@ -71,6 +70,6 @@ class Mailbox:
         write_atomically(self.folder / "delivered.json", json.dumps(record))
 
 
-def _line(message: Message) -> str:
-    """It starts with a line break, which closes a line that a kill has cut."""
+def _line(message: dict[str, Any]) -> str:
+    """Encode a message. The line break before it closes a line that a kill has cut."""
     return f"\n{json.dumps(message)}\n"

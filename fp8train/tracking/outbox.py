@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -18,7 +19,7 @@ from fp8train.config.changes import changes, flatten
 from fp8train.config.harmless import deciding
 from fp8train.errors import UsageError
 from fp8train.files import read_object, read_steps, write_atomically
-from fp8train.tracking.mailbox import Mailbox, Message
+from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.tracker import Record, RunInfo, Tracker
 from fp8train.tracking.trackers.jsonl import METRICS
 
@@ -29,12 +30,12 @@ _RESTARTS = 3  # of a sender that has died
 
 
 class Client(Protocol):
-    """The tracked run, in the service's own client."""
+    """A run at the service, as the sender sees it. The mailbox's file `id` names it."""
 
     immediate: bool  # whether a call that has returned is delivered, and not only one to `close`
 
     def log(self, step: int, scalars: dict[str, float], seconds: float) -> None:
-        """Record a step, which was logged at that time since 1970."""
+        """Record a step, which was logged at the Unix time `seconds`."""
 
     def note(self, key: str, text: str) -> None: ...
 
@@ -42,7 +43,11 @@ class Client(Protocol):
         """Deliver all, and mark how the run ended: as its summary says, or None for a crash."""
 
     def abandon(self) -> None:
-        """Close it, as a run that another replaces."""
+        """Close the run, and mark it as replaced by another."""
+
+
+def _step_message(record: Record) -> dict[str, Any]:
+    return {"step": record.step, "scalars": record.scalars(), "seconds": time.time()}
 
 
 class Outbox(Tracker):
@@ -53,11 +58,7 @@ class Outbox(Tracker):
 
     name: ClassVar[str]  # of the tracker, of its client's package and of its extra
     advice: ClassVar[str]  # for when it cannot send
-
-    @classmethod
-    def connect(cls, box: Mailbox) -> Client:
-        """In the sender: open the tracked run, or make it. The folder's file `id` names it."""
-        raise NotImplementedError
+    client: ClassVar[Callable[[Mailbox], Client]]  # opens the tracked run, or makes it
 
     @classmethod
     def check(cls) -> None:
@@ -74,7 +75,7 @@ class Outbox(Tracker):
         before, now = box.start.get("config"), flatten(run.config)
         self._newest = read_object(box.folder / "newest.json").get("step", 0)
         if before and self._newest > run.resume_after and changes(deciding(before), deciding(now)):
-            box.open(box.start["title"], before)
+            box.gather_loose_messages()
             box.begin_again(self._history())
             self._note_newest(run.resume_after)
         box.open(run.folder.name, now)
@@ -83,9 +84,7 @@ class Outbox(Tracker):
 
     def log(self, record: Record) -> None:
         if record.step > self._newest:
-            self._box.post(
-                {"step": record.step, "scalars": record.scalars(), "seconds": time.time()}
-            )
+            self._box.post(_step_message(record))
             self._note_newest(record.step)
         self._revive()
         self._warn_of_a_fault()
@@ -97,40 +96,29 @@ class Outbox(Tracker):
     def close(self) -> None:
         self._box.post({"status": read_object(self.run.folder / "summary.json").get("status")})
         self._revive()
-        assert self._sender.stdin
-        self._sender.stdin.close()
         try:
-            if code := self._sender.wait(PATIENCE):
+            self._sender.communicate(timeout=PATIENCE)  # It ends once its input is closed.
+            if code := self._sender.returncode:
                 self._warn_of_a_fault(f"its sender ended with code {code}")
         except subprocess.TimeoutExpired:
             log.warning(f"{self.name} is slow. The last numbers are being sent in the background.")
         self._warn_of_a_fault()
 
-    def _history(self) -> list[Message]:
-        """The messages that still hold. The metrics stand in for any that were not kept."""
-        messages = [
-            x
-            for x, _ in self._box.read()
-            if x.get("step", 0) <= self.run.resume_after or "key" in x
-        ]
-        first = min(
-            (x["step"] for x in messages if "scalars" in x), default=self.run.resume_after + 1
-        )
+    def _history(self) -> list[dict[str, Any]]:
+        """Return the messages that a rollback keeps. metrics.jsonl fills in for missing ones."""
+        last = self.run.resume_after
+        messages = [x for x, _ in self._box.read() if x.get("step", 0) <= last]
+        first = min((x["step"] for x in messages if "scalars" in x), default=last + 1)
         rows = (row for row in read_steps(self.run.folder / METRICS) if row["step"] < first)
         known = ({key: x for key, x in row.items() if x is not None} for row in rows)
-        now = time.time()
-        earlier = [
-            {"step": x["step"], "scalars": Record(x["step"], x).scalars(), "seconds": now}
-            for x in known
-        ]
-        return earlier + messages
+        return [_step_message(Record(row["step"], row)) for row in known] + messages
 
     def _note_newest(self, step: int) -> None:
         self._newest = step
         write_atomically(self._box.folder / "newest.json", json.dumps({"step": step}))
 
     def _start_sender(self) -> subprocess.Popen[bytes]:
-        """A client's output may hold a key, so none is kept. Ctrl-C must not reach it either."""
+        """Start the sender where Ctrl-C does not reach it. Its output may hold a key: drop it."""
         ours = Path(__file__).resolve().parents[2]
         path = [x for x in sys.path if Path(x).resolve() != Path.cwd()]  # none of the user's files
         return subprocess.Popen(
@@ -149,8 +137,7 @@ class Outbox(Tracker):
             self._warn_of_a_fault(f"its sender ended with code {code}")
             return
         log.warning(f"the sender for {self.name} ended with code {code}. Starting it again.")
-        assert self._sender.stdin
-        self._sender.stdin.close()
+        self._sender.communicate()  # It closes the pipe.
         self._restarts, self._sender = self._restarts + 1, self._start_sender()
 
     def _warn_of_a_fault(self, otherwise: str | None = None) -> None:

@@ -14,8 +14,7 @@ from typing import Any
 import filelock
 
 from fp8train.files import read_object, write_atomically
-from fp8train.tracking.mailbox import Mailbox, Message
-from fp8train.tracking.outbox import Client
+from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.tracker import TRACKERS
 
 _POLL, _RETRY = 0.5, 30.0  # seconds
@@ -26,25 +25,26 @@ def send(name: str, folder: Path, ended: threading.Event) -> bool:
     """Send all messages until the run has `ended`. False if some are left."""
     tracker: Any = TRACKERS.find(name, "trackers")
     box, client, mark, status = Mailbox(folder), None, 0, None
-    if any(folder.glob("*.message")):
-        box.open(box.start["title"], box.start["config"])
+    box.gather_loose_messages()
     while True:
         last = ended.is_set()
         try:
             if client is None:
                 mark = _replace_any_abandoned_run(tracker, box)
-                client = tracker.connect(box)
+                client = tracker.client(box)
             for message, after in box.read(mark):
                 if ended.is_set():
                     signal.alarm(_LAST_CHANCE)
-                _hand_over(message, client)
+                if "scalars" in message:
+                    client.log(message["step"], message["scalars"], message["seconds"])
+                elif "key" in message:
+                    client.note(message["key"], message["text"])
                 mark, status = after, message.get("status")
                 if client.immediate and "status" not in message:
                     box.confirm(mark)
             if last:
-                client.close(
-                    status or read_object(folder.parents[1] / "summary.json").get("status")
-                )
+                summary = read_object(folder.parents[1] / "summary.json")
+                client.close(status or summary.get("status"))
                 box.confirm(mark)
                 return True
             ended.wait(_POLL)
@@ -61,17 +61,10 @@ def _replace_any_abandoned_run(tracker: Any, box: Mailbox) -> int:
     if attempt == box.attempt:
         return mark
     if (own := box.folder / "id").exists():
-        tracker.connect(box).abandon()
+        tracker.client(box).abandon()
         own.unlink()
     box.confirm(0)
     return 0
-
-
-def _hand_over(message: Message, client: Client) -> None:
-    if "scalars" in message:
-        client.log(message["step"], message["scalars"], message["seconds"])
-    elif "key" in message:
-        client.note(message["key"], message["text"])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The quantized tensors of a model: their names, and their statistics as the host wants them."""
+"""Turns the observations of a model's quantized tensors into statistics for the host."""
 
 import collections
 from collections.abc import Mapping
@@ -76,22 +76,17 @@ def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -
 
 
 def _worst_expert(shares: np.ndarray) -> np.ndarray:
-    """For each layer and role, the expert with the largest share. NaN if none has any."""
+    """Return, by layer and role, the expert with the largest share, or NaN if all are 0."""
     shares = np.nan_to_num(shares)
     return np.where(shares.any(axis=1), shares.argmax(axis=1), np.nan)
 
 
 def diagnostics(found: Mapping[str, Any]) -> TensorStats:
-    by_layer = {
-        site: x.sum(1) if x.ndim > _BY_EXPERT else x for site, x in jax.device_get(found).items()
-    }
-    read = {site: diagnosis.read(x) for site, x in by_layer.items()}
-    return _by_kind(
-        {
-            site: {"error": x.error, "outrun": x.outrun, "exponents": x.histogram}
-            for site, x in read.items()
-        }
-    )
+    stats = {}
+    for site, x in jax.device_get(found).items():
+        read = diagnosis.read(x.sum(1) if x.ndim > _BY_EXPERT else x)
+        stats[site] = {"error": read.error, "outrun": read.outrun, "exponents": read.histogram}
+    return _by_kind(stats)
 
 
 def _by_kind(found: Mapping[str, Mapping[str, Any]]) -> TensorStats:

@@ -9,29 +9,28 @@ from fp8train.tracking.tensors import TensorStats
 
 
 def of_metrics(row: Mapping[str, float]) -> dict[str, float]:
-    """A row of metrics.jsonl, under tags.
+    """Return a row of metrics.jsonl under its tags.
 
     >>> of_metrics({"step": 3, "loss": 2.0, "val_loss": 2.5})
     {'train/loss': 2.0, 'eval/loss': 2.5, '_overview/loss': 2.0}
     """
 
-    def tag(key: str) -> str:
-        return (
-            f"eval/{key[4:]}" if key.startswith("val_") else f"train/{key.removeprefix('train_')}"
-        )
-
-    return {tag(key): x for key, x in row.items() if key != "step"} | {
-        "_overview/loss": row["loss"]
-    }
+    tagged = {}
+    for key, x in row.items():
+        if key.startswith("val_"):
+            tagged[f"eval/{key.removeprefix('val_')}"] = x
+        elif key != "step":
+            tagged[f"train/{key.removeprefix('train_')}"] = x
+    return tagged | {"_overview/loss": row["loss"]}
 
 
 LOAD = "expert_load"
 WORST_EXPERT = {"overflow": "overflow_expert", "underflow": "underflow_expert"}
-"""The statistics that say which of a layer's experts its share is that of."""
+"""For each share, the statistic that names the expert which has it: the layer's worst."""
 
 
 def of_loads(loads: np.ndarray | None) -> dict[str, float]:
-    """Each expert's load, over an even share.
+    """Tag each expert's load, which is 1 for an even share.
 
     >>> of_loads(np.array([[1.5, 0.5]]))
     {'expert_load/layer_00/expert_000': 1.5, 'expert_load/layer_00/expert_001': 0.5}
@@ -44,7 +43,7 @@ def of_loads(loads: np.ndarray | None) -> dict[str, float]:
 
 
 def of_tensors(tensors: TensorStats) -> dict[str, float]:
-    """The quantized tensors' statistics: each layer's, and their spread over the layers."""
+    """Tag the quantized tensors' statistics: each layer's, and their spread over the layers."""
     each = {
         layer_tag(statistic, kind, layer): value
         for kind, stats in tensors.items()
@@ -64,7 +63,7 @@ def band(statistic: str, kind: str) -> list[str]:
 
 
 def _over_layers(tensors: TensorStats) -> dict[str, float]:
-    """Summaries that stay readable at any depth. The underscore puts the overview at the top."""
+    """Summarize each statistic over the layers. An underscore sorts the overview to the top."""
     scalars: dict[str, float] = {}
     for kind, stats in tensors.items():
         for statistic, by_layer in stats.items():

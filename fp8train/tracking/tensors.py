@@ -1,4 +1,4 @@
-"""How the quantized tensors are named in all that a run writes."""
+"""Names the quantized tensors, in the same way in all that a run writes."""
 
 import re
 import shlex
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from fp8train.config.keywords import as_overrides
 
 TensorStats = Mapping[str, Mapping[str, np.ndarray]]
 """Each statistic by layer, for each kind of tensor, such as "mlp.down/input"."""
@@ -94,14 +96,4 @@ def as_override(rules: Iterable[Mapping[str, object]]) -> str:
     >>> as_override(widening([Tensor("mlp.down", "input", 2)], "bfloat16"))
     "'precision.per_layer=[{layers:[2],sites:mlp.down,precision:bf16}]'"
     """
-    return shlex.quote(f"precision.per_layer={_flow(list(rules))}")
-
-
-def _flow(value: object) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_flow(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_flow, value))}]"
-    if value is None:
-        return "null"
-    return str(value) if re.fullmatch(r"[\w.*-]+", str(value)) else f'"{value}"'
+    return shlex.quote(as_overrides([], {"precision.per_layer": list(rules)})[0])

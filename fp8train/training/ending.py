@@ -22,6 +22,7 @@ from fp8train.training.start import Start
 
 
 def say_farewell(run: Path, loop: Loop, *, chats: bool) -> None:
+    """Say how the run ended, and which commands may come next."""
     quoted, scores, last = shlex.quote(str(run)), loop.scores, loop.progress.step
     if last != loop.program.config.steps:
         patience = loop.program.config.eval.patience
@@ -40,7 +41,7 @@ def say_farewell(run: Path, loop: Loop, *, chats: bool) -> None:
 def supervise(loop: Loop, start: Start, folder: RunFolder, advise: bool) -> bool:
     """Run the loop, close what it writes to on every way out, and record how it ended.
 
-    False if the guard has rolled the run back.
+    Return False if the guard has rolled the run back.
     """
     with stop_when_safe() as stop_requests:
         vote = StopVote(loop.program.layout, stop_requests)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """Follows `program` from the step `start`. All processes call it, and process 0 writes."""
+    """Records the steps after `start`. All processes call it, and process 0 writes."""
 
     def __init__(self, run: Path, program: Program, start: int) -> None:
         config, leads = program.config, current_group().leads
@@ -38,9 +38,8 @@ class Recorder:
         names = dict.fromkeys([*ALWAYS, *config.trackers])
         self._trackers = [TRACKERS.find(name, "trackers")(info) for name in names if leads]
         self._run, self._told = run, len(Journal(run).entries)  # of the guard's actions
-        self._profiler = Profiler(
-            run / "tensorboard", start, config.steps * (config.profile and leads)
-        )
+        last = config.steps if config.profile and leads else 0
+        self._profiler = Profiler(run / "tensorboard", start, last)
         self._logged = self._seen = start
         self._clock = time.perf_counter()  # when step `_logged` ended, pauses aside
         self._step_seconds = 0.0
@@ -103,7 +102,7 @@ class Recorder:
         self._tell("log_sample", self._seen, prompt, text)
 
     def close(self) -> None:
-        """Close the trackers that every run has. The others have yet to hear from the guard."""
+        """Close the trackers that every run has. The others stay open for the guard's verdict."""
         self._profiler.close()
         own, self._trackers = self._trackers[: len(ALWAYS)], self._trackers[len(ALWAYS) :]
         _close(own)
@@ -132,7 +131,7 @@ def _close(trackers: list[Tracker]) -> None:
 
 
 def totals(run: Path) -> dict[str, Any]:
-    """The summary's figures, over all that the run has logged."""
+    """Compute the summary's figures from all that the run has logged."""
     seconds, latest = [], dict[str, Any]()
     for row in read_steps(run / METRICS):
         seconds.append(row["step_seconds"])
@@ -142,7 +141,7 @@ def totals(run: Path) -> dict[str, Any]:
 
 
 def _seconds_at_peak(program: Program) -> float | None:
-    """A step's time at the devices' bf16 peak, if they are the card that `hardware` describes."""
+    """Return a step's time at the bf16 peak, if the devices are the card that `hardware` names."""
     device = program.device
     peak = program.config.hardware.peak_of(device.device_kind, program.layout.mesh.size)
     if peak is None and device.platform == "gpu":

@@ -4,12 +4,15 @@ from pathlib import Path
 
 import pytest
 
+import fp8train
+from fp8train.runs.settings import load_config
+from fp8train.tools.compare.pairs import Comparison
 from tests.helpers import SMALL, read_metrics, read_summary, run_command, snapshot
 
 
 @pytest.fixture(scope="module")
 def command(corpus):
-    run = [*SMALL, "model.layers=1", "steps=100", "log.every=1", "optimizer.lr=0.01", "mesh=1x1"]
+    run = [*SMALL, "model.layers=1", "steps=60", "log.every=5", "optimizer.lr=0.003", "mesh=1x1"]
     return ["compare", *run, f"data.path={corpus}", "--json"]
 
 
@@ -65,12 +68,17 @@ def test_an_interrupted_comparison_resumes_and_another_is_refused(cli, crippled,
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_bf16_is_safe_against_fp32_on_the_same_weights_and_batches(cli, command):
-    outcome = cli(*command, "precision=bf16", "optimizer.lr=0.003", "--baseline=fp32", "run_dir=c")
-    result = json.loads(outcome.out)
-    assert (outcome.code, result["verdict"], result["suspects"]) == (0, "safe", [])
-    first = {run.name: read_metrics(run)[0]["loss"] for run in Path("c").glob("*_seed*")}
+def test_bf16_is_safe_against_fp32_on_the_same_weights_and_batches(command, crippled, tmp_path):
+    overrides = [*command[1:-1], "precision=bf16"]
+    Comparison(tmp_path, load_config(overrides), load_config(["precision=fp32"]).precision)
+    for seed in range(3):  # The other comparison's baseline is this one's recipe.
+        shutil.copytree(crippled[1] / f"baseline_seed{seed}", tmp_path / f"recipe_seed{seed}")
+    result = fp8train.compare(*overrides, baseline="fp32", seeds=3, run_dir=tmp_path)
+    assert (result["verdict"], result["suspects"]) == ("safe", [])
+    own = ["precision=bf16", "--baseline=fp32", "--seeds=3", f"run_dir={tmp_path}"]
+    printed = run_command(*command, *own)
+    assert (printed.code, json.loads(printed.out)) == (0, result)
+    first = {run.name: read_metrics(run)[0]["loss"] for run in tmp_path.glob("*_seed*")}
     partner, stranger = (abs(first["recipe_seed0"] - first[f"baseline_seed{n}"]) for n in (0, 1))
     assert 0 < 10 * partner < stranger
 

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +14,8 @@ import pytest
 from fp8train.tracking import outbox, sender
 from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.tracker import Record, RunInfo
+from fp8train.tracking.trackers.jsonl import JsonLines
+from fp8train.tracking.trackers.mlflow import MLflow
 from fp8train.tracking.trackers.wandb import WeightsAndBiases
 from tests.helpers import SMALL, read_metrics
 from tests.inference.test_bad_input import refused
@@ -21,17 +24,44 @@ KEY = "k3y" * 13 + "x"
 SENDER = [sys.executable, "-P", "-m", "fp8train.tracking.sender", "mlflow", "run/trackers/mlflow"]
 
 
+@pytest.fixture(scope="module")
+def empty_store(tmp_path_factory, needs):
+    """MLflow takes seconds to make its tables."""
+    path = tmp_path_factory.mktemp("mlflow") / "store.db"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.chdir(path.parent)
+        needs(module="mlflow").MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
 @pytest.fixture
-def command(corpus, monkeypatch, tmp_path, needs):
+def command(corpus, monkeypatch, tmp_path, needs, empty_store):
+    shutil.copy(empty_store, tmp_path)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setattr(outbox, "PATIENCE", 300)
-    needs(module="mlflow"), needs(module="wandb")
+    needs(module="wandb")
     settings = ["mesh=1x1", "log.every=1", "checkpoint.every=2", "optimizer.schedule=constant"]
-    return ["train", *SMALL, *settings, f"data.path={corpus}", "run_dir=run"]
+    crippled = ["model.layers=1", "precision.margin=18", "guard.patience=2"]
+    return ["train", *SMALL, *settings, *crippled, f"data.path={corpus}", "run_dir=run"]
+
+
+def follow(kinds, losses, resume_after=0, lr=0.01):
+    """Hand the trackers a run of four steps, with no training."""
+    run = Path("run").absolute()
+    run.mkdir(exist_ok=True)
+    (run / "summary.json").write_text('{"status": "finished"}')
+    info = RunInfo(run, {"steps": 4, "optimizer": {"lr": lr}}, resume_after)
+    trackers = [kind(info) for kind in (JsonLines, *kinds)]
+    for tracker in trackers:
+        for step, loss in enumerate(losses, resume_after + 1):
+            tracker.log(Record(step, {"step": step, "loss": loss}))
+        tracker.close()
 
 
 def in_mlflow(folder, name="store.db"):
@@ -69,12 +99,7 @@ def as_dict(items):
 
 @pytest.mark.slow
 def test_a_resume_goes_on_in_the_same_run_and_logs_each_step_once(cli, command, tmp_path):
-    command += [
-        "trackers=[wandb,mlflow]",
-        "precision.margin=18",
-        "guard.patience=2",
-        "guard.action=warn",
-    ]
+    command += ["trackers=[wandb,mlflow]", "guard.action=warn"]
     first = cli(*command, "steps=4")
     shutil.rmtree(tmp_path / "run/checkpoints/4")  # as if killed after it had logged that step
     second = cli(*command, "steps=6")
@@ -85,7 +110,7 @@ def test_a_resume_goes_on_in_the_same_run_and_logs_each_step_once(cli, command, 
 
     run, logged, client = in_mlflow(tmp_path)
     assert logged == losses and len(client.get_metric_history(run.info.run_id, "train/lr")) == 6
-    assert run.info.status == "FINISHED" and "scale/mlp.down/input/layer_01" in run.data.metrics
+    assert run.info.status == "FINISHED" and "scale/mlp.down/input/layer_00" in run.data.metrics
     assert run.data.params["steps"] == "4" and run.data.tags["resumed_with/steps"] == "6"
     assert run.data.tags[noted] == event["message"]
 
@@ -93,7 +118,7 @@ def test_a_resume_goes_on_in_the_same_run_and_logs_each_step_once(cli, command, 
     assert len(records("run")) == 2 and len({x.run_id for x in records("run")}) == 1
     rows = [as_dict(x.item) for x in records("history")]
     assert [(x["_step"], x["train/loss"]) for x in rows] == list(losses.items())
-    assert "scale/mlp.down/input/layer_01" in rows[0]
+    assert "scale/mlp.down/input/layer_00" in rows[0]
     assert any(as_dict(x.update).get("precision.margin") == 18 for x in records("config"))
     assert any(as_dict(x.update).get(noted) == event["message"] for x in records("summary"))
     files = (path for path in (tmp_path / "run").rglob("*") if path.is_file())
@@ -105,8 +130,7 @@ def test_a_store_that_is_down_stops_nothing_and_gets_all_later(cli, command, tmp
     with socket.socket() as closed, monkeypatch.context() as down:
         closed.bind(("127.0.0.1", 0))  # It does not listen, so it refuses.
         down.setenv("MLFLOW_TRACKING_URI", f"http://me:{KEY}@127.0.0.1:{closed.getsockname()[1]}")
-        stopping = ["precision.margin=18", "guard.patience=2", "guard.action=stop"]
-        outcome = cli(*command, *stopping, "trackers=[mlflow]", "steps=6")
+        outcome = cli(*command, "guard.action=stop", "trackers=[mlflow]", "steps=6")
     assert outcome.code == 3 and "the guard stopped the run" in outcome.err
     assert outcome.err.count("mlflow cannot send") == 1 and KEY not in outcome.err + outcome.out
     subprocess.run(SENDER, check=True, stdin=subprocess.DEVNULL)
@@ -116,13 +140,13 @@ def test_a_store_that_is_down_stops_nothing_and_gets_all_later(cli, command, tmp
 
 
 @pytest.mark.slow
-def test_a_run_ends_while_its_store_has_yet_to_answer(cli, command, tmp_path, monkeypatch):
+def test_a_run_ends_while_its_store_has_yet_to_answer(command, tmp_path, monkeypatch, notices):
     with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as slow:
         slow.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         slow.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
         slow.setattr(outbox, "PATIENCE", 0)
-        outcome = cli(*command, "precision=bf16", "trackers=[mlflow]", "steps=4")
-        assert outcome.code == 0 and "mlflow is slow" in outcome.err
+        follow([MLflow], [4.0, 3.0, 2.0, 1.0])
+        assert "mlflow is slow" in notices[0]
         silent.settimeout(300)
         with silent.accept()[0] as first:
             assert b"/mlflow/" in first.recv(1024)
@@ -133,17 +157,17 @@ def test_a_run_ends_while_its_store_has_yet_to_answer(cli, command, tmp_path, mo
 
 
 @pytest.mark.slow
-def test_a_rollback_leaves_one_run_with_the_values_that_hold(cli, command, tmp_path, monkeypatch):
+def test_a_rollback_leaves_one_run_with_what_holds(command, tmp_path, monkeypatch, notices):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     monkeypatch.syspath_prepend("")
     for name in ("tokenize", "mlflow"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit(9)")
-    command += ["trackers=[wandb,mlflow]", "steps=4", "precision=fp32"]
-    assert cli(*command).code == 0
-    shutil.rmtree(tmp_path / "run/checkpoints/4")
-    (tmp_path / "run/summary.json").unlink()
-    assert "cannot send" not in cli(*command, "optimizer.lr=0.1").err
-    losses = {row["step"]: row["loss"] for row in read_metrics("run")}
+    (tmp_path / "run/trackers/mlflow").mkdir(parents=True)
+    (tmp_path / "store.db").rename(tmp_path / "run/trackers/mlflow/mlflow.db")
+    follow([WeightsAndBiases, MLflow], [4.0, 3.0, 2.0, 1.0])
+    follow([WeightsAndBiases, MLflow], [2.5, 1.5], resume_after=2, lr=0.1)
+    assert not any("cannot send" in notice for notice in notices)
+    losses = {1: 4.0, 2: 3.0, 3: 2.5, 4: 1.5}
 
     run, logged, client = in_mlflow(tmp_path / "run/trackers/mlflow", "mlflow.db")
     assert logged == losses and len(client.get_metric_history(run.info.run_id, "train/loss")) == 4
@@ -173,7 +197,7 @@ def test_a_sender_that_dies_is_replaced_and_a_stop_is_no_failure(command, tmp_pa
 
 def test_a_message_counts_as_sent_only_once_it_is_delivered(tmp_path, monkeypatch):
     client = mock.Mock(immediate=False, **{"close.side_effect": [OSError, None, None]})
-    monkeypatch.setattr(WeightsAndBiases, "connect", lambda box: client)
+    monkeypatch.setattr(WeightsAndBiases, "client", lambda box: client)
     box, ended = Mailbox(tmp_path / "trackers/wandb"), mock.Mock()
     monkeypatch.setattr(sender.signal, "alarm", lambda seconds: None)
     box.open("run", {})

@@ -17,17 +17,8 @@ from fp8train.tools.report.runs import COMPARISON
 from fp8train.training.run import train
 
 # Settings that may change while a comparison is under way: they leave what is judged as it is.
-_FREE = (
-    "run_dir",
-    "mesh",
-    "rules",
-    "hardware",
-    "profile",
-    "compile_cache",
-    "checkpoint",
-    "plugins",
-    "trackers",
-)
+_FREE = {"run_dir", "mesh", "rules", "hardware", "checkpoint"}
+_FREE |= {"profile", "compile_cache", "plugins", "trackers", "blanks"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,7 @@ class Comparison:
         self.record(None)
 
     def _today(self, record: dict[str, Any]) -> dict[str, Any]:
-        """The stored settings, with the defaults that the release which stored them lacked."""
+        """Return the stored settings, with defaults for the keys that their release lacked."""
         stored = dict(record.get("settings", {}))
         baseline = stored.pop("baseline", None)
         free = {key: value for key, value in asdict(self.config).items() if key in _FREE}

@@ -1,10 +1,11 @@
-"""Which tensors a recipe fails on, and the override that would help."""
+"""Finds the tensors that a recipe fails on, and the override that would help."""
 
 import collections
 from collections.abc import Sequence
 from typing import Any
 
-from fp8train.precision.recipe import SAVINGS
+from fp8train.precision.recipe import SAVINGS, build_recipe
+from fp8train.precision.tiled import TiledRecipe
 from fp8train.tools.report.findings import Standing, standings
 from fp8train.tools.report.runs import Run
 from fp8train.tracking.tensors import Tensor, as_override, widening
@@ -35,7 +36,7 @@ def remedy(precision: dict[str, Any], found: Sequence[Standing], among: Sequence
 
     The cheapest change comes first: headroom, then a few wide sites, then finer scales.
     """
-    causes = {standing.cause for standing in found}
+    recipe, causes = build_recipe(precision), {standing.cause for standing in found}
     if not found and (taken := [key for key in SAVINGS if precision.get(key)]):
         return " ".join(f"precision.{key}=false" for key in taken)
     if precision.get("margin") and "overflow" not in causes:
@@ -43,10 +44,9 @@ def remedy(precision: dict[str, Any], found: Sequence[Standing], among: Sequence
     if precision["recipe"] == "delayed" and causes == {"overflow"}:
         return "precision=fp8_current"
     tensors = [standing.tensor for standing in found]
-    few = (
-        0 < 2 * len({(t.site, t.layer) for t in tensors}) <= len({(t.site, t.layer) for t in among})
-    )
-    if not few and precision["recipe"] in ("delayed", "current", "scalify"):
+    bad, every = ({(t.site, t.layer) for t in some} for some in (tensors, among))
+    few = 0 < 2 * len(bad) <= len(every)
+    if not few and recipe.fp8 and not isinstance(recipe, TiledRecipe):
         return "precision=fp8_block"
     if not among:
         return "precision=fp32"

@@ -8,6 +8,7 @@ the next. So the interval is taken on the scale asinh(gap / 5%), which is linear
 logarithmic for large ones.
 """
 
+import bisect
 import math
 import statistics
 from collections.abc import Sequence
@@ -47,12 +48,14 @@ def judge(gaps: Sequence[float], most: int, tolerance: float) -> Judgement:
         return Judgement("safe" if gap < tolerance else "worse", gap, interval, None)
     # Supposing that the centre and the spread stay as they are.
     room = abs(centre - math.asinh(tolerance / _KNEE))
-    enough = (n for n in range(len(gaps) + 1, 10_001) if _reach(spread, n, n) < room)
-    needed = next(enough, None) if len(gaps) == most else None
+    counts = range(len(gaps) + 1, 10_001) if len(gaps) == most else range(0)
+    first = bisect.bisect_left(counts, True, key=lambda n: _reach(spread, n, n) < room)
+    needed = counts[first] if first < len(counts) else None
     return Judgement("inconclusive", gap, interval, needed)
 
 
 def _reach(spread: float, seeds: int, most: int) -> float:
+    """Return half the width of the interval after so many `seeds`."""
     early_looks = most - FEWEST_SEEDS
     last_risk = 1 - CONFIDENCE - _EARLY_RISK * bool(early_looks)
     risk = last_risk if seeds == most else _EARLY_RISK / early_looks

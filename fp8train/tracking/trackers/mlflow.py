@@ -1,4 +1,4 @@
-"""MLflow."""
+"""Sends a run's numbers to MLflow."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fp8train.files import write_atomically
 from fp8train.tracking.mailbox import Mailbox
-from fp8train.tracking.outbox import Client, Outbox
+from fp8train.tracking.outbox import Outbox
 from fp8train.tracking.tracker import RunInfo, register_tracker
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _STATUSES: dict[str | None, str] = {"finished": "FINISHED", "stopped": "KILLED"}
 
 
-class _Run:
+class _MLflowRun:
     immediate = True
 
     def __init__(self, mailbox: Mailbox) -> None:
@@ -51,7 +51,7 @@ class _Run:
         return found.experiment_id if found else self._client.create_experiment(name)
 
     def log(self, step: int, scalars: dict[str, float], seconds: float) -> None:
-        """The store keeps equal points once, so a message that is sent again does no harm."""
+        """Record a step. The store keeps equal points once, so a repeat does no harm."""
         when = round(1000 * seconds)
         points = [self._metric(_allowed(tag), x, when, step) for tag, x in scalars.items()]
         self._client.log_batch(self._id, points)
@@ -63,13 +63,13 @@ class _Run:
         self._client.set_terminated(self._id, _STATUSES.get(status, "FAILED"))
 
     def abandon(self) -> None:
-        """MLflow only hides a deleted run, and can restore it."""
+        """Delete the run. MLflow only hides it, and can restore it."""
         self._client.set_terminated(self._id, "KILLED")
         self._client.delete_run(self._id)
 
 
 def _own_store(box: Path) -> str | None:
-    """With no store named, one in the run's folder: MLflow's default is in the working folder."""
+    """Return a store in the run's folder, unless one is named. MLflow's own is in the cwd."""
     path = box.absolute() / "mlflow.db"
     elsewhere = (box / "id").exists() and not path.exists()  # where an earlier start made the run
     return None if os.environ.get("MLFLOW_TRACKING_URI") or elsewhere else f"sqlite:///{path}"
@@ -82,10 +82,8 @@ def _allowed(key: str) -> str:
 class MLflow(Outbox):
     """Logs to the store and the experiment that the `MLFLOW_` variables name."""
 
-    name, advice = (
-        "mlflow",
-        "Check MLFLOW_TRACKING_URI, and that it is the store that has this run.",
-    )
+    name, client = "mlflow", _MLflowRun
+    advice = "Check MLFLOW_TRACKING_URI, and that it is the store that has this run."
 
     def __init__(self, run: RunInfo) -> None:
         if store := _own_store(run.folder / "trackers" / self.name):
@@ -94,10 +92,6 @@ class MLflow(Outbox):
                 f"MLFLOW_TRACKING_URI is not set. To see the run: {how}", extra={"once": True}
             )
         super().__init__(run)
-
-    @classmethod
-    def connect(cls, box: Mailbox) -> Client:
-        return _Run(box)
 
 
 register_tracker("mlflow", MLflow)

@@ -88,7 +88,7 @@ def _histogram(counts: np.ndarray) -> Any:
 
 
 def _layout(kinds: Iterable[str]) -> dict[str, dict[str, list[object]]]:
-    """The Custom Scalars tab: a chart for each statistic and kind, with the layers as a band."""
+    """Lay out the Custom Scalars tab: a band of the layers for each statistic and kind."""
     overview: dict[str, list[object]] = {
         "loss": ["Multiline", ["train/loss", "eval/loss$"]],
         "worst overflow share": ["Multiline", ["_overview/worst_overflow"]],

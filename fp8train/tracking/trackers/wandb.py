@@ -1,15 +1,15 @@
-"""Weights & Biases."""
+"""Sends a run's numbers to Weights & Biases."""
 
 import os
 import uuid
 
 from fp8train.files import write_atomically
 from fp8train.tracking.mailbox import Mailbox
-from fp8train.tracking.outbox import Client, Outbox
+from fp8train.tracking.outbox import Outbox
 from fp8train.tracking.tracker import register_tracker
 
 
-class _Run:
+class _WandbRun:
     immediate = False  # Its client queues what it is given.
 
     def __init__(self, mailbox: Mailbox) -> None:
@@ -47,11 +47,8 @@ class _Run:
 class WeightsAndBiases(Outbox):
     """Logs to the project that the `WANDB_` variables name."""
 
-    name, advice = "wandb", "Check `wandb login`, or set WANDB_MODE=offline."
-
-    @classmethod
-    def connect(cls, box: Mailbox) -> Client:
-        return _Run(box)
+    name, client = "wandb", _WandbRun
+    advice = "Check `wandb login`, or set WANDB_MODE=offline."
 
 
 register_tracker("wandb", WeightsAndBiases)
