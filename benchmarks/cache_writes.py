@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from benchmarks.in_place import cache_faults
-from fp8train.inference import ring
+from fp8train.models import ring
 from fp8train.parallel.compiler import compiler_options
 from fp8train.parallel.devices import arrange
 

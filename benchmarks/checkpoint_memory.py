@@ -11,7 +11,7 @@ from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.settings import load_config
 from fp8train.tools.verify.footprint import load_bytes, save_bytes
 from fp8train.tools.verify.target import compile_only_mesh
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 
 RUNS = [
     "model=llama_8b mesh=8x1",
@@ -27,7 +27,7 @@ def main() -> None:
     for run in RUNS:
         config = load_config([*run.split(), "batch_size=32", "kernels=xla"])
         config = config.resolved(steps=1000, tokenizer_size=256)
-        program = Program(config, compile_only_mesh(config.hardware, config.mesh_shape))
+        program = build_program(config, compile_only_mesh(config.hardware, config.mesh_shape))
         state = shard_bytes(program.state_shapes)
         save, load = save_bytes(program) / state, load_bytes(program) / state
         print(f"{state / 2**30:9.1f}  {save:.3f}x  {load:.3f}x  {run}", flush=True)

@@ -17,7 +17,7 @@ from fp8train.parallel.devices import local_mesh
 from fp8train.runs.checkpoint.manifest import Manifest, Progress
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.settings import load_config
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 
 ROUNDS = 5
 
@@ -25,7 +25,7 @@ ROUNDS = 5
 def main() -> None:
     config = load_config(["model.layers=4", "model.width=512", "checkpoint.keep=1", *sys.argv[1:]])
     config = config.resolved(steps=100, tokenizer_size=256)
-    program = Program(config, local_mesh(config.mesh_shape))
+    program = build_program(config, local_mesh(config.mesh_shape))
     state = program.init()
     # Moments of zero would compress to nothing.
     state = state._replace(optimizer=state.optimizer._replace(mu=state.weights, nu=state.weights))

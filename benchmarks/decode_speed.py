@@ -16,8 +16,8 @@ import transformers
 
 from benchmarks import reference
 from benchmarks.dialogue import SMOL, speeches
+from fp8train.decoding.scheduler import Request, decode
 from fp8train.inference.runner import Runner
-from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import open_source
 
 PROMPT_TOKENS = 16

@@ -19,7 +19,8 @@ from fp8train.parallel.devices import local_mesh
 from fp8train.precision.operand import Operand
 from fp8train.precision.scales import with_draws
 from fp8train.runs.settings import load_config
-from fp8train.training.gradients import Batch, gradients
+from fp8train.training.build import build_program
+from fp8train.training.gradients import Batch
 from fp8train.training.inputs import open_data
 from fp8train.training.step import Program
 
@@ -42,9 +43,7 @@ class Follower:
 
     def __init__(self, program: Program) -> None:
         self._program, self._state = program, program.init()
-        self._gradients = program.jit(
-            lambda *arrays: gradients(program.skeleton, *arrays, probing=False)[1]
-        )
+        self._gradients = program.jit(lambda *arrays: program.gradients(*arrays, probing=False)[1])
 
     def at(self, step: int, weights: Arrays, earlier: Batch, batch: Batch) -> Arrays:
         state = self._state._replace(weights=weights)
@@ -85,11 +84,11 @@ def main() -> None:
     for role in (role.name.lower() for role in Role):
         sections[f"fp8_block, {role}s alone"] = {"recipe": "one_role", "only": role}
     followers = {
-        name: Follower(Program(replace(config, precision=section), mesh))
+        name: Follower(build_program(replace(config, precision=section), mesh))
         for name, section in sections.items()
     }
 
-    leader, position = Program(config, mesh), data.start()
+    leader, position = build_program(config, mesh), data.start()
     state, window, earlier = leader.init(), leader.empty_window(), None
     found: dict[str, list[Arrays]] = {name: [] for name in followers}
     for step in range(max(args.starts) + args.window):

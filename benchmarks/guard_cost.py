@@ -17,6 +17,7 @@ from fp8train.tools.bench.timing import interleave
 from fp8train.tracking.statistics import diagnostics
 from fp8train.tracking.tracker import RunInfo
 from fp8train.tracking.trackers.tensorboard import Board
+from fp8train.training.build import build_program
 from fp8train.training.guard.policy import Guard
 from fp8train.training.inputs import open_data
 from fp8train.training.step import Program
@@ -30,8 +31,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     config, data = open_data(load_config(args.overrides))
     mesh = local_mesh(config.mesh_shape)
-    guarded = Program(config, mesh)
-    bare = Program(replace(config, guard=replace(config.guard, action="off")), mesh)
+    guarded = build_program(config, mesh)
+    bare = build_program(replace(config, guard=replace(config.guard, action="off")), mesh)
     batch = guarded.place(data.batch(data.start(), config.batch_size)[0])
     state, window = guarded.init(), guarded.empty_window()
     state = state._replace(scales=guarded.calibrate(state, batch))
@@ -55,7 +56,7 @@ def main() -> None:
             guard.follow(program, 0, None, None)
             runs[name] = functools.partial(burst, program, guard)
         runs["diagnostics"] = lambda: board.log_diagnostics(
-            1, diagnostics(guarded.diagnose(state, batch))
+            1, diagnostics(guarded.diagnose(state, batch), guarded.skeleton.sites)
         )
         seconds = interleave(runs, args.rounds)
         board.close()

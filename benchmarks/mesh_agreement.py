@@ -8,8 +8,8 @@ import numpy as np
 
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
+from fp8train.training.build import build_program
 from fp8train.training.inputs import open_data
-from fp8train.training.step import Program
 
 MESHES = ("4x2", "2x4", "8x1")
 RULES = ("fsdp_tp", "embed_tp", "fsdp", "dp")
@@ -18,7 +18,7 @@ RULES = ("fsdp_tp", "embed_tp", "fsdp", "dp")
 def losses(*overrides: str) -> np.ndarray:
     config = load_config(["precision=fp32", "steps=20", "seq_len=32", *overrides])
     config, corpus = open_data(config)
-    program = Program(config, local_mesh(config.mesh_shape))
+    program = build_program(config, local_mesh(config.mesh_shape))
     state, window, position = program.init(), program.empty_window(), corpus.start()
     found = []
     for _ in range(20):

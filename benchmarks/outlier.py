@@ -12,8 +12,8 @@ from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.journal import Journal
 from fp8train.runs.origin import Beginning, manifest_of
 from fp8train.runs.settings import load_config
+from fp8train.training.build import build_program
 from fp8train.training.inputs import open_data
-from fp8train.training.step import Program
 
 
 def plant(folder: Path, overrides: list[str], layer: int) -> None:
@@ -23,7 +23,7 @@ def plant(folder: Path, overrides: list[str], layer: int) -> None:
     output, and gets no gradient. But under one scale, the rest of the matrix rounds to zero.
     """
     config, data = open_data(load_config([*overrides, "precision=bf16"]))
-    program = Program(config, local_mesh((1, 1)))
+    program = build_program(config, local_mesh((1, 1)))
     state = Beginning(config, data).state(program) or program.init()
     weights, gate_up, down = state.weights, "layers.mlp.gate_up.kernel", "layers.mlp.down.kernel"
     weights[gate_up] = weights[gate_up].at[layer, ..., 0].set(0)

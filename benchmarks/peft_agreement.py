@@ -18,18 +18,12 @@ import transformers
 
 from benchmarks import reference
 from fp8train.data.readers.piece import Piece
-from fp8train.inference import peft as layout_of_peft
 from fp8train.inference.complete import Job, Options
 from fp8train.inference.export import export
+from fp8train.inference.peft import PeftExport
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source, open_source
-from fp8train.models.base import load_base
 from fp8train.models.family import FAMILIES
-from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import stack
-from fp8train.models.transformer import Transformer
-from fp8train.precision.backend import Backend
-from fp8train.training.gradients import gradients
 
 Passes = tuple[np.ndarray, dict[str, np.ndarray]]
 """The logits, and each adapter matrix's gradient under PEFT's name."""
@@ -37,25 +31,20 @@ Passes = tuple[np.ndarray, dict[str, np.ndarray]]
 
 def ours(source: Source, tokens: Sequence[int]) -> Passes:
     runner, rows = Runner(source, "fp32"), jax.numpy.int32([tokens])
-    skeleton = Skeleton(
-        lambda own: Transformer(
-            source.model, runner.recipe, own, jax.random.key(0), False, runner.lora
-        ),
-        Backend.plain(jax.devices()[0]),
-    )
-    read = runner.load()[0]
-    weights = skeleton.join(stack(read, skeleton.trained_parts, runner.layout))
-    weights |= load_base(read, skeleton, runner.layout)
+    skeleton, weights, _ = runner.whole_model(runner.blueprint)
 
     @jax.jit
-    def passes(weights: dict[str, jax.Array]) -> Any:
-        model = skeleton.assemble(weights, {})
-        grads = gradients(skeleton, weights, {}, rows[None], probing=False)[1]
-        return model.logits(model(rows)[0]), skeleton.split(grads)
+    def passes(trained: dict[str, jax.Array], frozen: dict[str, jax.Array]) -> Any:
+        def loss(trained: dict[str, jax.Array]) -> jax.Array:
+            return skeleton.assemble(trained | frozen, {})(rows).mean(1)[0]
 
-    logits, grads = jax.device_get(passes(weights))
+        model = skeleton.assemble(trained | frozen, {})
+        return model.ends.logits(model.hidden(rows)[0][0]), skeleton.split(jax.grad(loss)(trained))
+
+    trained = {name: weights.pop(name) for name in skeleton.parameters}
+    logits, grads = jax.device_get(passes(trained, weights))
     family = FAMILIES.find(str(source.model.family), "model.family")
-    named = layout_of_peft.tensors(source, family)
+    named = PeftExport(source).tensors(family)
     return logits, {x.name: x.theirs(x.among(grads[x.part.name][x.layer])) for x in named}
 
 

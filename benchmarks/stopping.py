@@ -11,10 +11,10 @@ import transformers
 
 from benchmarks import reference
 from fp8train.data.readers.piece import Piece
+from fp8train.decoding.sampling import Sampling
 from fp8train.inference.complete import Job, Options
 from fp8train.inference.export import export
 from fp8train.inference.runner import Runner
-from fp8train.inference.sampling import Sampling
 from fp8train.inference.source import open_source
 
 TEMPERATURE, MOST_TOKENS = 0.7, 32

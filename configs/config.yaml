@@ -5,6 +5,7 @@ defaults:
   - rules: fsdp_tp
   - data: default
   - optimizer: adamw
+  - objective: next_token
   - hardware: h100
   - experiment: null
   - override hydra/job_logging: none
@@ -15,7 +16,7 @@ kernels: auto  # auto, pallas or xla
 unroll: null  # true compiles each layer by itself, false loops over them; null suits the device
 profile: false  # true traces a few steps, for TensorBoard and Perfetto
 compile_cache: true  # keeps compiled programs in ~/.cache/fp8train
-plugins: []  # modules to import, which register recipes, optimizers, families and trackers
+plugins: []  # modules to import, which register objectives, mixers, recipes and more
 trackers: []  # such as [wandb, mlflow], beside the console, the metrics file and TensorBoard
 
 steps: 300

@@ -15,10 +15,10 @@ from fp8train.cli.main import main
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import stored_slots
-from fp8train.runs.checkpoint.offload import Offload
+from fp8train.runs.checkpoint.staging import Staging
 from fp8train.runs.settings import load_config
 from fp8train.runs.state import is_calibrated
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["model.layers=2", "model.width=32", "batch_size=8", "seq_len=16"]
@@ -91,7 +91,7 @@ def small_config(*overrides):
 
 def small_program(*overrides):
     config = small_config(*overrides)
-    return Program(config, local_mesh(config.mesh_shape or (1, 1)))
+    return build_program(config, local_mesh(config.mesh_shape or (1, 1)))
 
 
 def batch_for(program, step=0):
@@ -109,7 +109,7 @@ def started(program):
 
 def through_the_host(program, state):
     """The state as a save and a load would leave it, with no file between them."""
-    items = Offload(program)(stored_slots(program, state))
+    items = Staging(program)(stored_slots(program, state))
 
     def read(shapes):
         return {

@@ -17,6 +17,7 @@ from fp8train.data import flags
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
 from fp8train.tools.bench.whole_step import compile_ahead
+from fp8train.training.build import build_program
 from fp8train.training.step import Program
 
 Check = tuple[str, float, float]  # its name, the error, and the most that is right
@@ -80,7 +81,9 @@ def check_steps(overrides: str, kinds: list[str]) -> Iterator[Check]:
     every = [f"precision={x} {rows}" for rows in kinds for x in (exactly, *CHECKED[rows])]
     configs = [load_config(f"{overrides} {settings}".split()) for settings in every]
     built = [  # With a choice given, a kernel gives way only if it is wrong.
-        Program(x.resolved(steps=10, tokenizer_size=256), local_mesh(None), chosen=frozenset())
+        build_program(
+            x.resolved(steps=10, tokenizer_size=256), local_mesh(None), chosen=frozenset()
+        )
         for x in configs
     ]
     with ThreadPoolExecutor() as threads:  # Only the compiles: collectives must run in one order.

@@ -14,6 +14,7 @@ z_loss: 0.0  # the weight of the logits' z-loss, such as 1e-4
 
 pretrained: null  # a Hub name or a folder: it brings its own size, weights and tokenizer
 revision: null  # of that model on the Hub: a branch, a tag or a commit
+mixers: []  # each layer's way to mix tokens, repeated over the layers; []: attention
 qkv_bias: false
 out_bias: false
 mlp_bias: false

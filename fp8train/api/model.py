@@ -121,7 +121,7 @@ class Model:
             raise UsageError("--stop is empty, so it would end every text at once. Give some text.")
 
         from fp8train.inference.complete import Job, Options
-        from fp8train.inference.sampling import Sampling
+        from fp8train.decoding.sampling import Sampling
 
         temperature = float(bool(top_k or top_p)) if temperature is None else temperature
         sampling = Sampling(temperature, top_k, top_p or 1.0)

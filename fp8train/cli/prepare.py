@@ -19,7 +19,7 @@ from fp8train.parallel.cluster.place import find_place
 from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_facts
 from fp8train.training.inputs import open_data
-from fp8train.training.tasks import task_of
+from fp8train.training.objectives import objective_of
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _SHOWN_TOKENS = 8192  # of a document, on the console
@@ -52,7 +52,7 @@ def _build(config: Config, parser: Command) -> None:
     def show(_: Any) -> None:
         for source in sources:
             cache = [("cache", source["cache"])] if "cache" in source else []
-            say_facts([("data", task_of(config).source_line(source)), *cache])
+            say_facts([("data", objective_of(config).source_line(source)), *cache])
 
     parser.show({"tokens": sum(x.get("tokens", 0) for x in sources), "sources": sources}, show)
 

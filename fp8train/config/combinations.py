@@ -40,6 +40,7 @@ _NO_RULE = (
 # A message's {} stands for what has the second feature.
 REFUSALS: dict[tuple[str | Trait, str | Trait], str] = {
     (_MLP, _LORA): "lora.rank adapts a language model, and model=mlp is none. Drop it.",
+    (_MLP, "objective.name!=next_token"): "model=mlp has an objective of its own. Drop objective.",
     (_MLP, _MUON): "Muon trains a transformer's blocks, and model=mlp has none. Drop it.",
     **{
         (_MLP, x): f"{x.partition('!')[0]} is for text, and model=mlp reads images. Drop it."

@@ -52,7 +52,12 @@ class LoraConfig:
         True
         """
         parts = name.split(".")
-        return f"{parts[0]}.{parts[-1]}" in self.adapted
+        return self.adapts_all or f"{parts[0]}.{parts[-1]}" in self.adapted
+
+    @property
+    def adapts_all(self) -> bool:
+        """Whether every projection has an adapter, those of a plugin's mixer included."""
+        return len(self.adapted) == len(SITES)
 
     @property
     def gain(self) -> float:

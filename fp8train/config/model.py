@@ -74,6 +74,7 @@ class ModelConfig:
     router_bias: _OfExperts[bool] = False
     bias_rate: Annotated[_OfBalance[Positive | None], Needs("router_bias")] = None
     expert_capacity: _OfBalance[Positive | None] = None
+    mixers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kv_heads and self.heads % self.kv_heads:
@@ -134,6 +135,11 @@ class ModelConfig:
         own = self.rope_scaling
         yarn = own.factor * (own.original_context or 0) if own and own.kind == "yarn" else 0
         return max(self.context or 0, int(yarn))
+
+    @property
+    def layer_mixers(self) -> list[str]:
+        """Each layer's mixer: the names in `mixers`, repeated."""
+        return list(itertools.islice(itertools.cycle(self.mixers or ["attention"]), self.layers))
 
     @property
     def ropes(self) -> list[Rope]:

@@ -29,7 +29,8 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
         cleared.append("++data.path=null")
     # What is chosen by name may have keys that no YAML file has.
     free = tuple(
-        key.partition(".")[0] + "." for key in keys & {"optimizer.name", "precision.recipe"}
+        key.partition(".")[0] + "."
+        for key in keys & {"objective.name", "optimizer.name", "precision.recipe"}
     )
     free += ("data.sources", *_OF_ANY_RECIPE, *marked(Config, OPTIONAL))
     # Hydra rejects `=`, `,`, `(` and accents in the user's own text, unless it is quoted.

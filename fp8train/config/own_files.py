@@ -12,7 +12,7 @@ from fp8train.config.overrides import LENGTHS
 from fp8train.errors import UsageError
 
 _HEADER = "# @package _global_"
-_GROUPS = ("model", "precision", "rules", "data", "optimizer", "hardware")
+_GROUPS = ("model", "precision", "rules", "data", "optimizer", "objective", "hardware")
 
 
 def check_own_files(overrides: Sequence[str], config_dir: Path, shipped: Path) -> None:

@@ -1,8 +1,8 @@
-"""`Registry`: the recipes, optimizers, families or trackers that a config can name."""
+"""`Registry`: the things of one kind, such as recipes, that a config can name."""
 
 import importlib
 import pkgutil
-from types import ModuleType
+from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args
 
 from fp8train.errors import UsageError, suggest
@@ -21,10 +21,11 @@ class Unregistered(UsageError):
 class Registry(Generic[T]):
     """Holds things of one kind by name. Each module of `package` registers one under its own."""
 
-    def __init__(self, kind: str, package: ModuleType, base: Any) -> None:
+    def __init__(self, kind: str, package: str, base: Any) -> None:
         """An entry must be an instance of `base`, or a subclass if `base` is a `type[...]`."""
-        self._kind, self._package, self._base = kind, package.__name__, base
-        self._shipped = [module.name for module in pkgutil.iter_modules(package.__path__)]
+        self._kind, self._package, self._base = kind, f"fp8train.{package}", base
+        folder = Path(__file__).parents[1].joinpath(*package.split("."))
+        self._shipped = [module.name for module in pkgutil.iter_modules([str(folder)])]
         self._entries: dict[str, T] = {}
 
     def names(self) -> list[str]:
@@ -69,3 +70,8 @@ class Registry(Generic[T]):
     def _load(self, name: str) -> None:
         if name in self._shipped:
             importlib.import_module(f"{self._package}.{name}")
+
+
+# A config's names are checked against these before JAX, and so their protocols, can be imported.
+MIXERS = Registry[Any]("mixer", "models.mixers", type)
+OBJECTIVES = Registry[Any]("objective", "training.objectives", type)

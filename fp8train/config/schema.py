@@ -86,6 +86,15 @@ OptimizerConfig.variants["muon"] = MuonConfig  # Its own module would load JAX t
 
 
 @dataclass(frozen=True)
+class ObjectiveConfig:
+    """The config's `objective` section. A plugin's objective may extend it with keys of its own."""
+
+    variants: ClassVar[dict[str, type]] = {}  # what `parse` builds, by the section's "name"
+
+    name: str = "next_token"
+
+
+@dataclass(frozen=True)
 class LogConfig:
     every: Count | None = None
 
@@ -173,6 +182,7 @@ class Config:
     plugins: Annotated[tuple[str, ...], HARMLESS] = ()
     trackers: Annotated[tuple[str, ...], HARMLESS] = ()
     lora: LoraConfig = LoraConfig()  # noqa: RUF009 (it is frozen)
+    objective: ObjectiveConfig = ObjectiveConfig()
     # The keys that the command left open. What they hold gives way to the data, or to a begun run.
     blanks: Annotated[tuple[str, ...], HARMLESS] = field(default=(), compare=False)
 
@@ -239,6 +249,11 @@ class Config:
     def lighter(self) -> list[str]:
         """The overrides with which this model's state would take less memory."""
         return ["lora.rank=16"] * (isinstance(self.model, ModelConfig) and not self.lora.rank)
+
+    def in_high_precision(self, dtype: str) -> "Config":
+        """Return this config with nothing in FP8, any frozen base included."""
+        wide = {"recipe": "wide", "dtype": dtype}
+        return replace(self, precision=wide, lora=self.lora.following())
 
     def having(self, values: Mapping[str, Any]) -> "Config":
         """Copy this config with other `values` under some dotted keys, which stop being blanks."""

@@ -28,7 +28,6 @@ from fp8train.inference.source import Source
 from fp8train.models import quantized
 from fp8train.models.hub_config import family_of, to_config_json
 from fp8train.models.huggingface import HubTensor, tensors
-from fp8train.models.lora import merged
 from fp8train.models.stored import Read
 from fp8train.models.weight_files import INDEX, SINGLE
 from fp8train.runs.folder import read_config
@@ -46,10 +45,9 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs.
 
     The `dtype` "fp8" is that of the layers' projections. The other tensors are then bfloat16.
-    A LoRA run is merged into its wide base, unless only its `adapter` is asked for.
+    Any adapters are merged into their wide base, unless only the `adapter` is asked for.
     """
-    if adapter and not source.lora:
-        raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
+    adapters = peft.PeftExport(source) if adapter else None
     with naming_plugins(source.run):
         # A server takes the context as it stands, even where YaRN stretches it.
         model = replace(source.model, context=source.model.longest or None)
@@ -79,14 +77,12 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     try:
         folder = scratch / "new"
         folder.mkdir()
-        if adapter:
-            shards = _shards(
-                peft.tensors(source, family), peft.reader(source, read), dtype, math.inf
-            )
+        if adapters:
+            shards = _shards(adapters.tensors(family), adapters.reader(read), dtype, math.inf)
             written = _write_weights(folder, shards, peft.WEIGHTS)
-            _write_json(folder / peft.CONFIG, peft.config_of(source, family))
+            _write_json(folder / peft.CONFIG, adapters.config(family))
         else:
-            read = merged(read, source.lora) if source.lora else read
+            read = source.tuning.merged(source.model, read)
             shards = _shards(tensors(source.model, family), read, dtype, SHARD_BYTES)
             written = _write_weights(folder, shards, SINGLE)
             config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])

@@ -1,25 +1,32 @@
 """A source in a precision, on this machine's devices."""
 
+import functools
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from fp8train.config.mesh import MeshShape
-from fp8train.inference import ring
-from fp8train.inference.decoder import Weights
-from fp8train.inference.engine import RULES, Engine
+from fp8train.decoding.decoder import DecoderWeights
+from fp8train.decoding.engine import RULES, Engine
 from fp8train.inference.served import TokenScaled
 from fp8train.inference.source import Source
 from fp8train.inference.text import capacity_for
-from fp8train.models.lora import check_recipe
-from fp8train.models.stored import Arrays, Read
+from fp8train.models import ring
+from fp8train.models.base import Freezing, load_base
+from fp8train.models.skeleton import Skeleton
+from fp8train.models.stored import Arrays, Read, stack
+from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.compile_cache import keep_compiles
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
+from fp8train.precision.backend import Backend
 from fp8train.precision.recipe import build_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.needs import naming_plugins
+from fp8train.scaled.array import as_array
 
 CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
 
@@ -30,15 +37,15 @@ class Runner:
     def __init__(
         self, source: Source, precision: str | None = None, mesh: str | None = None
     ) -> None:
-        self.source = source
-        section = source.precision(precision)
+        self.source, section, tuning = source, source.precision(precision), source.tuning
         with naming_plugins(source.run):
             self.recipe = build_recipe(section)
+        source.check_recipe(section, self.recipe)
         if source.rounds_inputs and isinstance(self.recipe, Wide):
             self.recipe = TokenScaled(dtype=self.recipe.dtype)
-        self.lora = source.lora.following() if source.lora and precision else source.lora
-        if self.lora:
-            check_recipe(self.lora, self.recipe)
+        if precision and isinstance(tuning, Freezing):  # The base then follows that recipe.
+            tuning = replace(tuning, held=None)
+        self.blueprint = TransformerBlueprint(source.model, self.recipe, tuning)
         self._scaled = section == source.trained_in  # Scales suit only their own recipe.
         keep_compiles()
         devices = 1 if jax.default_backend() == "cpu" else jax.device_count()
@@ -52,23 +59,48 @@ class Runner:
         return self.source.load(self.layout, self._scaled)
 
     def rows(self, wanted: int) -> int:
-        """The next count of rows that splits over the mesh."""
+        """Round a count of rows up to one that splits over the mesh."""
         return wanted + -wanted % (self.layout.mesh.size // self.layout.mesh.shape["model"])
+
+    def whole_model(self, blueprint: TransformerBlueprint) -> tuple[Skeleton, Arrays, Arrays]:
+        """Load the trainer's own form of the model. Returns its skeleton, weights and scales."""
+        layout, recipe, (read, saved) = self.layout, self.recipe, self.load()
+        skeleton = Skeleton(blueprint, Backend.plain(layout.mesh.devices.flat[0]))
+        join = layout.jit(recipe.wrap(lambda stored: recipe.hold(skeleton.join(stored), {})[0]))
+        weights = join(stack(read, skeleton.trained_parts, layout))
+        return (
+            skeleton,
+            weights | load_base(read, skeleton, layout),
+            skeleton.first_scales() | saved,
+        )
+
+    @functools.cached_property
+    def summed_loss(self) -> Callable[[jax.Array], jax.Array]:
+        """A function that sums the losses of packed rows. It keeps its weights and compiles."""
+        blueprint, recipe = replace(self.blueprint, packed=True), self.recipe
+        if not (recipe.fp8 or recipe.per_layer or isinstance(blueprint.tuning, Freezing)):
+            # Frozen, wide weights are held in the type that their dots take, and not in float32.
+            blueprint = replace(blueprint, tuning=Freezing())
+        skeleton, *arrays = self.whole_model(blueprint)
+
+        def total(weights: Arrays, scales: Arrays, rows: jax.Array) -> jax.Array:
+            return skeleton.assemble(weights, scales, probing=True)(rows).losses().sum()
+
+        run = self.layout.jit(lambda *args: as_array(recipe.wrap(total)(*args)))
+        return functools.partial(run, *arrays)
 
     def engine(
         self, slots: int, longest: int, cache: str | None, **options: Any
-    ) -> tuple[Engine, Weights]:
-        """An engine and its weights, for texts of at most `longest` tokens."""
+    ) -> tuple[Engine, DecoderWeights]:
+        """Build an engine and load its weights, for texts of at most `longest` tokens."""
         model = self.source.model
-        slots = slots if self.recipe.allows_kernels else 1  # Its scales span all that runs at once.
+        slots = 1 if self.recipe.wraps_step else slots  # Its scales span all that runs at once.
         engine = Engine(
-            model,
-            self.recipe,
+            self.blueprint,
             self.layout.mesh,
             slots=self.rows(slots),
             capacity=capacity_for(model, model.longest, longest),
             cache_dtype=CACHES[cache],
-            lora=self.lora,
             **options,
         )
         return engine, engine.decoder.load(*self.load())

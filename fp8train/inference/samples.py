@@ -7,12 +7,11 @@ import jax
 from fp8train.config.model import ModelConfig
 from fp8train.data.readers.piece import Piece
 from fp8train.data.text_format import TextFormat
-from fp8train.inference.engine import Engine
-from fp8train.inference.scheduler import decode
+from fp8train.decoding.engine import Engine
+from fp8train.decoding.scheduler import decode
 from fp8train.inference.text import Completion, capacity_for, prompt_ids
 from fp8train.models.base import base_reader
 from fp8train.models.stored import reader
-from fp8train.runs.base import with_adapters
 from fp8train.runs.state import TrainState
 from fp8train.scaled.array import as_array
 from fp8train.training.step import Program
@@ -32,16 +31,14 @@ class Sampler:
         # The weights stay split as the run splits them, so that their copy fits beside it.
         rules = replace(config.rules, batch=(), sequence=(), embed=())
         mesh = program.layout.mesh
-        lora = config.lora if config.lora.rank else None
-        self._engine = Engine(
-            model, program.recipe, mesh, slots=1, capacity=capacity, rules=rules, lora=lora
-        )
+        blueprint = program.objective.blueprint
+        self._engine = Engine(blueprint, mesh, slots=1, capacity=capacity, rules=rules)
         self._base = base_reader(program.skeleton, program.layout)
         self._stored = program.jit(lambda held: program.skeleton.split(as_array(held, "float32")))
 
     def __call__(self, state: TrainState) -> str:
         stored = self._stored(state.weights)
-        read = with_adapters(self._base(state.base), stored) if state.base else reader(stored)
+        read = reader(stored, self._base(state.base))
         weights = self._engine.decoder.load(read, jax.device_get(state.scales))
         completion = Completion(self._text.tokenizer, self._ids, self._count, self._text.stop_ids())
         for _ in decode(self._engine, weights, [completion.request]):

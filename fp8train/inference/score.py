@@ -2,27 +2,20 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from fp8train.config.data import DataConfig
-from fp8train.config.lora import LoraConfig
 from fp8train.data import flags
 from fp8train.data.cache.tokens import Span
 from fp8train.data.rows import Rows, count_targets, cut_rows, padded_batches
 from fp8train.data.sources import Sources
+from fp8train.decoding.scheduler import Request, decode
 from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
-from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import Source
-from fp8train.models.base import load_base
-from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import Arrays, stack
-from fp8train.models.transformer import Transformer
-from fp8train.precision.backend import Backend
-from fp8train.scaled.array import as_array
 from fp8train.tracking.data_progress import tokenizing
 
 _BATCH_TOKENS = {"cpu": 2048, "gpu": 16_384}  # on each device of "data"
@@ -45,8 +38,9 @@ def open_rows(source: Source, data: DataConfig, seq_len: int | None = None) -> t
         # The end of a lone text file is where the file was cut, and no part of its text.
         lone = cache.manifest.documents == 1 and reader.is_plain_text
         span = Span(cache, 0, len(cache) - len(tokenizer.end) * lone)
-        whole = (longest := sources.longest_conversation() - 1) + -longest % 16
-        seq_len = seq_len or max(source.seq_len, min(whole, source.model.longest))
+        if not seq_len:
+            whole = (longest := sources.longest_conversation() - 1) + -longest % 16
+            seq_len = max(source.seq_len, min(whole, source.model.longest))
         seq_len = min(seq_len, len(span) + -len(span) % 16)
         rows = cut_rows(span, seq_len, reader.label, progress, packed=encoder.packed)
     if not rows.count:
@@ -56,30 +50,13 @@ def open_rows(source: Source, data: DataConfig, seq_len: int | None = None) -> t
 
 def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
     """Score whole rows, as training's evaluation does."""
-    model, recipe, layout = runner.source.model, runner.recipe, runner.layout
+    layout = runner.layout
     device = layout.mesh.devices.flat[0]
-    # Frozen, wide weights are held in the type that their dots take, and not in float32.
-    wide = not (recipe.fp8 or recipe.per_layer)
-    frozen = runner.lora or (LoraConfig() if wide else None)
-    skeleton = Skeleton(
-        lambda backend: Transformer(model, recipe, backend, jax.random.key(0), True, frozen),
-        Backend.plain(device),
-    )
-    read, saved = runner.load()
-    fuse = layout.jit(recipe.wrap(lambda stored: recipe.hold(skeleton.join(stored), {})[0]))
-    weights = fuse(stack(read, skeleton.trained_parts, layout)) | load_base(read, skeleton, layout)
-    scales = skeleton.scales(saved)
-    del read
-
-    def total(weights: Arrays, scales: Arrays, batch: jax.Array) -> jax.Array:
-        return skeleton.assemble(weights, scales, probing=True).scores(batch)["loss"].sum()
-
-    run: Callable[..., jax.Array] = layout.jit(lambda *args: as_array(recipe.wrap(total)(*args)))
     fitting = max(_BATCH_TOKENS.get(device.platform, 2048) // seq_len, 1) * runner.rows(1)
     shape = (runner.rows(min(rows.count, fitting)), seq_len + 1)
     for batch, lengths in padded_batches(_each(rows), shape, flags.PADDING):
         placed = jax.device_put(batch, layout.sharding(("batch", None), shape))
-        yield float(run(weights, scales, placed)), count_targets(batch, lengths)
+        yield float(runner.summed_loss(placed)), count_targets(batch, lengths)
 
 
 def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | None) -> Totals:

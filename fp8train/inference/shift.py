@@ -16,6 +16,7 @@ from fp8train.errors import UsageError
 from fp8train.inference.runner import Runner
 from fp8train.inference.score import open_rows, score_rows
 from fp8train.inference.source import Source, open_source
+from fp8train.models.transformer import Tuning
 from fp8train.runs.begun import begun_on
 from fp8train.runs.folder import read_config
 from fp8train.tracking.data_progress import tokenizing
@@ -35,10 +36,10 @@ class Shifts:
     """
 
     def __init__(self, source: Source, data: str | None, *, served: bool) -> None:
-        self._source, self._served, self._rounded = source, served, _rounds_its_base(source)
+        self._source, self._served, self._rounded = source, served, source.rounds_its_base
         if data is not None and not (data and (served or self._rounded)):
             raise UsageError(
-                "--data takes a path, on which to measure --dtype fp8, or a LoRA run's FP8 base. "
+                "--data takes a path, on which to measure --dtype fp8, or adapters' FP8 base. "
                 "With neither, drop it."
             )
         if self._rounded:
@@ -108,7 +109,7 @@ def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
 
 def measure_shift(source: Source, out: str, rows: Any, seq_len: int) -> dict[str, Any]:
     """The loss in bfloat16: of `source`, of its FP8 export's weights, and with FP8 inputs too."""
-    exported = replace(source, load=open_source(out).load, lora=None)
+    exported = replace(source, load=open_source(out).load, tuning=Tuning())
     kinds = {
         "wide": replace(source, rounds_inputs=False),
         "fp8_weights": replace(exported, rounds_inputs=False),
@@ -118,15 +119,8 @@ def measure_shift(source: Source, out: str, rows: Any, seq_len: int) -> dict[str
     return found | {"shift": found["fp8"] / found["wide"] - 1}
 
 
-def _rounds_its_base(source: Source) -> bool:
-    """Whether it is a LoRA run whose adapters were trained over FP8 weights."""
-    if not (source.lora and source.trained_in):
-        return False
-    return source.lora.base == "fp8" or source.trained_in["recipe"] != "wide"
-
-
 def _base_shift(source: Source, rows: Any, seq_len: int) -> dict[str, Any]:
-    """The loss of a LoRA run as it was trained, and over its wide base in bfloat16."""
+    """Measure the loss of adapters as they were trained, and over their wide base in bfloat16."""
     found = _losses({"trained": Runner(source), "wide": Runner(source, "bf16")}, rows, seq_len)
     return found | {"shift": found["wide"] / found["trained"] - 1}
 

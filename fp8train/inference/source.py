@@ -3,16 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from fp8train.config.compose import shipped
-from fp8train.config.lora import LoraConfig
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import parse
+from fp8train.config.registry import MIXERS
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
@@ -20,19 +20,22 @@ from fp8train.hub import ModelFiles, local_path
 from fp8train.models import quantized
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
+from fp8train.models.lora import Lora, tuning_of
 from fp8train.models.stored import Arrays, Read, reader
-from fp8train.models.transformer import stored_parts
+from fp8train.models.transformer import Tuning, stored_parts
 from fp8train.parallel.layout import Layout
-from fp8train.precision.recipe import RECIPES
-from fp8train.runs.base import Base, lora_of, moved, with_adapters
+from fp8train.precision.recipe import RECIPES, Recipe
+from fp8train.runs import preflight
+from fp8train.runs.base import Base, lora_of, moved
+from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
 from fp8train.runs.checkpoint.store import Step, choose, split_step
-from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.folder import TEXT_FILES, read_config
+from fp8train.runs.needs import naming_plugins
 
 SEQ_LEN = 1024  # of an imported model's evaluation
 
-Load = Callable[[Layout, bool], tuple[Read, Arrays]]
+Loader = Callable[[Layout, bool], tuple[Read, Arrays]]
 """Opens the weights, with any adapters; and, if asked for, a run's scales."""
 
 
@@ -42,13 +45,13 @@ class Source:
 
     model: ModelConfig  # resolved, with its context
     text: TextFormat
-    load: Load
+    load: Loader
     seq_len: int
     trained_in: dict[str, Any] | None = None  # a run's `precision` section
     packed: bool = False
     chatted: bool = False  # whether it is a run that learned conversations
     run: Path | None = None
-    lora: LoraConfig | None = None
+    tuning: Tuning = field(default_factory=Tuning)
     base: Base | None = None  # of its adapters
     base_is_named: bool = False  # by the command, and so is yet to be checked
     rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
@@ -62,6 +65,19 @@ class Source:
         if name is not None and name not in known:
             raise UsageError(f"--precision {name} is not known. {suggest(name, known)}")
         return known[name or "bf16"]
+
+    def check_recipe(self, section: dict[str, Any], recipe: Recipe) -> None:
+        """Refuse a recipe, given with its section, that cannot run this model."""
+        lora = vars(self.tuning.settings) if isinstance(self.tuning, Lora) else {}
+        settings = {"model": vars(self.model), "lora": lora, "precision": section}
+        preflight.check_recipe(settings, recipe)
+
+    @property
+    def rounds_its_base(self) -> bool:
+        """Whether it has adapters that were trained over FP8 weights."""
+        if not (isinstance(self.tuning, Lora) and self.trained_in):
+            return False
+        return self.tuning.held == "fp8" or self.trained_in["recipe"] != "wide"
 
 
 def open_source(name: str, step: Step = None, base: str | None = None) -> Source:
@@ -102,6 +118,9 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
     if "kind" in identity["model"]:
         raise UsageError(f"{run} trained model=mlp, which reads no text. Give a language model.")
     model = parse(ModelConfig, identity["model"], "model")
+    with naming_plugins(run):
+        for mixer in model.mixers:
+            MIXERS.check(mixer, "model.mixers")
     with contextlib.suppress(UsageError):  # An export hands the weight of its loss on.
         model = replace(model, balance_loss=read_config(run)["model"].get("balance_loss"))
     if not manifest.base or "seed" in manifest.base:
@@ -116,7 +135,7 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
         packed=identity["data"].get("pack", False),
         chatted=identity["data"].get("chat", False),
         run=run,
-        lora=lora_of(manifest),
+        tuning=tuning_of(lora_of(manifest)),
         base=base,
         base_is_named=place is not None,
         needs=tuple(filter(None, [place, (manifest.base or {}).get("pretrained")])),
@@ -144,18 +163,16 @@ def _load_checkpoint(
     layout: Layout,
     scaled: bool,
 ) -> tuple[Read, Arrays]:
+    parts = stored_parts(model, tuning_of(lora_of(manifest)))
     wanted = {
         item: manifest.arrays[item]
         for item in manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
     }
     try:
-        items = read_arrays(
-            checkpoint, manifest, wanted, stored_parts(model, lora_of(manifest)), layout
-        )
+        items = read_arrays(checkpoint, manifest, wanted, parts, layout)
     except Damaged as error:
         raise _damaged(checkpoint, error) from error
-    weights = items["weights"]
-    read = with_adapters(base.reader(layout), weights) if base else reader(weights)
+    read = reader(items["weights"], base and base.reader(layout))
     return read, jax.device_get(items.get("scales", {}))
 
 

@@ -7,8 +7,8 @@ from fp8train.data.chat.encoder import ChatEncoder
 from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer import Tokenizer
+from fp8train.decoding.scheduler import Request
 from fp8train.errors import UsageError
-from fp8train.inference.scheduler import Request
 
 CAPACITY_STEP = 64  # Near lengths share a compiled program.
 _LEAD_TOKENS = 8

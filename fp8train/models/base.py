@@ -1,36 +1,99 @@
-"""Fills a model's frozen arrays a tensor at a time, so that the base is never whole and wide."""
+"""Freezes a model, and fills its arrays a tensor at a time, so that it is never whole and wide."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
+from fp8train.config.model import ModelConfig
+from fp8train.kernels.lowering import Lowering
+from fp8train.models.block import Block
+from fp8train.models.ends import Ends
+from fp8train.models.mixer import LayerBuilder
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import STACK, Arrays, Read
+from fp8train.models.transformer import TransformerBlueprint, Tuning
 from fp8train.parallel.layout import Layout
-from fp8train.precision.frozen import with_gains
+from fp8train.precision.backend import Backend
+from fp8train.precision.frozen import Frozen, FrozenWeight, Storage, serves_one_byte
+from fp8train.precision.recipe import Recipe
+from fp8train.precision.recipes.current import CurrentScaling
+from fp8train.precision.recipes.wide import Wide
+from fp8train.precision.scales import linears
+from fp8train.precision.sites import RecipeMap
+
+
+@dataclass(frozen=True)
+class Freezing(Tuning):
+    """Freezes every weight. `held` is the projections' form; by default it follows the recipe."""
+
+    held: Literal["fp8", "bf16"] | None = None
+
+    def ends(self, config: ModelConfig, recipe: Recipe, backend: Backend, key: jax.Array) -> Ends:
+        ends = Ends(config, recipe, backend, key)
+        self.freeze(ends, recipe)
+        return ends
+
+    def convert(self, block: Block, layer: LayerBuilder, recipes: RecipeMap) -> None:
+        for site, linear in linears(block).items():
+            declared = linear.kernel.get_metadata()
+            form = self._rounded_by(layer.recipe, recipes[site]) or self._wide(layer.recipe)
+            storage = Storage(form, len(linear.in_shape), declared["stored"].by_expert)
+            linear.kernel = Frozen(storage.hold(linear.kernel[...], Lowering.NATIVE), **declared)
+        self.freeze(block, layer.recipe)
+
+    def freeze(self, model: nnx.Module, recipe: Recipe) -> None:
+        """Make each `nnx.Param` `Frozen`. Tables take the wide type, and the rest float32."""
+        for _, module in list(nnx.iter_modules(model)):
+            for name, x in list(vars(module).items()):
+                if isinstance(x, nnx.Param):
+                    declared = x.get_metadata()
+                    dtype = self._wide(recipe) if declared.get("role") == "table" else "float32"
+                    setattr(module, name, Frozen(x[...].astype(dtype), **declared))
+
+    def _wide(self, recipe: Recipe) -> str:
+        return "bfloat16" if self.held == "bf16" else recipe.dtype
+
+    def _rounded_by(self, main: Recipe, by_layer: Sequence[Recipe]) -> Recipe | None:
+        """Return the recipe in whose FP8 form a site is held. Its layers share one array."""
+        agreed = by_layer[0] if len(set(by_layer)) == 1 and serves_one_byte(by_layer[0]) else None
+        if self.held != "fp8":
+            return None if self.held else agreed
+        return agreed or (replace(main, per_layer=()) if main.fp8 else CurrentScaling())
+
+
+@functools.cache
+def frozen_skeleton(config: ModelConfig, dtype: str, packed: bool, backend: Backend) -> Skeleton:
+    """Describe a model that is only read, and is held in `dtype`. It runs in plain JAX."""
+    blueprint = TransformerBlueprint(config, Wide(dtype=dtype), Freezing(), packed)  # type: ignore[arg-type]
+    return Skeleton(blueprint, Backend(backend.lowering))
 
 
 def base_shapes(skeleton: Skeleton, layout: Layout) -> dict[str, Any]:
-    """The shape, type and sharding of each frozen array."""
+    """Return the shape, type and sharding of each frozen array. Scales are replicated."""
 
-    def placed(name: str, x: Any) -> jax.ShapeDtypeStruct:
-        axes = skeleton.frozen[name].axes if name in skeleton.frozen else ()
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(axes, x.shape))
+    def placed(name: str, held: Any) -> Any:
+        values = held.values if isinstance(held, FrozenWeight) else held
+
+        def one(x: Any) -> jax.ShapeDtypeStruct:
+            axes = skeleton.frozen[name].axes if x is values else ()
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(axes, x.shape))
+
+        return jax.tree.map(one, held)
 
     return {name: placed(name, x) for name, x in skeleton.frozen_shapes.items()}
 
 
-def hold(skeleton: Skeleton, name: str, wide: jax.Array) -> Arrays:
-    """One layer of the frozen weight `name` as it is held: wide, or in FP8 with its scales."""
-    site, _, kind = name.rpartition(".")
-    layer = skeleton.linears[site] if kind == "kernel" else None
-    if layer is None or layer.rounding is None:
-        return {name: wide.astype(skeleton.frozen_shapes[name].dtype)}
-    values, others = layer.rounding.apply(wide, layer.backend.lowering)
-    return {name: values} | {f"{site}.rounding.{key}": x for key, x in others.items()}
+def hold(skeleton: Skeleton, name: str, wide: jax.Array) -> Any:
+    """Convert one layer of the frozen weight `name` to the form in which it is held."""
+    like = skeleton.frozen_shapes[name]
+    if isinstance(like, FrozenWeight):
+        return like.storage.hold(wide, skeleton.backend.lowering)
+    return wide.astype(like.dtype)
 
 
 def load_base(read: Read, skeleton: Skeleton, layout: Layout) -> Arrays:
@@ -39,46 +102,37 @@ def load_base(read: Read, skeleton: Skeleton, layout: Layout) -> Arrays:
     for name, parameter in sorted(skeleton.frozen.items(), key=lambda x: x[0].startswith(STACK)):
         fill, shapes = filling(skeleton, layout, name)
         held = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
-        for layer in range(parameter.shape[0]) if name.startswith(STACK) else [None]:
+        for layer in parameter.parts[0].indices:
             parts = {part.name: part.place(read, layer, layout) for part in parameter.parts}
             # Unless the host waits, it reads ahead, and holds every tensor that is in flight.
             held = jax.block_until_ready(fill(held, parts, layer))
-        found |= held
+        found[name] = held
     return found
 
 
-def filling(skeleton: Skeleton, layout: Layout, name: str) -> tuple[Any, dict[str, Any]]:
-    """The program that puts one layer's parts into a frozen weight's arrays, and their shapes."""
-    site, whole = name.removesuffix(".kernel"), skeleton.frozen[name]
-    every = base_shapes(skeleton, layout).items()
-    shapes = {n: x for n, x in every if n == name or n.startswith(f"{site}.rounding.")}
+def filling(skeleton: Skeleton, layout: Layout, name: str) -> tuple[Any, Any]:
+    """Return the program that puts one layer's parts into a frozen weight, and its shapes."""
+    whole, shapes = skeleton.frozen[name], base_shapes(skeleton, layout)[name]
 
-    def fill(held: Arrays, parts: Arrays, layer: jax.Array | None) -> Arrays:
+    def fill(held: Any, parts: Arrays, layer: jax.Array | None) -> Any:
         if layer is None:
             return hold(skeleton, name, whole.join(parts))
         new = hold(skeleton, name, whole.of_one_layer.join(parts))
-        return {own: held[own].at[layer].set(x) for own, x in new.items()}
+        return jax.tree.map(lambda stack, x: stack.at[layer].set(x), held, new)
 
-    shardings = {own: x.sharding for own, x in shapes.items()}
+    shardings = jax.tree.map(lambda x: x.sharding, shapes)
     return layout.jit(fill, out_shardings=shardings, donate_argnums=0, keep_unused=True), shapes
 
 
 def base_reader(skeleton: Skeleton, layout: Layout) -> Callable[[Arrays], Read]:
-    """Makes a `Read` of frozen arrays: the weights as they are held, with any rounding in them."""
+    """Return a function that makes a `Read` of frozen arrays, with any rounding left in them."""
     owners = {part.name: name for name, x in skeleton.frozen.items() for part in x.parts}
 
     @functools.partial(layout.jit, static_argnums=0)
-    def wide(part: str, base: Arrays, layer: jax.Array | None) -> jax.Array:
-        name = owners[part]
-        x, parameter = base[name], skeleton.frozen[name]
+    def wide(part: str, held: Any, layer: jax.Array | None) -> jax.Array:
+        parameter = skeleton.frozen[owners[part]]
         if layer is not None:
-            x, parameter = x[layer], parameter.of_one_layer
-        site = name.removesuffix(".kernel")
-        if (scales := base.get(f"{site}.rounding.scale_inv")) is not None:
-            rounding: Any = skeleton.linears[site].rounding
-            x = rounding.restored(x, scales[layer])
-        if (gains := base.get(f"{site}.rounding.gains")) is not None:
-            x = with_gains(x, gains[layer])
-        return parameter.split(x)[part]
+            held, parameter = jax.tree.map(lambda x: x[layer], held), parameter.of_one_layer
+        return parameter.split(held.restored() if isinstance(held, FrozenWeight) else held)[part]
 
-    return lambda base: lambda name, layer: wide(name, base, layer)
+    return lambda base: lambda name, layer: wide(name, base[owners[name]], layer)

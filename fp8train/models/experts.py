@@ -10,19 +10,17 @@ from flax import nnx
 from jaxtyping import Array
 
 from fp8train.config.model import ModelConfig
-from fp8train.errors import UsageError
 from fp8train.kernels import swiglu
 from fp8train.models.layers import RMSNorm, geglu
+from fp8train.models.mixer import LayerBuilder
 from fp8train.models.packed import Places
 from fp8train.models.routing import Load, nudged, route
 from fp8train.models.stored import Arrays, Stored
 from fp8train.parallel.layout import Axes, constrain
-from fp8train.precision.backend import Backend
 from fp8train.precision.experts.exchange import BY_TOKEN, Routed, Stream, expert_mlp
 from fp8train.precision.experts.linear import ExpertLinear
 from fp8train.precision.experts.rounds import ExpertMLP
 from fp8train.precision.matmul import MatmulAxes
-from fp8train.precision.recipe import Recipe
 
 _BIAS = "layers.mlp.bias"
 
@@ -30,26 +28,27 @@ _BIAS = "layers.mlp.bias"
 class Experts(nnx.Module):
     """The experts' gated MLPs."""
 
-    def __init__(
-        self, config: ModelConfig, recipe: Recipe, backend: Backend, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, layer: LayerBuilder) -> None:
+        config = layer.config
         assert config.experts and config.expert_width
         self.count, self.swiglu = config.experts, config.activation == "silu"
         self.remat = config.remat != "none"
 
         def stacked(sizes: tuple[Any, Any], gain: float, axes: Axes, stored: Stored) -> Any:
+            stored = stored._replace(inputs=1, by_expert=True)
+
             def one(key: Array) -> ExpertLinear:
                 return ExpertLinear(
                     *sizes,
                     rngs=nnx.Rngs(key),
-                    recipe=recipe,
-                    backend=backend,
+                    recipe=layer.recipe,
+                    backend=layer.backend,
                     kernel_init=nnx.initializers.variance_scaling(gain, "fan_in", "normal"),
                     axes=MatmulAxes(weight=("experts", *axes)),
-                    kernel_metadata={"stored": stored._replace(inputs=1, by_expert=True)},
+                    kernel_metadata={"role": "matrix", "stored": stored},
                 )
 
-            return nnx.vmap(one)(jax.random.split(rngs.params(), self.count))
+            return nnx.vmap(one)(jax.random.split(layer.rngs.params(), self.count))
 
         width, inner = config.width, config.expert_width
         halves = Stored((("gate", 1), ("up", 1)), axis=-2)
@@ -73,24 +72,16 @@ class Mixture(nnx.Module):
     """The router, its experts, and any MLP that all tokens share."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        recipe: Recipe,
-        backend: Backend,
-        rngs: nnx.Rngs,
-        shared: Callable[..., tuple[Stream, Stream]] | None,
+        self, layer: LayerBuilder, shared: Callable[..., tuple[Stream, Stream]] | None
     ) -> None:
+        self.config = config = layer.config
         assert config.experts
-        if not recipe.allows_kernels:
-            raise UsageError(
-                f"the recipe {recipe.name} cannot serve experts, which need scales of their own. "
-                "Use precision=fp8, fp8_block or bf16."
-            )
-        self.config, self.shared = config, nnx.data(shared)
-        router = nnx.initializers.normal(0.02)(rngs.params(), (config.experts, config.width))
-        self.router = nnx.Param(router, axes=(None, None))
-        self.bias = nnx.data(nnx.Param(jnp.zeros(config.experts)) if config.router_bias else None)
-        self.experts = Experts(config, recipe, backend, rngs)
+        self.shared = nnx.data(shared)
+        router = nnx.initializers.normal(0.02)(layer.rngs.params(), (config.experts, config.width))
+        self.router = nnx.Param(router, role="router", axes=(None, None))
+        bias = nnx.Param(jnp.zeros(config.experts), role="bias")
+        self.bias = nnx.data(bias if config.router_bias else None)
+        self.experts = Experts(layer)
 
     def __call__(
         self, x: Stream, norm: RMSNorm, places: Places, after: Array | None = None
@@ -120,8 +111,10 @@ def _logits(x: Stream, router: Array) -> Array:
     return jnp.einsum("bsw,ew->bse", x.astype(jnp.float32), router, precision="highest")
 
 
-def rebalanced(before: Arrays, after: Arrays, terms: Arrays, config: Any, finite: Array) -> Arrays:
-    """The weights `after` a step, with any routers' biases set by its loads and by nothing else."""
+def rebalanced(
+    config: ModelConfig, before: Arrays, after: Arrays, terms: Arrays, finite: Array
+) -> Arrays:
+    """Set any routers' biases in `after` from the step's loads, and from nothing else."""
     if _BIAS not in before:
         return after
     rate = jnp.where(finite, config.bias_step, 0)
@@ -129,7 +122,7 @@ def rebalanced(before: Arrays, after: Arrays, terms: Arrays, config: Any, finite
 
 
 def reported(terms: Arrays) -> tuple[Arrays, Array | None]:
-    """A step's terms as they are logged; and any experts' loads, each over an even share."""
+    """Return a step's metrics as they are logged, and each expert's load over an even share."""
     if (tokens := terms.get("expert_tokens")) is None:
         return terms, None
     others = {name: x for name, x in terms.items() if name != "expert_tokens"}

@@ -10,7 +10,6 @@ from fp8train.config.parse import Count, Positive, convert
 from fp8train.config.registry import Registry
 from fp8train.config.rope import SCALINGS, Rope, yarn_gain
 from fp8train.errors import UsageError
-from fp8train.models import families
 
 Values = Mapping[str, Any]
 
@@ -110,7 +109,7 @@ class Family:
         return values | ({"rope_scaling": rope} if model.rope_scaling else {})
 
 
-FAMILIES = Registry[Family]("family", families, Family)
+FAMILIES = Registry[Family]("family", "models.families", Family)
 
 
 def register_family(name: str, family: Family) -> None:

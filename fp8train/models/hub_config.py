@@ -93,5 +93,5 @@ def _arithmetic(model: ModelConfig) -> tuple[Any, ...]:
     """What decides a model's logits, however it is spelt."""
     window = model.sliding_window if any(model.slides) else None
     own = {"sliding_window": window, "query_scalar": model.query_scalar or model.head_dim}
-    spelling = dict.fromkeys(("family", "full_attention_layers", "local_rope_theta"))
-    return model.identity() | own | spelling, model.slides, model.ropes
+    spelling = dict.fromkeys(("family", "full_attention_layers", "local_rope_theta", "mixers"))
+    return model.identity() | own | spelling, model.slides, model.ropes, model.layer_mixers

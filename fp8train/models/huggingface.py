@@ -11,7 +11,7 @@ import numpy as np
 
 from fp8train.config.model import ModelConfig
 from fp8train.errors import UsageError
-from fp8train.hub import ModelFiles, read_json
+from fp8train.hub import ModelFiles
 from fp8train.models import quantized
 from fp8train.models.family import FAMILIES, Family
 from fp8train.models.stored import Part
@@ -62,7 +62,7 @@ def tensors(model: ModelConfig, family: Family) -> Iterator[HubTensor]:
     """Every tensor of a resolved model, as `family` names it."""
     for name, part in stored_parts(model).items():
         module, _, kind = (name, "", "weight") if name in family.names else name.rpartition(".")
-        for layer in range(*part.layers) if part.layers else [None]:
+        for layer in part.indices:
             for expert in range(part.shape[0]) if part.by_expert else [None]:
                 theirs = family.names[module].format(layer, expert)
                 yield HubTensor(part, layer, f"{theirs}.{kind}", expert)
@@ -77,14 +77,16 @@ class Safetensors:
         self._entries = entries(files)
         if model.tie_embeddings and HEAD in self._entries:
             self._entries.setdefault(EMBEDDING, self._entries[HEAD])
-        rows = (read_json(own) if (own := files.find("config.json")) else {}).get("vocab_size")
+        rows = files.json("config.json").get("vocab_size")
         if isinstance(rows, int) and 0 < rows < self._rows:  # It grows for its tokenizer.
             model = replace(model, vocab_size=rows)
         self._tensors = collections.defaultdict[Any, list[HubTensor]](list)  # one for each expert
         for tensor in (every := list(tensors(model, family))):
             self._tensors[tensor.part.name, tensor.layer].append(tensor)
         headers = {name: (entry.shape, entry.dtype) for name, entry in self._entries.items()}
-        self._scaled: dict[str, tuple[str, quantized.Block]] = {}  # the scales of each FP8 weight
+        self._scaled: dict[
+            str, tuple[str, quantized.BlockShape]
+        ] = {}  # the scales of each FP8 weight
         in_fp8 = any(dtype in quantized.TYPES for _, dtype in headers.values())
         if declared := quantized.declared(files, in_fp8=in_fp8):
             self._find_scales(headers, quantized.block_sizes(declared))
@@ -115,7 +117,7 @@ class Safetensors:
             return np.concatenate([arrays[0], mean.repeat(more, axis)], axis)
         return np.stack(arrays) if some[0].part.by_expert else arrays[0]
 
-    def _find_scales(self, headers: dict[str, Any], blocks: set[quantized.Block]) -> None:
+    def _find_scales(self, headers: dict[str, Any], blocks: set[quantized.BlockShape]) -> None:
         """Pair each FP8 weight with its scales, and take all scales out of `headers`."""
         for name, (shape, dtype) in list(headers.items()):
             if name.endswith(quantized.UNUSED):

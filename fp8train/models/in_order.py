@@ -9,21 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 
-def scan_in_order(layer: Callable[..., Any], x: jax.Array, stacked: nnx.State, others: Any) -> Any:
-    """`jax.lax.scan(layer, x, (stacked, others), unroll=True)`, with the same gradients."""
+def scan_in_order(layer: Callable[..., Any], x: jax.Array, weights: Any, others: Any) -> Any:
+    """`jax.lax.scan(layer, x, (weights, others), unroll=True)`, with the same gradients."""
 
     def tied(carry: Any, own: Any) -> Any:
-        weights, rest = nnx.split_state(own[0], nnx.Param, ...)
-        x, baton, weights = _tie(*carry, weights)
-        x, result = layer(x, (nnx.merge_state(weights, rest), own[1]))
+        x, baton, mine = _tie(*carry, own[0])
+        x, result = layer(x, (mine, own[1]))
         return (x, baton), result
 
-    stacks = nnx.filter_state(stacked, nnx.Param)
-    baton = jax.tree.map(lambda stack: jnp.zeros(stack.shape[1:], stack.dtype), stacks)
-    (x, _), results = jax.lax.scan(tied, (x, baton), (stacked, others), unroll=True)
+    baton = jax.tree.map(lambda stack: jnp.zeros(stack.shape[1:], stack.dtype), weights)
+    (x, _), results = jax.lax.scan(tied, (x, baton), (weights, others), unroll=True)
     return x, results
 
 

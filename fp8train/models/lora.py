@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,23 +12,101 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from fp8train.config.lora import LoraConfig
-from fp8train.errors import UsageError
+from fp8train.config.model import ModelConfig
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
-from fp8train.models.stored import STACK, Read
-from fp8train.models.token_rows import with_rows
-from fp8train.parallel.layout import constrain
-from fp8train.precision.experts.rounds import ADAPTERS
-from fp8train.precision.frozen import Frozen, Rounding, serves_one_byte
-from fp8train.precision.linear import PROJECTED, Linear
-from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.models.base import Freezing
+from fp8train.models.block import Block
+from fp8train.models.ends import Ends
+from fp8train.models.mixer import LayerBuilder
+from fp8train.models.stored import Read
+from fp8train.models.token_rows import EndsWithRows, with_rows
+from fp8train.models.transformer import Tuning, stored_parts
+from fp8train.parallel.layout import Axes, constrain
+from fp8train.precision.backend import Backend
+from fp8train.precision.experts.exchange import Projection
+from fp8train.precision.fused import produced
+from fp8train.precision.linear import PROJECTED, Linear, blank
+from fp8train.precision.matmul import ADAPTERS, Matmul, MatmulAxes
+from fp8train.precision.prologue import Prologue
 from fp8train.precision.recipe import Recipe
-from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.precision.recipes.wide import Wide
-from fp8train.precision.scales import linears
-from fp8train.precision.stacks import recipe_map
+from fp8train.precision.scales import linears, replace_linear
+from fp8train.precision.sites import RecipeMap
+from fp8train.precision.weight import TrainedWeight
 
 DOWN, UP = ".lora_a", ".lora_b"  # after a projection's stored name
+
+
+@dataclass(frozen=True)
+class Lora(Freezing):
+    """Freezes a model, and wraps the projections that `settings` names in adapters."""
+
+    settings: LoraConfig = field(default_factory=LoraConfig)
+
+    def __str__(self) -> str:
+        own, tokens = self.settings, len(self.settings.tokens or ())
+        sites = "every projection" if own.adapts_all else ", ".join(own.adapted)
+        rows = f", and the rows of {tokens:,} token{'s' * (tokens > 1)}" * bool(tokens)
+        return f"rank {own.rank} on {sites}{rows}"
+
+    def ends(self, config: ModelConfig, recipe: Recipe, backend: Backend, key: jax.Array) -> Ends:
+        if not self.settings.tokens:
+            return super().ends(config, recipe, backend, key)
+        freeze = functools.partial(self.freeze, recipe=recipe)
+        return EndsWithRows(self.settings.tokens, freeze, config, recipe, backend, key)
+
+    def convert(self, block: Block, layer: LayerBuilder, recipes: RecipeMap) -> None:
+        super().convert(block, layer, recipes)
+        for site, linear in linears(block).items():
+            owner, _, own = site.rpartition(".")
+            sizes = dict(linear.kernel.get_metadata()["stored"].parts or [(own, 1)])
+            if parts := [part for part in sizes if self.settings.adapts(f"{owner}.{part}")]:
+                adapters = Adapters(linear, sizes, parts, self.settings, layer.rngs)
+                replace_linear(block, site, Adapted(linear, adapters))
+
+    def whole_tables(self, read: Read, dtype: str) -> Read:
+        return with_rows(read, self.settings.tokens, dtype)
+
+    def merged(self, model: ModelConfig, read: Read) -> Read:
+        """Return a `Read` of the base plus its adapters, in float32. `read` serves both."""
+        parts, base = stored_parts(model, self), self.whole_tables(read, "float32")
+        product = functools.partial(jnp.tensordot, axes=1, precision="highest")
+
+        def one(name: str, layer: int | None) -> jax.Array:
+            wide = jnp.asarray(base(name, layer), jnp.float32)
+            if name + DOWN not in parts:
+                return wide
+            a, b = (read(name + end, layer) for end in (DOWN, UP))
+            each = jax.vmap(product) if parts[name].by_expert else product
+            return wide + each(a, self.settings.gain * b)
+
+        return one
+
+
+def tuning_of(settings: LoraConfig | None) -> Tuning:
+    """Return the tuning that a config's `lora` section asks for."""
+    return Lora(settings.base, settings) if settings and settings.rank else Tuning()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
+    """The function `x @ a @ b`, with its two dots, and the axes of `x` and the result."""
+
+    a: jax.Array
+    b: jax.Array
+    dots: tuple[Callable[..., jax.Array], ...] = field(metadata={"static": True})
+    axes: tuple[Axes | None, Axes | None] = field(metadata={"static": True})
+
+    @jax.named_scope(ADAPTERS)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        low = self.dots[0](constrain(x, self.axes[0]), TrainedWeight(self.a))
+        # Each dot runs where its wide operand lies. Only `low` crosses the mesh between them.
+        for axes in filter(None, self.axes):
+            low = constrain(low, (*axes[:2], None))
+        added = self.dots[1](checkpoint_name(low, PROJECTED), TrainedWeight(self.b))
+        return constrain(added, self.axes[1])
 
 
 class Adapters(nnx.Module):
@@ -38,11 +116,16 @@ class Adapters(nnx.Module):
     """
 
     def __init__(
-        self, layer: Linear, parts: Sequence[str], lora: LoraConfig, rngs: nnx.Rngs
+        self,
+        layer: Linear,
+        sizes: dict[str, int],
+        parts: Sequence[str],
+        lora: LoraConfig,
+        rngs: nnx.Rngs,
     ) -> None:
+        """`sizes` has all of the layer's stored parts, and `parts` those that are adapted."""
         assert lora.rank and layer.axes.weight
-        self.gain = lora.gain
-        self.input_axes, self.output_axes = layer.axes.input or (), layer.axes.output or ()
+        self.gain, self.axes = lora.gain, (layer.axes.input, layer.axes.output)
         stored, lead = layer.kernel.get_metadata()["stored"], len(layer.in_shape)
         first, axes = int(stored.by_expert), layer.axes.weight  # Each expert has its own.
         down_axes, up_axes = (
@@ -54,11 +137,10 @@ class Adapters(nnx.Module):
         wide, plain = Wide(dtype=layer.recipe.dtype), replace(layer.backend, kernels=Kernels.XLA)
         if plain.lowering is Lowering.CPU_NARROW:  # These dots are too small for it.
             plain = replace(plain, lowering=Lowering.CPU)
-        self.down = Matmul(wide, plain, lead, MatmulAxes(weight=down_axes))
-        self.up = Matmul(wide, plain, 1, MatmulAxes(weight=up_axes))
-
+        down = Matmul(wide, plain, lead, MatmulAxes(weight=down_axes))
+        up = Matmul(wide, plain, 1, MatmulAxes(weight=up_axes))
+        self.dots = (_tile_dot, _tile_dot) if stored.by_expert else (down, up)
         # Several parts lie along an axis of the output. A single one may join two of the input's.
-        sizes = dict(stored.parts)
         down_axis, up_axis = (None, stored.axis) if len(sizes) > 1 else (stored.axis, None)
         bound = math.prod(layer.in_shape) ** -0.5  # as in PEFT
         self.margins: tuple[tuple[str, Any], ...] = ()  # the zeros around each part's B
@@ -75,90 +157,49 @@ class Adapters(nnx.Module):
             own = stored._replace(depth=2)
             of_a = own._replace(parts=((part + DOWN, sizes[part]),), axis=down_axis)
             of_b = own._replace(parts=((part + UP, sizes[part]),), axis=up_axis, inputs=1)
-            setattr(self, f"{part}_a", nnx.Param(a, axes=down_axes, stored=of_a))
-            setattr(self, f"{part}_b", nnx.Param(jnp.zeros(shape), axes=up_axes, stored=of_b))
-
-    def matrices(self) -> tuple[jax.Array, jax.Array]:
-        """A and B of all parts together. B has the gain in it."""
-        a = [getattr(self, f"{part}_a")[...] for part, _ in self.margins]
-        b = [jnp.pad(getattr(self, f"{part}_b")[...], margins) for part, margins in self.margins]
-        return jnp.concatenate(a, axis=-1), self.gain * jnp.concatenate(b, self.rank_axis)
+            b = jnp.zeros(shape)
+            setattr(self, f"{part}_a", nnx.Param(a, role="adapter", axes=down_axes, stored=of_a))
+            setattr(self, f"{part}_b", nnx.Param(b, role="adapter", axes=up_axes, stored=of_b))
 
     @jax.named_scope(ADAPTERS)
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """What the adapters add to the projection of `x`."""
-        a, b = self.matrices()
-        low = self.down(constrain(x, self.input_axes), a)
-        # Each dot runs where its wide operand lies. Only `low` crosses the mesh between them.
-        for axes in (self.input_axes, self.output_axes):
-            low = constrain(low, (*axes[:2], None))
-        added = self.up(checkpoint_name(low, PROJECTED), b)
-        return constrain(added, self.output_axes)
+    def joined(self) -> LowRank:
+        """Join the matrices of all parts. B gets the gain."""
+        a = [getattr(self, f"{part}_a")[...] for part, _ in self.margins]
+        b = [jnp.pad(getattr(self, f"{part}_b")[...], margins) for part, margins in self.margins]
+        matrices = jnp.concatenate(a, axis=-1), self.gain * jnp.concatenate(b, self.rank_axis)
+        return LowRank(*matrices, self.dots, self.axes)
 
 
-def adapt(block: nnx.Module, lora: LoraConfig, recipe: Recipe, depth: int, rngs: nnx.Rngs) -> None:
-    """Freeze one layer of a stack of `depth`, and add its adapters."""
-    layers = linears(block)
-    by_layer = recipe_map(recipe, list(layers), depth)
-    freeze(block, lora, recipe)
-    for site, layer in layers.items():
-        stored = layer.kernel.get_metadata()["stored"]
-        if rounded_by := _rounded_by(lora, recipe, by_layer[site]):
-            shape, lead = layer.kernel.shape, len(layer.in_shape)
-            layer.rounding = Rounding(rounded_by, shape, lead, by_expert=stored.by_expert)
-            layer.kernel = _frozen(layer.kernel, layer.rounding.dtype)
-        owner = site.rpartition(".")[0]
-        if parts := [part for part, _ in stored.parts if lora.adapts(f"{owner}.{part}")]:
-            layer.adapters = Adapters(layer, parts, lora, rngs)
+class Adapted(nnx.Module):
+    """A frozen `Linear` with adapters beside it. A model calls it as it would that layer."""
+
+    fusible = False  # The adapters read the wide input, and add to the wide result.
+
+    def __init__(self, layer: Linear, adapters: Adapters) -> None:
+        self.wrapped, self.adapters = layer, adapters
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        with jax.named_scope(str(self.wrapped.scope)):
+            return blank(self.project(blank(x, mask), None, None, mask)[0], mask)
+
+    def project(
+        self, x: jax.Array, prologue: Prologue | None, gain: Any, mask: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        layer = self.wrapped
+        if prologue and layer.backend.kernels.fused:
+            inputs, x = produced(layer.matmul(), prologue, (x, gain))
+        else:
+            inputs = prologue.reference(x, gain) if prologue else x
+        y = layer.multiply(inputs, mask)
+        return layer.finish(y + self.adapters.joined()(inputs).astype(y.dtype), mask), x
+
+    def matmul(self) -> Matmul:
+        return self.wrapped.matmul()
+
+    def projection(self) -> Projection:
+        return Projection(self.wrapped.held(None), self.adapters.joined())
 
 
-def freeze(model: nnx.Module, lora: LoraConfig, recipe: Recipe) -> None:
-    """Make each parameter `Frozen`. Matrices but a router's take the base's wide type."""
-    wide = "bfloat16" if lora.base == "bf16" else recipe.dtype
-    for _, module in list(nnx.iter_modules(model)):
-        for name, x in list(vars(module).items()):
-            if isinstance(x, nnx.Param):
-                matrix = x.ndim > 1 and name not in ("bias", "router")
-                setattr(module, name, _frozen(x, wide if matrix else "f4"))
-
-
-def check_recipe(lora: LoraConfig, recipe: Recipe) -> None:
-    """Refuse an FP8 recipe that cannot use a one-byte base."""
-    if lora.rank and recipe.fp8 and not serves_one_byte(recipe):
-        raise UsageError(
-            f"the recipe {recipe.name} cannot use a one-byte base: one FP8 copy of a weight does "
-            "not serve both of its passes. With lora.rank, use precision=fp8, fp8_current, "
-            "fp8_block or bf16."
-        )
-
-
-def merged(read: Read, lora: LoraConfig) -> Read:
-    """A `Read` of the base with its adapters added in, in float32. `read` serves both."""
-
-    def one(name: str, layer: int | None) -> jax.Array:
-        wide = jnp.asarray(with_rows(read, lora.tokens, jnp.float32)(name, layer), jnp.float32)
-        if not lora.adapts(name.removeprefix(STACK)):
-            return wide
-        a, b = (read(name + end, layer) for end in (DOWN, UP))
-        product = functools.partial(jnp.tensordot, axes=1, precision="highest")
-        return wide + (jax.vmap(product) if ".experts." in name else product)(a, lora.gain * b)
-
-    return one
-
-
-def stacks_of(layers: nnx.Module) -> Mapping[str, jax.Array]:
-    """The frozen kernels of a stack of layers, by site."""
-    return {site: x.kernel[...] for site, x in linears(layers).items() if x.frozen}
-
-
-def _rounded_by(lora: LoraConfig, main: Recipe, by_layer: Sequence[Recipe]) -> Recipe | None:
-    """The recipe in whose FP8 form a site is held. Its layers share one array, and so one form."""
-    agreed = by_layer[0] if len(set(by_layer)) == 1 and serves_one_byte(by_layer[0]) else None
-    if lora.base != "fp8":
-        return None if lora.base else agreed
-    return agreed or (replace(main, per_layer=()) if main.fp8 else CurrentScaling())
-
-
-def _frozen(variable: nnx.Variable, dtype: str) -> Frozen:
-    declared = {k: v for k, v in variable.get_metadata().items() if k in ("axes", "stored")}
-    return Frozen(variable[...].astype(dtype), **declared)
+def _tile_dot(x: jax.Array, weight: TrainedWeight) -> jax.Array:
+    """Multiply one tile of an expert's tokens, inside the experts' own derivative."""
+    return jnp.tensordot(x, weight.master.astype(x.dtype), 1, precision="highest")

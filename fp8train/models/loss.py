@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from fp8train.parallel.layout import Axes, constrain, shard_count
 from fp8train.parallel.manual import mesh_axes_of, per_shard
 from fp8train.precision.backend import Backend
 from fp8train.precision.dot import Side, dot
+from fp8train.precision.experts.exchange import Stream
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, WEIGHT_GRAD
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Recipe, Role
@@ -25,19 +26,22 @@ from fp8train.precision.recipes.current import CurrentScaling
 # so fewer would be slower. Above an eighth of it, there are two chunks or more.
 CHUNK = 2**29
 
-Stream = Float[Array, "batch seq width"]
 HeadWeight = Float[Array, "width vocab"]
 Targets = Int[Array, "batch seq"]
 PerToken = Float[Array, "batch seq"]
 Loss = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
-"""What training differentiates, and the metrics that add up to it: "loss" is the cross-entropy."""
+"""What training differentiates, and the metrics to log. One of those is named "loss"."""
 
-Gradients = tuple[Stream, HeadWeight | None, Array | None]  # the last of the trained columns
+TokenLoss = Callable[[Array, PerToken, Any], dict[str, PerToken]]
+"""Given logits, their log-sum-exp and the tokens' inputs: each token's "loss", and any metrics."""
+
+_Gradients = tuple[Stream, HeadWeight | None, Array | None]  # the last of the trained columns
 Visit = Callable[[Array | None, Any], tuple[Array, Any]]
 
 _WHOLE_ROWS: Axes = ("batch", None, None)
 _BY_VOCAB: Axes = ("batch", None, "vocab")
 _STORED: Axes = ("hidden", "vocab")
+_TRAINED = ("loss", "z_loss")  # the terms that have a gradient. Any other is only logged.
 _SCALING = CurrentScaling()  # of an FP8 head, under any recipe: it needs no state
 
 
@@ -63,6 +67,10 @@ class Head:
     z_loss: float = 0.0
     frozen: bool = False  # whether the kernel has no gradient
     trained: tuple[int, ...] = ()  # the tokens whose columns of a frozen kernel have one
+    token_loss: TokenLoss | None = None  # by default the cross-entropy
+
+    def with_loss(self, token_loss: TokenLoss | None) -> "Head":
+        return replace(self, token_loss=token_loss)
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """All logits of a few tokens, in float32. `kernel` has been rounded already."""
@@ -70,7 +78,7 @@ class Head:
         left, right = (Operand(x), range(1, 2)), (Operand(kernel.T), range(1, 2))
         return dot(self.backend, left, right, "float32", None, fast=True)
 
-    def terms(self, x: Stream, kernel: HeadWeight, targets: Targets) -> dict[str, PerToken]:
+    def terms(self, x: Stream, kernel: HeadWeight, targets: Any) -> dict[str, PerToken]:
         """Each token's terms of the loss, with a wide head. Its gradient would keep every logit."""
         copies = _copies(Operand(kernel.astype(x.dtype)), len(x))
 
@@ -78,13 +86,13 @@ class Head:
             return self._terms(self._logits(Operand(chunk[0]), copies), chunk[1])[0]
 
         found = jax.lax.map(visit, _cut(kernel, x, targets))
-        return {name: _join(chunks, targets.shape) for name, chunks in found.items()}
+        return {name: _join(chunks, x.shape[:2]) for name, chunks in found.items()}
 
     def total(
         self,
         x: Stream,
         kernel: HeadWeight,
-        targets: Targets,
+        targets: Any,
         weights: PerToken,
         rows: Array | None = None,
     ) -> Loss:
@@ -96,9 +104,9 @@ class Head:
         return _total(self, x, kernel, rows, targets, weights)
 
     def _total_and_gradients(
-        self, x: Stream, kernel: HeadWeight, rows: Any, targets: Targets, weights: PerToken
-    ) -> tuple[Loss, Gradients]:
-        """`total` and its gradients. A chunk's are taken while its logits are at hand."""
+        self, x: Stream, kernel: HeadWeight, rows: Any, targets: Any, weights: PerToken
+    ) -> tuple[Loss, _Gradients]:
+        """Compute `total` and its gradients. A chunk's are taken while its logits are at hand."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
         copies = _copies(
             self._operand(constrain(kernel, _STORED), dtype, Role.WEIGHT, kernel), len(x)
@@ -109,13 +117,13 @@ class Head:
             own = inputs._replace(values=values)
             logits = self._logits(own, copies)
             terms, pullback, sums = jax.vjp(lambda z: self._terms(z, targets), logits, has_aux=True)
-            # No logit's gradient is larger than its token's weight, but for the z-loss's part.
+            seeds = {n: shares if n in _TRAINED else jnp.zeros_like(shares) for n in terms}
+            (dlogits,) = pullback(seeds)
+            # The cross-entropy's gradient is at most its token's weight, but for the z-loss's part.
             bound = (
                 weights * (1 + 2 * self.z_loss * jnp.abs(sums).max()) if self.z_loss else weights
             )
-            g = self._operand(
-                pullback(dict.fromkeys(terms, shares))[0], dtype, Role.GRADIENT, bound
-            )
+            g = self._operand(dlogits, dtype, Role.GRADIENT, dlogits if self.token_loss else bound)
             g = g.map(lambda values: constrain(values, _BY_VOCAB))
             if not self.frozen:
                 sides = (own, range(1, 2)), (g, range(1, 2))
@@ -143,15 +151,15 @@ class Head:
             gradients = jax.lax.optimization_barrier(gradients)
         return _summed(found[0]), gradients
 
-    def _sum_over(self, visit: Visit, chunks: list[Array], shape: Any) -> tuple[Array, Any]:
+    def _sum_over(self, visit: Visit, chunks: list[Any], shape: Any) -> tuple[Array, Any]:
         """`scan` over the chunks. If the first is peeled off, the sum needs no zeros to start."""
         if not self.backend.peels_head:
             return jax.lax.scan(visit, constrain(jnp.zeros(shape, jnp.float32), _BY_VOCAB), chunks)
-        total, first = visit(None, [chunk[0] for chunk in chunks])
+        total, first = visit(None, jax.tree.map(lambda x: x[0], chunks))
         found = jax.tree.map(lambda x: x[None], first)
         if len(chunks[0]) > 1:
             # XLA would keep the first chunk's logits for later, or fuse it with a single second.
-            later = [chunk[1:] for chunk in chunks]
+            later = jax.tree.map(lambda x: x[1:], chunks)
             total, found, later = jax.lax.optimization_barrier((total, found, later))
             total, rest = jax.lax.scan(visit, total, later)
             found = jax.tree.map(lambda *pair: jnp.concatenate(pair), found, rest)
@@ -166,10 +174,14 @@ class Head:
             quantize(x, scale, _SCALING.format(role), self.backend.lowering.value), 1 / scale
         )
 
-    def _terms(self, logits: Array, targets: Targets) -> tuple[dict[str, PerToken], PerToken]:
+    def _terms(self, logits: Array, targets: Any) -> tuple[dict[str, PerToken], PerToken]:
         """Each token's terms of the loss, and the log of its softmax's sum."""
         sums = _log_sum(logits) if self.backend.kernels.fused else jax.nn.logsumexp(logits, axis=-1)
-        terms = {"loss": cross_entropy(logits, targets, sums)}
+        if self.token_loss:
+            own = self.token_loss(logits, sums, targets)
+            terms = {name: x.astype(jnp.float32) for name, x in own.items()}
+        else:
+            terms = {"loss": cross_entropy(logits, targets, sums)}
         return terms | ({"z_loss": self.z_loss * sums**2} if self.z_loss else {}), sums
 
     def _logits(self, x: Operand, copies: Operand) -> Array:
@@ -184,17 +196,17 @@ class Head:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _total(
-    head: Head, x: Stream, kernel: HeadWeight, rows: Any, targets: Targets, weights: PerToken
+    head: Head, x: Stream, kernel: HeadWeight, rows: Any, targets: Any, weights: PerToken
 ) -> Loss:
     return _summed({name: term * weights for name, term in head.terms(x, kernel, targets).items()})
 
 
 def _summed(terms: dict[str, Array]) -> Loss:
     metrics = {name: term.sum() for name, term in terms.items()}
-    return functools.reduce(jnp.add, metrics.values()), metrics
+    return functools.reduce(jnp.add, (metrics[n] for n in _TRAINED if n in metrics)), metrics
 
 
-def _backward(_: Head, gradients: Gradients, cotangents: Loss) -> Any:
+def _backward(_: Head, gradients: _Gradients, cotangents: Loss) -> Any:
     (dx, *others), g = gradients, cotangents[0]  # The metrics are only logged.
     dx = (dx.astype(g.dtype) * g).astype(dx.dtype)
     return dx, *jax.tree.map(lambda x: x * g, others), None, None
@@ -229,7 +241,7 @@ def _copies(kernel: Operand, rows: int) -> Operand:
     return kernel.map(copy)
 
 
-def _cut(kernel: HeadWeight, *per_token: Array) -> list[Array]:
+def _cut(kernel: HeadWeight, *per_token: Any) -> list[Any]:
     """Cut the arrays into chunks x groups x tokens, padded with zeros."""
     rows, length = per_token[0].shape[:2]
     groups, vocab = shard_count("batch", rows), kernel.shape[1]
@@ -245,7 +257,7 @@ def _cut(kernel: HeadWeight, *per_token: Array) -> list[Array]:
         x = jnp.pad(x, [(0, 0), (0, -tokens % size)] + [(0, 0)] * (x.ndim - 2))
         return constrain(jnp.moveaxis(x.reshape(groups, -1, size, *x.shape[2:]), 1, 0), axes)
 
-    return [cut(x) for x in per_token]
+    return jax.tree.map(cut, list(per_token))
 
 
 def _join(chunks: Array, shape: tuple[int, ...]) -> Array:

@@ -1,19 +1,24 @@
 """A ReLU classifier of images."""
 
+import functools
 import itertools
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from fp8train.config.schema import MLPConfig
-from fp8train.models.loss import Loss, cross_entropy
+from fp8train.models.skeleton import Blueprint
+from fp8train.models.stack import Stack
+from fp8train.models.stored import Arrays
+from fp8train.models.template import Template
 from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Linear
 from fp8train.precision.matmul import MatmulAxes
 from fp8train.precision.recipe import Recipe
-from fp8train.precision.stacks import recipe_map
+from fp8train.precision.sites import recipe_map
 from fp8train.scaled.ops import rescale_backward
 
 _AXES = MatmulAxes(("batch", None), ("hidden", "mlp"), ("batch", "mlp"))
@@ -41,29 +46,27 @@ class MLP(nnx.Module):
                 axes=_LAST_AXES if last else _AXES,
                 backend=backend,
                 rngs=rngs,
+                kernel_metadata={"role": "matrix"},
+                bias_metadata={"role": "bias"},
             )
-            layer.assign([recipes[index]])
-            self.dense.append(layer)
+            self.dense.append(layer.at_site(f"dense/{index}", recipes[index], [recipes[index]]))
 
     def __call__(self, x: Float[Array, "batch features"]) -> Float[Array, "batch classes"]:
         for index, layer in enumerate(self.dense):
-            with jax.named_scope(f"dense/{index}"):
-                x = layer(jax.nn.relu(x) if index else x)
+            x = layer(jax.nn.relu(x) if index else x)
         # As the classifier grows sure, this gradient shrinks in a way that no static rule sees.
         return rescale_backward(x.astype(jnp.float32))
 
-    def loss(self, rows: Int[Array, "batch pixels_then_label"], share: float) -> Loss:
-        """`share` times the mean loss."""
-        loss = self.scores(rows)["loss"].mean() * share
-        return loss, {"loss": loss}
 
-    def scored_share(self, rows: Array) -> int:
-        """Every row counts toward the loss."""
-        return 1
+@dataclass(frozen=True)
+class MLPBlueprint(Blueprint):
+    """An MLP in a recipe. Its layers differ in shape, so none is stacked."""
 
-    def scores(self, rows: Int[Array, "batch pixels_then_label"]) -> dict[str, Array]:
-        """Each row's loss, and 1 where it is classified correctly."""
-        logits = self(rows[:, :-1].astype(jnp.float32) / 255)[:, None]
-        labels = rows[:, -1:]
-        hits = (logits.argmax(axis=-1) == labels).astype(jnp.float32)
-        return {"loss": cross_entropy(logits, labels), "accuracy": hits}
+    config: MLPConfig
+    recipe: Recipe
+
+    def templates(self, backend: Backend) -> tuple[Template, Stack]:
+        return Template(functools.partial(MLP, self.config, self.recipe, backend)), Stack([])
+
+    def init(self, outer: Template, stack: Stack, key: jax.Array) -> Arrays:
+        return outer.init(key)

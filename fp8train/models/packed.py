@@ -11,11 +11,15 @@ from fp8train.precision.linear import blank
 
 
 class Places(NamedTuple):
+    """Where each token of some rows stands. None stands for rows that are each one whole text."""
+
     positions: Int[Array, "batch seq"] | None  # each token's, within its document
     real: Bool[Array, "batch seq"] | None  # False for padding
     capacity: float | None = None  # of each expert, in a pass that may drop tokens
+    cursor: Int[Array, ""] | None = None  # in decoding, the column of a ring that this step writes
 
     def positions_in(self, x: Array) -> Int[Array, "#batch seq"]:
+        """Return the position of each token of `x` in its document, which starts at 0."""
         return jnp.arange(x.shape[1])[None] if self.positions is None else self.positions
 
     def blank(self, x: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fp8train.config.parse import Count, convert
 from fp8train.errors import UsageError
-from fp8train.hub import ModelFiles, read_json
+from fp8train.hub import ModelFiles
 
 TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 SCALES = ("_scale", "_scale_inv")  # after a weight's name. Despite its name, the second multiplies.
@@ -25,29 +25,23 @@ _OF_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8")
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _BY_TOKEN = {"strategy": "token", "dynamic": True}
-SERVED = {
-    "quant_method": "compressed-tensors",
-    "format": "float-quantized",
-    "quantization_status": "compressed",
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": _FP8 | _BY_TOKEN,
-        }
-    },
-    "ignore": ["lm_head"],
-}
-"""The `quantization_config` of an export: a scale for each row, and one for each input token."""
-
-_ROUTERS = "re:.*\\.gate$"
-
-Block = tuple[int, ...]
+BlockShape = tuple[int, ...]
 
 
 def served(*, routers: bool) -> dict[str, Any]:
-    """`SERVED`, for a model that may have routers, which stay wide."""
-    return SERVED | {"ignore": ["lm_head", *[_ROUTERS] * routers]}
+    """Return an export's `quantization_config`: a scale for each row, and for each input token."""
+    group = {
+        "targets": ["Linear"],
+        "weights": _FP8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": _FP8 | _BY_TOKEN,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", *["re:.*\\.gate$"] * routers],
+    }
 
 
 def declared(files: ModelFiles, *, in_fp8: bool = False) -> Any:
@@ -55,11 +49,10 @@ def declared(files: ModelFiles, *, in_fp8: bool = False) -> Any:
 
     The file of its own is looked for only if the weights are known to be `in_fp8`.
     """
-    values = read_json(path) if (path := files.find("config.json")) else {}
+    values = files.json("config.json")
     if found := values.get("quantization_config") or values.get("compression_config"):
         return found
-    own = files.find_optional("hf_quant_config.json") if in_fp8 else None
-    return own and read_json(own)
+    return (in_fp8 and files.json("hf_quant_config.json", optional=True)) or None
 
 
 def _method(config: Mapping[str, Any]) -> str:
@@ -68,7 +61,7 @@ def _method(config: Mapping[str, Any]) -> str:
     return str(named or None).lower().replace("compressed_tensors", "compressed-tensors")
 
 
-def block_sizes(config: Any) -> set[Block]:
+def block_sizes(config: Any) -> set[BlockShape]:
     """The sizes of the blocks that have a scale each. A format that is not FP8 is refused."""
     if config is None:
         return set()
@@ -108,14 +101,16 @@ def rounds_inputs(config: Any) -> bool:
     return everywhere and all(isinstance(x, dict) and wanted.items() <= x.items() for x in inputs)
 
 
-def dequantize(values: np.ndarray, scales: np.ndarray, block: Block) -> np.ndarray:
+def dequantize(values: np.ndarray, scales: np.ndarray, block: BlockShape) -> np.ndarray:
     """The weight in float32. The last blocks of each axis may be smaller than the others."""
     scales = scales.astype(np.float32).reshape(-(-len(values) // block[0]), -1)
     rows, columns = (np.arange(n) // size for n, size in zip(values.shape, block, strict=True))
     return values.astype(np.float32) * scales[rows][:, columns if scales.shape[1] > 1 else [0]]
 
 
-def block_for(weight: tuple[int, ...], scales: tuple[int, ...], blocks: set[Block]) -> Block | None:
+def block_for(
+    weight: tuple[int, ...], scales: tuple[int, ...], blocks: set[BlockShape]
+) -> BlockShape | None:
     """The part of a weight that each scale is for: all, a row or a block. None if none fits."""
     if scales in ((), (1,), (1, 1)):
         return weight

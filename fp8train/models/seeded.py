@@ -3,36 +3,39 @@
 import functools
 
 import jax
-from flax import nnx
 
 from fp8train.config.model import ModelConfig
 from fp8train.kernels.lowering import Lowering
-from fp8train.models.skeleton import Skeleton, named
-from fp8train.models.stored import STACK, Read
-from fp8train.models.transformer import Block, Ends, layer_keys, stored_parts
+from fp8train.models.skeleton import Skeleton
+from fp8train.models.stored import Read
+from fp8train.models.template import Template
+from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
 from fp8train.precision.recipes.wide import Wide
 
 
 def seeded(config: ModelConfig, seed: int, layout: Layout) -> Read:
-    """A `Read` of the weights with which a run of this seed starts."""
-
-    def make(name: str, layer: jax.Array | None) -> jax.Array:
-        def create(backend: Backend) -> nnx.Module:
-            key = jax.random.key(seed)
-            if layer is None:
-                return Ends(config, Wide(), backend, key)
-            return Block(config, Wide(), backend, nnx.Rngs(layer_keys(key, config.layers)[layer]))
-
-        backend = Backend(Lowering.CPU)
-        stored = Skeleton(create, backend).split(named(create(backend), nnx.Param))
-        return stored[name.removeprefix(STACK)]  # XLA drops the others.
+    """Return a `Read` of the weights with which a run of this seed starts."""
+    blueprint = TransformerBlueprint(config, Wide())
+    skeleton = Skeleton(blueprint, Backend(Lowering.CPU))
+    owners = {part.name: name for name, x in skeleton.parameters.items() for part in x.parts}
 
     @functools.cache
-    def maker(name: str) -> jax.stages.Wrapped:
-        part = stored_parts(config)[name]
-        sharding = layout.sharding(part.axes, part.shape)
-        return layout.jit(functools.partial(make, name), out_shardings=sharding)
+    def maker(name: str, template: Template) -> jax.stages.Wrapped:
+        def make(layer: jax.Array | None) -> jax.Array:
+            key, parameter = jax.random.key(seed), skeleton.parameters[owners[name]]
+            if layer is not None:
+                key, parameter = blueprint.layer_keys(key)[layer], parameter.of_one_layer
+            return parameter.split(template.init(key)[owners[name]])[name]  # XLA drops the others.
 
-    return lambda name, layer: maker(name)(layer)
+        part = skeleton.parts[name]
+        return layout.jit(make, out_shardings=layout.sharding(part.axes, part.shape))
+
+    def read(name: str, index: int | None) -> jax.Array:
+        if index is None:
+            return maker(name, skeleton.outer)(None)
+        layer = skeleton.stack.layers_of[owners[name]][index]
+        return maker(name, skeleton.stack.templates[layer])(layer)
+
+    return read

@@ -1,104 +1,180 @@
-"""A model's description, read from its modules, and the way from plain arrays back into them."""
+"""`Skeleton`: a model's description, read from its modules, and the way back into them."""
 
-from collections.abc import Callable, Mapping
+import abc
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fp8train.models.stored import Arrays, Parameter, Part
+from fp8train.models.stack import QuantizedKernels, Stack, with_quantized
+from fp8train.models.stored import STACK, Arrays, Parameter, Part
+from fp8train.models.template import Template
 from fp8train.precision.backend import Backend
 from fp8train.precision.frozen import Frozen
 from fp8train.precision.linear import Probe, Scales
-from fp8train.precision.scales import dotted, linears
+from fp8train.precision.recipe import Recipe
+from fp8train.precision.scales import Observations
+from fp8train.precision.sites import Site
+from fp8train.precision.weight import TrainedWeight
 
 
-def named(tree: Any, kind: type[nnx.Variable]) -> Arrays:
-    """The arrays of one kind in a module or an `nnx.State`, under their dotted paths."""
-    found = nnx.to_flat_state(nnx.state(tree, kind))
-    return {dotted(path): variable.get_value() for path, variable in found}
+class Blueprint(abc.ABC):
+    """All that decides a model but the backend. It makes the templates, and the model from them."""
+
+    recipe: Recipe
+
+    @abc.abstractmethod
+    def templates(self, backend: Backend) -> tuple[Template, Stack]:
+        """Return the template of what lies outside the stack of layers, and that stack."""
+
+    @abc.abstractmethod
+    def init(self, outer: Template, stack: Stack, key: jax.Array) -> Arrays:
+        """Create a new model's arrays."""
+
+    def model(self, outer: Any, stack: Stack, arrays: Any, quantized: Any, training: bool) -> Any:
+        """Join the outer module and the layers' arrays into what an objective calls."""
+        return outer
+
+    def after_update(self, before: Arrays, after: Arrays, terms: Arrays, finite: Any) -> Arrays:
+        """Return the weights `after` a step, with those that follow a rule of the model's own."""
+        return after
 
 
 class Skeleton:
     """A model without its arrays. Training, decoding, checkpoints, export and `plan` read it."""
 
-    def __init__(self, create: Callable[[Backend], nnx.Module], backend: Backend) -> None:
-        self._create, self._backend = create, backend
-        self._models: dict[Backend, Any] = {}
-        self.model = self._abstract(probing=backend.probing)
-        self.linears = linears(self.model)
-        # Those that train; and the base, whose `frozen_shapes` also cover its scales.
-        self.weight_shapes = named(self.model, nnx.Param)
-        self.parameters = self._described(nnx.Param)
-        self.frozen_shapes = named(self.model, Frozen)
-        self.frozen = {n: x for n, x in self._described(Frozen).items() if ".rounding." not in n}
+    def __init__(self, blueprint: Blueprint, backend: Backend) -> None:
+        self.blueprint, self.backend = blueprint, backend
+        self._by_pass: dict[Backend, tuple[Template, Stack]] = {}
+        self.outer, self.stack = self._templates(probing=backend.probing)
+        self._owners = dict.fromkeys(self.outer.variables, self.outer)
+        self._owners |= {n: self.stack.templates[x[0]] for n, x in self.stack.layers_of.items()}
+        self.weight_shapes, self.frozen_shapes = self._shapes(nnx.Param), self._shapes(Frozen)
+        self.scale_shapes = self._shapes(Scales)
+        self.probe_shapes = {n.removesuffix(".probe"): x for n, x in self._shapes(Probe).items()}
+        self.parameters, self.frozen = map(
+            self._described, (self.weight_shapes, self.frozen_shapes)
+        )
         every = self.parameters | self.frozen
         self.parts = {part.name: part for x in every.values() for part in x.parts}
+        self.sites = self._sites()  # under the path of each `Linear`
 
     @property
     def trained_parts(self) -> list[Part]:
         return [part for parameter in self.parameters.values() for part in parameter.parts]
 
+    def init(self, key: jax.Array) -> Arrays:
+        """Create a new model's trained weights."""
+        arrays = self.blueprint.init(self.outer, self.stack, key)
+        return {name: arrays[name] for name in self.weight_shapes}
+
     def split(self, weights: Arrays) -> Arrays:
-        """The weights as they are stored."""
+        """Split the weights into their stored parts."""
         parts = (self.parameters[name].split(x) for name, x in weights.items())
         return {name: x for some in parts for name, x in some.items()}
 
     def join(self, stored: Arrays) -> Arrays:
-        """The inverse of `split`."""
+        """Join stored parts into the weights."""
         return {name: parameter.join(stored) for name, parameter in self.parameters.items()}
 
-    def scales(self, saved: Mapping[str, Any]) -> Arrays:
-        """The recipe's state from `saved`. What that lacks is as before the first step."""
+    def first_scales(self) -> Arrays:
+        """Return the recipes' state as it is before the first step."""
         found = {}
-        for site, layer in self.linears.items():
-            blanks = {
-                key: x for recipe in set(layer.by_layer()) for key, x in recipe.init().items()
-            }
-            for key, variable in layer.scales.items():
-                name = f"{site}.scales.{key}"
-                blank = jnp.broadcast_to(blanks.get(key, 1.0), variable.shape)
-                found[name] = saved.get(name, blank)
+        for path, site in self.sites.items():
+            recipes = (self.blueprint.recipe, *site.recipes)
+            blanks = next(filter(None, (recipe.init() for recipe in recipes)), {})
+            for key, x in blanks.items():
+                name = f"{path}.scales.{key}"
+                found[name] = jnp.broadcast_to(x, self.scale_shapes[name].shape)
         return found
+
+    def updated_scales(self, scales: Arrays, observations: Observations) -> Arrays:
+        """Return the next step's scales, given the sum of this step's observations."""
+        new = dict(scales)
+        for path, seen in observations.items():
+            own = self.sites[path].updated(scales_at(path, scales), seen)
+            new |= {f"{path}.scales.{key}": x for key, x in own.items()}
+        return new
+
+    def quantized(self, weights: Arrays, scales: Arrays, **how: bool) -> list[QuantizedKernels]:
+        """Quantize the kernels that train, once for many passes: the outer ones, and each run's."""
+        outer, stack = self._templates(**how)
+        arrays = jax.lax.stop_gradient({name: weights[name] for name in self.parameters}) | scales
+
+        def of(template: Template, own: Arrays) -> QuantizedKernels:
+            found = {}
+            for path, layer in template.linears.items():
+                if (name := f"{path}.kernel") in own:
+                    matmul, weight = layer.matmul(), TrainedWeight(own[name]).in_float32()
+                    make = matmul.weight_operand if template is outer else matmul.weight_operands
+                    found[name] = make(weight, scales_at(path, own))
+            return found
+
+        firsts = (stack.templates[run.start] for run in stack.runs)
+        return [of(outer, arrays), *map(of, firsts, stack.cut(arrays))]
+
+    def probes(self) -> Observations:
+        """Return the zeros whose gradients are the observations."""
+        return {path: jnp.zeros(x.shape, x.dtype) for path, x in self.probe_shapes.items()}
 
     def assemble(
         self,
         weights: Arrays,
         scales: Arrays,
-        ready: Mapping[str, Any] | None = None,
+        probes: Observations | None = None,
+        quantized: Sequence[QuantizedKernels] = (),
         *,
         probing: bool = False,
         diagnosing: bool = False,
     ) -> Any:
-        """The model around these arrays. `weights` holds the frozen ones too.
+        """Build the model around these arrays. `weights` holds the frozen ones too.
 
-        `ready` has the kernels that are quantized already.
+        Only a pass that trains has `probes`.
         """
+        outer, stack = self._templates(probing=probing, diagnosing=diagnosing)
+        arrays = weights | scales | {f"{n}.probe": x for n, x in (probes or self.probes()).items()}
+        first, *runs = quantized or [{}] * (1 + len(stack.runs))
+        module = outer(with_quantized(arrays, first))
+        return self.blueprint.model(module, stack, arrays, runs, training=probes is not None)
 
-        def fill(path: tuple[Any, ...], variable: nnx.Variable) -> nnx.Variable:
-            if isinstance(variable, Probe):
-                return variable.replace(jnp.zeros(variable.shape, variable.dtype))
-            arrays = scales if isinstance(variable, Scales) else weights
-            return variable.replace(arrays[dotted(path)])
+    def _templates(self, **how: Any) -> tuple[Template, Stack]:
+        backend = replace(self.backend, **how)
+        if backend not in self._by_pass:
+            self._by_pass[backend] = self.blueprint.templates(backend)
+        return self._by_pass[backend]
 
-        graph, variables = nnx.split(self._abstract(probing=probing, diagnosing=diagnosing))
-        model = nnx.merge(graph, nnx.map_state(fill, variables), copy=True)
-        for site, layer in linears(model).items() if ready else ():
-            layer.ready = nnx.data(ready[site])  # type: ignore[index]
-        return model
+    def _layers(self, name: str) -> tuple[int, ...]:
+        """Return the shape of an array's leading axis of layers, which is empty if it has none."""
+        return (len(self.stack.layers_of[name]),) if name in self.stack.layers_of else ()
 
-    def _described(self, kind: type[nnx.Variable]) -> dict[str, Parameter]:
+    def _shapes(self, kind: type[nnx.Variable]) -> dict[str, Any]:
+        def stacked(name: str, value: Any) -> Any:
+            layers = self._layers(name)
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(layers + x.shape, x.dtype), value)
+
+        found = ((name, owner.variables[name]) for name, owner in sorted(self._owners.items()))
+        return {name: stacked(name, x.get_value()) for name, x in found if isinstance(x, kind)}
+
+    def _described(self, shapes: Mapping[str, Any]) -> dict[str, Parameter]:
+        return {name: self._owners[name].describe(name, self._layers(name)) for name in shapes}
+
+    def _sites(self) -> dict[str, Site]:
         found = {}
-        for path, variable in nnx.to_flat_state(nnx.state(self.model, kind)):
-            name, declared = dotted(path), variable.get_metadata()
-            axes, stored = declared.get("axes") or (), declared.get("stored")
-            found[name] = Parameter.of(name, variable.shape, axes, stored)
+        for path, layer in self.outer.linears.items():  # Such as "dense.2", in a list of layers.
+            name, _, number = path.rpartition(".")
+            found[path] = Site(name, (int(number),), (layer.matmul(),))
+        templates = self.stack.templates
+        for path in sorted({path for template in templates for path in template.linears}):
+            layers = tuple(self.stack.layers_of[f"{path}.kernel"])
+            matmuls = tuple(templates[layer].linears[path].matmul() for layer in layers)
+            found[path] = Site(path.removeprefix(STACK), layers, matmuls)
         return found
 
-    def _abstract(self, **how: Any) -> Any:
-        """The model for one kind of pass, with shapes in place of its arrays."""
-        backend = replace(self._backend, **how)
-        if backend not in self._models:
-            self._models[backend] = nnx.eval_shape(lambda: self._create(backend))
-        return self._models[backend]
+
+def scales_at(path: str, scales: Mapping[str, Any]) -> Arrays:
+    """Pick the scale state of the `Linear` at `path` from a model's arrays."""
+    start = f"{path}.scales."
+    return {name.removeprefix(start): x for name, x in scales.items() if name.startswith(start)}

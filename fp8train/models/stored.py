@@ -1,8 +1,8 @@
 """How parameters are stored. A fused one is stored as its parts, so that no fusion shows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,12 @@ Arrays = dict[str, jax.Array]
 Read = Callable[[str, int | None], Any]
 """Reads a stored weight by its name; or, for a stacked one, one layer of it."""
 
+ParameterRole = Literal["matrix", "table", "gain", "bias", "router", "adapter"]
+"""What a parameter is for. Optimizers and adapters go by it, and never by a name."""
+ROLES = get_args(ParameterRole)
+
 STACK = "layers."
-"""The start of the name of each parameter that has a leading axis of layers."""
+"""Starts the name of each array that has a leading axis for the layers that have it."""
 
 
 class Stored(NamedTuple):
@@ -38,6 +42,11 @@ class Part(NamedTuple):
     inputs: int = 0
     by_expert: bool = False
 
+    @property
+    def indices(self) -> Sequence[int | None]:
+        """The second argument of each `Read` that it takes to read all of it."""
+        return range(*self.layers) if self.layers else [None]
+
     def abstract(self, dtype: Any, layout: Layout) -> jax.ShapeDtypeStruct:
         """The whole array's shape, type and sharding."""
         shape = self.layers + self.shape
@@ -58,10 +67,16 @@ class Parameter:
     parts: tuple[Part, ...]
     axis: int  # along which several parts lie
     sizes: tuple[int, ...]  # each one's, along it
+    role: ParameterRole | None = None  # None for an array that is no weight
 
     @classmethod
     def of(
-        cls, name: str, shape: tuple[int, ...], axes: Axes = (), stored: Stored | None = None
+        cls,
+        name: str,
+        shape: tuple[int, ...],
+        axes: Axes = (),
+        stored: Stored | None = None,
+        role: ParameterRole | None = None,
     ) -> "Parameter":
         """Describe the array at the path `name`, from what it has declared."""
         stacked, stored = int(name.startswith(STACK)), stored or Stored()
@@ -78,7 +93,8 @@ class Parameter:
 
         parts = tuple(part(f"{owner}.{own}", size) for own, size in stored.parts)
         sizes = tuple(size for _, size in stored.parts)
-        return cls(shape, axes, parts or (part(name, 1),), len(shape) + (axis or 0), sizes)
+        whole = part(name.removesuffix(".kernel") if stored.inputs else name, 1)
+        return cls(shape, axes, parts or (whole,), len(shape) + (axis or 0), sizes, role)
 
     def renamed(self, before: str, after: str) -> "Parameter":
         """The description of an array that is shaped like this one, such as an Adam moment."""
@@ -100,7 +116,7 @@ class Parameter:
         }
 
     def join(self, stored: Mapping[str, jax.Array]) -> jax.Array:
-        """The inverse of `split`."""
+        """Join the stored parts into the array."""
         pieces = [stored[part.name] for part in self.parts]
         if len(pieces) == 1:
             return pieces[0].reshape(self.shape)
@@ -108,9 +124,15 @@ class Parameter:
         return jnp.concatenate([piece.reshape(shape) for piece in pieces], self.axis)
 
 
-def reader(stored: Arrays) -> Read:
-    """A `Read` of arrays that are at hand."""
-    return lambda name, layer: stored[name] if layer is None else stored[name][layer]
+def reader(stored: Arrays, others: Read | None = None) -> Read:
+    """Return a `Read` of arrays that are at hand. `others` reads any that they lack."""
+
+    def read(name: str, layer: int | None) -> Any:
+        if others and name not in stored:
+            return others(name, layer)
+        return stored[name] if layer is None else stored[name][layer]
+
+    return read
 
 
 def stack(read: Read, parts: Iterable[Part], layout: Layout) -> Arrays:

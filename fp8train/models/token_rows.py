@@ -3,16 +3,21 @@
 Such a row is a frozen one plus a trained difference, which starts at zero.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from fp8train.config.model import ModelConfig
+from fp8train.models.ends import Ends
+from fp8train.models.loss import Head
+from fp8train.models.mixer import STREAM
 from fp8train.models.stored import Read
-from fp8train.parallel.layout import Layout
+from fp8train.parallel.layout import Layout, constrain
 
 ROWS = {"embedding": "embedding_rows", "head": "head_rows"}
 """Each table's stored name, and that of its differences, which are tokens by width."""
@@ -21,6 +26,30 @@ ROWS = {"embedding": "embedding_rows", "head": "head_rows"}
 # 99.9% of all rows have over 0.47. An added token is likelier to be new, so it needs less proof.
 _NEAR, _NEAR_IF_ADDED = 0.3, 0.6
 _SKETCH, _SAMPLE, _BLOCK = 128, 512, 256  # features, rows and rows
+
+
+class EndsWithRows(Ends):
+    """Frozen `Ends` in which the rows of some `tokens` train. `freeze` works in place."""
+
+    def __init__(self, tokens: tuple[int, ...], freeze: Callable[[Ends], None], *ends: Any) -> None:
+        super().__init__(*ends)
+        freeze(self)
+        self.tokens, shape = tokens, (len(tokens), self.config.width)
+        self.embedding_rows = nnx.Param(jnp.zeros(shape), role="table")
+        head_rows = None if self.head is None else nnx.Param(jnp.zeros(shape), role="table")
+        self.head_rows = nnx.data(head_rows)
+
+    def output_head(self) -> tuple[Head, jax.Array, jax.Array]:
+        head, kernel, _ = super().output_head()
+        rows = (self.embedding_rows if self.head_rows is None else self.head_rows)[...]
+        kernel = with_differences("head", kernel, self.tokens, jax.lax.stop_gradient(rows))
+        return replace(head, trained=self.tokens), kernel, rows
+
+    def _rows(self, tokens: jax.Array) -> jax.Array:
+        x, numbers = super()._rows(tokens), jnp.arange(len(self.tokens)) + 1
+        slots = jnp.zeros(len(self.embedding), jnp.int32).at[np.array(self.tokens)].set(numbers)
+        added = jnp.pad(self.embedding_rows[...], ((1, 0), (0, 0)))[slots[tokens]]
+        return (x.astype(jnp.float32) + constrain(added, STREAM)).astype(x.dtype)
 
 
 def with_differences(name: str, table: Any, tokens: Sequence[int], rows: Any) -> jax.Array:
@@ -42,16 +71,10 @@ def with_rows(read: Read, tokens: Sequence[int] | None, dtype: Any) -> Read:
     return one
 
 
-def differences_at(ids: jax.Array, tokens: Sequence[int], rows: jax.Array, size: int) -> jax.Array:
-    """What is added to the embedding of each of `ids`, in a vocabulary of `size`."""
-    slots = jnp.zeros(size, jnp.int32).at[np.array(tokens)].set(jnp.arange(len(tokens)) + 1)
-    return jnp.pad(rows, ((1, 0), (0, 0)))[slots[ids]]
-
-
 def unlearned(
     read: Read, model: ModelConfig, layout: Layout, used: np.ndarray, added: Collection[int]
 ) -> set[int]:
-    """Those of the `used` tokens whose row, in either table, is nearly another's or nearly zero.
+    """Find the `used` tokens whose row, in either table, is nearly another's or nearly zero.
 
     Training moves the rows of all tokens that never occur in the same way, and they stay together.
     """

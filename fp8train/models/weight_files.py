@@ -26,7 +26,7 @@ _FUSED = re.compile(r"(model\.layers\.[0-9]+\.mlp\.experts)\.(gate_up|down)_proj
 _OF_MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """Where a tensor lies."""
 
     path: Path
@@ -47,15 +47,15 @@ class Entry(NamedTuple):
         return (own.astype(np.float32) if self.dtype == "F64" else own).reshape(self.shape)
 
 
-def entries(files: ModelFiles) -> dict[str, Entry]:
+def entries(files: ModelFiles) -> dict[str, TensorEntry]:
     """Every tensor of a model. Experts that are stored together come apart."""
-    config = read_json(path) if (path := files.find("config.json")) else {}
-    found: dict[str, Entry] = {}
+    config = files.json("config.json")
+    found: dict[str, TensorEntry] = {}
     for path in _weight_files(files, config.get("transformers_weights")):
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 header = file.get_slice(name)
-                entry = Entry(path, name, tuple(header.get_shape()), header.get_dtype())
+                entry = TensorEntry(path, name, tuple(header.get_shape()), header.get_dtype())
                 found |= _apart("model." * name.startswith(_OF_THE_TRUNK) + name, entry)
     if config.get("model_type") == "mixtral":
         return {_as_mixtrals(name): entry for name, entry in found.items()}
@@ -69,7 +69,7 @@ def has_own_head(files: ModelFiles) -> bool:
     return both and not np.array_equal(found[EMBEDDING].read(), found[HEAD].read())
 
 
-def _apart(name: str, entry: Entry) -> dict[str, Entry]:
+def _apart(name: str, entry: TensorEntry) -> dict[str, TensorEntry]:
     fused = _FUSED.fullmatch(name)
     if not fused or len(entry.shape) != 3 or entry.dtype in quantized.TYPES:
         return {name: entry}
@@ -93,7 +93,7 @@ def _as_mixtrals(name: str) -> str:
 
 
 def _weight_files(files: ModelFiles, named: Any) -> Iterator[Path]:
-    """`named` is the file or the index that the config asks for, if any."""
+    """Yield the weight files. `named` is any file or index that the config asks for."""
     own = isinstance(named, str) and Path(named).name == named and files.find(named)
     single = own or files.find_optional(SINGLE)
     if single and single.suffix != ".json":

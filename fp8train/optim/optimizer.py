@@ -12,6 +12,7 @@ from fp8train.config.schema import OptimizerConfig
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.stored import Parameter
 from fp8train.optim.registry import OPTIMIZERS
+from fp8train.optim.roles import describing
 from fp8train.scaled.ops import cast_tree
 
 Weights = dict[str, Any]
@@ -33,11 +34,19 @@ def transformation(config: OptimizerConfig, rate: Any = 0.0) -> optax.GradientTr
     return OPTIMIZERS.find(config.name, "optimizer.name")(config, lambda count: rate)
 
 
+def first_state(config: OptimizerConfig, weights: Weights, model: Model) -> Any:
+    """Return the optimizer's state before step 1."""
+    with describing(model.parameters):
+        return transformation(config).init(weights)
+
+
 def state_copies(config: OptimizerConfig) -> int:
     """How many whole float32 copies of a projection the optimizer's state amounts to."""
     weight = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    weights = {"layers.mlp.down.kernel": weight}
-    state = jax.tree.leaves(jax.eval_shape(transformation(config).init, weights))
+    model = Model({"kernel": Parameter.of("kernel", weight.shape, role="matrix")})
+    state = jax.tree.leaves(
+        jax.eval_shape(lambda x: first_state(config, {"kernel": x}, model), weight)
+    )
     return sum(x.size * x.dtype.itemsize for x in state) // (4 * weight.size)
 
 
@@ -50,14 +59,17 @@ def apply_gradients(
     *,
     grad_norm: Any,
     rate: Any,
-    model: Model | None = None,
+    model: Model,
 ) -> tuple[Weights, Any]:
     """Clip the gradients, and update the weights in float32. Returns them and the next state."""
     weights, grads = cast_tree((weights, grads), jnp.float32)
     optimizer = transformation(config, rate)
-    first = jax.eval_shape(optimizer.init, weights)
+    first = jax.eval_shape(lambda own: first_state(config, own, model), weights)
     if config.clip_norm is not None:
         grads = optax.tree.scale(config.clip_norm / jnp.maximum(grad_norm, config.clip_norm), grads)
     told = {"model": model} if "model" in inspect.signature(optimizer.update).parameters else {}
-    updates, state = optimizer.update(grads, optax.tree.cast_like(state, first), weights, **told)
+    with describing(model.parameters):
+        updates, state = optimizer.update(
+            grads, optax.tree.cast_like(state, first), weights, **told
+        )
     return jax.tree.map(jnp.add, weights, updates), optax.tree.cast_like(state, first)

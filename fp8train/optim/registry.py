@@ -6,12 +6,11 @@ from typing import Any
 from fp8train.config.registry import Registry
 from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
-from fp8train.optim import optimizers
 
 Build = Callable[[Any, Any], Any]
 """Given the config's `optimizer` section and an Optax schedule, an Optax transformation."""
 
-OPTIMIZERS = Registry[Build]("optimizer", optimizers, Callable)
+OPTIMIZERS = Registry[Build]("optimizer", "optim.optimizers", Callable)
 
 
 def register_optimizer(

@@ -46,5 +46,5 @@ def own_rows(batch: jax.ShapeDtypeStruct) -> list[int]:
 
 def put_own_rows(rows: np.ndarray, batch: jax.ShapeDtypeStruct) -> jax.Array:
     """Build the global batch from the `own_rows` that each process gives."""
-    local = rows.reshape(batch.shape[0], -1, batch.shape[2])
+    local = rows.reshape(batch.shape[0], -1, *batch.shape[2:])
     return jax.make_array_from_process_local_data(batch.sharding, local, batch.shape)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fp8train.config.model import ModelConfig
-from fp8train.errors import UsageError
 from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention
 from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for, within
 from fp8train.kernels.choice import Kernels
@@ -41,11 +40,9 @@ class Backend:
     @classmethod
     def choose(cls, kernels: str, recipe: Recipe, device: Any) -> "Backend":
         """The backend for matmuls alone, as the setting `kernels` and the device allow."""
-        if recipe.allows_kernels:
-            return cls(Lowering.for_device(device), Kernels.choose(kernels, device))
-        if kernels == "pallas":
-            raise UsageError("kernels=pallas does not serve scalify. Use kernels=xla.")
-        return cls.plain(device)
+        if recipe.wraps_step:
+            return cls.plain(device)
+        return cls(Lowering.for_device(device), Kernels.choose(kernels, device))
 
     @classmethod
     def for_transformer(
@@ -59,11 +56,11 @@ class Backend:
         unroll: bool | None,
         packed: bool,
     ) -> "Backend":
-        """`choose`, with attention's forms and the unrolling. Nothing is compiled or checked."""
+        """Choose the kernels, attention's forms and the unrolling. Nothing is compiled."""
         backend, dim = cls.choose(kernels, recipe, device), model.head_dim
         if unroll is None:
             unroll = _unrolls(model, backend.kernels, device, devices)
-        if not recipe.allows_kernels:
+        if recipe.wraps_step:
             return replace(backend, unroll=unroll)
         assert dim
         forms, notice = forms_for(device, backend.kernels, dim, recipe.dtype, packed=packed), None

@@ -19,7 +19,7 @@ from fp8train.precision.dot import Side
 from fp8train.precision.operand import Operand, Transposed
 
 
-class Factor(NamedTuple):
+class ShardedSide(NamedTuple):
     """One side of a dot, and how the mesh splits it."""
 
     operand: Operand
@@ -30,13 +30,10 @@ class Factor(NamedTuple):
     over_rows: bool
 
     @classmethod
-    def of(cls, side: Side, axes: Axes) -> "Factor":
+    def of(cls, side: Side, axes: Axes) -> "ShardedSide":
         operand, contracted = side
-        tiling, shape, turned = (
-            operand.tiling,
-            operand.values.shape,
-            isinstance(operand.form, Transposed),
-        )
+        tiling, turned = operand.tiling, isinstance(operand.form, Transposed)
+        shape = operand.values.shape
         assert tiling
         shape = rows_last(shape, -tiling.lead) if turned else shape
         spec = tuple(spec_of(shape, axes))
@@ -55,7 +52,7 @@ class Factor(NamedTuple):
         return [(self.operand.values, jax.P(*spec)), (self.operand.scale_inv, self.scales)]
 
     def local(self, values: jax.Array, scale_inv: jax.Array) -> tuple[Blocks, tuple[int, ...]]:
-        """A shard as the GEMM takes it, and the sizes of its kept axes."""
+        """Lay a shard out as the GEMM takes it. Also returns the sizes of its kept axes."""
         tiling, turned = self.tiling, isinstance(self.operand.form, Transposed)
         shape = rows_last(values.shape, -tiling.lead) if turned else values.shape
         rows = math.prod(shape[: tiling.lead])
@@ -69,15 +66,15 @@ class Factor(NamedTuple):
 
 
 def padded(x: jax.Array, count: int) -> jax.Array:
-    """`x` with zeros that fill its last `count` axes to whole blocks."""
+    """Pad the last `count` axes of `x` with zeros, to whole blocks."""
     spare = [(0, -size % BLOCK * (at >= x.ndim - count)) for at, size in enumerate(x.shape)]
     return jnp.pad(x, spare) if any(after for _, after in spare) else x
 
 
 def block_dot(
-    kernels: Kernels, left: Factor, right: Factor, dtype: DTypeLike, axes: Axes | None
+    kernels: Kernels, left: ShardedSide, right: ShardedSide, dtype: DTypeLike, axes: Axes | None
 ) -> jax.Array:
-    """The product, with the kept axes of `left` and then those of `right`."""
+    """Multiply. The result has the kept axes of `left` and then those of `right`."""
     if left.over_rows and axes and axes[-1] == "hidden":
         # XLA scatters a sum along the first axis, and would transpose this whole gradient for it.
         found = block_dot(kernels, right, left, dtype, (axes[-1], *axes[:-1]))

@@ -19,14 +19,15 @@ Side = tuple[Operand, range]
 
 
 def over_columns(operand: Operand, lead: int) -> Side:
+    """Contract all of an operand's axes but the first `lead`."""
     return operand.over_columns(), range(lead, operand.values.ndim)
 
 
 def over_rows(operand: Operand, lead: int) -> Side:
+    """Contract an operand's first `lead` axes, which come last in a transposed copy."""
     operand, rank = operand.over_rows(), operand.values.ndim
-    return operand, range(rank - lead, rank) if isinstance(operand.form, Transposed) else range(
-        lead
-    )
+    first = rank - lead if isinstance(operand.form, Transposed) else 0
+    return operand, range(first, first + lead)
 
 
 def dot(

@@ -9,38 +9,95 @@ from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from fp8train.kernels.lowering import Lowering
+from fp8train.numerics.blocks import Tiling
 from fp8train.numerics.fitting import fitted_steps
 from fp8train.numerics.observation import Summary
-from fp8train.parallel.layout import Axes
-from fp8train.parallel.manual import per_shard
+from fp8train.parallel.layout import Axes, constrain
+from fp8train.parallel.manual import per_shard, shard_shape
+from fp8train.precision.matmul import Matmul, gathered_axes, unlogged
 from fp8train.precision.operand import Operand
-from fp8train.precision.recipe import Recipe, Role
+from fp8train.precision.recipe import Recipe, Role, ScaleState
+from fp8train.precision.weight import Quantized, Weight
 
 _LEAST_GAIN = 2.0**-40  # An output whose weights are all zeros must not be divided by zero.
 
 
 class Frozen(nnx.Variable):
-    """An array of the base. Not an `nnx.Param`, so it has no gradient and no optimizer state."""
+    """An array or a `FrozenWeight` that has no gradient and no optimizer state."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The form in which a frozen kernel is held: in a wide type, or in a recipe's FP8."""
+
+    form: str | Recipe
+    lead: int  # how many of the kernel's axes meet the input
+    by_expert: bool = False  # whether an axis of experts comes before those
+
+    def hold(self, wide: jax.Array, lowering: Lowering) -> "FrozenWeight":
+        """Convert one layer's kernel to this form.
+
+        Where the recipe has one scale for a tensor, each output of a dense layer also gets a gain.
+        It is fitted to that output's weights, which lowers their rounding error.
+        """
+        if isinstance(recipe := self.form, str):
+            return FrozenWeight(wide.astype(recipe), self)
+        gains = None
+        if not (recipe.tiled or self.by_expert):
+            steps = fitted_steps(wide, range(self.lead))
+            gains = jnp.maximum(steps / steps.max(), _LEAST_GAIN)
+            wide, gains = wide / gains, gains.reshape(wide.shape[self.lead :])
+        operand, seen = self.for_each(lambda x: _rounded(recipe, x, self.lead, lowering))(wide)
+        values = operand.values.astype(recipe.format(Role.WEIGHT).dtype)
+        seen = jnp.stack(seen, axis=-1)
+        return FrozenWeight(values, self, operand.tiling, operand.scale_inv, seen, gains)
+
+    def for_each(self, function: Any) -> Any:
+        """Map a function of one kernel over any experts."""
+        return jax.vmap(function) if self.by_expert else function
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class FrozenKernel:
-    """A frozen kernel, as a matmul takes it.
+class FrozenWeight(Weight):
+    """A kernel that does not train.
 
-    In a loop over layers, `operand.values` is the whole stack. Each pass then reads its `layer`
-    from there: a slice that was saved for the backward pass would be a second copy of the base.
+    In a loop over layers, `values` is the whole stack, and each pass reads its `layer` from there.
+    A slice that was saved for the backward pass would be a second copy of the model.
     """
 
-    operand: Operand
-    seen: Summary | None = None  # what rounding it showed
+    values: Any
+    storage: Storage = field(metadata={"static": True})
+    tiling: Tiling | None = field(default=None, metadata={"static": True})
+    scale_inv: jax.Array | None = None
+    seen: jax.Array | None = None  # the `Summary` of its rounding, along the last axis
+    gains: jax.Array | None = None
     layer: jax.Array | None = None
-    rounded_by: Recipe | None = field(default=None, metadata={"static": True})
 
-    def read(self, axes: Axes) -> Operand:
-        """This layer's values and scales. `axes` are those of one layer."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def restored(self) -> jax.Array:
+        """Dequantize one layer's values to float32, with their gains."""
+        return self.gained(self.storage.for_each(Operand.restored)(self._operand))
+
+    def quantize(self, matmul: Matmul, state: ScaleState) -> Quantized:
+        """Return the values as they are held, if `matmul`'s recipe has rounded them."""
+        held, backend = self._operand, matmul.backend
+        if self.seen is None or self.storage.form != matmul.recipe:
+            wide = held.values if self.seen is None else held.restored()
+            return matmul.operand(wide, Role.WEIGHT, state)
+        holder = backend.lowering.value or held.values.dtype
+        operand = held.map(lambda values: constrain(values.astype(holder), matmul.axes.weight))
+        seen = Summary(*jnp.unstack(self.seen, axis=-1))
+        if backend.diagnosing:  # A diagnosis needs the wide values, which are gone.
+            return operand, unlogged(matmul.diagnose(held.restored(), Role.WEIGHT, held, seen))
+        return operand, seen
+
+    def read(self, axes: Axes | None) -> "FrozenWeight":
         if self.layer is None:
-            return self.operand
+            return self
 
         def take(stack: jax.Array, layer: jax.Array) -> tuple[jax.Array]:
             values = jax.lax.dynamic_index_in_dim(
@@ -49,81 +106,37 @@ class FrozenKernel:
             # Left free, XLA transposes the whole stack for the forward GEMMs, before the loop.
             return (with_layout_constraint(values, Layout(tuple(range(values.ndim)))),)
 
-        stack = self.operand.values
-        (values,) = per_shard(take, [(stack, axes), (self.layer, ())], [(stack.shape[1:], axes)])
-        return self.operand._replace(values=values)
+        arguments = [(self.values, axes or ()), (self.layer, ())]
+        (values,) = per_shard(take, arguments, [(self.shape[1:], axes or ())])
+        return replace(self, values=values, layer=None)
 
+    def after(self, other: Operand, matmul: Matmul) -> tuple[Weight, Operand]:
+        """Among unrolled layers, XLA would otherwise read each weight early, and keep it.
 
-class Rounding(nnx.Module):
-    """What goes with a kernel that is held in FP8: its scales, and what rounding it showed.
+        One that must be gathered is left free, so that its gather can run beside the layer before.
+        """
+        axes = matmul.axes.weight or ()
+        whole = shard_shape(self.shape, axes) == shard_shape(self.shape, gathered_axes(axes))
+        if not (matmul.backend.unroll and whole):
+            return self, other
+        layer, values = jax.lax.optimization_barrier((self.layer, other.values))
+        return replace(self, layer=layer), other._replace(values=values)
 
-    Where the recipe has one scale for a tensor, each output also has a gain, which multiplies the
-    GEMM's result. It is fitted to that output's weights, which lowers their rounding error.
-    """
-
-    def __init__(
-        self, recipe: Recipe, shape: tuple[int, ...], lead: int, *, by_expert: bool = False
-    ) -> None:
-        """If `by_expert`, the kernel's first axis is that of experts, which have no gains."""
-        self.recipe, self.lead, self.by_expert = recipe, lead, by_expert
-        experts, shape = shape[:by_expert], shape[by_expert:]
-        operand = operand_shapes(recipe, shape, lead)
-        assert operand.scale_inv is not None
-        self.form, self.dtype = nnx.static(operand.form), operand.values.dtype.name
-        self.scale_inv = Frozen(jnp.ones(experts + operand.scale_inv.shape))
-        plain = recipe.tiled or by_expert
-        self.gains = nnx.data(None if plain else Frozen(jnp.ones(shape[lead:])))
-        self.seen = Frozen(jnp.zeros((*experts, len(Summary._fields))))
-
-    def apply(self, wide: jax.Array, lowering: Lowering) -> tuple[jax.Array, dict[str, Any]]:
-        """One layer's kernel in FP8, and this module's arrays for it."""
-        own: dict[str, Any] = {}
-        if self.gains is not None:
-            steps = fitted_steps(wide, range(self.lead))
-            gains = jnp.maximum(steps / steps.max(), _LEAST_GAIN)
-            wide, own["gains"] = wide / gains, gains.reshape(wide.shape[self.lead :])
-        operand, seen = self._each(lambda x: _rounded(self.recipe, x, self.lead, lowering))(wide)
-        own |= {"scale_inv": operand.scale_inv, "seen": jnp.stack(seen, axis=-1)}
-        return operand.values.astype(self.dtype), own
-
-    def restored(self, values: jax.Array, scale_inv: jax.Array) -> jax.Array:
-        """One layer's rounded kernel in float32, without its gains."""
-        return self._each(Operand.restored)(Operand(values, scale_inv, self.form))
-
-    def _each(self, function: Any) -> Any:
-        return jax.vmap(function) if self.by_expert else function
-
-    def gained(self, y: jax.Array) -> jax.Array:
-        """The result of a matmul with the rounded values, as that with the weights."""
-        return y if self.gains is None else with_gains(y, self.gains[...]).astype(y.dtype)
-
-    def of(self, kernel: FrozenKernel) -> FrozenKernel:
-        """`kernel`, whose values are in FP8, with its scales."""
-        operand = Operand(kernel.operand.values, self.scale_inv[...], self.form)
-        seen = Summary(*jnp.unstack(self.seen[...], axis=-1))
-        return replace(kernel, operand=operand, seen=seen, rounded_by=self.recipe)
-
-
-def with_gains(x: jax.Array, gains: jax.Array) -> jax.Array:
-    """`x`, whose last axes are the outputs, times their gains, in float32."""
-    return x.astype(jnp.float32) * jnp.broadcast_to(gains, x.shape)
-
-
-def operand_shapes(recipe: Recipe, shape: tuple[int, ...], lead: int) -> Operand:
-    """The shapes of what `recipe` makes of a kernel, whose first `lead` axes meet the input."""
-    kernel = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return jax.eval_shape(lambda x: _rounded(recipe, x, lead, Lowering.NATIVE)[0], kernel)
+    @property
+    def _operand(self) -> Operand:
+        return Operand(self.values, self.scale_inv, self.tiling)
 
 
 def serves_one_byte(recipe: Recipe) -> bool:
     """Whether one FP8 copy of a weight serves the recipe's forward and backward dots alike."""
-    if not (recipe.fp8 and recipe.allows_kernels):
+    if not recipe.fp8 or recipe.wraps_step:
         return False
-    operand = operand_shapes(recipe, (256, 256), 1)
+    kernel = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    operand = jax.eval_shape(lambda x: _rounded(recipe, x, 1, Lowering.NATIVE)[0], kernel)
     return operand.by_rows is operand.overall is None and operand.scale_inv is not None
 
 
 def _rounded(recipe: Recipe, wide: jax.Array, lead: int, lowering: Lowering) -> tuple[Operand, Any]:
-    """With no state yet, a recipe takes its scales from the tensor."""
+    """Quantize a kernel with scales from its own values."""
     how: Any = {"lowering": lowering, "probing": True}
     return recipe.operand(wide.astype(jnp.float32), Role.WEIGHT, recipe.init(), lead, **how)

@@ -16,21 +16,21 @@ from fp8train.kernels import rope, swiglu
 from fp8train.numerics.blocks import BLOCK
 from fp8train.parallel.layout import Axes
 from fp8train.precision.casting import BlockCasting, Casting
-from fp8train.precision.matmul import Matmul, Prepared, backward, backward_from, forward
+from fp8train.precision.matmul import Matmul, backward, backward_from, forward
 from fp8train.precision.prologue import Norm, Prologue, SwiGLU
 from fp8train.precision.recipe import Role, ScaleState
+from fp8train.precision.weight import Weight
 
 PrologueInput = tuple[jax.Array, Any]
 """A prologue's input, and its gain if it has one."""
 
 
 class Held(NamedTuple):
-    """What a `Linear` passes to its matmul: weight, scale state, probe and any prepared weight."""
+    """The arrays that a `Linear` passes to its matmul."""
 
-    weight: Any  # an array, or a `FrozenKernel`
+    weight: Weight
     state: ScaleState
     probe: jax.Array | None
-    ready: Prepared | None
 
 
 def _forward(
@@ -41,7 +41,7 @@ def _forward(
     if x is None:
         wide = prologue.forward(*source, spec.axes.input or (), spec.backend.kernels)
         x = spec.operand(wide, Role.INPUT, held.state)
-    y, saved = forward(spec, x, held.weight, held.state, held.ready)
+    y, saved = forward(spec, x, held.weight, held.state)
     return (y, source[0]), (source, saved)
 
 

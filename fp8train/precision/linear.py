@@ -1,13 +1,13 @@
 """The one linear layer, in any recipe."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
@@ -15,16 +15,15 @@ from jax.typing import DTypeLike
 from fp8train.numerics import observation
 from fp8train.parallel.explicit import explicit_sharding
 from fp8train.precision.backend import Backend
-from fp8train.precision.frozen import Frozen, FrozenKernel, Rounding
-from fp8train.precision.fused import Held, fused_matmul, produced
-from fp8train.precision.matmul import Matmul, MatmulAxes, Prepared
-from fp8train.precision.operand import Operand
+from fp8train.precision.fused import Held, fused_matmul
+from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.prologue import Prologue
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.precision.weight import TrainedWeight, Weight
 
 PROJECTED = "projected"
-"""Names the result of a frozen layer and its adapters, for a remat policy that saves it."""
+"""Names the result of a frozen layer, for a remat policy that saves it."""
 
 
 class Scales(nnx.Variable):
@@ -88,12 +87,11 @@ class Linear(nnx.Module):
         self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
         wide = dtype is not None and jnp.dtype(dtype) == jnp.float32
         self.recipe = recipe or DelayedScaling(dtype="float32" if wide else "bfloat16")
-        self.recipes: tuple[Recipe, ...] = ()  # of a stack whose layers differ: each one's
         asked = (preferred_element_type, dtype, self.recipe.dtype)
         self.dtype = jnp.dtype(next(x for x in asked if x is not None)).name
         self.param_dtype, self.precision = param_dtype, precision
         self.backend = backend or Backend.plain(jax.devices()[0])
-        self.ready: Prepared | None = nnx.data(None)
+        self.scope: str | None = None  # the named scope of a call, by which `verify` finds it
         self._rank = len(self.in_shape + out_shape)
         self.wide_weight = wide_weight
         self.axes = axes
@@ -106,10 +104,6 @@ class Linear(nnx.Module):
         self.scales: nnx.Dict = nnx.Dict()
         self.probe: Probe | None = nnx.data(None)
         self._equip(self.recipe)
-        # Only a layer whose kernel is `Frozen` has these.
-        self.rounding: Rounding | None = nnx.data(None)
-        self.adapters: Callable[[jax.Array], jax.Array] | None = nnx.data(None)
-        self.in_stack: tuple[jax.Array, Any] | None = nnx.data(None)  # see `FrozenKernel`
 
     def __call__(
         self,
@@ -132,10 +126,11 @@ class Linear(nnx.Module):
         x = jnp.asarray(x)
 
         def call(layer: "Linear", x: jax.Array, gain: Any, mask: jax.Array | None) -> jax.Array:
-            # Each prologue turns a row of zeros into zeros.
-            return blank(layer.project(blank(x, mask), prologue, gain, mask)[0], mask)
+            with jax.named_scope(self.scope) if self.scope else contextlib.nullcontext():
+                # Each prologue turns a row of zeros into zeros.
+                return blank(layer.project(blank(x, mask), prologue, gain, mask)[0], mask)
 
-        sharding = explicit_sharding(x, self.kernel[...], len(self.in_shape), out_sharding)
+        sharding = explicit_sharding(x, self.kernel.get_value(), len(self.in_shape), out_sharding)
         if sharding is None:
             return call(self, x, gain, mask)
         # The compiler then places the casts and both gradients' matmuls, as under automatic axes.
@@ -147,124 +142,80 @@ class Linear(nnx.Module):
     def project(
         self, x: jax.Array, prologue: Prologue | None, gain: Any, mask: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        """The layer's result, and `x`. The padding's rows and their gradients must be zeros.
+        """Return the layer's result, and `x`. The padding's rows and their gradients must be zeros.
 
         A residual connection that takes the returned `x` saves a pass backward.
         """
-        matmul, held = self.matmul(), self.held(mask)
-        fused = self.backend.kernels.fused
-        if prologue and fused and self.adapters is None:
-            y, x = fused_matmul(matmul, prologue, (x, gain), held)
-        else:
-            if prologue and fused:
-                inputs, x = produced(matmul, prologue, (x, gain))
-            else:
-                inputs = prologue.reference(x, gain) if prologue else x
-            if inputs.shape[-len(self.in_shape) :] != self.in_shape:
-                raise ValueError(f"the input's shape {inputs.shape} must end in {self.in_shape}.")
-            y = matmul(inputs, *held)
-        if self.rounding is not None:
-            y = self.rounding.gained(y)
-        if self.adapters is not None:
-            y = y + self.adapters(inputs).astype(y.dtype)
-        y = checkpoint_name(y, PROJECTED) if self.frozen else y
+        if prologue and self.backend.kernels.fused:
+            y, x = fused_matmul(self.matmul(), prologue, (x, gain), self.held(mask))
+            return self.finish(self.weight.gained(y), mask), x
+        return self.finish(
+            self.multiply(prologue.reference(x, gain) if prologue else x, mask), mask
+        ), x
+
+    def multiply(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Return `x @ kernel`, without the bias."""
+        if x.shape[-len(self.in_shape) :] != self.in_shape:
+            raise ValueError(f"the input's shape {x.shape} must end in {self.in_shape}.")
+        return self.weight.gained(self.matmul()(x, *self.held(mask)))
+
+    def finish(self, y: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Add the bias to a product, and cast it to the output's type."""
+        y = y if self.weight.trains else checkpoint_name(y, PROJECTED)
         if self.bias is not None:
             y = blank(y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype), mask)
-        return y.astype(self.dtype), x
+        return y.astype(self.dtype)
+
+    @property
+    def weight(self) -> Weight:
+        """The kernel, in the form in which it is held."""
+        value = self.kernel.get_value()
+        return value if isinstance(value, Weight) else TrainedWeight(value)
 
     @property
     def fusible(self) -> bool:
         """Whether a kernel may take the matmul's result, or make its gradient, as they are."""
-        plain = self.bias is None and not self.frozen and self.recipe.dtype == self.dtype
+        plain = self.bias is None and self.weight.trains and self.recipe.dtype == self.dtype
         return self.backend.kernels.fused and plain
 
-    @property
-    def frozen(self) -> bool:
-        return isinstance(self.kernel, Frozen)
-
-    def frozen_kernel(self) -> FrozenKernel:
-        values, layer = self.in_stack or (self.kernel[...], None)
-        kernel = FrozenKernel(Operand(values), layer=layer)
-        return kernel if self.rounding is None else self.rounding.of(kernel)
+    def matmul(self) -> Matmul:
+        """Describe how this layer multiplies."""
+        own = (self.backend, len(self.in_shape), self.axes, self.wide_weight)
+        return Matmul(self.recipe, *own, frozen=not self.weight.trains)
 
     def held(self, mask: jax.Array | None) -> Held:
-        """The layer's arrays, with a probe that leaves the padding out of the counts."""
-        probe = None if self.probe is None else self.probe[...]
+        """Return the layer's arrays, with a probe that leaves the padding out of the counts."""
+        probe = None if self.probe is None else self.probe.get_value()
         if probe is not None and mask is not None:
             shares = jnp.where(jnp.arange(len(Role)) == Role.WEIGHT, 1, mask.mean(dtype="float32"))
             probe *= observation.discount(shares)
-        weight = self.frozen_kernel() if self.frozen else self.kernel[...]
-        return Held(weight, self.scale_state(), probe, self.ready)
-
-    def assign(self, recipes: Sequence[Recipe]) -> None:
-        """Give each layer of the stack its recipe. The state that it has so far stays."""
-        for recipe in recipes:
-            self._equip(recipe)
-        if len(set(recipes)) == 1:
-            self.recipe = recipes[0]
-        else:
-            self.recipes = tuple(recipes)
-
-    def by_layer(self, depth: int | None = None) -> tuple[Recipe, ...]:
-        """Each stacked layer's recipe."""
-        return self.recipes or (self.recipe,) * (depth or math.prod(self._layers))
-
-    def update(self, observations: jax.Array) -> None:
-        """Update the scales, once a step. A layer whose recipe keeps no state has all ones."""
-        state, recipes = self.scale_state(), self.by_layer()
-        new = {name: jnp.ones_like(x) for name, x in state.items()}
-        for recipe in (r for r in dict.fromkeys(recipes) if jax.eval_shape(r.init)):
-            mine = np.reshape([own == recipe for own in recipes], self._layers)
-            for name, x in recipe.update(state, observations).items():
-                rest = tuple(range(mine.ndim, x.ndim))
-                new[name] = x if mine.all() else jnp.where(np.expand_dims(mine, rest), x, new[name])
-        for name, x in new.items():
-            self.scales[name][...] = x
+        return Held(self.weight, self.scale_state(), probe)
 
     def scale_state(self) -> dict[str, jax.Array]:
         """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
         return {name: variable[...] for name, variable in self.scales.items()}
 
-    def prepare_weight(self) -> Prepared:
-        """The kernel as an operand. Set as `ready`, it serves many calls with one quantization."""
-        if self.frozen:
-            return self.matmul().weight_operand(self.frozen_kernel(), self.scale_state())
+    def at_site(self, scope: str | None, recipe: Recipe, stacked_with: Sequence[Recipe]) -> Self:
+        """Return a copy that follows `recipe`, under a named `scope`.
 
-        def prepare(kernel: jax.Array, state: dict[str, jax.Array]) -> Prepared:
-            return self.matmul().operand(kernel.astype(jnp.float32), Role.WEIGHT, state)
-
-        def mapped(function: Callable[..., Prepared]) -> Callable[..., Prepared]:
-            if self.backend.kernels.fused:
-                # Under `vmap`, a kernel is not the one that has been checked.
-                return lambda *stacks: jax.lax.map(lambda own: function(*own), stacks)
-            return jax.vmap(function)
-
-        for _ in self._stack:
-            prepare = mapped(prepare)
-        return prepare(jax.lax.stop_gradient(self.kernel[...]), self.scale_state())
-
-    @property
-    def _stack(self) -> tuple[int, ...]:
-        """The axes along which it is stacked."""
-        return self.kernel.shape[: self.kernel.ndim - self._rank]
-
-    @property
-    def _layers(self) -> tuple[int, ...]:
-        """Those of them that count layers."""
-        return self._stack
+        Layers that are stacked share their arrays, so it also has those of the others' recipes.
+        """
+        layer = nnx.clone(self)
+        layer.scope, layer.recipe = scope, recipe
+        for other in stacked_with:
+            layer._equip(other)
+        return layer
 
     def _equip(self, recipe: Recipe) -> None:
+        """Create the scales and the probe that `recipe` needs, unless the layer has them."""
+        stack = self.kernel.shape[: self.kernel.ndim - self._rank]
         if not self.scales:
-            for name, x in recipe.init().items():
-                self.scales[name] = Scales(jnp.tile(x, self._stack + (1,) * x.ndim))
+            blanks = recipe.init().items()
+            self.scales = nnx.Dict(
+                {n: Scales(jnp.tile(x, stack + (1,) * x.ndim)) for n, x in blanks}
+            )
         if recipe.fp8 and self.probe is None:
-            shape = (*self._stack, len(Role), observation.SIZE)
-            self.probe = nnx.data(Probe(jnp.zeros(shape, jnp.float32)))
-
-    def matmul(self, recipe: Recipe | None = None) -> Matmul:
-        """How this layer multiplies under `recipe`, by default its own."""
-        own = (self.backend, len(self.in_shape), self.axes, self.wide_weight)
-        return Matmul(recipe or self.recipe, *own, frozen=self.frozen)
+            self.probe = nnx.data(Probe(jnp.zeros((*stack, len(Role), observation.SIZE), "f4")))
 
 
 def blank(x: jax.Array, mask: jax.Array | None) -> jax.Array:

@@ -17,18 +17,20 @@ from fp8train.kernels.rounding import Cast
 from fp8train.numerics.diagnosis import diagnose
 from fp8train.numerics.observation import Summary, observe
 from fp8train.parallel.layout import Axes, constrain
-from fp8train.parallel.manual import mesh_axes_of, shard_shape, vary_alike
+from fp8train.parallel.manual import mesh_axes_of, vary_alike
 from fp8train.precision.backend import Backend
-from fp8train.precision.block_dot import Factor, block_dot
+from fp8train.precision.block_dot import ShardedSide, block_dot
 from fp8train.precision.casting import BlockCasting, Casting
 from fp8train.precision.dot import Side, dot, over_columns, over_rows
 from fp8train.precision.microscaling import microscaled_dot
 from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.recipe import Recipe, Role, ScaleState
+from fp8train.precision.weight import Quantized, TrainedWeight, Weight
 
 log = logging.getLogger(__name__)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
+ADAPTERS = "adapters"  # the named scope of the small wide dots beside a frozen projection
 # These mark each dot that a recipe puts in FP8, so that `verify` can hold it to that.
 FP8_SCOPE, TILED_SCOPE = "in_fp8", "in_fp8_tiles"
 
@@ -43,10 +45,6 @@ MULTIPLIED = "multiplied"
 
 # Arrays are stored split along these axes, and gathered along them for a matmul.
 _GATHERED = ("hidden", "sequence", "embed")
-
-
-Prepared = tuple[Operand, Summary | None]
-"""A tensor as an operand, with what the recipe measured of it."""
 
 
 @dataclass(frozen=True)
@@ -71,23 +69,19 @@ class Matmul:
     axes: MatmulAxes = MatmulAxes()
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
     training: bool = True  # whether a backward pass will follow
-    frozen: bool = False  # whether its weight is a `FrozenKernel`, and so has no gradient
+    frozen: bool = False  # whether its weight has no gradient
 
     def __call__(
         self,
         x: jax.Array,
-        weight: Any,
+        weight: Weight,
         state: ScaleState | None = None,
         probe: jax.Array | None = None,
-        ready: Prepared | None = None,
     ) -> jax.Array:
-        """`x @ weight`. The gradient of `probe` is this call's observations, a row per `Role`.
-
-        `ready` is `weight` as an operand, if that has been made already.
-        """
-        x, weight, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
-        weight = weight if self.frozen else weight.astype(jnp.float32)
-        return _matmul(self, x, weight, state or {}, probe, ready)
+        """`x @ weight`. The gradient of `probe` is this call's observations, a row per `Role`."""
+        x, held, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
+        held = held.in_float32() if isinstance(held, TrainedWeight) else held
+        return _matmul(self, x, held, state or {}, probe)
 
     def forward_only(self) -> "Matmul":
         return replace(self, training=False)
@@ -129,7 +123,7 @@ class Matmul:
         state: ScaleState,
         *,
         only_both_ways: bool = False,
-    ) -> Prepared | None:
+    ) -> Quantized | None:
         """The operand that the kernel `cast` makes, or None if no kernel serves this tensor."""
         if self.backend.probing or not self.backend.kernels.fused:
             return None
@@ -158,7 +152,7 @@ class Matmul:
             found.amax, found.counts[0], found.counts[1], size, size * jnp.log2(scale)
         )
 
-    def operand(self, x: jax.Array, role: Role, state: ScaleState, lead: int = 0) -> Prepared:
+    def operand(self, x: jax.Array, role: Role, state: ScaleState, lead: int = 0) -> Quantized:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow.
 
         A gradient comes with its `lead`: how many of its axes make up its rows.
@@ -170,16 +164,16 @@ class Matmul:
             # Both the cast and the statistics read `x`. Left alone, XLA stores it in float32.
             x = lax.optimization_barrier(x)
         x, lead = constrain(x, axes), lead if role is Role.GRADIENT else self._lead(x.ndim, role)
-        if self.backend.by_token and role is Role.INPUT and recipe.fp8 and recipe.allows_kernels:
+        if self.backend.by_token and role is Role.INPUT and recipe.fp8 and not recipe.wraps_step:
             return self._by_token(x, state, lead).map(lambda values: constrain(values, axes)), None
         seen: Any
         operand, seen = recipe.operand(
             x, role, state, lead, lowering=self.backend.lowering, probing=self.backend.probing
         )
         if self.backend.diagnosing and seen is not None:
-            seen = self._diagnose(x, role, operand, seen)
+            seen = self.diagnose(x, role, operand, seen)
         if self.wide_weight and role is Role.WEIGHT:
-            operand, seen = Operand(x.astype(recipe.dtype)), _unlogged(seen)
+            operand, seen = Operand(x.astype(recipe.dtype)), unlogged(seen)
         elif self.wide_weight:
             operand = operand.map(lambda values: values.astype(recipe.dtype))
         return operand.map(lambda values: constrain(values, axes)), seen
@@ -196,38 +190,22 @@ class Matmul:
 
         return functools.reduce(lambda f, _: jax.vmap(f), range(lead), one)(x)
 
-    def weight_operand(self, weight: Any, state: ScaleState) -> Prepared:
-        """The weight as an operand. A frozen one is that already, if this recipe has rounded it."""
-        if not self.frozen:
-            return self.operand(weight, Role.WEIGHT, state)
-        held = weight.read(self.axes.weight)
-        if weight.rounded_by != self.recipe:
-            wide = held.restored() if weight.rounded_by else held.values
-            return self.operand(wide, Role.WEIGHT, state)
-        holder = self.backend.lowering.value or held.values.dtype
-        operand = held.map(lambda values: constrain(values.astype(holder), self.axes.weight))
-        if self.backend.diagnosing:  # A diagnosis needs the wide values, which are gone.
-            return operand, _unlogged(
-                self._diagnose(held.restored(), Role.WEIGHT, held, weight.seen)
-            )
-        return operand, weight.seen
+    def weight_operand(self, weight: Weight, state: ScaleState) -> Quantized:
+        """Quantize one layer's weight, unless that has been done."""
+        return weight.quantized or weight.read(self.axes.weight).quantize(self, state)
 
-    def in_turn(self, weight: Any, other: Operand) -> tuple[Any, Operand]:
-        """A frozen weight that is not read from its stack until `other` has been made.
+    def weight_operands(self, stack: Weight, state: ScaleState) -> Quantized:
+        """Quantize the weights of a stack of layers."""
+        if self.backend.kernels.fused:  # Under `vmap`, a kernel is not the one that was checked.
+            return lax.map(lambda own: self.weight_operand(*own), (stack, state))
+        return jax.vmap(self.weight_operand)(stack, state)
 
-        Among unrolled layers XLA would read each early, and keep it. One that must be gathered is
-        left free, so that its gather can run beside the layer before.
-        """
-        if not (self.frozen and self.backend.unroll):
-            return weight, other
-        shape, axes = weight.operand.values.shape, self.axes.weight or ()
-        if shard_shape(shape, axes) != shard_shape(shape, _whole(axes)):
-            return weight, other
-        layer, values = lax.optimization_barrier((weight.layer, other.values))
-        return replace(weight, layer=layer), other._replace(values=values)
+    def for_update(self, observations: jax.Array) -> jax.Array:
+        """Return the observations from which the next step's scales are made."""
+        return observations
 
     def observed(self, seen: list[Any]) -> jax.Array:
-        """What was measured of some tensors, as the rows of a probe's gradient."""
+        """Pack the measurements of some tensors into the rows of a probe's gradient."""
         return jnp.stack(seen) if self.backend.diagnosing else observe(seen)
 
     def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
@@ -239,8 +217,8 @@ class Matmul:
                 return constrain(
                     microscaled_dot(left, right, self.recipe.format(role), dtype), axes
                 )
-            if factors := self._factors(name, left, right):
-                y = block_dot(self.backend.kernels, *factors, dtype, axes)
+            if sides := self._sharded_sides(name, left, right):
+                y = block_dot(self.backend.kernels, *sides, dtype, axes)
                 return checkpoint_name(y, MULTIPLIED) if name == FORWARD else y
             return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD)
 
@@ -249,12 +227,12 @@ class Matmul:
         promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
         return jax.named_scope(f"{promise}/{name}")
 
-    def _factors(self, name: str, *sides: Side) -> tuple[Factor, Factor] | None:
+    def _sharded_sides(self, name: str, *sides: Side) -> tuple[ShardedSide, ShardedSide] | None:
         """The operands of a pass as our GEMM takes them, if it does."""
         if not self.in_blocks:
             return None
         left, right = (
-            Factor.of(side, _whole(self.axes.of(role) or ()))
+            ShardedSide.of(side, gathered_axes(self.axes.of(role) or ()))
             for side, role in zip(sides, _FACTORS[name], strict=True)
         )
         if left.scales is not None and right.scales is not None:
@@ -282,9 +260,10 @@ class Matmul:
             return False
         if self.frozen and role is not Role.WEIGHT:  # Only a weight's gradient reads them so.
             return False
-        return mesh_axes_of(shape, axes) == mesh_axes_of(shape, _whole(axes))
+        return mesh_axes_of(shape, axes) == mesh_axes_of(shape, gathered_axes(axes))
 
-    def _diagnose(self, x: jax.Array, role: Role, operand: Operand, seen: Summary) -> jax.Array:
+    def diagnose(self, x: jax.Array, role: Role, operand: Operand, seen: Summary) -> jax.Array:
+        """Measure how far `operand` is from `x`, which it was quantized from."""
         fmt, scatter = self.recipe.format(role), self.backend.lowering is Lowering.CPU
         if operand.scale_inv is None:  # The values carry their scale with them.
             scale = jnp.exp2(jnp.round(seen.log_scales / seen.elements))
@@ -297,7 +276,7 @@ class Matmul:
         return sum(found[1:], found[0])
 
 
-def _unlogged(seen: Any) -> Any:
+def unlogged(seen: Any) -> Any:
     """Blank the logged statistics of a weight that stays wide, but keep its amax."""
     if isinstance(seen, Summary):
         return seen._replace(elements=jnp.zeros(()), log_scales=jnp.zeros(()))
@@ -308,17 +287,18 @@ class Residuals(NamedTuple):
     """What the forward pass keeps for the backward pass."""
 
     x: Operand | None  # A frozen weight's matmul keeps none.
-    weight: Any  # an operand, or the `FrozenKernel`
+    weight: Any  # an operand; or the `Weight` itself, if that is frozen
     state: ScaleState
     seen: list[Any]
 
 
 def forward(
-    spec: Matmul, x: Prepared, weight: Any, state: ScaleState, ready: Prepared | None
+    spec: Matmul, x: Quantized, weight: Weight, state: ScaleState
 ) -> tuple[jax.Array, Residuals]:
+    """Run the forward pass on an input that is quantized already."""
     axes, n = spec.axes, spec.contracted
-    (due, xq), x_seen = spec.in_turn(weight, x[0]), x[1]
-    wq, w_seen = ready or spec.weight_operand(due, state)
+    (due, xq), x_seen = weight.after(x[0], spec), x[1]
+    wq, w_seen = spec.weight_operand(due, state)
     left = over_columns(_gather(xq.over_columns(), Role.INPUT, axes), xq.values.ndim - n)
     right = over_rows(_gather(wq.over_rows(), Role.WEIGHT, axes), n)
     y = spec.dot(FORWARD, left, right, Role.GRADIENT)
@@ -329,8 +309,8 @@ def forward(
     return y, Residuals(xq.over_rows(), wq.over_columns(), state, [x_seen, w_seen])
 
 
-_Gradients = tuple[jax.Array, jax.Array | None, None, jax.Array | None, None]
-"""The gradients of the input, the weight, the state, the probe and the ready weight."""
+_Gradients = tuple[jax.Array, TrainedWeight | None, None, jax.Array | None]
+"""The gradients of the input, the weight, the state and the probe."""
 
 
 def backward(spec: Matmul, residuals: Residuals, g: jax.Array) -> _Gradients:
@@ -338,21 +318,22 @@ def backward(spec: Matmul, residuals: Residuals, g: jax.Array) -> _Gradients:
     return backward_from(spec, residuals, spec.operand(g, Role.GRADIENT, residuals.state, rows))
 
 
-def backward_from(spec: Matmul, residuals: Residuals, g: Prepared) -> _Gradients:
+def backward_from(spec: Matmul, residuals: Residuals, g: Quantized) -> _Gradients:
     """The backward pass, given the result's gradient as an operand."""
-    (xq, weight, state, seen), (gq, g_seen) = residuals, g
+    (xq, wq, state, seen), (gq, g_seen) = residuals, g
     rows, dw = _rows(spec, residuals), None
-    weight, gq = spec.in_turn(weight, gq)
-    wq = spec.weight_operand(weight, state)[0].over_columns() if spec.frozen else weight
+    if spec.frozen:
+        weight, gq = wq.after(gq, spec)
+        wq = spec.weight_operand(weight, state)[0].over_columns()
     xq = xq and _gather(xq, Role.INPUT, spec.axes)
     wq, gq = _gather(wq, Role.WEIGHT, spec.axes), _gather(gq, Role.GRADIENT, spec.axes)
     dx = spec.dot(INPUT_GRAD, over_columns(gq, rows), over_columns(wq, spec.contracted), Role.INPUT)
     if xq:
-        dw = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
-        dw = dw.astype(jnp.float32)
+        found = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
+        dw = TrainedWeight(found.astype(jnp.float32))
     # All three observations leave here, because remat may run the forward pass twice.
     observations = None if g_seen is None else spec.observed([*seen, g_seen])
-    return dx, dw, None, observations, None
+    return dx, dw, None, observations
 
 
 def _rows(spec: Matmul, residuals: Residuals) -> int:
@@ -362,9 +343,9 @@ def _rows(spec: Matmul, residuals: Residuals) -> int:
 
 
 def _from_arrays(
-    spec: Matmul, x: jax.Array, weight: Any, state: ScaleState, probe: Any, ready: Any
+    spec: Matmul, x: jax.Array, weight: Weight, state: ScaleState, probe: Any
 ) -> tuple[jax.Array, Residuals]:
-    return forward(spec, spec.operand(x, Role.INPUT, state), weight, state, ready)
+    return forward(spec, spec.operand(x, Role.INPUT, state), weight, state)
 
 
 _matmul = jax.custom_vjp(
@@ -378,8 +359,11 @@ def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
     if stored is None:
         return operand
     with jax.named_scope(f"gather_{role.name.lower()}"):
-        return operand.map(lambda values: constrain(constrain(values, stored), _whole(stored)))
+        return operand.map(
+            lambda values: constrain(constrain(values, stored), gathered_axes(stored))
+        )
 
 
-def _whole(stored: Axes) -> Axes:
+def gathered_axes(stored: Axes) -> Axes:
+    """Return the axes of a stored array once it is gathered for a matmul."""
     return tuple(None if axis in _GATHERED else axis for axis in stored)

@@ -36,7 +36,7 @@ def microscaled_dot(left: Side, right: Side, fmt: Format, dtype: DTypeLike) -> j
 
 
 def _matrices(side: Side, fmt: Format) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:
-    """The values and the scales as 1 x kept x contracted, and the kept axes' sizes."""
+    """Return the values and the scales as 1 x kept x contracted, and the kept axes' sizes."""
     (operand, contracted), (block, kind) = side, _KINDS[fmt]
     assert isinstance(operand.form, Tiling) and operand.scale_inv is not None
     shape, lead = operand.values.shape, operand.form.lead
@@ -54,18 +54,18 @@ def _matrices(side: Side, fmt: Format) -> tuple[jax.Array, jax.Array, tuple[int,
 
 
 def native_formats(recipe: Recipe, device: Any) -> tuple[Format, ...]:
-    """Those of the `microscaled_formats` for which this device gets such GEMMs."""
+    """Return the recipe's formats for which this device has block-scaled GEMMs."""
     return tuple(fmt for fmt in microscaled_formats(recipe) if microscaling_compiles(device, fmt))
 
 
 def microscaled_formats(recipe: Recipe) -> tuple[Format, ...]:
-    """The formats in which the recipe and its rules want such GEMMs."""
+    """Return the formats in which the recipe and its rules want block-scaled GEMMs."""
     return tuple({own.format(Role.INPUT): None for own in recipe.with_rules if own.microscaled})
 
 
 @functools.cache
 def microscaling_compiles(device: Any, fmt: Format) -> bool:
-    """Tried, not predicted: without the card or the right cuDNN, XLA widens and says nothing."""
+    """Compile one such GEMM to see. Without the card or the right cuDNN, XLA widens in silence."""
     if compute_capability(device) < (10, 0):
         return False
     placed = jax.NamedSharding(jax.sharding.Mesh([device], "one"), jax.P())

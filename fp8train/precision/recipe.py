@@ -15,7 +15,6 @@ from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2, Format
 from fp8train.numerics.observation import Summary, amax_of, measure
 from fp8train.numerics.quantize import quantize
-from fp8train.precision import recipes
 from fp8train.precision.operand import Operand
 
 WideType = Literal["bfloat16", "float16", "float32"]
@@ -67,14 +66,10 @@ class Recipe:
     tiled: ClassVar[bool] = False  # whether scales vary within a tensor: plain FP8 GEMMs take none
     microscaled: ClassVar[bool] = False  # whether they are those of Blackwell's block-scaled GEMMs
     observes_each_step: ClassVar[bool] = True  # or only in a pass of its own, at logged steps
-    allows_kernels: ClassVar[bool] = True  # False if `wrap` must see every operation
     held_bytes: ClassVar[int] = 4  # the least in which `hold` keeps a weight or a moment
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for key in SAVINGS:
-            if getattr(self, key) and not self.allows_kernels:
-                raise UsageError(f"precision.{key} does not work under scalify. Drop it.")
         if self.bf16_reduction and self.dtype != "bfloat16":
             raise UsageError(
                 f"precision.bf16_reduction needs matmuls that give bfloat16, and precision.dtype "
@@ -108,6 +103,11 @@ class Recipe:
     def name(self) -> str:
         """What the console calls it."""
         return (RECIPES.name_of(type(self)) or type(self).__name__) if self.fp8 else self.dtype
+
+    @property
+    def wraps_step(self) -> bool:
+        """Whether `wrap` transforms the step. It must see every operation, so no kernel runs."""
+        return type(self).wrap is not Recipe.wrap
 
     @property
     def with_rules(self) -> tuple["Recipe", ...]:
@@ -163,7 +163,7 @@ class Recipe:
         return weights, moments
 
 
-RECIPES = Registry[type[Recipe]]("recipe", recipes, type[Recipe])
+RECIPES = Registry[type[Recipe]]("recipe", "precision.recipes", type[Recipe])
 
 
 def register_recipe(name: str, cls: type[Recipe]) -> None:
@@ -185,13 +185,8 @@ def build_recipe(section: Mapping[str, Any], key: str = "precision") -> Recipe:
 
 def _beside(main: Recipe, own: Recipe, key: str) -> Recipe:
     """A rule's recipe, as it can run among layers of `main`."""
-    if not own.allows_kernels or (own.fp8 and not main.allows_kernels):
-        raise UsageError(
-            f"{key} cannot work: scalify transforms the whole step, so it is no recipe for a "
-            "layer, and under it a layer can only be made wide. Use precision:bf16 in the rule."
-        )
     for name in (name for name in SAVINGS if getattr(own, name)):
         raise UsageError(f"{key} sets {name}, which is for the whole model. Use precision.{name}.")
-    if not main.allows_kernels:
+    if main.wraps_step:
         return replace(own, dtype=main.dtype)
     return replace(own, bf16_reduction=main.bf16_reduction and own.dtype == "bfloat16")

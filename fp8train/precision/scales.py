@@ -10,6 +10,9 @@ from flax import nnx
 from fp8train.precision.linear import Linear, Probe
 from fp8train.precision.recipe import DRAW
 
+WRAPPED = "wrapped"
+"""The attribute in which a wrapper keeps its `Linear`. It is no part of any name."""
+
 Observations = dict[str, jax.Array]
 """Each `Linear`'s observations, under its path in the model. They may be added up."""
 
@@ -18,6 +21,15 @@ def linears(model: nnx.Module) -> dict[str, Linear]:
     """The model's `Linear` layers under their paths. A shared layer appears once."""
     found = nnx.iter_graph(model)
     return {dotted(path): layer for path, layer in found if isinstance(layer, Linear)}
+
+
+def replace_linear(model: nnx.Module, path: str, layer: nnx.Module) -> None:
+    """Put `layer` in place of the `Linear` that `linears` gives under `path`."""
+    *owners, name = path.split(".")
+    owner: Any = model
+    for key in owners:
+        owner = owner[int(key)] if key.isdecimal() else getattr(owner, key)
+    setattr(owner, name, layer)
 
 
 def value_and_grad(
@@ -52,7 +64,9 @@ def update_scales(model: nnx.Module, observations: Observations) -> None:
     """Update, in place, the scales of each `Linear` in `model`. Call it once a step."""
     layers = linears(model)
     for name, seen in observations.items():
-        layers[name].update(seen)
+        layer = layers[name]
+        for key, x in layer.recipe.update(layer.scale_state(), seen).items():
+            layer.scales[key][...] = x
 
 
 def with_draws(scales: dict[str, jax.Array], seed: int, step: jax.Array) -> dict[str, jax.Array]:
@@ -68,4 +82,4 @@ def with_draws(scales: dict[str, jax.Array], seed: int, step: jax.Array) -> dict
 
 def dotted(path: tuple[Any, ...]) -> str:
     """A path in a model as a name, such as "layers.mlp.down"."""
-    return ".".join(map(str, path))
+    return ".".join(str(key) for key in path if key != WRAPPED)

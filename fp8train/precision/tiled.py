@@ -57,7 +57,7 @@ class TiledRecipe(Recipe, abc.ABC):
 
 
 def quantize_tiles(x: jax.Array, tiling: Tiling, lowering: Lowering) -> tuple[Operand, Summary]:
-    """`x` in E4M3, with a power of two for each tile; and what that did to it."""
+    """Quantize `x` to E4M3 with a power of two for each tile, and measure the result."""
     exponents = exponent_for(tiling.amax(x), E4M3)
     scales = tiling.spread(power_of_two(exponents), x.shape)
     operand = Operand(quantize(x, scales, E4M3, lowering.value), power_of_two(-exponents), tiling)

@@ -16,18 +16,16 @@ from fp8train.config.parse import parse
 from fp8train.config.schema import Config
 from fp8train.errors import Failure, UsageError
 from fp8train.hub import ModelFiles
-from fp8train.models.base import load_base
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.seeded import seeded
-from fp8train.models.stored import Read, reader
+from fp8train.models.stored import Read
 from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
+from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
 from fp8train.runs.checkpoint.store import choose, list_checkpoints, split_step
-from fp8train.runs.checkpoint.weights import read_arrays
-from fp8train.runs.state import StateSpec, TrainState
 
 _FUSED = 3  # the most stored arrays that make one weight
 
@@ -46,7 +44,7 @@ class Base:
 
     def __init__(self, model: Any, record: Mapping[str, Any], key: str = "") -> None:
         assert isinstance(model, ModelConfig)
-        self._model, self.record = model, dict(record)
+        self.model, self.record = model, dict(record)
         self._key = key or ("lora.base_path" if "run" in record else "model.pretrained")
         self._checksums = self.record.setdefault("checksums", {})
 
@@ -73,11 +71,23 @@ class Base:
             return cls(config.model, named if _holds_a_base(named) else record)
         return cls(config.model, moved(record, place))
 
+    @classmethod
+    def named(cls, name: str) -> "Base":
+        """The model of a run, a Hugging Face model folder or a Hub name."""
+        run, step = split_step(name)
+        if not list_checkpoints(run):
+            return cls(pretrained_model(ModelFiles(name)), {"pretrained": name})
+        checkpoint = choose(run, step)
+        if (manifest := read_manifest(checkpoint)).base:
+            raise UsageError(f"{name} holds only adapters. Export it, and name the export.")
+        model = parse(ModelConfig, manifest.identity["model"], "model")
+        return cls(model, {"run": str(run), "step": int(checkpoint.name)})
+
     def verify(self, layout: Layout) -> None:
         """Read all of it, and so refuse one that is not there, or has changed."""
         read = self.reader(layout, in_order=True)
-        for part in stored_parts(self._model).values() if "seed" not in self.record else ():
-            for layer in range(*part.layers) if part.layers else [None]:
+        for part in stored_parts(self.model).values() if "seed" not in self.record else ():
+            for layer in part.indices:
                 read(part.name, layer)
 
     def reader(self, layout: Layout, *, in_order: bool = False) -> Read:
@@ -86,9 +96,9 @@ class Base:
         If they will be read `in_order`, a weight after another, few are held at a time.
         """
         if "seed" in self.record:  # Its last bits may differ from one kind of device to another.
-            return seeded(self._model, self.record["seed"], layout)
+            return seeded(self.model, self.record["seed"], layout)
         opened = functools.cache(lambda: self._open(layout, in_order))  # Adapters alone need none.
-        parts = stored_parts(self._model)
+        parts = stored_parts(self.model)
         # In float32, so that the file's type does not count.
         summed = layout.jit(
             lambda x: checksum(x.astype(jnp.float32)), "checksums", out_shardings=layout.replicated
@@ -106,11 +116,6 @@ class Base:
 
         return checked
 
-    def beneath(self, state: TrainState, spec: StateSpec) -> TrainState:
-        """`state` with this base loaded."""
-        read = self.reader(spec.layout, in_order=True)
-        return state._replace(base=load_base(read, spec.skeleton, spec.layout))
-
     def __str__(self) -> str:
         if "run" in self.record:
             return "{run}@{step}".format(**self.record)
@@ -121,8 +126,8 @@ class Base:
             if "run" in self.record:
                 return self._open_run(layout, in_order)
             files = ModelFiles(self.record["pretrained"])
-            family = self._model.family or pretrained_model(files).family  # of a run's export
-            read = Safetensors(files, replace(self._model, family=family))
+            family = self.model.family or pretrained_model(files).family  # of a run's export
+            read = Safetensors(files, replace(self.model, family=family))
         except UsageError as error:
             if not self._checksums:
                 raise
@@ -135,7 +140,7 @@ class Base:
 
     def _open_run(self, layout: Layout, in_order: bool) -> Read:
         checkpoint = choose(Path(self.record["run"]), self.record["step"])
-        parts = stored_parts(self._model)
+        parts = stored_parts(self.model)
 
         @functools.lru_cache(_FUSED if in_order else None)
         def whole(name: str) -> jax.Array:
@@ -171,13 +176,7 @@ def _holds_a_base(record: Mapping[str, Any]) -> bool:
 
 
 def lora_of(manifest: Manifest) -> LoraConfig | None:
-    """The settings under which a checkpoint's adapters were trained, if it has any."""
+    """Return the settings under which a checkpoint's adapters were trained, if it has any."""
     if manifest.base is None:
         return None
     return parse(LoraConfig, manifest.identity["lora"] | {"base": manifest.base["held"]}, "lora")
-
-
-def with_adapters(base: Read, adapters: Mapping[str, jax.Array]) -> Read:
-    """A `Read` of a base and of its adapters."""
-    own = reader(dict(adapters))
-    return lambda name, layer: (own if name in adapters else base)(name, layer)

@@ -15,15 +15,15 @@ from fp8train.errors import UsageError
 from fp8train.files import read_object
 from fp8train.hub import ModelFiles
 from fp8train.models.hub_config import pretrained_model
-from fp8train.models.lora import merged
+from fp8train.models.lora import tuning_of
 from fp8train.models.stored import reader
 from fp8train.models.token_rows import ROWS, unlearned
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.layout import Layout
-from fp8train.runs.base import Base, BaseChanged, lora_of, with_adapters
+from fp8train.runs.base import Base, BaseChanged, lora_of
+from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Manifest
 from fp8train.runs.checkpoint.store import KEEP, agreed_checkpoints
-from fp8train.runs.checkpoint.weights import read_arrays
 from fp8train.runs.origin import Beginning, FirstWeights, imported
 from fp8train.runs.state import StateSpec, TrainState
 
@@ -107,8 +107,9 @@ class LoraBeginning(Beginning):
         wanted = {"weights": theirs.arrays["weights"]}
         adapters: Any = read_arrays(path, theirs, wanted, {}, layout)["weights"]
         if not self._config.lora.rank:
+            model: Any = self._config.model
             base = recorded_base(self._config, theirs.base).reader(layout, in_order=True)
-            return imported(merged(with_adapters(base, adapters), lora), spec)
+            return imported(tuning_of(lora).merged(model, reader(adapters, base)), spec)
         inherited = np.isin(self._config.lora.tokens or (), self._inherited_tokens)
         for name in spec.skeleton.parts.keys() & set(ROWS.values()):
             rows = np.zeros(spec.skeleton.parts[name].shape, np.float32)  # New rows start at zero.

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8train.config.registry import Unregistered
+from fp8train.config.registry import MIXERS, OBJECTIVES, Unregistered
 from fp8train.errors import UsageError
 from fp8train.hub import local_path
 from fp8train.models.family import FAMILIES
@@ -14,13 +14,16 @@ from fp8train.runs.folder import stored_config
 
 
 def require_plugins(run_dir: str) -> None:
-    """Refuse to go on with a run whose recipe, optimizer or family no loaded plugin registers."""
+    """Refuse to go on with a run that names something which no loaded plugin registers."""
     run = local_path(run_dir)
     if not (stored := stored_config(run)).get("plugins"):
         return
     from fp8train.precision.recipe import build_recipe  # Only such a run waits for JAX here.
 
     with naming_plugins(run, flags=False):
+        for mixer in stored["model"].get("mixers", ()):
+            MIXERS.check(mixer, "model.mixers")
+        OBJECTIVES.check(stored.get("objective", {}).get("name", "next_token"), "objective.name")
         build_recipe(stored["precision"])
         OPTIMIZERS.check(stored["optimizer"]["name"], "optimizer.name")
         if family := stored["model"].get("family"):

@@ -104,7 +104,7 @@ class FirstWeights:
         elif self.files and isinstance(self._model, ModelConfig):
             for name, part in stored_parts(self._model).items():
                 if whole:
-                    for layer in range(*part.layers) if part.layers else [None]:
+                    for layer in part.indices:
                         digest.update(self._digest(name, layer))
                 elif part.layers:
                     digest.update(self.files(name, part.layers[0] - 1).tobytes())

@@ -80,10 +80,10 @@ def check_recipe(settings: Mapping[str, Any], recipe: Recipe) -> None:
     kind, name = type(recipe), recipe.name
     holds_state = kind.hold is not Recipe.hold or kind.wrap is not Recipe.wrap
     traits = {
-        Trait.TRANSFORMS_STEP: lambda: not recipe.allows_kernels and name,
+        Trait.TRANSFORMS_STEP: lambda: recipe.wraps_step and name,
         Trait.HOLDS_STATE: lambda: holds_state and name,
         Trait.ROUNDS_TWICE: lambda: recipe.fp8 and not serves_one_byte(recipe) and name,
-        Trait.RULE_TRANSFORMS_STEP: lambda: rule(lambda own: not own.allows_kernels),
+        Trait.RULE_TRANSFORMS_STEP: lambda: rule(lambda own: own.wraps_step),
         Trait.RULE_IN_FP8: lambda: rule(lambda own: own.fp8),
     }
     check_combinations(settings, traits)

@@ -21,6 +21,7 @@ from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import convert, parse
 from fp8train.config.plugins import load_plugins
+from fp8train.config.registry import MIXERS, OBJECTIVES
 from fp8train.config.schema import AUTO, Config
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, local_path
@@ -58,9 +59,12 @@ def _read(composed: DictConfig, given: Given, run_dir: str | None = None) -> Con
         require_plugins(values["run_dir"])
     if values.get("mesh") is not None:
         values["mesh"] = str(MeshShape.parse(values["mesh"]))
-    for key in ("model", "precision", "data", "optimizer", "lora"):
+    for key in ("model", "precision", "data", "optimizer", "objective", "lora"):
         if not isinstance(values.get(key), dict):
             convert(annotations(Config)[key], values.get(key), key)  # It refuses.
+    OBJECTIVES.check(str(values["objective"].get("name", "next_token")), "objective.name")
+    for mixer in convert(tuple[str, ...], values["model"].get("mixers"), "model.mixers"):
+        MIXERS.check(mixer, "model.mixers")
     OPTIMIZERS.check(str(values["optimizer"].get("name", "adamw")), "optimizer.name")
     _drop_default_recipes_keys(values["precision"], given)
 

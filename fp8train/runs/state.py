@@ -1,16 +1,20 @@
 """The state of a run as plain arrays, and the names under which a checkpoint stores them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fp8train.config.schema import OptimizerConfig
+from fp8train.config.schema import Config
+from fp8train.models.base import base_shapes
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, Parameter
-from fp8train.optim.offload import is_pieces
+from fp8train.optim.optimizer import Model
+from fp8train.optim.updater import Updater
+from fp8train.parallel.host_array import on_host
 from fp8train.parallel.layout import Layout
+from fp8train.parallel.placement import HOST
 from fp8train.precision.recipe import Recipe
 from fp8train.scaled.array import as_array, is_scaled
 
@@ -30,7 +34,7 @@ class TrainState(NamedTuple):
     optimizer: Any
     scales: Arrays
     counters: Counters
-    base: Arrays = {}  # noqa: RUF012 (LoRA's frozen weights, which no checkpoint holds)
+    base: Arrays = {}  # noqa: RUF012 (the frozen weights, which no checkpoint holds)
 
     @property
     def model_arrays(self) -> dict[str, Any]:
@@ -38,16 +42,46 @@ class TrainState(NamedTuple):
         return self.weights | self.base
 
 
-class StateSpec(Protocol):
-    """What saving and loading need to know of the program that owns a state."""
+class StateSpec:
+    """Describes a model's state under an updater: its shapes, its shardings and its start."""
 
-    layout: Layout
-    skeleton: Skeleton
-    recipe: Recipe
-    optimizer: OptimizerConfig
-    state_shapes: TrainState
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        skeleton: Skeleton,
+        recipe: Recipe,
+        updater: type[Updater],
+    ) -> None:
+        self.config, self.layout, self.skeleton, self.recipe = config, layout, skeleton, recipe
+        weights = {
+            name: jax.ShapeDtypeStruct(x.shape, "f4", sharding=layout.sharding(x.axes, x.shape))
+            for name, x in skeleton.parameters.items()
+        }
+        dtype = "float32" if recipe.name == "float32" else "bfloat16"
+        model = Model(skeleton.parameters, dtype, skeleton.backend.lowering)
+        self.updater = updater(config.optimizer, recipe, model, weights)
 
-    def new_state(self, weights: Any = None) -> TrainState: ...
+        def placed(slot: Slot, held: Any) -> Any:
+            def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+                sharding = layout.sharding(slot.parameter.axes if x.ndim else (), x.shape)
+                sharding = sharding.with_memory_kind(HOST) if on_host(held) else sharding
+                return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+            return jax.tree.map(place, held)
+
+        # What is shaped like a weight is sharded like it.
+        state = jax.eval_shape(self.new_state, skeleton.weight_shapes)
+        arrays = [placed(*each) for each in slots(state, skeleton.parameters).items()]
+        self.state_shapes = from_slots(state, arrays)._replace(base=base_shapes(skeleton, layout))
+
+    def new_state(self, weights: Any = None) -> TrainState:
+        """Create the state before step 1, around `weights` or the seed's, and without any base."""
+        if weights is None:
+            weights = self.skeleton.init(jax.random.key(self.config.seed))
+        counters = Counters(*jnp.zeros(len(Counters._fields), jnp.int32))
+        held = self.updater.init(as_array(weights, jnp.float32))
+        return TrainState(*held, self.skeleton.first_scales(), counters)
 
 
 class Slot(NamedTuple):
@@ -110,7 +144,7 @@ def _storable(x: Any) -> jax.Array:
 
 def _is_one(x: Any) -> bool:
     """Whether several arrays stand for one."""
-    return is_scaled(x) or is_pieces(x)
+    return is_scaled(x) or on_host(x)
 
 
 def _is_key(x: Any) -> bool:

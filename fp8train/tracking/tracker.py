@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fp8train.config.registry import Registry
-from fp8train.tracking import tags, trackers
+from fp8train.tracking import tags
 from fp8train.tracking.tensors import TensorStats
 
 ALWAYS = ("jsonl", "tensorboard", "console")
@@ -74,7 +74,7 @@ class Tracker:
         """Finish writing. It is called however the loop ends."""
 
 
-TRACKERS = Registry[type[Tracker]]("tracker", trackers, type[Tracker])
+TRACKERS = Registry[type[Tracker]]("tracker", "tracking.trackers", type[Tracker])
 
 
 def register_tracker(name: str, cls: type[Tracker]) -> None:

@@ -5,16 +5,17 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fp8train.config.lora import SITES
+import jax
+
+from fp8train.config.schema import ObjectiveConfig
 from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.experts.grouped import GroupedMatmul
 from fp8train.precision.recipe import Role
-from fp8train.precision.stacks import spans
+from fp8train.precision.sites import spans
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.preflight import versions
-from fp8train.tracking.statistics import place_of
 from fp8train.training.step import Program
 
 
@@ -33,12 +34,12 @@ def run_facts(
 ) -> list[tuple[str, str]]:
     """The run's first lines, each as a name and a text."""
     config, mesh, model = program.config, program.layout.mesh, program.config.model
-    task = program.task
+    objective = program.objective
     assert config.steps
     virtual = program.device.platform == "cpu" and mesh.size > 1
     rows = (config.steps - start.step) * config.batch_size
     size = f"{parameter_count(program):,} parameters: {model.layers} layers of width {model.width}"
-    more, lines, batch = task.facts(data, start.tokens(config.seq_len) + rows * config.seq_len)
+    more, lines, batch = objective.facts(data, start.tokens(config.seq_len) + rows * config.seq_len)
     devices = f"{mesh.size} x {program.device.device_kind}{' (virtual)' * virtual}"
     if (group := current_group()).count > 1:
         hosts = len(set(group.hosts))
@@ -48,11 +49,13 @@ def run_facts(
         ("mesh", str(program.layout) + " (data x model)" * ("{" not in str(program.layout))),
         ("model", size + more),
         *_experts(program),
-        *(_lora(program, base) if base else ()),
+        *_mixers(program),
+        *(_frozen(program, base) if base else ()),
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
-        *[("optimizer", "its state lies in host memory")] * config.optimizer.offload,
-        *(("data", task.source_line(source)) for source in data.describe(rows, start.rows)),
+        *[("optimizer", note) for note in filter(None, [program.updater.note])],
+        *[("objective", config.objective.name)] * (config.objective != ObjectiveConfig()),
+        *(("data", objective.source_line(source)) for source in data.describe(rows, start.rows)),
         *lines,
         ("training", f"{config.steps:,} steps of {batch}, at a rate of {config.optimizer.lr:g}"),
     ]
@@ -62,7 +65,7 @@ def kernels(program: Program) -> str:
     """The backend, in words."""
     backend = program.backend
     parts = [str(backend.kernels)]
-    if program.task.attends:
+    if program.objective.attends:
         parts.append(backend.form.name if backend.form else "attention in plain JAX")
         parts += ["layers unrolled"] * backend.unroll
     if failed := backend.kernels.fallbacks:
@@ -72,7 +75,7 @@ def kernels(program: Program) -> str:
 
 def _experts(program: Program) -> list[tuple[str, str]]:
     model: Any = program.config.model
-    every = [x for site in program.matmuls().values() for x in site if isinstance(x, GroupedMatmul)]
+    every = [x for x in program.matmuls if isinstance(x, GroupedMatmul)]
     if not every:
         return []
     parts = [f"{model.experts_per_token} of {model.experts} for each token"]
@@ -88,29 +91,29 @@ def _experts(program: Program) -> list[tuple[str, str]]:
     return [("experts", "; ".join(parts))]
 
 
-def _lora(program: Program, base: Base) -> list[tuple[str, str]]:
-    lora, skeleton = program.config.lora, program.skeleton
-    sites = "every projection" if len(lora.adapted) == len(SITES) else ", ".join(lora.adapted)
-    by_type = collections.defaultdict(list)
-    for name, layer in skeleton.linears.items():
-        kind = layer.kernel.dtype.name if layer.rounding is None else "FP8"
-        by_type[kind].append(place_of(name)[0])
+def _mixers(program: Program) -> list[tuple[str, str]]:
+    counts = collections.Counter(getattr(program.config.model, "layer_mixers", ()))
+    parts = (f"{name} in {count} layer{'s' * (count > 1)}" for name, count in counts.items())
+    return [("mixers", ", ".join(parts))] if counts.keys() - {"attention"} else []
+
+
+def _frozen(program: Program, base: Base) -> list[tuple[str, str]]:
+    skeleton, by_type = program.skeleton, collections.defaultdict(list)
+    for path, site in skeleton.sites.items():
+        form = skeleton.frozen_shapes[f"{path}.kernel"].storage.form
+        by_type[form if isinstance(form, str) else "FP8"].append(site.name)
     held = "; ".join(
         f"{', '.join(some) if len(by_type) > 1 else 'projections'} in {kind}"
         for kind, some in by_type.items()
     )
-    if tokens := lora.tokens:
-        sites += f", and the rows of {len(tokens):,} token{'s' * (len(tokens) > 1)}"
-    size = sum(x.size * x.dtype.itemsize for x in skeleton.frozen_shapes.values())
-    return [
-        ("adapters", f"{trainable_count(program):,} parameters train: rank {lora.rank} on {sites}"),
-        ("base", f"{base}, frozen in {size / 2**20:,.1f} MiB: {held}"),
-    ]
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(skeleton.frozen_shapes))
+    trained = f"{trainable_count(program):,} parameters train: {program.objective.blueprint.tuning}"
+    return [("adapters", trained), ("base", f"{base}, frozen in {size / 2**20:,.1f} MiB: {held}")]
 
 
 def _precision(program: Program) -> list[str]:
     """The recipe in words: one line, and under rules one for each run of layers that agree."""
-    every = [matmul for site in program.matmuls().values() for matmul in site]
+    every = program.matmuls
     narrow = [matmul for matmul in every if matmul.narrow]
     passes = len(every[0].passes)
     kinds = {x.recipe.format(Role.INPUT).family for x in narrow} or {"FP8"}
@@ -133,10 +136,9 @@ def _precision(program: Program) -> list[str]:
 
 def _recipe_map(program: Program) -> Iterator[str]:
     layers: dict[int, dict[str, str]] = collections.defaultdict(dict)
-    for name, matmuls in program.matmuls().items():
-        site, first = place_of(name)
-        for layer, matmul in enumerate(matmuls, first):
-            layers[layer][site] = matmul.recipe.name
+    for site in program.skeleton.sites.values():
+        for layer, matmul in zip(site.layers, site.matmuls, strict=True):
+            layers[layer][site.name] = matmul.recipe.name
     for span in spans([layers[layer] for layer in sorted(layers)]):
         own = layers[span.start]
         sites = {name: [site for site in own if own[site] == name] for name in own.values()}

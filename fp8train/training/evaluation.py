@@ -14,9 +14,9 @@ from fp8train.training.step import Program
 
 
 def evaluate(program: Program, state: TrainState, data: Dataset) -> dict[str, float]:
-    """The task's scores. With nothing held out, there are none."""
+    """Return the objective's scores. With nothing held out, there are none."""
     means = functools.partial(_means, program, state)
-    return program.task.evaluate(data, program.batch_shape.shape[1], means)
+    return program.objective.evaluate(data, program.rows_shape.shape[1], means)
 
 
 def _means(

@@ -1,51 +1,53 @@
 """A batch's gradients, accumulated over its microbatches."""
 
+from typing import Any
+
 import jax
 import optax
-from flax import nnx
-from jaxtyping import Array, Int
 
-from fp8train.models.skeleton import Skeleton, named
+from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays
 from fp8train.parallel.layout import constrain
-from fp8train.precision.scales import Observations, linears, value_and_grad
-from fp8train.precision.stacks import prepare_weights
+from fp8train.precision.scales import Observations
+from fp8train.training.objective import Objective
 
-Batch = Int[Array, "microbatches rows length"]
+Batch = Any
+"""The pytree that an objective makes of a step's rows. Its arrays are microbatches x rows x ..."""
 
 
 def gradients(
-    skeleton: Skeleton, weights: Arrays, scales: Arrays, batch: Batch, **how: bool
+    objective: Objective,
+    skeleton: Skeleton,
+    weights: Arrays,
+    scales: Arrays,
+    batch: Batch,
+    **how: bool,
 ) -> tuple[Arrays, Arrays, Observations]:
-    """The mean loss's terms, its gradients in the weights' shards, and the summed observations.
+    """Return the loss's metrics, its gradients in the weights' shards, and the summed observations.
 
     `weights` holds any frozen ones too. `how` is the kind of pass, as `Skeleton.assemble` takes it.
     """
-    # Each target weighs the same, whichever microbatch it is in.
-    parts = len(batch) * skeleton.model.scored_share(batch)
-    ready = {}
-    if len(batch) > 1:  # Each weight is quantized once a step, not once a microbatch.
-        layers = linears(skeleton.assemble(weights, scales, None, **how))
+    count, quantized = len(jax.tree.leaves(batch)[0]), []
+    # Each target weighs the same, whichever microbatch it is in. Dividing before the backward pass
+    # keeps the gradients' size, and so their scales, free of `accumulate`.
+    share = 1 / (count * objective.scored_share(batch))
+    if count > 1:  # Each weight is quantized once a step, not once a microbatch.
         with jax.named_scope("weight_casts"):
-            ready = {
-                name: prepare_weights(layer) for name, layer in layers.items() if not layer.frozen
-            }
+            quantized = skeleton.quantized(weights, scales, **how)
 
-    def microbatch(rows: jax.Array) -> tuple[Arrays, Arrays, Observations]:
-        model = skeleton.assemble(weights, scales, ready, **how)
-        # Dividing first keeps the gradients' size, and so their scales, free of `accumulate`.
-        share = value_and_grad(lambda model: model.loss(rows, 1 / parts), has_aux=True)
-        (_, terms), found, observations = share(model)
-        grads = named(found, nnx.Param)
-        return (
-            terms,
-            {n: constrain(grads[n], skeleton.parameters[n].axes) for n in grads},
-            observations,
-        )
+    def microbatch(own: Batch) -> tuple[Arrays, Arrays, Observations]:
+        def loss(trained: Arrays, probes: Observations) -> Any:
+            model = skeleton.assemble(weights | trained, scales, probes, quantized, **how)
+            return objective.whole_loss(model, own, share, weights)
 
-    if len(batch) == 1:
-        return microbatch(batch[0])
+        trained = {name: weights[name] for name in skeleton.parameters}
+        (grads, seen), terms = jax.grad(loss, (0, 1), has_aux=True)(trained, skeleton.probes())
+        return terms, {n: constrain(x, skeleton.parameters[n].axes) for n, x in grads.items()}, seen
+
+    first = jax.tree.map(lambda x: x[0], batch)
+    if count == 1:
+        return microbatch(first)
     traced_once = jax.jit(microbatch)
-    zeros = optax.tree.zeros_like(traced_once.eval_shape(batch[0]))
+    zeros = optax.tree.zeros_like(traced_once.eval_shape(first))
     add = jax.named_scope("accumulation")(optax.tree.add)
-    return jax.lax.scan(lambda total, rows: (add(total, traced_once(rows)), None), zeros, batch)[0]
+    return jax.lax.scan(lambda total, own: (add(total, traced_once(own)), None), zeros, batch)[0]

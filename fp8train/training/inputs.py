@@ -14,7 +14,7 @@ from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.length import last_step
 from fp8train.training import fitting
-from fp8train.training.tasks import task_of
+from fp8train.training.objectives import objective_of
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Inputs:
             tokenizer = load_tokenizer(config.data.tokenizer, begun.tokenizer if begun else None)
         self._begun, self._tokenizer_size = begun, tokenizer.rows_needed(config.model)
         config.model.resolved(self._tokenizer_size)  # A misfit is refused before any tokenizing.
-        self.data, self.asked = task_of(config).open(tokenizer, begun, mesh or _axes(config))
+        self.data, self.asked = objective_of(config).open(tokenizer, begun, mesh or _axes(config))
 
     def resized(self, config: Config) -> "Inputs":
         """Cut the same data for `config`, whose sizes stand as they are, and stay blanks."""

@@ -56,8 +56,9 @@ class Loop:
                 self.checkpoints.save(state, self.progress)
         self._expect_step()
 
-        with contextlib.closing(batches(program.batch_shape, self.data, self.progress)) as stream:
-            for step, (batch, position) in zip(numbers, stream, strict=False):
+        with contextlib.closing(batches(program, self.data, self.progress)) as stream:
+            for step, (rows, position) in zip(numbers, stream, strict=False):
+                batch = program.objective.before_step(step, state.weights, rows)
                 if not (calibrated := calibrated or is_calibrated(state)):
                     with self._aside("calibration"):
                         scales = jax.block_until_ready(program.calibrate(state, batch))

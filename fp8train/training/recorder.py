@@ -32,9 +32,10 @@ class Recorder:
     def __init__(self, run: Path, program: Program, start: int) -> None:
         config, leads = program.config, current_group().leads
         assert config.steps
+        self._sites = program.skeleton.sites
         self._tokens_per_step = config.batch_size * config.seq_len
         self._seconds_at_peak = _seconds_at_peak(program)
-        info = RunInfo(run, dataclasses.asdict(config), start, program.task.unit)
+        info = RunInfo(run, dataclasses.asdict(config), start, program.objective.unit)
         names = dict.fromkeys([*ALWAYS, *config.trackers])
         self._trackers = [TRACKERS.find(name, "trackers")(info) for name in names if leads]
         self._run, self._told = run, len(Journal(run).entries)  # of the guard's actions
@@ -90,13 +91,15 @@ class Recorder:
         if "dropped_tokens" in row:
             row["dropped_tokens"], self._dropped = self._dropped, 0
         loads = None if metrics.loads is None else np.asarray(metrics.loads)
-        self._tell("log", Record(self._seen, row, scale_statistics(window, scales), loads))
+        self._tell(
+            "log", Record(self._seen, row, scale_statistics(window, scales, self._sites), loads)
+        )
         self._tell_of_the_guard()
         self._clock += self._step_seconds * (self._seen - self._logged)
         self._logged = self._seen
 
     def diagnosed(self, step: int, found: Observations) -> None:
-        self._tell("log_diagnostics", step, diagnostics(found))
+        self._tell("log_diagnostics", step, diagnostics(found, self._sites))
 
     def sampled(self, prompt: str, text: str) -> None:
         self._tell("log_sample", self._seen, prompt, text)

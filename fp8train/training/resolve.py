@@ -24,6 +24,7 @@ from fp8train.runs.folder import stored_config
 from fp8train.runs.origin import Beginning, check_origin
 from fp8train.tracking.console import say
 from fp8train.training import fitting
+from fp8train.training.build import build_program
 from fp8train.training.inputs import Inputs
 from fp8train.training.start import begin
 from fp8train.training.step import Program
@@ -79,7 +80,7 @@ def fit_to_memory(resolved: Resolved, program: Program) -> tuple[Resolved, Progr
     say("fitting the batch to the memory...")
     while (smaller := fitting.smaller(resolved.inputs.asked, mesh.shape)) and not _fits(program):
         resolved = _with_length(resolved.inputs.resized(smaller), mesh)
-        program = Program(resolved.config, mesh)
+        program = build_program(resolved.config, mesh)
     if (length := resolved.config.seq_len) < wanted:
         log.warning(f"rows of {wanted:,} tokens do not fit, so seq_len is {length:,}.")
     return resolved, program

@@ -23,6 +23,7 @@ from fp8train.runs.origin import manifest_of
 from fp8train.runs.record import earlier_choice
 from fp8train.tracking.console import say
 from fp8train.tracking.tracker import TRACKERS
+from fp8train.training.build import build_program
 from fp8train.training.ending import say_farewell, supervise
 from fp8train.training.guard.policy import Guard
 from fp8train.training.loop import Loop
@@ -45,11 +46,11 @@ def train(
 
     if (device := mesh.local_devices[0]).platform == "gpu":
         say("checking the kernels...")
-    program = Program(resolved.config, mesh, chosen=earlier_choice(config, device))
+    program = build_program(resolved.config, mesh, chosen=earlier_choice(config, device))
     (config, inputs, beginning), program = fit_to_memory(resolved, program)
     links = check_links(mesh, config.timeout.step)  # JAX now takes the memory that the check had.
     data = inputs.data
-    text = program.task.text_format(data)
+    text = program.objective.text_format(data)
     sample = sampler(program, text) if config.eval.prompt else None
     if not (config.run_path and config.run_path.exists()):
         program.lower_step()  # A step that cannot be traced leaves no folder. JAX keeps the trace.

@@ -27,6 +27,7 @@ from fp8train.runs.scores import Scores
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.tracking.console import say, say_facts
 from fp8train.training import describe
+from fp8train.training.build import rebuilt, with_frozen
 from fp8train.training.guard.policy import Guard
 from fp8train.training.inputs import Inputs
 from fp8train.training.step import Program
@@ -97,15 +98,15 @@ class Starter:
         if (config := self._config(steps)) == self.program.config:
             return
         try:
-            rebuilt = self.program.rebuilt(config)
+            program = rebuilt(self.program, config)
         except UsageError as error:
             raise UsageError(
                 f"{self.folder.path} holds a run of another model: what its guard widened does "
                 "not exist in this one. Restore the model's settings, or choose a new run_dir."
             ) from error
         # A program that is replaced before it runs was never compiled.
-        rebuilt.step_traces = self.program.step_traces if self.folder.written else 0
-        self.program = rebuilt
+        program.step_traces = self.program.step_traces if self.folder.written else 0
+        self.program = program
 
     def _summary(self) -> dict[str, Any]:
         return current_group().decide(self.folder.summary)
@@ -143,8 +144,8 @@ class Starter:
         config, steps = program.config, program.config.steps or 0
         if not folder.written:
             self.inputs.give_notices(steps)
-        if base:  # One that has changed is refused before anything is written.
-            state = base.beneath(state or program.init(), program)
+        if program.state_shapes.base:  # One that has changed is refused before anything is written.
+            state = with_frozen(program, state or program.init(), base)
         lowered, shapes = program.lower_step(), stored_shapes(program)
         group.decide(lambda: self._keep_what_was_kept(progress))
         group.decide(

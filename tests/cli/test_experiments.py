@@ -8,8 +8,8 @@ import pytest
 
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
+from fp8train.training.build import build_program
 from fp8train.training.describe import parameter_count
-from fp8train.training.step import Program
 from tests.helpers import read_summary, scalars
 
 
@@ -21,7 +21,7 @@ def test_shakespeare_has_nanogpts_split_and_budget(cli, reference_data):
     assert config.steps * config.batch_size * config.seq_len <= 1_536_000
     assert config.eval.max_tokens >= source["held_out_tokens"]
     resolved = config.resolved(steps=config.steps, tokenizer_size=256)
-    assert parameter_count(Program(resolved, local_mesh((1, 1)))) <= 900_000
+    assert parameter_count(build_program(resolved, local_mesh((1, 1)))) <= 900_000
 
 
 @pytest.mark.slow

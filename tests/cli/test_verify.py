@@ -6,7 +6,7 @@ import pytest
 from fp8train.kernels.lowering import Lowering
 from fp8train.tools.verify.report import read_program
 from fp8train.tools.verify.target import compile_only_mesh
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 from tests.helpers import SMALL, small_config
 
 pytestmark = pytest.mark.usefixtures("cuda_extra")
@@ -98,9 +98,9 @@ def test_our_kernels_on_a_mesh_and_on_widths_that_are_no_multiple_of_16(cli, ste
 def test_it_reads_the_compile_and_does_not_trust_the_recipe(monkeypatch):
     config = small_config("kernels=xla", "model.layers=1")
     mesh = compile_only_mesh(config.hardware, (1, 1))
-    honest = Program(config, mesh)
+    honest = build_program(config, mesh)
     monkeypatch.setattr(Lowering, "for_device", lambda device: Lowering.BFLOAT16)
-    report = read_program(honest, Program(config, mesh).lower_step().compile().as_text())
+    report = read_program(honest, build_program(config, mesh).lower_step().compile().as_text())
     assert len(report["failures"]) == 12
     assert "XLA widened" in report["failures"][0]["reason"]
 

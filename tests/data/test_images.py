@@ -9,7 +9,7 @@ from fp8train.config.schema import MLPConfig
 from fp8train.data.images import Images
 from fp8train.errors import UsageError
 from fp8train.runs.settings import load_config
-from fp8train.training.tasks import task_of
+from fp8train.training.objectives import objective_of
 
 PIXELS = np.arange(6 * 4, dtype=np.uint8).reshape(6, 2, 2)
 LABELS = np.uint8([0, 1, 2, 0, 1, 2])
@@ -74,5 +74,5 @@ def test_by_default_mnist_comes_from_the_hub(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     config = replace(load_config(["model=mlp"]), model=MODEL)
-    assert task_of(config).open(None)[0].splits["train"].tolist() == ROWS
+    assert objective_of(config).open(None)[0].splits["train"].tolist() == ROWS
     assert asked == [("ylecun/mnist", "train"), ("ylecun/mnist", "test")]

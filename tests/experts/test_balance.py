@@ -9,6 +9,7 @@ import pytest
 
 from fp8train.models.routing import route
 from fp8train.numerics.observation import Summary
+from fp8train.precision.sites import Site
 from fp8train.tools.compare.suspects import suspects
 from fp8train.tools.report.runs import Run
 from fp8train.tracking.statistics import scale_statistics
@@ -76,11 +77,12 @@ def test_loads_and_drops_reach_the_console_tensorboard_and_the_report(cli, corpu
 def test_compare_names_the_expert_whose_tensor_overflows(tmp_path):
     (tmp_path / "config.yaml").write_text(json.dumps(asdict(small_config(*MOE))))
     board, ones = Board(RunInfo(tmp_path, {}, 0)), np.ones((2, 4, 3), np.float32)
+    sites = {"layers.mlp.experts.down": Site("mlp.experts.down", (0, 1), ())}
     for step, (expert, count) in enumerate([(1, 5), (3, 40), (1, 10)], 1):
         overflows = 0 * ones
         overflows[1, expert, 2] = count
         window = {"layers.mlp.experts.down": Summary(ones, overflows, 0 * ones, 100 * ones, ones)}
-        board.log(Record(step, {"loss": 1.0}, scale_statistics(window, {})))
+        board.log(Record(step, {"loss": 1.0}, scale_statistics(window, {}, sites)))
     board.close()
     (found,) = suspects([Run.read(tmp_path)], harmful=False)
     assert found.name == "mlp.experts.down/gradient/layer_01/expert_003"

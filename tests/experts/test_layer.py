@@ -189,7 +189,7 @@ def test_the_guard_can_name_an_experts_tensor():
     state = state._replace(weights=state.weights | {name: state.weights[name].at[1, 2].mul(9)})
     _, window, metrics = program.step(state, program.empty_window(), batch_for(program))
     np.testing.assert_array_equal(metrics.health, health(window))
-    found = tensors(window)[int(jnp.argmax(metrics.health[:, 0]))]
+    found = tensors(window, program.skeleton.sites)[int(jnp.argmax(metrics.health[:, 0]))]
     assert str(found) == "mlp.experts.down/weight/layer_01/expert_002"
     assert Tensor.parse(str(found)) == found
 

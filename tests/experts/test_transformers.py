@@ -12,11 +12,6 @@ from benchmarks.uncached import float32_logits
 from fp8train.data.tokenizer import ByteTokenizer
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source
-from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import stack
-from fp8train.models.transformer import Transformer
-from fp8train.precision.backend import Backend
-from fp8train.training.gradients import gradients
 from tests.helpers import prose
 from tests.inference.test_bad_input import refused
 from tests.pretrained import as_json, edit_json, read_tensors
@@ -79,13 +74,13 @@ def test_the_balancing_loss_and_the_gradients(model):
 
     runner = Runner(open_source(str(folder)), "fp32")
     config = replace(runner.source.model, balance_loss=0.5, balance_pooled=True)
-    skeleton = Skeleton(
-        lambda backend: Transformer(config, runner.recipe, backend, jax.random.key(0)),
-        Backend.plain(jax.devices()[0]),
-    )
-    weights = skeleton.join(stack(runner.load()[0], skeleton.parts.values(), runner.layout))
-    batch = np.int32([[TOKENS]])
-    terms, grads, _ = jax.jit(lambda x: gradients(skeleton, x, {}, batch, probing=False))(weights)
+    skeleton, weights, _ = runner.whole_model(replace(runner.blueprint, config=config))
+
+    def loss(weights):
+        ours = skeleton.assemble(weights, {}, probes={})
+        return ours.with_own_losses(ours(np.int32([TOKENS])).mean(1), 1)
+
+    grads, terms = jax.jit(jax.grad(loss, has_aux=True))(weights)
     assert float(terms["balance_loss"]) == pytest.approx(0.5 * out.aux_loss.item(), abs=1e-4)
     for index, layer in enumerate(made.model.layers):
         experts = layer.mlp.experts

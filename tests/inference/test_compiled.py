@@ -7,9 +7,10 @@ import pytest
 
 from benchmarks.in_place import cache_faults
 from fp8train.config.model import ModelConfig
-from fp8train.inference import cache, ring
-from fp8train.inference.decoder import Weights
-from fp8train.inference.engine import Engine, Feed
+from fp8train.decoding.decoder import DecoderWeights
+from fp8train.decoding.engine import Engine, Feed
+from fp8train.models import ring
+from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.devices import local_mesh
 from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.precision.recipes.wide import Wide
@@ -24,18 +25,19 @@ def described(engine, axes, shape, dtype="float32"):
 
 def compiled_step(engine):
     """Of a model of one layer, from shapes alone."""
-    ends, own = (
-        {name: part.abstract("float32", engine.layout) for name, part in skeleton.parts.items()}
-        for skeleton in (engine.decoder.ends, engine.decoder.kinds[0].block)
-    )
+    decoder = engine.decoder
+    parts = decoder.skeleton.parts.values()
+    every = {x.name: x._replace(layers=()).abstract("float32", engine.layout) for x in parts}
+    own = {name: every.pop(name) for name in list(every) if name.startswith("layers.")}
+    ends = every
     ends["head"] = described(engine, ("vocab", "hidden"), ends["head"].shape[::-1])  # as it is held
-    prepare = engine.decoder.kinds[0].prepare.lower(own, {}).compile()
+    prepare = decoder.kinds[0].prepare.lower(own, {}).compile()
     layer = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         prepare.out_info,
         prepare.output_shardings,
     )
-    weights = Weights(ends, [layer])
+    weights = DecoderWeights(ends, [layer])
     return engine.generate.lower(weights, engine.state_shapes, Feed.idle(engine.slots)).compile()
 
 
@@ -48,7 +50,9 @@ def moves_a_weight(program, size):
 @pytest.mark.parametrize("slots", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_cpu_reads_each_weight_where_it_lies(slots):
     model = ModelConfig(layers=1, width=256, heads=4, kv_heads=2).resolved(16)
-    engine = Engine(model, Wide(), local_mesh((1, 1)), slots=slots, capacity=8)
+    engine = Engine(
+        TransformerBlueprint(model, Wide()), local_mesh((1, 1)), slots=slots, capacity=8
+    )
     assert not moves_a_weight(compiled_step(engine), 256**2)
 
 
@@ -64,7 +68,9 @@ def test_a_full_size_cache_is_written_in_place_on_8_h100s(cuda_extra, mesh, grou
     sizes = {"heads": 40 * group, "kv_heads": 40, "head_dim": 128, "mlp_width": 4096}
     model = ModelConfig(layers=1, width=1024, **sizes).resolved(256)
     devices = compile_only_mesh(load_config().hardware, mesh)
-    engine = Engine(model, recipe, devices, slots=96, capacity=2048, cache_dtype=dtype)
+    engine = Engine(
+        TransformerBlueprint(model, recipe), devices, slots=96, capacity=2048, cache_dtype=dtype
+    )
     state = engine.state_shapes
     assert state.layers[0].keys.data.shape == (96, 40, 2048, 128)
 
@@ -73,7 +79,10 @@ def test_a_full_size_cache_is_written_in_place_on_8_h100s(cuda_extra, mesh, grou
     assert step.as_text().count("__cublas$lt$matmul$f8") == 4 * recipe.fp8
 
     prompt = jax.tree.map(
-        lambda x: described(engine, cache.AXES[1:], (40, 1024, x.shape[-1]), x.dtype), state.layers
+        lambda x: described(
+            engine, (None, "heads", None, None), (1, 40, 1024, x.shape[-1]), x.dtype
+        ),
+        state.layers,
     )
     assert cache_faults(engine.insert.lower(state, prompt, 0).compile(), state.layers) == []
     undonated = engine.layout.jit(engine._insert).lower(state, prompt, 0).compile()

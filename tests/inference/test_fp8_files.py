@@ -25,7 +25,9 @@ TEXT = prose(48)
 
 def compressed(strategy, **more):
     weights = {"num_bits": 8, "type": "float", "strategy": strategy, **more}
-    return quantized.SERVED | {"config_groups": {"g": {"targets": ["Linear"], "weights": weights}}}
+    return quantized.served(routers=False) | {
+        "config_groups": {"g": {"targets": ["Linear"], "weights": weights}}
+    }
 
 
 # Each one's config, the end of its scales' names, and its block. No block divides a weight.
@@ -91,8 +93,11 @@ def test_each_scale_multiplies_its_part(cli, tmp_path, form):
         (compressed("group"), "strategy=group"),
         (compressed("channel", type="int"), "type=int"),
         (compressed("channel", symmetric=False), "symmetric=False"),
-        (quantized.SERVED | {"format": "nvfp4-pack-quantized"}, "format=nvfp4"),
-        (quantized.SERVED | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (quantized.served(routers=False) | {"format": "nvfp4-pack-quantized"}, "format=nvfp4"),
+        (
+            quantized.served(routers=False) | {"transform_config": {"config_groups": {}}},
+            "transform_config",
+        ),
         ({"quant_method": "fp8", "weight_block_size": [16, 16]}, "as its config.json says"),
         ({"quant_method": "fp8", "weight_block_size": [0, 16]}, "a block's size"),
         (None, "F8_E4M3"),

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from fp8train.config.data import DataConfig
+from fp8train.decoding.scheduler import Request, decode
 from fp8train.inference import score
 from fp8train.inference.runner import Runner
-from fp8train.inference.scheduler import Request, decode
 from fp8train.inference.source import open_source
 from fp8train.kernels.lowering import Lowering
 from tests.helpers import SMALL, prose, read_summary, run_command

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8train.data.tokenizer import ByteTokenizer
-from fp8train.inference.sampling import Sampling
+from fp8train.decoding.sampling import Sampling
 from fp8train.inference.text import Completion
 
 BYTES = ByteTokenizer()

@@ -6,19 +6,19 @@ import ml_dtypes
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 from fp8train.config.lora import SITES, LoraConfig
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.base import base_reader, hold, load_base
-from fp8train.models.skeleton import Skeleton, named
-from fp8train.models.transformer import Block, stored_parts
+from fp8train.models.lora import tuning_of
+from fp8train.models.skeleton import Skeleton
+from fp8train.models.transformer import TransformerBlueprint, stored_parts
 from fp8train.precision.backend import Backend
-from fp8train.precision.frozen import Frozen
 from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.runs.base import Base
 from fp8train.runs.state import is_calibrated
 from fp8train.training.abstract import model_flops
+from fp8train.training.build import with_frozen
 from tests.helpers import batch_for, small_config, small_program
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -26,7 +26,7 @@ E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 def started(program):
     """A calibrated state whose adapters are not zero."""
-    state = Base.new(program.config, None).beneath(program.init(), program)
+    state = with_frozen(program, program.init(), Base.new(program.config, None))
     rng = np.random.default_rng(0)
     weights = {
         name: jax.device_put(0.1 * rng.standard_normal(x.shape, np.float32), x.sharding)
@@ -68,15 +68,18 @@ def test_a_projection_against_numpy(seed):
     """The base's two dots take FP8 values, and the adapter's take the wide ones."""
     config, lora = small_config().model, LoraConfig(rank=3, alpha=5.0, sites=("up",))
     recipe, backend = CurrentScaling(dtype="float32"), Backend(Lowering.CPU)
-    block = Skeleton(lambda own: Block(config, recipe, own, nnx.Rngs(0), lora), backend)
+    block = Skeleton(TransformerBlueprint(config, recipe, tuning_of(lora)), backend)
     rng, width, mlp = np.random.default_rng(seed), config.width, config.mlp_width
     shapes = [(2, 5, width), (width, 2, mlp), (width, 3), (3, 1, mlp), (2, 5, 2, mlp)]
     x, w, a, b, g = (rng.standard_normal(shape, np.float32) for shape in shapes)
-    base = optax.tree.zeros_like(block.frozen_shapes) | hold(block, "mlp.gate_up.kernel", w)
+    template = block.stack.templates[0]
+    base = {name: x.get_value() for name, x in template.variables.items()}
+    base["layers.mlp.gate_up.kernel"] = hold(block, "layers.mlp.gate_up.kernel", w)
+    base["layers.mlp.gate_up.probe"] = None
 
     def project(x, a, b):
-        adapters = {"mlp.gate_up.adapters.up_a": a, "mlp.gate_up.adapters.up_b": b}
-        return block.assemble(base | adapters, {}).mlp.gate_up(x)
+        adapters = {"layers.mlp.gate_up.adapters.up_a": a, "layers.mlp.gate_up.adapters.up_b": b}
+        return template(base | adapters).mlp.gate_up(x)
 
     y, pullback = jax.vjp(project, x, a, b)
     (w8, steps), gain, b, up = fitted(w), 5 / 3, b[:, 0], g[:, :, 1]
@@ -101,8 +104,10 @@ def test_only_adapters_have_state_and_the_base_takes_a_byte():
     sites = ("attention.q", "attention.v", "mlp.down")
     assert stored == {f"layers.{site}.lora_{end}" for site in sites for end in "ab"}
     assert state.optimizer.mu.keys() == state.weights.keys()
-    kinds = {name.rpartition(".")[2]: x.dtype.name for name, x in state.base.items()}
-    assert kinds["kernel"] == "float8_e4m3fn" and kinds["embedding"] == kinds["head"] == "bfloat16"
+    assert {state.base[f"{x}.kernel"].values.dtype for x in program.skeleton.sites} == {
+        np.dtype(E4M3)
+    }
+    assert state.base["embedding"].dtype == state.base["head"].dtype == "bfloat16"
 
 
 @pytest.mark.parametrize(
@@ -120,15 +125,15 @@ def test_only_adapters_have_state_and_the_base_takes_a_byte():
 )
 def test_the_base_follows_the_precision_unless_it_is_set(settings, down, others):
     base = small_program("lora.rank=4", *settings).state_shapes.base
-    found = [base[f"layers.mlp.{site}.kernel"].dtype.name for site in ("down", "gate_up")]
+    found = [base[f"layers.mlp.{site}.kernel"].values.dtype.name for site in ("down", "gate_up")]
     assert found == [down, others]
 
 
 def test_before_training_it_is_the_model_of_that_seed():
     plain, adapted = (small_program("precision=fp32", *more) for more in ([], ["lora.rank=2"]))
-    state = Base.new(adapted.config, None).beneath(adapted.init(), adapted)
+    state = with_frozen(adapted, adapted.init(), Base.new(adapted.config, None))
     for name, x in plain.init().weights.items():
-        np.testing.assert_allclose(state.base[name], x, rtol=1e-6)
+        np.testing.assert_allclose(jax.tree.leaves(state.base[name])[0], x, rtol=1e-6)
     assert not any(x.any() for name, x in state.weights.items() if name.endswith("_b"))
 
 
@@ -136,7 +141,9 @@ def test_before_training_it_is_the_model_of_that_seed():
 def test_the_base_reads_back_with_its_rounding(recipe):
     program = small_program("lora.rank=2", f"precision={recipe}")
     base = Base.new(program.config, None)
-    held = base_reader(program.skeleton, program.layout)(base.beneath(program.init(), program).base)
+    held = base_reader(program.skeleton, program.layout)(
+        with_frozen(program, program.init(), base).base
+    )
     wide = base.reader(program.layout)("layers.attention.k", 1)
     assert 0.01 < distance(held("layers.attention.k", 1), wide) < 0.04
     again = load_base(held, program.skeleton, program.layout)  # as the decoder does, for a sample
@@ -198,10 +205,9 @@ def test_kernels_serve_sites_with_an_adapter_and_without(untried_kernels):
 
 def test_a_frozen_matmul_counts_twice_in_the_models_flops():
     config = small_config("lora.rank=4")
-    block = Block(config.model, CurrentScaling(), Backend(Lowering.CPU), nnx.Rngs(0), config.lora)
-    layers, tokens = config.model.layers, config.batch_size * config.seq_len
-    frozen = sum(x.size for name, x in named(block, Frozen).items() if name.endswith("kernel"))
-    spared = 2 * tokens * (layers * frozen + config.model.width * config.model.vocab_size)
-    least = 6 * tokens * layers * sum(x.size for x in named(block, nnx.Param).values())
+    skeleton, tokens = small_program("lora.rank=4").skeleton, config.batch_size * config.seq_len
+    frozen = sum(skeleton.frozen_shapes[f"{path}.kernel"].values.size for path in skeleton.sites)
+    spared = 2 * tokens * (frozen + config.model.width * config.model.vocab_size)
+    least = 6 * tokens * sum(x.size for x in skeleton.weight_shapes.values())
     added = model_flops(config) - (model_flops(small_config()) - spared)
     assert added == least

@@ -9,7 +9,6 @@ from fp8train.data import flags
 from fp8train.kernels import attention
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import summarize
-from fp8train.training.gradients import gradients
 from tests.helpers import small_program
 
 FEATURES = [f"model.{name}=true" for name in ("qkv_bias", "out_bias", "mlp_bias", "qk_norm")]
@@ -40,13 +39,11 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents_alone():
 
     def alone(weights):
         rows = np.int32([tokens + [0] * (7 - len(tokens)) for tokens, _ in (A, B, C)])
-        scores = plain.skeleton.assemble(weights, {}).scores(rows)["loss"]
+        scores = plain.skeleton.assemble(weights, {})(rows).losses()
         return jnp.concatenate([scores[0, 2:6], scores[1, :5], scores[2, 1:2]]).mean()
 
     batch = np.stack([row(A, B), row(C)])[:, None]  # microbatches of 9 targets and of 1
-    terms, grads, _ = jax.jit(lambda w: gradients(packed.skeleton, w, {}, batch, probing=False))(
-        weights
-    )
+    terms, grads, _ = jax.jit(lambda w: packed.gradients(w, {}, batch, probing=False))(weights)
     wanted, wanted_grads = jax.jit(jax.value_and_grad(alone))(weights)
     assert terms["loss"] == pytest.approx(float(wanted), rel=1e-6)
     for name, grad in grads.items():
@@ -63,7 +60,7 @@ def test_padding_stays_out_of_the_fp8_statistics(features):
 
     @jax.jit
     def observe(row):
-        seen = gradients(program.skeleton, weights, scales, row[None, None], probing=True)[2]
+        seen = program.gradients(weights, scales, row[None, None], probing=True)[2]
         return {name: summarize(x) for name, x in seen.items()}
 
     tight, padded = observe(row(A, B, length=14)), observe(row(A, B, length=27, filler=255))

@@ -27,5 +27,5 @@ def test_it_gives_our_loss(reference):
     model = peer.Llama(config.model, config.seq_len, torch.float32)
     model.load_state_dict({name: torch.tensor(x) for name, x in theirs.items()})
     rows = np.array(batch_for(program)[0])
-    ours = program.skeleton.assemble(weights, {}).scores(rows)["loss"].mean()
+    ours = program.skeleton.assemble(weights, {})(rows).losses().mean()
     assert model(torch.tensor(rows).long()).item() == pytest.approx(float(ours), rel=1e-5)

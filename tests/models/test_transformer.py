@@ -5,8 +5,8 @@ import pytest
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
 from fp8train.runs.state import is_calibrated
+from fp8train.training.build import build_program
 from fp8train.training.describe import parameter_count
-from fp8train.training.step import Program
 from tests.helpers import small_program, train_steps
 
 
@@ -56,7 +56,7 @@ def test_loss_and_gradients_match_a_numpy_llama(shape):
 
     def loss(stored):
         model = program.skeleton.assemble(program.skeleton.join(stored), {})
-        return model.scores(row[None])["loss"].sum()
+        return model(row[None]).losses().sum()
 
     def reference(stored):
         logits = numpy_llama(stored, row[:-1], program.config.model)
@@ -77,7 +77,7 @@ def test_loss_and_gradients_match_a_numpy_llama(shape):
 )
 def test_presets_have_llama_3s_parameter_counts(preset, published):
     config = load_config([f"model={preset}"]).resolved(steps=1, tokenizer_size=256)
-    assert parameter_count(Program(config, local_mesh((1, 1)))) == published
+    assert parameter_count(build_program(config, local_mesh((1, 1)))) == published
 
 
 @pytest.mark.slow

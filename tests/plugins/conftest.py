@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from fp8train.config.schema import OptimizerConfig
+from fp8train.config.registry import MIXERS, OBJECTIVES
+from fp8train.config.schema import ObjectiveConfig, OptimizerConfig
 from fp8train.models.family import FAMILIES
 from fp8train.optim.registry import OPTIMIZERS
 from fp8train.precision.recipe import RECIPES
@@ -11,10 +12,11 @@ from tests.training.conftest import tiny  # noqa: F401
 
 
 def _unload():
-    for registry in (FAMILIES, OPTIMIZERS, RECIPES, TRACKERS):
+    for registry in (FAMILIES, MIXERS, OBJECTIVES, OPTIMIZERS, RECIPES, TRACKERS):
         for name in registry.added():
             del registry._entries[name]
             OptimizerConfig.variants.pop(name, None)
+            ObjectiveConfig.variants.pop(name, None)
     for name in [name for name in sys.modules if name.startswith(("examples.plugins.", "mine"))]:
         del sys.modules[name]
 

@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fp8train.inference.decoder import Decoder
+from fp8train.decoding.decoder import Decoder
 from fp8train.kernels.lowering import Lowering
+from fp8train.models.transformer import TransformerBlueprint
 from fp8train.numerics.formats import E2M1
 from fp8train.numerics.hadamard import SIGNS
 from fp8train.precision.backend import Backend
@@ -91,8 +92,8 @@ def test_the_decoder_holds_the_very_weights_that_training_multiplies():
     def read(name, layer):
         return weight if name == down else np.ones(parts[name].shape, np.float32)
 
-    decoder = Decoder(program.config.model, NVFP4(), program.layout, rows=1)
-    held = decoder.load(read, {}).layers[0].operands["mlp.down"]
+    decoder = Decoder(TransformerBlueprint(program.config.model, NVFP4()), program.layout, rows=1)
+    held = decoder.load(read, {}).layers[0][f"{down}.kernel"].quantized[0]
     values, scales, overall = by_numpy(weight, 16, 16)
     np.testing.assert_array_equal(np.float32(held.values), values * scales)
     assert held.scale_inv == overall
@@ -135,7 +136,9 @@ def test_it_trains_with_its_last_layer_wide_and_resumes_exactly():
     """The model has experts as well as dense projections."""
     common = [*MOE, "optimizer=muon", "mesh=2x2", "accumulate=2"]
     program = small_program(*common, "precision=nvfp4", "precision.wide_share=0.5")
-    assert {tuple(x.narrow for x in own) for own in program.matmuls().values()} == {(True, False)}
+    assert {tuple(x.narrow for x in own.matmuls) for own in program.skeleton.sites.values()} == {
+        (True, False)
+    }
     state, losses = train_steps(program, 6)
     exact = train_steps(small_program(*common, "precision=bf16"), 6)[1]
     np.testing.assert_allclose(losses, exact, rtol=0.03)

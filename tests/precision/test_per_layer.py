@@ -16,8 +16,8 @@ MIXED = "precision.per_layer=[{sites:down,precision:fp8_block},{layers:[0,-1],pr
 
 
 def test_a_later_rule_wins():
-    found = small_program("model.layers=4", MIXED).matmuls()
-    names = {site: [matmul.recipe.name for matmul in own] for site, own in found.items()}
+    found = small_program("model.layers=4", MIXED).skeleton.sites
+    names = {site: [matmul.recipe.name for matmul in own.matmuls] for site, own in found.items()}
     assert names.pop("layers.mlp.down") == ["bfloat16", "block", "block", "bfloat16"]
     assert list(names.values()) == [["bfloat16", "delayed", "delayed", "bfloat16"]] * 3
 

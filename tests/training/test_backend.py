@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from fp8train.parallel.abstract import AbstractDevice
-from fp8train.precision.recipe import build_recipe
-from fp8train.training.tasks import task_of
+from fp8train.training.objectives import objective_of
 from tests.helpers import small_config, small_program, train_steps
 
 CUDNN, PALLAS = "attention in cuDNN", "attention in Pallas"
@@ -34,8 +33,7 @@ def test_a_card_of_any_name_gets_what_it_can_run(
     capability, settings, kernels, form, unroll, notice
 ):
     config, device = small_config(*settings.split()), AbstractDevice("a new card", capability)
-    recipe = build_recipe(config.precision)
-    backend = task_of(config).backend(recipe, device, 8)
+    backend = objective_of(config).backend(device, 8)
     assert str(backend.kernels) == kernels
     assert (backend.form and backend.form.name, backend.unroll) == (form, unroll)
     said = backend.notice

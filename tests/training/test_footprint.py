@@ -9,11 +9,11 @@ from fp8train.errors import UsageError
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint import files
 from fp8train.runs.checkpoint.items import Survey, pack, stored_slots
-from fp8train.runs.checkpoint.offload import Offload
+from fp8train.runs.checkpoint.staging import Staging
 from fp8train.runs.settings import load_config
 from fp8train.tools.verify.footprint import load_bytes, save_bytes
 from fp8train.tools.verify.target import compile_only_mesh
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 from tests.helpers import small_program, through_the_host
 
 NAMES = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"]
@@ -22,7 +22,7 @@ NAMES = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"]
 @pytest.mark.slow
 def test_each_adds_at_most_a_tenth_in_the_compile_for_h100s(cuda_extra):
     config = load_config(["model=llama_70b", "kernels=xla"]).resolved(steps=9, tokenizer_size=256)
-    program = Program(config, compile_only_mesh(config.hardware, (8, 4)))
+    program = build_program(config, compile_only_mesh(config.hardware, (8, 4)))
     state = shard_bytes(program.state_shapes)
     assert state < save_bytes(program) <= 1.1 * state
     assert state < load_bytes(program) <= 1.1 * state
@@ -37,11 +37,11 @@ def test_checksums_on_a_cpu_write_no_array_out():
 def test_arrays_that_leave_in_slabs_arrive_whole():
     """With no moments, one projection is far more than a tenth of the state."""
     program = small_program("mesh=2x2", "optimizer=sgd", "model.layers=5", "model.mlp_width=512")
-    state, offload = program.init(), Offload(program)
+    state, staging = program.init(), Staging(program)
     held = stored_slots(program, state)
-    cuts = [cut for some in offload.cuts.values() for cut in some]
-    assert min(cut.rows for cut in cuts if cut.part == "layers.mlp.gate") < 5
-    items, plain = offload(held), program.jit(pack)(held)
+    slabs = [slab for some in staging.slabs.values() for slab in some]
+    assert min(slab.rows for slab in slabs if slab.part == "layers.mlp.gate") < 5
+    items, plain = staging(held), program.jit(pack)(held)
     assert {x.sharding.memory_kind for x in jax.tree.leaves(items)} == {"pinned_host"}
     jax.tree.map(np.testing.assert_array_equal, through_the_host(program, state), state)
     jax.tree.map(lambda x: x.delete(), state)  # as the next step does

@@ -8,13 +8,12 @@ import fp8train
 from fp8train.kernels import attention, tiles
 from fp8train.models import loss
 from fp8train.precision.recipe import Role
-from fp8train.training.gradients import gradients
 from tests.helpers import batch_for, equations, small_program, started
 
 
 def gradient_function(program):
     def function(weights, scales, batch):
-        return gradients(program.skeleton, weights, scales, batch, probing=False)
+        return program.gradients(weights, scales, batch, probing=False)
 
     return program.recipe.wrap(function)
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from fp8train.costs.api import roofline
-from fp8train.training.gradients import gradients
 from tests.helpers import batch_for, small_program, through_the_host, train_steps
 from tests.inference.test_bad_input import refused
 from tests.plugins.test_optimizers import bits
@@ -29,7 +28,7 @@ def orthogonal(matrix):
 def test_two_steps_against_numpy(settings):
     program = small_program(*MUON, *PLAIN, "optimizer.lr=0.01", *settings)
     skeleton, state, first, second = program.skeleton, program.init(), {}, {}
-    slopes = program.jit(lambda w, rows: gradients(skeleton, w, {}, rows, probing=False)[1])
+    slopes = program.jit(lambda w, rows: program.gradients(w, {}, rows, probing=False)[1])
     for step in (1, 2):
         batch = batch_for(program, step)
         grads, before = jax.device_get(
@@ -73,7 +72,7 @@ def test_a_mesh_gives_the_same_losses_and_the_state_comes_back(model, settings):
     program = small_program(*MUON, *model, *settings.split())
     state, losses = train_steps(program, 6)
     np.testing.assert_allclose(losses, train_steps(small_program(*MUON, *model), 6)[1], atol=1e-4)
-    if not program.offloading:
+    if not program.config.optimizer.offload:
         assert bits(through_the_host(program, state)) == bits(state)
 
 

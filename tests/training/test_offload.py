@@ -9,9 +9,8 @@ import pytest
 
 from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
-from fp8train.optim.in_pieces import check_offload
+from fp8train.optim.offload import Offloaded
 from fp8train.parallel.memory import peak_bytes
-from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import entry_of
@@ -68,13 +67,12 @@ def test_a_checkpoint_is_the_same_either_way(cli, tiny, original, halfway):
     ],
 )
 def test_an_optimizer_that_needs_whole_weights_is_refused(monkeypatch, optimizer, works):
-    for module in ("in_pieces", "optimizer"):
-        monkeypatch.setattr(f"fp8train.optim.{module}.transformation", lambda *_: optimizer)
+    monkeypatch.setattr("fp8train.optim.optimizer.OPTIMIZERS.find", lambda *_: lambda *_: optimizer)
     config = OptimizerConfig(lr=0.1, offload=True)
     if works:
-        return check_offload(config, Wide())
+        return Offloaded.check(config)
     with pytest.raises(UsageError, match="a piece of a weight"):
-        check_offload(config, Wide())
+        Offloaded.check(config)
 
 
 def test_scalify_is_refused(cli):

@@ -11,9 +11,8 @@ import pytest
 from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
 from fp8train.optim import optimizer
-from fp8train.optim.in_pieces import check_offload
-from fp8train.optim.offload import Offloading
-from fp8train.precision.recipes.wide import Wide
+from fp8train.optim.offload import Offloaded
+from fp8train.optim.offload_pieces import Offloading
 
 CONFIG = OptimizerConfig(lr=0.01, clip_norm=None, offload=True)
 SHAPES = {"embedding": (4, 130), "layers.a.kernel": (2, 130, 130), "final_norm.weight": (5,)}
@@ -44,13 +43,15 @@ def test_every_optimizer(monkeypatch):
     )
 
     def update(weights, state, grads):
-        return optimizer.apply_gradients(CONFIG, weights, state, grads, grad_norm=1.0, rate=0.01)
+        return optimizer.apply_gradients(
+            CONFIG, weights, state, grads, grad_norm=1.0, rate=0.01, model=optimizer.Model({})
+        )
 
     for name, build in builders():
         made = build(learning_rate=0.01)
         monkeypatch.setattr(optimizer.OPTIMIZERS, "find", lambda *_, made=made: lambda *_: made)
         try:
-            check_offload(CONFIG, Wide())
+            Offloaded.check(CONFIG)
         except UsageError:
             refused.add(name)
             continue

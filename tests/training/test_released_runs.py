@@ -13,7 +13,7 @@ from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
 from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.settings import load_config
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 from tests.helpers import ROOT, curve, read_metrics, read_summary, snapshot
 
 
@@ -26,7 +26,7 @@ def overrides(cli, tmp_path):
 @pytest.mark.parametrize("recipe", ["fp8", "bf16", "scalify"])
 def test_every_array_goes_into_the_state_and_keeps_its_checksum(overrides, recipe):
     config = load_config([*overrides, f"precision={recipe}"]).resolved(steps=8, tokenizer_size=256)
-    program = Program(config, local_mesh((1, 1)))
+    program = build_program(config, local_mesh((1, 1)))
     checkpoint = Path(f"{recipe}_stopped/checkpoints/4").absolute()
     shapes = stored_shapes(program)
     found, _ = Survey(program.layout)(stored_slots(program, load(checkpoint, program)[0]), shapes)

@@ -15,7 +15,7 @@ from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.folder import claim
 from fp8train.runs.settings import load_config
-from fp8train.training.step import Program
+from fp8train.training.build import build_program
 from tests.helpers import (
     ROOT,
     SMALL,
@@ -252,7 +252,7 @@ def test_a_run_folder_of_format_1_still_resumes(cli, tmp_path):
 
     # Every array, scales included, goes into the state and comes out with its old checksum.
     config = load_config(overrides).resolved(steps=8, tokenizer_size=256)
-    program = Program(config, local_mesh((1, 1)))
+    program = build_program(config, local_mesh((1, 1)))
     saved = manifest.read_manifest(tmp_path / "run/checkpoints/4")
     state, _ = load(tmp_path / "run/checkpoints/4", program)
     shapes = stored_shapes(program)

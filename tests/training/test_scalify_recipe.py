@@ -7,7 +7,6 @@ import pytest
 
 import fp8train
 from fp8train.runs.checkpoint.manifest import read_manifest
-from fp8train.training.gradients import gradients
 from tests.helpers import (
     SMALL,
     batch_for,
@@ -31,7 +30,7 @@ def test_the_gradients_jaxpr_rounds_on_both_passes_and_needs_no_fallback(model, 
     program = small_program("precision=scalify", *model)
 
     def gradient(weights, batch):
-        return gradients(program.skeleton, weights, {}, batch, probing=False)
+        return program.gradients(weights, {}, batch, probing=False)
 
     shapes = (program.state_shapes.weights, program.batch_shape)
     jaxpr = jax.make_jaxpr(gradient)(program.skeleton.weight_shapes, shapes[1]).jaxpr

@@ -5,7 +5,8 @@ import optax
 import pytest
 
 from fp8train.config.schema import OptimizerConfig
-from fp8train.optim.optimizer import apply_gradients, transformation
+from fp8train.models.stored import Parameter
+from fp8train.optim.optimizer import Model, apply_gradients, transformation
 from fp8train.optim.schedule import schedule_for
 from fp8train.runs.state import is_calibrated
 from tests import reference
@@ -84,6 +85,8 @@ def test_the_update_is_optaxs_clipped_adamw():
     rng = np.random.default_rng(0)
     ours = theirs = {"kernel": jnp.ones((3, 3)), "norm.weight": jnp.ones(3)}
     decayed = {"kernel": True, "norm.weight": False}
+    roles = {"kernel": "matrix", "norm.weight": "gain"}
+    model = Model({name: Parameter.of(name, x.shape, role=roles[name]) for name, x in ours.items()})
     adamw = optax.chain(
         optax.clip_by_global_norm(2.0), optax.adamw(0.01, b2=0.95, weight_decay=0.3, mask=decayed)
     )
@@ -91,7 +94,7 @@ def test_the_update_is_optaxs_clipped_adamw():
     for size in (0.1, 10.0, 0.1):
         grads = {name: jnp.float32(size * rng.normal(size=w.shape)) for name, w in ours.items()}
         ours, moments = apply_gradients(
-            config, ours, moments, grads, grad_norm=optax.tree.norm(grads), rate=0.01
+            config, ours, moments, grads, grad_norm=optax.tree.norm(grads), rate=0.01, model=model
         )
         updates, their_state = adamw.update(grads, their_state, theirs)
         theirs = optax.apply_updates(theirs, updates)

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from fp8train.config.schema import MuonConfig
-from fp8train.models.stored import STACK
-from fp8train.optim.decay import decay_mask
 from fp8train.optim.optimizer import Model
 from fp8train.optim.orthogonal import orthogonalized
 from fp8train.optim.registry import register_optimizer
+from fp8train.optim.roles import decay_mask, role_of
 
 
 class MuonState(NamedTuple):
@@ -24,7 +23,7 @@ class MuonState(NamedTuple):
 
 def is_matrix(name: str) -> bool:
     """Whether a weight is a block's projection, or one of its adapters. A router is neither."""
-    return name.startswith(STACK) and (name.endswith(".kernel") or ".adapters." in name)
+    return role_of(name) in ("matrix", "adapter")
 
 
 def muon(config: MuonConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -3,8 +3,8 @@
 import optax
 
 from fp8train.config.schema import OptimizerConfig
-from fp8train.optim.decay import decay_mask
 from fp8train.optim.registry import register_optimizer
+from fp8train.optim.roles import decay_mask
 
 
 def sgd(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

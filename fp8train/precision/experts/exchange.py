@@ -7,7 +7,6 @@ traffic does not depend on the routing. Along the other axes, weights are gather
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,12 +26,13 @@ from fp8train.parallel.manual import (
     spec_of,
     summed,
 )
-from fp8train.precision.experts.grouped import GroupedMatmul, Share
-from fp8train.precision.experts.rounds import SITES, ExpertMLP, Gradients, Rounds, Sent
+from fp8train.precision.experts.grouped import GroupedMatmul, LocalExperts
+from fp8train.precision.experts.rounds import SITES, ExpertGradients, ExpertMLP, Rounds, Sent
 from fp8train.precision.experts.seating import Seating
 from fp8train.precision.fused import Held
 from fp8train.precision.operand import Operand
 from fp8train.precision.tiled import quantize_tiles
+from fp8train.precision.weight import TrainedWeight
 
 BY_TOKEN: Axes = ("batch", "sequence", None)
 TOKENS = "exchange_tokens"
@@ -55,7 +55,7 @@ class Projection(NamedTuple):
     """What an `ExpertLinear` passes to the experts' MLP."""
 
     held: Held
-    adapters: tuple[jax.Array, jax.Array] | None
+    addend: Any = None  # a callable pytree, by expert: its result on the input is added
 
 
 class _Exchange:
@@ -96,7 +96,7 @@ class _Exchange:
         return per_shard(local, [*by_token, *more, *by_expert], results)
 
     def send(self, x: Stream, reader: GroupedMatmul) -> Sent:
-        """All devices' tokens. In FP8 they have blockwise scales, which suit any expert."""
+        """Gather all devices' tokens. In FP8 they have blockwise scales, which suit any expert."""
         x, backend = lax.collapse(x, 0, 2).astype(reader.recipe.dtype), reader.backend
         rounds = reader.narrow and (bool(self.crossed) or reader.recipe.block_scaled)
         if not rounds or backend.diagnosing:  # A diagnosis needs the wide values.
@@ -111,7 +111,7 @@ class _Exchange:
 
     @jax.named_scope(TOKENS)
     def back(self, y: Float[Array, "tokens n"]) -> Float[Array, "batch seq n"]:
-        """For this device's tokens, the sum of what all devices have found."""
+        """Sum all devices' results, and return those of this device's tokens."""
         if self.crossed:
             y = lax.psum_scatter(y, self.crossed, tiled=True)
         elif self.across:
@@ -125,9 +125,9 @@ class _Exchange:
 
 def _gathered(
     site: str, spec: GroupedMatmul, layer: Projection, *, forward: bool, after: Array | None
-) -> tuple[Share, Any]:
-    """A projection's arrays, and what its weights showed. They cross the mesh already quantized."""
-    (weight, state, _, ready), axes = layer.held, spec.axes.weight
+) -> tuple[LocalExperts, Any]:
+    """Quantize a projection's weights, and then gather them. Also returns their measurements."""
+    (weight, state, _), axes = layer.held, spec.axes.weight
     assert axes
 
     @jax.named_scope("gather_weight")
@@ -138,14 +138,12 @@ def _gathered(
         return constrain(x, ("experts", *[None] * (x.ndim - 1)))
 
     with jax.named_scope(site):
-        if spec.frozen and not ready:
-            weight = replace(weight, operand=weight.read(axes), layer=None)
-        operand, seen = ready or jax.vmap(spec.of_one_expert.weight_operand)(weight, state)
+        operand, seen = spec.weight_operand(weight, state)
         values, turned = operand.values, None
         if forward and spec.on_kernels and not any(spec_of(values.shape, axes)[1:]):
             # A shard is quicker to transpose than the whole. Unless flat, XLA would put that off.
             turned = gathered(lax.collapse(jnp.moveaxis(values, 1, -1), 1), ("experts", "hidden"))
-        return Share(operand.map(gathered), state, layer.adapters, turned), seen
+        return LocalExperts(operand.map(gathered), state, layer.addend, turned), seen
 
 
 def _forward(
@@ -182,15 +180,19 @@ def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Proje
     return Routed(dx, None, dgates), found, None  # type: ignore[arg-type]
 
 
-def _summed(site: str, spec: GroupedMatmul, terms: Gradients, weights_seen: Any) -> Projection:
+def _summed(
+    site: str, spec: GroupedMatmul, terms: ExpertGradients, weights_seen: Any
+) -> Projection:
     """The gradient of a `Projection`, from each device's terms."""
     with jax.named_scope(site):
-        weight = jax.tree.map(lambda x: summed(x, spec.axes.weight).astype("f4"), terms.weight)
-        adapters, *seen = jax.tree.map(lambda x: x.sum(0), terms[1:])
+        weight = None
+        if terms.weight is not None:
+            weight = TrainedWeight(summed(terms.weight, spec.axes.weight).astype("f4"))
+        addend, *seen = jax.tree.map(lambda x: x.sum(0), terms[1:])
         probe = None
         if weights_seen is not None:
             probe = jnp.stack([seen[0], spec.observed_each(weights_seen), seen[1]], axis=1)
-    return Projection(Held(weight, None, probe, None), adapters)  # type: ignore[arg-type]
+    return Projection(Held(weight, None, probe), addend)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

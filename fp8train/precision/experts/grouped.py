@@ -19,13 +19,15 @@ from fp8train.kernels.block_cast import RECAST, BlockCast, Blocks, Way
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.numerics.blocks import BLOCK
-from fp8train.numerics.observation import Summary, discount
+from fp8train.numerics.observation import Summary, discount, summarize
+from fp8train.parallel.layout import constrain
 from fp8train.precision.block_dot import padded
 from fp8train.precision.dot import over_columns, over_rows
 from fp8train.precision.experts.seating import Round
 from fp8train.precision.matmul import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Matmul, MatmulAxes
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Role, ScaleState
+from fp8train.precision.weight import Quantized, Weight
 
 Tiled = Float[Array, "tiles rows ..."]
 
@@ -36,12 +38,31 @@ class GroupedMatmul(Matmul):
 
     @property
     def of_one_expert(self) -> Matmul:
-        """In plain JAX, on one device."""
+        """The matmul of a single expert, in plain JAX and on one device."""
         backend = replace(self.backend, kernels=Kernels.XLA)
         return Matmul(self.recipe, backend, 1, MatmulAxes(), self.wide_weight, frozen=self.frozen)
 
+    def weight_operand(self, weight: Weight, state: ScaleState) -> Quantized:
+        each = jax.vmap(self.of_one_expert.weight_operand)
+        return weight.quantized or each(weight.read(self.axes.weight), state)
+
+    def weight_operands(self, stack: Weight, state: ScaleState) -> Quantized:
+        operand, seen = jax.vmap(self.weight_operand)(stack, state)
+
+        # The scales are few, so they are gathered now, and not by each layer of each microbatch.
+        def gathered(x: jax.Array) -> jax.Array:
+            return constrain(x, ("experts", *[None] * (x.ndim - 2)))
+
+        scales, seen = jax.tree.map(gathered, (operand.scale_inv, seen))
+        return operand._replace(scale_inv=scales), seen
+
+    def for_update(self, observations: jax.Array) -> jax.Array:
+        """An expert that got no token takes what all of its layer saw, so its scales stay sound."""
+        idle = summarize(observations).amax[..., None] == 0
+        return jnp.where(idle, observations.sum(-3, keepdims=True), observations)
+
     def observed_each(self, seen: Any) -> jax.Array:
-        """`observed` of one tensor, for each tile or each expert along the first axis."""
+        """Pack one tensor's measurements for each tile, or each expert, along the first axis."""
         return jax.vmap(lambda x: self.observed([x])[0])(seen)
 
     @property
@@ -56,16 +77,16 @@ class GroupedMatmul(Matmul):
         return alike or not self.backend.kernels.on_gpu or compat.mosaic_mixes_fp8_formats()
 
 
-class Share(NamedTuple):
+class LocalExperts(NamedTuple):
     """One device's arrays of a projection. Each has a leading axis of experts."""
 
     weights: Operand
     state: ScaleState
-    adapters: tuple[jax.Array, jax.Array] | None
+    addend: Any  # see `Projection`
     turned: jax.Array | None = None  # each weight's transpose, flat, if that is at hand
 
 
-class Rows(NamedTuple):
+class TileOperands(NamedTuple):
     """A tensor's tiles as operands, in the form that its projection takes."""
 
     over_columns: Any
@@ -76,15 +97,15 @@ class Rows(NamedTuple):
 class Looped:
     """Loops over the tiles, with the casts and dots of a plain `Matmul`."""
 
-    def __init__(self, spec: GroupedMatmul, share: Share) -> None:
+    def __init__(self, spec: GroupedMatmul, share: LocalExperts) -> None:
         self.spec, self.share, self.one = spec, share, spec.of_one_expert
 
-    def cast(self, x: Tiled, role: Role, seats: Round) -> Rows:
+    def cast(self, x: Tiled, role: Role, seats: Round) -> TileOperands:
         """Quantize each tile under its expert's scale."""
         states = jax.tree.map(lambda x: x[seats.expert], self.share.state)
         x = x.astype(self.spec.recipe.dtype)
         operand, seen = jax.vmap(lambda x, state: self.one.operand(x, role, state, 1))(x, states)
-        return Rows(operand.over_columns(), operand.over_rows(), seen)
+        return TileOperands(operand.over_columns(), operand.over_rows(), seen)
 
     def cast_result(
         self,
@@ -94,27 +115,29 @@ class Looped:
         role: Role,
         seats: Round,
         ways: tuple[Way, ...],
-    ) -> Rows:
-        """`cast` of `wide`, which `kernel` could make of `arrays`. Only its `ways` will be read."""
+    ) -> TileOperands:
+        """Quantize `wide`, or have `kernel` make it from `arrays`. Only `ways` will be read."""
         return self.cast(wide, role, seats)
 
-    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]) -> Rows:
-        """`cast` of each row's token, as it has crossed the mesh."""
+    def cast_arrived(
+        self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]
+    ) -> TileOperands:
+        """Quantize each row's token, given the tokens as they have crossed the mesh."""
         return self.cast(arrived(x, seats), role, seats)
 
-    def forward(self, x: Rows, seats: Round) -> Tiled:
+    def forward(self, x: TileOperands, seats: Round) -> Tiled:
         def one(x: Operand, weight: Operand) -> jax.Array:
             return self.one.dot(FORWARD, over_columns(x, 1), over_rows(weight, 1), Role.GRADIENT)
 
         return self._each(one, x, self.share.weights.over_rows(), seats)
 
-    def input_grad(self, g: Rows, seats: Round) -> Tiled:
+    def input_grad(self, g: TileOperands, seats: Round) -> Tiled:
         def one(g: Operand, weight: Operand) -> jax.Array:
             return self.one.dot(INPUT_GRAD, over_columns(g, 1), over_columns(weight, 1), Role.INPUT)
 
         return self._each(one, g, self.share.weights.over_columns(), seats)
 
-    def weight_grad(self, x: Rows, g: Rows, seats: Round) -> jax.Array:
+    def weight_grad(self, x: TileOperands, g: TileOperands, seats: Round) -> jax.Array:
         def add(total: jax.Array, own: Any) -> tuple[jax.Array, None]:
             found = self.one.dot(
                 WEIGHT_GRAD, over_rows(own[0], 1), over_rows(own[1], 1), Role.WEIGHT
@@ -125,7 +148,9 @@ class Looped:
         total, _ = jax.lax.scan(add, zeros, (x.over_rows, g.over_rows, seats.expert))
         return total.astype(self.spec.recipe.reduction_dtype)
 
-    def observed(self, rows: Rows, lost: jax.Array | float, seats: Round) -> jax.Array | None:
+    def observed(
+        self, rows: TileOperands, lost: jax.Array | float, seats: Round
+    ) -> jax.Array | None:
         """Each expert's observation of a tensor. The share `lost` underflowed on its way here."""
         if (seen := rows.seen) is None:
             return None
@@ -136,7 +161,7 @@ class Looped:
         return jax.ops.segment_sum(seen, seats.expert, len(seats.ends), indices_are_sorted=True)
 
     def _each(
-        self, dot: Callable[..., jax.Array], x: Rows, weights: Operand, seats: Round
+        self, dot: Callable[..., jax.Array], x: TileOperands, weights: Operand, seats: Round
     ) -> Tiled:
         def one(own: tuple[Operand, jax.Array]) -> jax.Array:
             index = own[1]
@@ -149,9 +174,9 @@ class Looped:
 
 
 class OnKernels(Looped):
-    """Runs the grouped GEMM, on tiles of 128 rows. Its `Rows` hold `Blocks`."""
+    """Runs the grouped GEMM, on tiles of 128 rows. Its `TileOperands` hold `Blocks`."""
 
-    def __init__(self, spec: GroupedMatmul, share: Share) -> None:
+    def __init__(self, spec: GroupedMatmul, share: LocalExperts) -> None:
         super().__init__(spec, share)
         (values, scales, *_), self.kernels = share.weights, spec.backend.kernels
         count, self.inputs, *self.outputs = values.shape
@@ -169,7 +194,7 @@ class OnKernels(Looped):
         whole = self.inputs % BLOCK == self.outputs[-1] % BLOCK == 0
         self._fused = spec.in_blocks and whole and not spec.backend.diagnosing
 
-    def cast(self, x: Tiled, role: Role, seats: Round) -> Rows:
+    def cast(self, x: Tiled, role: Role, seats: Round) -> TileOperands:
         across, along, seen = super().cast(x, role, seats)
         tiles, width = len(x), x[0, 0].size
         values = [padded(self._held(y.values, role).reshape(-1, width), 1) for y in (across, along)]
@@ -185,7 +210,7 @@ class OnKernels(Looped):
                 jnp.tile(by_row, (padded_width // BLOCK, 1)),
                 jnp.tile(across.scale_inv[:, None], (1, padded_width)),
             ]
-        return Rows(Blocks(values[0], scales[0]), Blocks(values[1].T, scales[1]), seen)
+        return TileOperands(Blocks(values[0], scales[0]), Blocks(values[1].T, scales[1]), seen)
 
     def cast_result(
         self,
@@ -195,19 +220,21 @@ class OnKernels(Looped):
         role: Role,
         seats: Round,
         ways: tuple[Way, ...],
-    ) -> Rows:
+    ) -> TileOperands:
         if not (self._fused and kernel):
             return self.cast(wide, role, seats)
         matrices = (x.reshape(seats.pair.size, -1) for x in arrays)
         found: BlockCast = self.kernels.run(kernel, *matrices, ways=ways)
         copies = dict(zip(ways, found.copies, strict=True))
-        return Rows(copies.get("rows"), copies.get("columns"), found.summary())
+        return TileOperands(copies.get("rows"), copies.get("columns"), found.summary())
 
-    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]) -> Rows:
+    def cast_arrived(
+        self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]
+    ) -> TileOperands:
         if not (self._fused and x.scale_inv is not None):
             return super().cast_arrived(x, role, seats, ways)
         values, scales = map(seats.of_tokens, (self._held(x.values, role), x.scale_inv))
-        rows = Rows(None, None, None)
+        rows = TileOperands(None, None, None)
         if "columns" in ways:
             rows = self.cast_result(
                 values, RECAST, values, scales, role=role, seats=seats, ways=("columns",)
@@ -216,26 +243,28 @@ class OnKernels(Looped):
             over_columns=Blocks(jax.lax.collapse(values, 0, 2), jax.lax.collapse(scales, 0, 2).T)
         )
 
-    def forward(self, x: Rows, seats: Round) -> Tiled:
+    def forward(self, x: TileOperands, seats: Round) -> Tiled:
         return self._project(FORWARD, x, self._transposed, self.outputs, seats)
 
-    def input_grad(self, g: Rows, seats: Round) -> Tiled:
+    def input_grad(self, g: TileOperands, seats: Round) -> Tiled:
         return self._project(INPUT_GRAD, g, self._weights, [self.inputs], seats)
 
-    def weight_grad(self, x: Rows, g: Rows, seats: Round) -> jax.Array:
+    def weight_grad(self, x: TileOperands, g: TileOperands, seats: Round) -> jax.Array:
         arrays, dtype = (*x.over_rows, *g.over_rows, seats.ends), self.spec.recipe.reduction_dtype
         with self.spec.scope(WEIGHT_GRAD):
             found = self.kernels.run(block_gemm.WEIGHT_GRADIENT, *arrays, dtype=jnp.dtype(dtype))
         return _unpadded(found[:, : self.inputs], self.outputs)
 
-    def _project(self, name: str, x: Rows, weights: Any, shape: list[int], seats: Round) -> Tiled:
+    def _project(
+        self, name: str, x: TileOperands, weights: Any, shape: list[int], seats: Round
+    ) -> Tiled:
         arrays, dtype = (*x.over_columns, *weights, seats.ends), self.spec.recipe.dtype
         with self.spec.scope(name):
             found = self.kernels.run(block_gemm.PROJECT, *arrays, dtype=jnp.dtype(dtype))
         return _unpadded(found.reshape(*seats.pair.shape, -1), shape)
 
     def _held(self, values: jax.Array, role: Role) -> jax.Array:
-        """In their own type, which a CPU does not hold them in."""
+        """Cast FP8 values to their own type, from the wider one in which a CPU holds them."""
         recipe = self.spec.recipe
         return values.astype(recipe.format(role).dtype if recipe.fp8 else recipe.dtype)
 

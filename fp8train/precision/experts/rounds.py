@@ -18,11 +18,11 @@ from fp8train.kernels.block_cast import BOTH, Way
 from fp8train.numerics.blocks import BLOCK
 from fp8train.precision.experts.grouped import (
     GroupedMatmul,
+    LocalExperts,
     Looped,
     OnKernels,
-    Rows,
-    Share,
     Tiled,
+    TileOperands,
     arrived,
 )
 from fp8train.precision.experts.seating import Room, Round, Seating, tile_height
@@ -36,7 +36,6 @@ RECOMPUTED = "rematted_computation"
 """The named scope that `jax.checkpoint` gives to what it runs again, as we do."""
 
 SITES = ("gate_up", "down")
-ADAPTERS = "adapters"
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ExpertMLP:
     remat: bool = False  # whether the backward pass makes the first projection's result again
 
     def room(self, tokens: int, chosen: int, experts: int) -> Room:
-        """For so many tokens on a device that holds so many of the experts."""
+        """Size the buffer of a device that has `experts`, for `tokens` that each have `chosen`."""
         height = tile_height(tokens * chosen // self.count)
         some = any(matmul.on_kernels for matmul in self.matmuls)
         return Room.of(tokens, chosen, experts, self.count, BLOCK if some else height)
@@ -62,30 +61,30 @@ class Sent(NamedTuple):
     lost: jax.Array | float = 0.0  # the share of this device's values that underflowed for that
 
 
-class Gradients(NamedTuple):
-    """One projection's, with a leading axis of experts. Devices and rounds add theirs up."""
+class ExpertGradients(NamedTuple):
+    """One projection's gradients and observations, by expert. Devices and rounds add theirs up."""
 
     weight: jax.Array | None
-    adapters: Any
+    addend: Any
     input_seen: jax.Array | None
     gradient_seen: jax.Array | None
 
 
 class _Tensor(NamedTuple):
-    """A projection's input, or its result's gradient. XLA drops `wide` if no adapter reads it."""
+    """A projection's input, or its result's gradient. XLA drops `wide` if no addend reads it."""
 
     wide: Tiled
-    rows: Rows
+    rows: TileOperands
     lost: jax.Array | float = 0.0
 
 
 class Rounds:
-    """Inside a `shard_map`: this device's experts, and the tokens' seats and gates."""
+    """Runs one device's experts on the tokens that it has gathered, inside a `shard_map`."""
 
     def __init__(
         self,
         spec: ExpertMLP,
-        shares: list[Share],
+        shares: list[LocalExperts],
         seating: Seating,
         gates: Float[Array, "tokens chosen"],
     ) -> None:
@@ -97,7 +96,7 @@ class Rounds:
         self._fused = spec.activation is swiglu.reference  # which alone has kernels
 
     def forward(self, x: Sent) -> tuple[Float[Array, "tokens width"], Tiled]:
-        """The sum of these experts' results for each token; and round 0's gate and up halves."""
+        """Sum these experts' results for each token. Also returns round 0's gate and up halves."""
 
         def one(seats: Round) -> tuple[jax.Array, Tiled]:
             halves = _projected(self.first, self._inputs(x, seats, ("rows",)), seats, SITES[0])
@@ -107,7 +106,9 @@ class Rounds:
         y, halves = one(self.seating.round(0))
         return self._with_later_rounds(y, lambda seats: one(seats)[0]), halves
 
-    def backward(self, x: Sent, g: Sent, halves: Tiled | None) -> tuple[Any, Any, list[Gradients]]:
+    def backward(
+        self, x: Sent, g: Sent, halves: Tiled | None
+    ) -> tuple[Any, Any, list[ExpertGradients]]:
         """The gradients of the tokens, of the gates and of both projections."""
         found = self._backward(x, g, halves, self.seating.round(0))
         return self._with_later_rounds(found, lambda seats: self._backward(x, g, None, seats))
@@ -180,27 +181,25 @@ def _weighed(x: Tiled, gates: Tiled) -> Tiled:
 
 def _projected(layer: Looped, x: _Tensor, seats: Round, site: str) -> Tiled:
     with jax.named_scope(site):
-        y, adapters = layer.forward(x.rows, seats), layer.share.adapters
-        return y + _low_rank(seats, x.wide.astype(y.dtype), adapters) if adapters else y
+        y, addend = layer.forward(x.rows, seats), layer.share.addend
+        return y + _added(seats, x.wide.astype(y.dtype), addend) if addend else y
 
 
-def _gradients(layer: Looped, x: _Tensor, g: _Tensor, seats: Round) -> tuple[Tiled, Gradients]:
-    """A projection's backward pass."""
-    dx, adapters = layer.input_grad(g.rows, seats), layer.share.adapters
-    if adapters:
-        _, pullback = jax.vjp(
-            functools.partial(_low_rank, seats), x.wide.astype(dx.dtype), adapters
-        )
-        more, adapters = pullback(g.wide.astype(dx.dtype))
+def _gradients(
+    layer: Looped, x: _Tensor, g: _Tensor, seats: Round
+) -> tuple[Tiled, ExpertGradients]:
+    """Run a projection's backward pass."""
+    dx, addend = layer.input_grad(g.rows, seats), layer.share.addend
+    if addend:
+        _, pullback = jax.vjp(functools.partial(_added, seats), x.wide.astype(dx.dtype), addend)
+        more, addend = pullback(g.wide.astype(dx.dtype))
         dx += more
     weight = None if layer.spec.frozen else layer.weight_grad(x.rows, g.rows, seats)
     seen = (layer.observed(own.rows, own.lost, seats) for own in (x, g))
-    return dx, Gradients(weight, adapters, *seen)
+    return dx, ExpertGradients(weight, addend, *seen)
 
 
-@jax.named_scope(ADAPTERS)
-def _low_rank(seats: Round, x: Tiled, adapters: tuple[jax.Array, jax.Array]) -> Tiled:
-    """What each tile's adapters add. They are small enough for a copy for each tile."""
-    a, b = (matrix[seats.expert].astype(x.dtype) for matrix in adapters)
-    low = jnp.einsum("trk,tkq->trq", x, a, precision="highest")
-    return jnp.einsum("trq,tq...->tr...", low, b, precision="highest")
+def _added(seats: Round, x: Tiled, addend: Any) -> Tiled:
+    """Apply each tile's own expert's addend. It is small enough for a copy for each tile."""
+    by_tile = jax.tree.map(lambda arrays: arrays[seats.expert], addend)
+    return jax.vmap(lambda own, tile: own(tile))(by_tile, x)

@@ -28,7 +28,7 @@ class Room(NamedTuple):
 
     @classmethod
     def of(cls, tokens: int, chosen: int, experts: int, among: int, height: int) -> "Room":
-        """For `experts` of a layer's `among`, when each token has `chosen` that many.
+        """Size a round for a device with `experts` of a layer's `among`. A token picks `chosen`.
 
         >>> Room.of(32768, chosen=8, experts=16, among=128, height=128)
         Room(tiles=335, height=128, rounds=7)
@@ -43,13 +43,13 @@ class Room(NamedTuple):
 
 
 def tile_height(share: int) -> int:
-    """For a loop of plain matmuls, when an expert expects `share` rows. Few rows stay empty."""
+    """Choose the rows of a tile for a loop of plain matmuls, if an expert expects `share` rows."""
     fewest = BLOCK if share >= BLOCK else _FEWEST_ROWS  # A block's scale spans that many.
     return min(max(fewest, 1 << (share // 8).bit_length()), _MOST_ROWS)
 
 
 class Round(NamedTuple):
-    """Who sits where in one round."""
+    """The row of each pair of a token and an expert, in one round."""
 
     row: Int[Array, "tokens chosen"]  # past the last, for a pair that is not in this round
     pair: Int[Array, "tiles rows"]  # the inverse, and past the last for an empty row
@@ -57,7 +57,7 @@ class Round(NamedTuple):
 
     @property
     def expert(self) -> Int[Array, "tiles"]:
-        """Each tile's. The spare tiles go with the last one."""
+        """Each tile's expert. The spare tiles go with the last one."""
         return group_of(self.ends[:-1], len(self.pair))
 
     @property
@@ -66,15 +66,15 @@ class Round(NamedTuple):
         return (self.pair < self.row.size).mean(1, dtype=jnp.float32)
 
     def of_tokens(self, x: Float[Array, "tokens width"]) -> Float[Array, "tiles rows width"]:
-        """Each row's token, or zeros."""
+        """Gather each row's token. An empty row gets zeros."""
         return x.at[self.pair // self.row.shape[1]].get(mode="fill", fill_value=0)
 
     def of_pairs(self, x: Float[Array, "tokens chosen"]) -> Float[Array, "tiles rows"]:
-        """Each row's number, or zero."""
+        """Gather a number of each row's pair, such as its gate. An empty row gets zero."""
         return x.ravel().at[self.pair].get(mode="fill", fill_value=0)
 
     def by_pair(self, x: Float[Array, "tiles rows"]) -> Float[Array, "tokens chosen"]:
-        """The inverse of `of_pairs`."""
+        """Gather a number of each pair's row: the inverse of `of_pairs`."""
         return x.ravel().at[self.row].get(mode="fill", fill_value=0)
 
 
@@ -101,7 +101,7 @@ class Seating(NamedTuple):
 
     @property
     def rounds(self) -> Array:
-        """How many this routing needs."""
+        """The number of rounds that this routing needs."""
         return -(-self.ends[-1] // self.room.tiles)
 
     def round(self, number: Array | int) -> Round:

@@ -84,7 +84,7 @@ class NVFP4(TiledRecipe):
 def _quantize(
     x: jax.Array, tiling: Tiling, key: jax.Array | None, lowering: Lowering
 ) -> tuple[Operand, Summary]:
-    """The values are held as E4M3 ones would be, which include them all.
+    """Quantize `x` to E2M1. The values are held in E4M3, which includes them all.
 
     Four bits clip and flush many values by design. So what counts as an underflow is a value whose
     whole block has lost its scale, and nothing counts as an overflow.
@@ -113,7 +113,7 @@ def _quantize(
 
 
 def _over(x: jax.Array, divisor: float) -> jax.Array:
-    """A true quotient. XLA would multiply by a rounded reciprocal, or join it with the next."""
+    """Divide exactly. XLA would multiply by a rounded reciprocal, or join it with the next."""
     return jax.lax.optimization_barrier(x / jax.lax.optimization_barrier(jnp.float32(divisor)))
 
 

@@ -48,7 +48,6 @@ class Scalify(Recipe):
     rounding: Rounding = "down"
     scale_dtype: Literal["float32", "bfloat16", "float8_e8m0fnu"] = "float32"
     observes_each_step: ClassVar[bool] = False
-    allows_kernels: ClassVar[bool] = False
     held_bytes: ClassVar[int] = 2
 
     def quantize(

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 
 from fp8train.models.stored import Arrays
-from fp8train.optim.offload import device_bytes, is_pieces
-from fp8train.parallel.placement import shard_bytes
+from fp8train.parallel.host_array import device_bytes, on_host
+from fp8train.parallel.placement import shard_bytes, zeros
 from fp8train.runs.checkpoint.items import Items, stored_shapes, stored_slots
 from fp8train.runs.state import Slot, StateSpec, TrainState, from_slots, restored, slots
 from fp8train.scaled.array import as_scaled, is_scaled
 
-Read = Callable[[Items], Items]
+ReadItems = Callable[[Items], Items]
 """Given the shapes of some stored arrays, those arrays in their shards."""
 
 _FULLEST = 1.05  # what a device may hold on the way, over what it holds of the state
@@ -27,22 +27,22 @@ class Assembly:
     def __init__(self, spec: StateSpec) -> None:
         self._spec, self._slots, self.shapes = spec, stored_slots(spec), stored_shapes(spec)
         every = slots(spec.state_shapes, spec.skeleton.parameters)
-        self.offloaded = {slot: x for slot, x in every.items() if is_pieces(x)}
+        self._on_host = {slot: x for slot, x in every.items() if on_host(x)}
 
-    def __call__(self, read: Read, items: Collection[str]) -> TrainState:
-        """The state that holds these of the items. What they lack is as at the start of a run."""
+    def __call__(self, read: ReadItems, items: Collection[str]) -> TrainState:
+        """Read these items into a state. What they lack is as at the start of a run."""
         scales = read({"scales": self.shapes["scales"]})["scales"] if "scales" in items else {}
         held = {s: scales[s.name] for s in self._slots if s.item == "scales" and scales}
         for some in self.rounds(items):
             held |= jax.block_until_ready(self.joining(some)(read(self.stored(some)), scales))
-            held |= {s: self.offloaded[s].like(held[s]) for s in some if s in self.offloaded}
+            held |= {s: self._on_host[s].like(held[s]) for s in some if s in self._on_host}
         return self._complete(held)
 
     def rounds(self, items: Collection[str]) -> Iterator[list[Slot]]:
-        """The slots of these items but the scales, in groups that fit beside the state."""
+        """Yield these items' slots, but for the scales, in groups that fit beside the state."""
         items = set(items) - {"scales"}
         size = {slot: shard_bytes(x) for slot, x in self._slots.items() if slot.item in items}
-        for slot in (slot for slot in self.offloaded if size.pop(slot, None)):
+        for slot in (slot for slot in self._on_host if size.pop(slot, None)):
             yield [slot]  # It leaves the devices before the next one comes.
         room = _FULLEST * device_bytes(self._spec.state_shapes)
         some: list[Slot] = []
@@ -96,5 +96,8 @@ class Assembly:
             }
 
         weights = {slot.name: x for slot, x in held.items() if slot.item == "weights"}
-        held = held | spec.layout.jit(fresh, out_shardings=lacking)(weights)
+        if all(slot.item == "counters" for slot in lacking):
+            held = held | zeros({slot: every[slot] for slot in lacking})
+        else:
+            held = held | spec.layout.jit(fresh, out_shardings=lacking)(weights)
         return from_slots(spec.state_shapes, [held[slot] for slot in every])

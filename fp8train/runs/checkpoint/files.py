@@ -3,7 +3,7 @@
 import errno
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from orbax.checkpoint import v1 as ocp
 
 from fp8train.compat import lengthen_orbax_barriers
 from fp8train.errors import first_line
+from fp8train.models.stored import Part
 from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint.inventory import find_damage
 from fp8train.runs.checkpoint.items import Items, Survey
@@ -66,6 +68,27 @@ def load_items(checkpoint: Path, manifest: Manifest, survey: Survey, shapes: Ite
             if record != manifest.arrays[item].get(name):
                 raise Damaged(f"{item}/{name} does not match its checksum")
     return items
+
+
+def read_arrays(
+    checkpoint: Path,
+    manifest: Manifest,
+    wanted: Mapping[str, Collection[str]],
+    parts: Mapping[str, Part],
+    layout: Layout,
+) -> Items:
+    """Read some arrays of each item by name, sharded as `parts` say. Raises `Damaged`."""
+
+    def shape(name: str, record: dict[str, Any]) -> Any:
+        sharding = layout.sharding(parts[name].axes if name in parts else (), record["shape"])
+        return jax.ShapeDtypeStruct(record["shape"], record["dtype"], sharding=sharding)
+
+    shapes = {
+        item: {name: shape(name, manifest.arrays[item][name]) for name in names}
+        for item, names in wanted.items()
+    }
+    check_files(checkpoint)
+    return load_items(checkpoint, manifest, Survey(layout), shapes)
 
 
 def read_back(checkpoint: Path, written: Items) -> None:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from fp8train.config.mesh import Rules
 from fp8train.models.stored import Arrays
-from fp8train.optim.offload import is_pieces
+from fp8train.parallel.host_array import on_host
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
 from fp8train.runs.state import Slot, StateSpec, TrainState, slots
@@ -20,31 +20,31 @@ from fp8train.scaled.array import is_scaled
 Items = dict[str, Arrays]
 """The items "weights" and, where there are any, "optimizer" and "scales"."""
 
-Records = dict[str, dict[str, Any]]
+ArrayRecords = dict[str, dict[str, Any]]
 """Each array's shape, type and checksum, by item."""
 
 
 def stored_slots(spec: StateSpec, state: TrainState | None = None) -> dict[Slot, Any]:
-    """The arrays of `state` that go into items; by default their shapes on the devices."""
+    """Return the arrays of `state` that a checkpoint holds. With no state, return their shapes."""
     every = slots(state or spec.state_shapes, spec.skeleton.parameters)
     if state is None:
-        every = {slot: x.whole_shape() if is_pieces(x) else x for slot, x in every.items()}
+        every = {slot: x.whole_shape() if on_host(x) else x for slot, x in every.items()}
     return {slot: x for slot, x in every.items() if slot.item != "counters" and 0 not in x.shape}
 
 
 def on_the_devices(held: dict[Slot, Any]) -> Iterator[dict[Slot, Any]]:
-    """Those that lie there; and then each that lies in host memory, fetched when its turn comes."""
-    yield {slot: x for slot, x in held.items() if not is_pieces(x)}
-    yield from ({slot: x.fetch()} for slot, x in held.items() if is_pieces(x))
+    """Yield the arrays that lie on the devices, and then fetch each of the host's in turn."""
+    yield {slot: x for slot, x in held.items() if not on_host(x)}
+    yield from ({slot: x.fetch()} for slot, x in held.items() if on_host(x))
 
 
 def own_scales(held: dict[Slot, Any]) -> Arrays:
-    """The scales of those that are `ScaledArray`s, which join the item "scales"."""
+    """Return the scale of each `ScaledArray`, as the item "scales" holds it."""
     return {slot.scale_name: x.scale.astype("float32") for slot, x in held.items() if is_scaled(x)}
 
 
 def pack(held: dict[Slot, Any]) -> Items:
-    """The items of these arrays. Only for tracing: they would be a second copy of the state."""
+    """Arrange these arrays as items. Only trace it: they would be a second copy of the state."""
     items: Items = {"scales": own_scales(held)}
     for slot, x in held.items():
         items.setdefault(slot.item, {}).update(slot.stored(x))
@@ -69,7 +69,7 @@ class Survey:
     def __init__(self, layout: Layout) -> None:
         self.measure = _measuring(layout.mesh)
 
-    def __call__(self, arrays: dict[Any, Any], shapes: Items) -> tuple[Records, bool]:
+    def __call__(self, arrays: dict[Any, Any], shapes: Items) -> tuple[ArrayRecords, bool]:
         """The items' records, and whether all weights are finite."""
         sums, finite = jax.device_get(self.measure(arrays))
 

@@ -39,7 +39,7 @@ class Manifest:
     arrays: dict[str, dict[str, Any]]  # each array's shape, type and checksum, by item
     format_version: int = FORMAT_VERSION
     optimizer: str | None = None  # see `optimizer_tag`
-    base: dict[str, Any] | None = None  # under LoRA, whose weights are only adapters: see `Base`
+    base: dict[str, Any] | None = None  # the frozen model, if the weights are adapters: see `Base`
 
 
 def optimizer_tag(name: str) -> str | None:

@@ -72,14 +72,12 @@ def load(path: Path, spec: StateSpec) -> tuple[TrainState, Progress]:
     wanted = jax.tree.map(lambda x: x.shape, assembly.shapes)
     items = {item for item in wanted if wanted[item].items() <= stored.get(item, {}).items()}
     # A state suits only the optimizer that made it, and scales only their own recipe.
-    if manifest.optimizer != optimizer_tag(spec.optimizer.name):
+    if manifest.optimizer != optimizer_tag(name := spec.config.optimizer.name):
         items.discard("optimizer")
     if not same_recipe(manifest.precision, spec.recipe):
         items.discard("scales")
     if "optimizer" in stored and "optimizer" not in items:
-        log.warning(
-            f"the state in {path} is another optimizer's, so {spec.optimizer.name} starts anew."
-        )
+        log.warning(f"the state in {path} is another optimizer's, so {name} starts anew.")
     state = assembly(_reader(path, manifest, spec), items | {"weights"})
     counts = np.array([progress.step, progress.skipped, progress.skipped_in_a_row], np.int32)
     counters = Counters(*put(list(counts), state.counters.step.sharding))

@@ -11,7 +11,7 @@ from fp8train.files import flush
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint import files, store
 from fp8train.runs.checkpoint.inventory import write_inventory
-from fp8train.runs.checkpoint.items import Items, Records, Survey, on_the_devices, stored_slots
+from fp8train.runs.checkpoint.items import ArrayRecords, Items, Survey, on_the_devices, stored_slots
 from fp8train.runs.checkpoint.manifest import (
     Damaged,
     Manifest,
@@ -20,7 +20,7 @@ from fp8train.runs.checkpoint.manifest import (
     read_progress,
     seal,
 )
-from fp8train.runs.checkpoint.offload import Offload
+from fp8train.runs.checkpoint.staging import Staging
 from fp8train.runs.state import StateSpec, TrainState
 
 _CHANNEL = "checkpoint"
@@ -36,7 +36,7 @@ class CheckpointWriter:
         self, run: Path, spec: StateSpec, manifest: Manifest, config: CheckpointConfig
     ) -> None:
         self._run, self._spec, self._manifest, self._config = run, spec, manifest, config
-        self._offload, self._survey = Offload(spec), Survey(spec.layout)
+        self._staging, self._survey = Staging(spec), Survey(spec.layout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._passing: set[int] = set()
@@ -51,13 +51,13 @@ class CheckpointWriter:
         """
         self.wait()
         self._passing |= set() if due else {progress.step}
-        arrays: Records = {item: {} for item in self._offload.shapes}
+        arrays: ArrayRecords = {item: {} for item in self._staging.shapes}
         items: Items = {item: {} for item in arrays}
         for held in on_the_devices(stored_slots(self._spec, state)):
-            found, finite = self._survey(held, self._offload.shapes)
+            found, finite = self._survey(held, self._staging.shapes)
             if not finite:
                 raise Diverged(f"the weights are not finite after step {progress.step}")
-            for item, copies in self._offload(held).items():
+            for item, copies in self._staging(held).items():
                 items[item] |= copies
                 arrays[item] |= found.get(item, {})
             del held  # before the next is fetched

@@ -20,7 +20,7 @@ from fp8train.tools.bench.whole_step import step_contenders
 from fp8train.tools.plan.space import REMEDIES
 
 _STEP_KEYS = (
-    *("model", "precision", "rules", "optimizer", "kernels", "unroll"),
+    *("model", "precision", "rules", "optimizer", "objective", "kernels", "unroll"),
     *("steps", "batch_size", "seq_len", "accumulate"),
     *(override.partition(".")[0] for override in REMEDIES),  # Each way to save memory changes it.
 )

@@ -14,6 +14,7 @@ from fp8train.runs.base import Base
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.tools.bench.timing import Contender
 from fp8train.training.abstract import model_flops
+from fp8train.training.build import build_program, with_frozen
 from fp8train.training.step import Program
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
     # Recipes that hold weights and moments alike take turns on one copy of them.
     shared: dict[str, TrainState] = {}
     room = (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit", np.inf)
-    programs = {name: Program(config, mesh) for name, config in configs.items()}
+    programs = {name: build_program(config, mesh) for name, config in configs.items()}
     with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
         steps = list(threads.map(compile_ahead, programs.values()))
     contenders = {}
@@ -45,19 +46,20 @@ def compile_ahead(program: Program) -> jax.stages.Compiled:
 
 
 def _contender(program: Program, step: jax.stages.Compiled, shared: dict[str, Any]) -> Contender:
-    classes = program.task.classes
+    classes = program.objective.classes
     rng, window = np.random.default_rng(0), program.empty_window()
 
-    def batch() -> jax.Array:
+    def batch() -> Any:
         """Draw a new batch: an old one is soon learnt, and tiny gradients multiply faster."""
-        return program.place(rng.integers(classes or 1, size=program.batch_shape.shape, dtype="i4"))
+        return program.place(rng.integers(classes or 1, size=program.rows_shape.shape, dtype="i4"))
 
     shapes, config = program.state_shapes, program.config
     kind = str(jax.tree.map(lambda x: x.dtype, shapes[:2])) + str(shapes.base)
     if kind not in shared:
         shared[kind] = program.init()
         if shapes.base:
-            shared[kind] = Base(config.model, {"seed": config.seed}).beneath(shared[kind], program)
+            base = Base(config.model, {"seed": config.seed}) if program.skeleton.frozen else None
+            shared[kind] = with_frozen(program, shared[kind], base)
     own = program.jit(lambda: program.new_state()[2:4], out_shardings=program.layout.replicated)()
 
     def current() -> TrainState:

@@ -37,7 +37,7 @@ def memory_of(step: TracedStep) -> Memory:
     weights = step.bytes([state.weights, state.base])
     optimizer = step.bytes(state._replace(weights={}, base={}))
     schedule = lowered.schedule
-    if step.program.recipe.allows_kernels:  # If a recipe wraps the step, XLA clears tables late.
+    if not step.program.recipe.wraps_step:  # If a recipe wraps the step, XLA clears tables late.
         schedule = _early_zeros(schedule, placement)
     used, kept = _peak(schedule, placement, lowered.homes)
     others = step.bytes(lowered.resident) - weights - optimizer + used - kept

@@ -4,17 +4,14 @@ import jax
 
 from fp8train.config.schema import Config
 from fp8train.models.stored import STACK
-from fp8train.optim.in_pieces import check_offload
-from fp8train.optim.offload import IN_FLIGHT, MOST_PIECES
-from fp8train.precision.recipe import build_recipe
+from fp8train.optim.offload_pieces import IN_FLIGHT, MOST_PIECES
 from fp8train.tools.plan.memory import Memory
 from fp8train.tools.plan.tracing import TracedStep
 
 
 def check(config: Config) -> None:
-    """Refuse an offload that `train` would refuse, or for which the card's file has no rate."""
+    """Refuse an offload for which the card's file has no rate."""
     config.hardware.check_plannable(offload=config.optimizer.offload)
-    check_offload(config.optimizer, build_recipe(config.precision))
 
 
 def applied(config: Config, step: TracedStep, memory: Memory) -> tuple[Memory, float]:

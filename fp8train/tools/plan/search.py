@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from fp8train.config.memory import usable_bytes
 from fp8train.costs.rates import Rates
 from fp8train.errors import UsageError
 from fp8train.parallel.memory import peak_bytes
-from fp8train.precision.recipe import build_recipe
-from fp8train.runs.preflight import check_recipe
 from fp8train.tools.plan import offload
 from fp8train.tools.plan.memory import Memory, memory_of, with_prefetch
 from fp8train.tools.plan.space import Candidate, Space
@@ -69,7 +67,6 @@ def _caveats(step: TracedStep, candidate: Candidate) -> Iterator[str]:
 
 def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:
     """Estimate the candidates, and sort them best first. The best gets a trace of its own."""
-    check_recipe(asdict(space.config), build_recipe(space.config.precision))
     offload.check(space.config)
     kinds = {(candidate.remat, candidate.accumulate > 1) for candidate in candidates}
     sketches = Sketches(space, candidates) if len(candidates) > len(kinds) + 1 else None

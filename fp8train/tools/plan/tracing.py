@@ -26,6 +26,7 @@ from fp8train.runs.state import TrainState
 from fp8train.tools.plan.gpu import as_on_gpu
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.training.abstract import AbstractProgram
+from fp8train.training.objective import Objective
 
 # A sketch splits its batch in two, so that what has a row for each data shard stays distinct.
 _GROUPS = 2
@@ -92,8 +93,8 @@ class Sketches:
 class _Sketch(AbstractProgram):
     """One trace that stands for any number of rows, which only a loop's trips may grow with."""
 
-    def _checked(self, backend: Backend) -> Backend:
-        return replace(super()._checked(backend), peels_head=False)
+    def _with_stand_ins(self, objective: Objective, backend: Backend) -> Backend:
+        return replace(super()._with_stand_ins(objective, backend), peels_head=False)
 
 
 class _LogicalLayout(AbstractLayout):

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.models.base import filling
-from fp8train.optim.offload import device_bytes
+from fp8train.parallel.host_array import device_bytes
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
-from fp8train.runs.checkpoint.offload import Offload, converts
+from fp8train.runs.checkpoint.staging import Staging, converts
 from fp8train.training.step import Program
 
 
@@ -22,9 +22,10 @@ def beside_the_step(program: Program) -> dict[str, int]:
     A plain save and a load are left out: the step's gradients alone take more than either adds.
     """
     config, state, batch = program.config, program.state_shapes, program.batch_shape
-    sharding = program.layout.sharding(("batch",), batch.shape[1:2])
-    rows = jax.ShapeDtypeStruct(batch.shape[1:], jnp.int32, sharding=sharding)
-    lengths = jax.ShapeDtypeStruct(batch.shape[1:2], jnp.int32, sharding=sharding)
+    shape = program.rows_shape.shape[1:]
+    sharding = program.layout.sharding(("batch",), shape[:1])
+    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+    lengths = jax.ShapeDtypeStruct(shape[:1], jnp.int32, sharding=sharding)
     calls: dict[str, tuple[Any, ...]] = {}
     calls["evaluation"] = program.evaluate, state.model_arrays, state.scales, rows, lengths
     if any(name.endswith(".scale") for name in state.scales):
@@ -36,7 +37,7 @@ def beside_the_step(program: Program) -> dict[str, int]:
 
     held = device_bytes([state, batch])
     peaks = {"start": peak_bytes(program.init.lower().compile())}
-    if state.base:
+    if program.skeleton.frozen:
         peaks["start"] = held + _loading_the_base(program)
     for name, (function, *arguments) in calls.items():
         peaks[name] = held + _made_by(function.lower(*arguments).compile())
@@ -53,7 +54,7 @@ def beside_the_step(program: Program) -> dict[str, int]:
 def _loading_the_base(program: Program) -> int:
     """Return the extra bytes while the largest frozen projection is read and rounded."""
     frozen, layout = program.skeleton.frozen, program.layout
-    kernels = (name for name in frozen if name.endswith(".kernel"))
+    kernels = (name for name in frozen if frozen[name].role == "matrix")
     name = max(kernels, key=lambda name: math.prod(frozen[name].shape))
     fill, shapes = filling(program.skeleton, layout, name)
     parts = {x.name: x.abstract(jnp.float32, layout) for x in frozen[name].of_one_layer.parts}
@@ -62,12 +63,12 @@ def _loading_the_base(program: Program) -> int:
 
 def save_bytes(program: Program) -> int:
     """Return a device's peak memory while a checkpoint is saved."""
-    state, held, offload = program.state_shapes, stored_slots(program), Offload(program)
+    state, held, staging = program.state_shapes, stored_slots(program), Staging(program)
     programs = {"survey": Survey(program.layout).measure.lower(held)}
     for slot, x in held.items():
-        for cut in offload.cuts[slot]:
-            if converts(x, offload.shapes[slot.item][cut.part]):
-                programs[cut.part] = offload.slab.lower(cut, x, 0)
+        for slab in staging.slabs[slot]:
+            if converts(x, staging.shapes[slot.item][slab.part]):
+                programs[slab.part] = staging.make.lower(slab, x, 0)
     return shard_bytes(state) + max(_made_by(lowered.compile()) for lowered in programs.values())
 
 

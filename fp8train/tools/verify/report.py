@@ -28,6 +28,7 @@ from fp8train.tools.verify.sites import place, sites_of
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.tools.verify.traffic import moved_bytes
 from fp8train.training import describe
+from fp8train.training.build import build_program
 from fp8train.training.inputs import without_data
 from fp8train.training.step import Program
 
@@ -72,11 +73,11 @@ def compile_step(
         return program, step.result()
 
     mesh = compile_only_mesh(config.hardware, config.mesh_shape)
-    program = Program(config, mesh, hasty=True)
+    program = build_program(config, mesh, hasty=True)
     try:
         return attempt(program)
     except Exception:  # Pallas, Mosaic and XLA raise all kinds.
-        checked = Program(config, mesh)
+        checked = build_program(config, mesh)
         if checked.backend == program.backend:
             raise
     return attempt(checked)
@@ -138,7 +139,9 @@ def _matmuls(found: list[Instruction], program: Program) -> list[dict[str, Any]]
     passes: tuple[str, ...] = PASSES
     if program.skeleton.frozen:  # These have no gradient, and a first layer's inputs need none.
         passes = PASSES[: 1 + (program.config.model.layers > 1)]
-    seen = {key[:2] for key in flops} | {(site, INPUT_GRAD) for site in program.task.first_sites}
+    seen = {key[:2] for key in flops} | {
+        (site, INPUT_GRAD) for site in program.objective.first_sites
+    }
     for site in promised + ["head"] * program.recipe.fp8_head:
         # XLA turns a degenerate dot into a multiply and a sum. That is no FP8 GEMM either.
         for phase in (phase for phase in passes if (site, phase) not in seen):

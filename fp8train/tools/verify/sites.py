@@ -5,13 +5,12 @@ A *site* is a `Linear`'s path within a layer, such as "mlp.down", or a name for 
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection
 
 from fp8train.models.stored import STACK
 from fp8train.numerics import hadamard
-from fp8train.precision.experts.rounds import ADAPTERS, RECOMPUTED
-from fp8train.precision.matmul import FORWARD, PASSES, Matmul
+from fp8train.precision.experts.rounds import RECOMPUTED
+from fp8train.precision.matmul import ADAPTERS, FORWARD, PASSES, Matmul
 from fp8train.training.step import Program
 
 _WITHIN_REGIONS = (
@@ -23,10 +22,8 @@ _OUTSIDE_LAYERS = ("head", "embedding", "accumulation", "optimizer", "weight_cas
 
 def sites_of(program: Program) -> dict[str, list[Matmul]]:
     """Return how each `Linear`'s site multiplies, in each layer that has it."""
-    sites = defaultdict(list)
-    for path, layers in program.matmuls().items():
-        sites[path.removeprefix(STACK)] += layers
-    return sites
+    sites = program.skeleton.sites.items()
+    return {path.removeprefix(STACK): list(site.matmuls) for path, site in sites}
 
 
 def regions_of(sites: Collection[str]) -> tuple[str, ...]:

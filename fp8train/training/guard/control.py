@@ -3,15 +3,15 @@
 import contextlib
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
-from fp8train.optim.offload import device_bytes
 from fp8train.parallel.cluster.group import current_group
+from fp8train.parallel.host_array import device_bytes
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.stopping import compile_limit
 from fp8train.runs.base import Base
@@ -19,6 +19,7 @@ from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.checkpoint.store import agreed_checkpoints
 from fp8train.runs.origin import Beginning
 from fp8train.training.batches import batches
+from fp8train.training.build import rebuilt, with_frozen
 from fp8train.training.guard.watch import Trend, Watch
 from fp8train.training.step import Program
 
@@ -42,9 +43,7 @@ class Control:
 
         None if the control does not fit: alone, or with the run's own state `beside` it.
         """
-        config = replace(self.program.config, precision={"recipe": "wide", "dtype": self.dtype})
-        config = replace(config, lora=config.lora.following())
-        wide = self.program.rebuilt(config)
+        wide = rebuilt(self.program, self.program.config.in_high_precision(self.dtype))
         if not (step := self._step_that_fits(wide, beside)):
             return None
         if checkpoint := agreed_checkpoints(self.run).get(start):
@@ -52,13 +51,14 @@ class Control:
         else:
             assert self.beginning
             state, progress = self.beginning.state(wide) or wide.init(), self.beginning.progress
-        state = self.base.beneath(state, wide) if self.base else state
+        state = with_frozen(wide, state, self.base)
         assert config.steps and config.max_skipped_steps
         watch = Watch(config.guard, [], trend, config.max_skipped_steps)
         window = wide.empty_window()
-        with contextlib.closing(batches(wide.batch_shape, self.data, progress)) as stream:
+        with contextlib.closing(batches(wide, self.data, progress)) as stream:
             wanted = itertools.islice(stream, min(end, config.steps) - start)
-            for number, (batch, _) in enumerate(wanted, start + 1):
+            for number, (rows, _) in enumerate(wanted, start + 1):
+                batch = wide.objective.before_step(number, state.weights, rows)
                 state, window, metrics = step(state, window, batch)
                 metrics = jax.device_get(metrics)
                 watch.see_loss(number, float(metrics.loss), bool(metrics.skipped_in_a_row))
@@ -68,7 +68,7 @@ class Control:
 
     def has_room_for(self, config: Config) -> bool:
         """Whether the run would fit its devices under `config`. Wider layers take more memory."""
-        return _limit() == math.inf or bool(self._step_that_fits(self.program.rebuilt(config)))
+        return _limit() == math.inf or bool(self._step_that_fits(rebuilt(self.program, config)))
 
     def _step_that_fits(self, program: Program, beside: bool = False) -> jax.stages.Compiled | None:
         with compile_limit(program.config.timeout.compile):

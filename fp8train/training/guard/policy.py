@@ -65,7 +65,7 @@ class Guard:
         self, program: Program, step: int, base: Base | None, beginning: Beginning | None
     ) -> None:
         """Watch `program`, from the checkpoint of `step` on."""
-        config, watched = program.config, tensors(program.window_shapes())
+        config, watched = program.config, tensors(program.window_shapes(), program.skeleton.sites)
         assert config.max_skipped_steps
         self._control = Control(self._run, program, self._data, base, beginning)
         self._trends = {step: self._trends.get(step, Trend())}
@@ -142,7 +142,7 @@ class Guard:
         return tries < self._config.guard.retries
 
     def _remedied(self, entry: Entry) -> Entry:
-        """The entry with the rules that `auto` adds for it, if there are any that can run."""
+        """Add to the entry the rules that `auto` would apply, if there are any that can run."""
         if self._action != "auto" or not entry.fp8 or _widen_all(self._journal.rules()):
             return entry
         rules = self._rules(entry if self._has_retries() else replace(entry, suspects=()))

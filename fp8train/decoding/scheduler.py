@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import jax
 
+from fp8train.decoding.decoder import DecoderWeights
+from fp8train.decoding.engine import FREE, IDLE, Engine, Feed, bucket
 from fp8train.errors import Failure
-from fp8train.inference.decoder import Weights
-from fp8train.inference.engine import FREE, IDLE, Engine, Feed, bucket
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Request:
     done: bool = False
 
 
-def decode(engine: Engine, weights: Weights, requests: Sequence[Request]) -> Iterator[None]:
+def decode(engine: Engine, weights: DecoderWeights, requests: Sequence[Request]) -> Iterator[None]:
     """Generate the requests' tokens in place, and yield after each step.
 
     Each request draws from its own random stream.
@@ -64,8 +64,10 @@ def decode(engine: Engine, weights: Weights, requests: Sequence[Request]) -> Ite
         yield
 
 
-def compile_for(engine: Engine, weights: Weights, requests: Sequence[Request]) -> None:
+def compile_for(engine: Engine, weights: DecoderWeights, requests: Sequence[Request]) -> None:
     """Run one token for each bucket that the requests need, so that `decode` compiles nothing."""
-    samples = {bucket(len(r.prompt) - 1): r.prompt for r in requests if len(r.prompt) > 1}
+    samples = {
+        bucket(len(r.prompt) - 1): r.prompt for r in sorted(requests, key=lambda r: len(r.prompt))
+    }
     for _ in decode(engine, weights, [Request(p, 1) for p in samples.values() or [[0]]]):
         pass

@@ -8,18 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
-from fp8train.inference.ring import CPU_HOLDERS, FP8
 from fp8train.kernels.attention import Keys, Queries
 from fp8train.kernels.lowering import Lowering
+from fp8train.models.ring import CPU_HOLDERS, FP8
 from fp8train.numerics.formats import E4M3
 from fp8train.numerics.quantize import quantize, scale_for
-from fp8train.parallel.layout import Axes
 
-AXES: Axes = ("batch", "heads", None, None)
 _FROM_BITS = {bits: dtype for dtype, bits in CPU_HOLDERS.items()}
 
 
-class Stored(NamedTuple):
+class Cached(NamedTuple):
     """One layer's cached keys, or its cached values.
 
     In FP8, each head of each token has a scale of its own, so no slot affects another.
@@ -29,7 +27,7 @@ class Stored(NamedTuple):
     scale_inv: Float[Array, "batch heads seq 1"] | None
 
     @classmethod
-    def of(cls, x: Keys, dtype: np.dtype, lowering: Lowering) -> "Stored":
+    def of(cls, x: Keys, dtype: np.dtype, lowering: Lowering) -> "Cached":
         x, scale_inv = jnp.swapaxes(x, 1, 2), None
         if dtype == FP8:
             amax = jnp.abs(x.astype(jnp.float32)).max(axis=-1, keepdims=True)
@@ -51,15 +49,23 @@ class Stored(NamedTuple):
         )
 
 
-class LayerCache(NamedTuple):
+class KVCache(NamedTuple):
     """One layer's KV cache."""
 
-    keys: Stored
-    values: Stored
+    keys: Cached
+    values: Cached
 
     @classmethod
-    def of(cls, k: Keys, v: Keys, dtype: np.dtype, lowering: Lowering) -> "LayerCache":
-        return cls(Stored.of(k, dtype, lowering), Stored.of(v, dtype, lowering))
+    def of(cls, k: Keys, v: Keys, dtype: np.dtype, lowering: Lowering) -> "KVCache":
+        return cls(Cached.of(k, dtype, lowering), Cached.of(v, dtype, lowering))
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.data.shape[2]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _FROM_BITS.get(self.keys.data.dtype, self.keys.data.dtype)
 
     def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
         """Attend to the `visible` tokens with one query a slot. The softmax is in float32."""

@@ -3,7 +3,7 @@
 The three operations are those of Google's JetStream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,18 +14,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import Rules
-from fp8train.config.model import ModelConfig
-from fp8train.inference import cache, ring
-from fp8train.inference.cache import LayerCache
-from fp8train.inference.decoder import Decoder, Weights
-from fp8train.inference.sampling import Sampling
-from fp8train.kernels.attention import Keys, Queries, blockwise_attention
+from fp8train.decoding.decoder import Decoder, DecoderWeights
+from fp8train.decoding.sampling import Sampling
 from fp8train.models.loss import cross_entropy
+from fp8train.models.mixer import Mixer
 from fp8train.models.packed import Places
-from fp8train.parallel.layout import Layout, constrain
-from fp8train.precision.recipe import Recipe
+from fp8train.models.transformer import TransformerBlueprint
+from fp8train.parallel.layout import Axes, Layout, constrain
 
 RULES = Rules(batch=("data",), heads=("model",), mlp=("model",), vocab=("model",))
 """Slots on "data", and heads on "model". No weight has to be gathered for a token."""
@@ -36,7 +32,9 @@ FREE = -1  # as a slot's next token: the engine chooses it
 
 
 class State(NamedTuple):
-    layers: list[LayerCache]
+    """The caches of all slots."""
+
+    layers: list[Any]  # each mixer's own
     cursor: Int[Array, ""]  # the column of the ring that the next step writes
 
 
@@ -58,8 +56,7 @@ class Engine:
 
     def __init__(
         self,
-        config: ModelConfig,
-        recipe: Recipe,
+        blueprint: TransformerBlueprint,
         mesh: Mesh,
         *,
         slots: int,
@@ -68,24 +65,28 @@ class Engine:
         sampling: Sampling = Sampling(),  # noqa: B008
         seed: int = 0,
         rules: Rules = RULES,
-        lora: LoraConfig | None = None,
     ) -> None:
         self.slots, self.capacity = slots, capacity
-        self.cache_dtype = jnp.dtype(
-            cache_dtype or (recipe.dtype if recipe.dtype == "float32" else ring.BF16)
-        )
-        self._config, self._sampling, self._seed = config, sampling, seed
+        wide = "float32" if blueprint.recipe.dtype == "float32" else "bfloat16"
+        self._dtype, self._sampling, self._seed = jnp.dtype(cache_dtype or wide), sampling, seed
         self.layout = layout = Layout(mesh, rules)
-        self.decoder = Decoder(config, recipe, layout, slots, lora)
+        self.decoder = Decoder(blueprint, layout, slots)
         # One prompt is not split over "data". `jit` keeps traces, so it gets a decoder of its own.
         alone = Layout(mesh, replace(rules, batch=()))
-        self._prefiller = Decoder(config, recipe, alone, slots, lora)
+        self._prefiller = Decoder(blueprint, alone, slots)
 
-        def placed(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            sharding = layout.sharding(cache.AXES if x.ndim else (), x.shape)
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        def placed(x: Any, axes: Axes) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(axes, x.shape))
 
-        self.state_shapes: State = jax.tree.map(placed, jax.eval_shape(self._blank))
+        caches = [
+            _with_axes(
+                placed,
+                mixer,
+                jax.eval_shape(lambda own=mixer: own.new_cache(slots, capacity, self._dtype)),
+            )
+            for mixer in self.decoder.mixers
+        ]
+        self.state_shapes = State(caches, placed(jnp.int32(0), ()))  # type: ignore[arg-type]
         shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
         self.prefill = alone.jit(self._prefill)
         self.insert = layout.jit(self._insert, out_shardings=shardings, donate_argnums=0)
@@ -101,60 +102,50 @@ class Engine:
     def cache_bytes(self) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.state_shapes.layers))
 
-    def admit(self, weights: Weights, state: State, prompt: Sequence[int], slot: int) -> State:
+    def admit(
+        self, weights: DecoderWeights, state: State, prompt: Sequence[int], slot: int
+    ) -> State:
         """Put all of `prompt` but its last token into `slot`. That one is the next step's input."""
-        if len(prompt) == 1:
-            return state
         length = len(prompt) - 1
+        if not (length or any(mixer.recurrent for mixer in self.decoder.mixers)):
+            return state
         padded = np.pad(np.array(prompt[:-1], np.int32), (bucket(length) - length, 0))
         return self.insert(state, self.prefill(weights, padded, length), slot)
 
-    def _store(self, k: Keys, v: Keys) -> LayerCache:
-        return LayerCache.of(k, v, self.cache_dtype, self.decoder.lowering)
-
-    def _blank(self) -> State:
-        shape: Any = (self.slots, self.capacity, self._config.kv_heads, self._config.head_dim)
-        layer = self._store(jnp.zeros(shape), jnp.zeros(shape))
-        return State([layer] * self._config.layers, jnp.int32(0))
-
     def _prefill(
-        self, weights: Weights, tokens: Int[Array, "bucket"], length: Int[Array, ""]
-    ) -> list[LayerCache]:
-        """The keys and values of a prompt of `length`, which is padded on the left."""
+        self, weights: DecoderWeights, tokens: Int[Array, "bucket"], length: Int[Array, ""]
+    ) -> list[Any]:
+        """Return each layer's cache of a prompt of `length`, which is padded on the left."""
         positions = (jnp.arange(len(tokens)) - (len(tokens) - length))[None]
-        places = Places(jnp.maximum(positions, 0), positions >= 0)
-        limits, layers = self._config.reaches(self.capacity), []
+        places, layers = Places(jnp.maximum(positions, 0), positions >= 0), []
 
-        def mix(index: int, q: Queries, k: Keys, v: Keys) -> Queries:
-            layers.append(self._store(k[:, -self.capacity :], v[:, -self.capacity :]))
-            reach = jnp.minimum(jnp.maximum(positions, 0), limits[index])
-            return blockwise_attention(q, k, v, self.decoder.lowering, reach)
+        def mix(index: int, mixer: Mixer, projected: Any) -> Array:
+            empty = mixer.new_cache(1, self.capacity, self._dtype)
+            mixed, cache = mixer.prefill(projected, places, empty)
+            layers.append(_with_axes(constrain, mixer, cache))
+            return mixed
 
         self._prefiller.run(weights, tokens[None], places, mix)
-        return jax.tree.map(lambda x: constrain(x[0], cache.AXES[1:]), layers)
+        return layers
 
-    def _insert(self, state: State, prefix: list[LayerCache], slot: Int[Array, ""]) -> State:
-        def insert(whole: Array, prompt: Array) -> Array:
-            return ring.insert_prompt(whole, prompt, slot, state.cursor)
-
-        return state._replace(layers=jax.tree.map(insert, state.layers, prefix))
+    def _insert(self, state: State, prefix: list[Any], slot: Int[Array, ""]) -> State:
+        each = zip(self.decoder.mixers, state.layers, prefix, strict=True)
+        return state._replace(
+            layers=[own.insert(*caches, slot, state.cursor) for own, *caches in each]
+        )
 
     def _generate(
-        self, weights: Weights, state: State, feed: Any
+        self, weights: DecoderWeights, state: State, feed: Any
     ) -> tuple[State, tuple[Int[Array, "slots"], Float[Array, "slots"]]]:
         """Each slot's next token, and its loss in nats."""
         positions = jnp.maximum(feed.positions, 0)[:, None]
-        places = Places(positions, (feed.positions != IDLE)[:, None])
-        limits, layers = self._config.reaches(self.capacity), list(state.layers)
-        ages = ring.ages(self.capacity, state.cursor)[None]
+        places = Places(positions, (feed.positions != IDLE)[:, None], cursor=state.cursor)
+        layers = list(state.layers)
 
-        def write(whole: Array, token: Array) -> Array:
-            return constrain(ring.write_token(whole, token, state.cursor), cache.AXES)
-
-        def mix(index: int, q: Queries, k: Keys, v: Keys) -> Queries:
-            layers[index] = jax.tree.map(write, layers[index], self._store(k, v))
-            visible = ages <= jnp.minimum(positions, limits[index])
-            return layers[index].attend(q, visible, self.decoder.lowering)
+        def mix(index: int, mixer: Mixer, projected: Any) -> Array:
+            mixed, cache = mixer.decode(projected, places, layers[index])
+            layers[index] = _with_axes(constrain, mixer, cache)
+            return mixed
 
         x = self.decoder.run(weights, feed.tokens[:, None], places, mix)
         logits = self.decoder.logits(weights, x[:, 0])
@@ -165,6 +156,13 @@ class Engine:
         tokens = jnp.where(feed.forced == FREE, chosen, feed.forced)
         losses = cross_entropy(logits[:, None], tokens[:, None])[:, 0]
         return State(layers, (state.cursor + 1) % self.capacity), (tokens, losses)
+
+
+def _with_axes(function: Callable[[Any, Axes], Any], mixer: Mixer, cache: Any) -> Any:
+    """Map `function` over the arrays of a mixer's cache, each with its logical axes."""
+    return jax.tree.map(
+        lambda x: function(x, (*mixer.cache_axes, *[None] * x.ndim)[: x.ndim]), cache
+    )
 
 
 def bucket(length: int) -> int:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
-from fp8train.optim.offload import device_bytes
+from fp8train.parallel.host_array import device_bytes
 from fp8train.parallel.placement import HOST, shard_bytes
 from fp8train.runs.checkpoint.items import Items, own_scales, stored_shapes, stored_slots
 from fp8train.runs.state import Slot, StateSpec
@@ -20,7 +20,7 @@ from fp8train.scaled.array import is_scaled
 _LARGEST_SLAB = 0.09  # of what a device holds of the state
 
 
-class Cut(NamedTuple):
+class Slab(NamedTuple):
     """Which stored array is made, and how many rows of each shard at a time."""
 
     slot: Slot
@@ -29,46 +29,42 @@ class Cut(NamedTuple):
     rows: int | None  # None makes all at once
 
 
-class Offload:
+class Staging:
     """Copies the states of `spec` to the host."""
 
     def __init__(self, spec: StateSpec) -> None:
-        self.shapes, self.slab = stored_shapes(spec), spec.layout.jit(_slab, static_argnums=0)
+        self.shapes, self.make = stored_shapes(spec), spec.layout.jit(_make, static_argnums=0)
         self._room = _LARGEST_SLAB * device_bytes(spec.state_shapes)
-        self.cuts = {slot: list(self._cut(slot)) for slot in stored_slots(spec)}
+        self.slabs = {slot: list(self._slabs(slot)) for slot in stored_slots(spec)}
 
     def __call__(self, held: dict[Slot, Any]) -> Items:
-        """The items of these arrays, in host memory. Once it returns, they may be donated."""
+        """Copy these arrays to host memory, as items. Once it returns, they may be donated."""
         items: Items = {item: {} for item in self.shapes}
         for name, scale in own_scales(held).items():
             items["scales"][name] = _copied(scale)
         for slot, x in held.items():
-            for cut in self.cuts[slot]:
-                like = self.shapes[slot.item][cut.part]
-                found = self._converted(cut, x, like) if converts(x, like) else _copied(x)
-                items[slot.item][cut.part] = found
+            for slab in self.slabs[slot]:
+                like = self.shapes[slot.item][slab.part]
+                found = self._converted(slab, x, like) if converts(x, like) else _copied(x)
+                items[slot.item][slab.part] = found
         return jax.block_until_ready(items)
 
-    def _cut(self, slot: Slot) -> Iterator[Cut]:
+    def _slabs(self, slot: Slot) -> Iterator[Slab]:
         for part in slot.parameter.parts:
             like: Any = self.shapes[slot.item][part.name]
-            count, local = (
-                math.ceil(shard_bytes(like) / self._room),
-                like.sharding.shard_shape(like.shape),
-            )
-            yield Cut(
-                slot, part.name, like.sharding, max(local[0] // count, 1) if count > 1 else None
-            )
+            count = math.ceil(shard_bytes(like) / self._room)
+            rows = max(like.sharding.shard_shape(like.shape)[0] // count, 1) if count > 1 else None
+            yield Slab(slot, part.name, like.sharding, rows)
 
-    def _converted(self, cut: Cut, x: Any, like: Any) -> jax.Array:
+    def _converted(self, slab: Slab, x: Any, like: Any) -> jax.Array:
         local = like.sharding.shard_shape(like.shape)
-        if cut.rows is None:  # The next slab is made only once this one is gone.
-            return _copied(self.slab(cut, x, 0)).block_until_ready()
+        if slab.rows is None:  # The next slab is made only once this one is gone.
+            return _copied(self.make(slab, x, 0)).block_until_ready()
         sharding = _few_replicas(like.sharding)
         shards = {device: np.empty(local, like.dtype) for device in sharding.addressable_devices}
-        for start in (*range(0, local[0] - cut.rows, cut.rows), local[0] - cut.rows):
-            for shard in _copied(self.slab(cut, x, start)).addressable_shards:
-                shards[shard.device][start : start + cut.rows] = shard.data
+        for start in (*range(0, local[0] - slab.rows, slab.rows), local[0] - slab.rows):
+            for shard in _copied(self.make(slab, x, start)).addressable_shards:
+                shards[shard.device][start : start + slab.rows] = shard.data
         return _on_host(shards, like, sharding)
 
 
@@ -77,13 +73,13 @@ def converts(x: Any, like: Any) -> bool:
     return is_scaled(x) or (x.shape, x.dtype) != (like.shape, like.dtype)
 
 
-def _slab(cut: Cut, x: Any, start: jax.Array) -> jax.Array:
-    whole = cut.slot.stored(x)[cut.part]
-    if cut.rows is None:
-        return jax.lax.with_sharding_constraint(whole, cut.sharding)
-    shards = whole.reshape(-1, cut.sharding.shard_shape(whole.shape)[0], *whole.shape[1:])
-    slab = jax.lax.collapse(jax.lax.dynamic_slice_in_dim(shards, start, cut.rows, axis=1), 0, 2)
-    return jax.lax.with_sharding_constraint(slab, cut.sharding)
+def _make(slab: Slab, x: Any, start: jax.Array) -> jax.Array:
+    whole = slab.slot.stored(x)[slab.part]
+    if slab.rows is None:
+        return jax.lax.with_sharding_constraint(whole, slab.sharding)
+    shards = whole.reshape(-1, slab.sharding.shard_shape(whole.shape)[0], *whole.shape[1:])
+    rows = jax.lax.collapse(jax.lax.dynamic_slice_in_dim(shards, start, slab.rows, axis=1), 0, 2)
+    return jax.lax.with_sharding_constraint(rows, slab.sharding)
 
 
 def _copied(x: jax.Array) -> jax.Array:
@@ -101,7 +97,7 @@ def _on_host(shards: dict[Any, Any], like: Any, sharding: NamedSharding) -> jax.
 
 
 def _few_replicas(sharding: Any) -> NamedSharding:
-    """`sharding` in host memory, and on just enough devices to hold each shard once.
+    """Move `sharding` to host memory, and onto just enough devices to hold each shard once.
 
     Orbax refuses an array that lies in only one of several processes, so that gets a second.
     """

@@ -1,0 +1,1 @@
+name: next_token  # the cross-entropy of each next token

@@ -1,0 +1,1 @@
+"""The decoder, its engine and its scheduler. They lie below training, which samples from them."""

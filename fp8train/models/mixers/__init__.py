@@ -1,0 +1,1 @@
+"""One module for each mixer, named as `model.mixers` names it."""
