@@ -17,7 +17,6 @@ from fp8train.runs.checkpoint.manifest import Progress, read_manifest, read_prog
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.length import last_step
 from fp8train.runs.settings import load_config
-from fp8train.training.step import Program
 from tests.helpers import read_metrics, read_summary, scalars, snapshot
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -111,7 +110,9 @@ def test_the_length_is_counted_in_rows(settings, progress, steps):
 
 def test_a_budget_holds_across_a_change_of_batch(cli, tiny, halfway):
     command = [*tiny, f"run_dir={halfway}", "epochs=0.0259"]  # 32 of the 1,237 rows
-    with mock.patch.object(Program, "rebuilt") as rebuilt:  # Its length is known beforehand.
+    with mock.patch(
+        "fp8train.training.start.rebuilt"
+    ) as rebuilt:  # Its length is known beforehand.
         assert cli(*command, "batch_size=8").code == 0 and not rebuilt.called
     assert read_progress(halfway / "checkpoints/6").rows == {"data": 32}
     assert read_summary(halfway)["tokens"] == 32 * 16
