@@ -11,7 +11,9 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.costs.api import roofline
 from fp8train.kernels.attention_forms import CUDNN, abstract_form
+from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part
+from fp8train.models.transformer import Tuning
 from fp8train.optim.updater import Updater
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.devices import compute_capability
@@ -68,28 +70,22 @@ def model_flops(config: Config) -> int:
     if isinstance(model, ModelConfig) and model.experts:
         routers, model = model.layers * model.width * model.experts, model.dense()
     program = _Textbook.on_one_device(replace(config, model=model, mesh=None))
-    skeleton = program.skeleton
+    skeleton = plain = program.skeleton
+    if skeleton.frozen:
+        plain = Skeleton(replace(program.objective.blueprint, tuning=Tuning()), program.backend)
 
     @program.layout.active()
     def forward(weights: dict[str, Any], rows: jax.Array) -> jax.Array:
-        return program.objective.scores(skeleton.assemble(weights, {}), rows[0])["loss"]
+        return program.objective.scores(plain.assemble(weights, {}), rows[0])["loss"]
 
-    cost = roofline(forward)(program.state_shapes.model_arrays, program.rows_shape)[1]
+    cost = roofline(forward)(plain.weight_shapes, program.rows_shape)[1]
     flops = 3 * (int(sum(cost.matmul_flops.values())) + 2 * config.seq_len * routers)
     if skeleton.frozen:
-        frozen = [x.shape for x in skeleton.frozen.values() if x.role == "matrix"]
-        frozen.append(skeleton.frozen["embedding"].shape)  # for the head
-        # The trace has counted the dense model's adapters. Those of the real one take their place.
-        traced, real = (
-            sum(_met(part, config.model) for part in own.trained_parts)
-            for own in (skeleton, _Textbook.on_one_device(config).skeleton)
-        )
-        rows = sum(math.prod(x.shape) for x in skeleton.parameters.values() if x.role == "table")
-        flops += (
-            2
-            * config.seq_len
-            * (3 * (real - traced + rows) - sum(map(math.prod, frozen)) - routers)
-        )
+        sizes = (math.prod(x.shape) for x in skeleton.frozen.values() if x.role == "matrix")
+        frozen = sum(sizes) + math.prod(skeleton.frozen["embedding"].shape)  # and the head
+        adapters = _Textbook.on_one_device(config).skeleton.trained_parts
+        met = sum(_met(part, config.model) for part in adapters)
+        flops += 2 * config.seq_len * (3 * met - frozen - routers)
     return config.batch_size * flops
 
 

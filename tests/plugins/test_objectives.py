@@ -37,8 +37,8 @@ def test_label_smoothing_is_that_of_optax_in_chunks_and_microbatches(monkeypatch
     terms, grads, _ = program.jit(lambda *x: program.gradients(*x, probing=False))(
         weights, {}, batch
     )
-    assert terms["loss"] == pytest.approx(wanted, rel=1e-5)
-    assert 0 < terms["accuracy"] == pytest.approx(hits.mean())
+    assert float(terms["loss"]) == pytest.approx(float(wanted), rel=1e-5)
+    assert 0 < float(terms["accuracy"]) == pytest.approx(np.mean(np.asarray(hits)))
     for name, slope in slopes.items():
         np.testing.assert_allclose(grads[name], slope, atol=1e-5)
 
