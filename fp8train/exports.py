@@ -3,7 +3,7 @@
 from fp8train.api.model import Model, load
 from fp8train.api.tools import compare, plan, verify
 from fp8train.api.training import Run, train
-from fp8train.config.schema import OptimizerConfig
+from fp8train.config.schema import ObjectiveConfig, OptimizerConfig
 from fp8train.costs.api import (
     on_chip,
     register_roofline_rule,
@@ -14,8 +14,10 @@ from fp8train.costs.cost import Cost
 from fp8train.errors import Diverged, Failure, UsageError
 from fp8train.kernels.rms_norm import rms_norm
 from fp8train.models.family import Family, register_family
-from fp8train.optim.roles import decay_mask
+from fp8train.models.mixer import LayerBuilder, Mixer, register_mixer
+from fp8train.models.packed import Places
 from fp8train.optim.registry import register_optimizer
+from fp8train.optim.roles import decay_mask
 from fp8train.precision.linear import Linear
 from fp8train.precision.recipe import Recipe, Role, register_recipe
 from fp8train.precision.recipes.block import BlockScaling
@@ -36,8 +38,5 @@ from fp8train.scaled.ops import (
 )
 from fp8train.scaled.transform import register_scalify_rule, scalify
 from fp8train.tracking.tracker import Record, RunInfo, Tracker, register_tracker
-from fp8train.config.schema import ObjectiveConfig
-from fp8train.models.mixer import LayerBuilder, Mixer, register_mixer
-from fp8train.models.packed import Places
 from fp8train.training.objective import Objective
 from fp8train.training.objectives import register_objective

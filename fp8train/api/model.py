@@ -120,8 +120,8 @@ class Model:
         if "" in (stop := [stop] if isinstance(stop, str) else stop or ()):
             raise UsageError("--stop is empty, so it would end every text at once. Give some text.")
 
-        from fp8train.inference.complete import Job, Options
         from fp8train.decoding.sampling import Sampling
+        from fp8train.inference.complete import Job, Options
 
         temperature = float(bool(top_k or top_p)) if temperature is None else temperature
         sampling = Sampling(temperature, top_k, top_p or 1.0)

@@ -9,9 +9,9 @@ from typing import Any
 
 from fp8train.data.readers.fields import as_text
 from fp8train.data.readers.piece import Piece
-from fp8train.inference.runner import Runner
 from fp8train.decoding.sampling import Sampling
 from fp8train.decoding.scheduler import compile_for, decode
+from fp8train.inference.runner import Runner
 from fp8train.inference.text import CAPACITY_STEP, Completion, prompt_ids
 
 log = logging.getLogger(__name__)

@@ -12,20 +12,14 @@ from jaxtyping import Array, Float
 from fp8train.numerics import diagnosis
 from fp8train.numerics.observation import Summary
 from fp8train.precision.recipe import Role
+from fp8train.precision.sites import Site
 from fp8train.tracking.tags import WORST_EXPERT
 from fp8train.tracking.tensors import Tensor, TensorStats
 
 _BY_EXPERT = 3  # the axes of a statistic of experts: layers, experts and roles
 
-
-def place_of(name: str) -> tuple[str, int]:
-    """Return the site of the `Linear` at this path, and its first layer.
-
-    >>> place_of("layers.mlp.down"), place_of("dense.2")
-    (('mlp.down', 0), ('dense', 2))
-    """
-    site, _, number = name.rpartition(".")
-    return (site, int(number)) if number.isdecimal() else (name.removeprefix("layers."), 0)
+Sites = Mapping[str, Site]
+"""A model's projections, by their paths."""
 
 
 def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
@@ -42,17 +36,17 @@ def health(seen: Mapping[str, Summary]) -> Float[Array, "tensors 3"]:
     return jnp.concatenate(rows)
 
 
-def tensors(window: Mapping[str, Summary]) -> list[Tensor]:
+def tensors(window: Mapping[str, Summary], sites: Sites) -> list[Tensor]:
     """Return the tensor that each row of `health` describes."""
     return [
-        Tensor(place_of(name)[0], role.name.lower(), place_of(name)[1] + layer, *expert)
+        Tensor(sites[name].name, role.name.lower(), sites[name].layers[layer], *expert)
         for name, x in sorted(window.items())
         for layer, *expert in np.ndindex(x.amax.shape[:-1] or (1,))
         for role in Role
     ]
 
 
-def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -> TensorStats:
+def scale_statistics(window: Mapping[str, Summary], scales: Any, sites: Sites) -> TensorStats:
     kept = {site: scales.get(f"{site}.scales.scale") for site in window}
     window, kept = jax.device_get((window, kept))
     found: dict[str, dict[str, Any]] = {}
@@ -72,7 +66,7 @@ def scale_statistics(window: Mapping[str, Summary], scales: Mapping[str, Any]) -
             which = {tag: _worst_expert(found[site][cause]) for cause, tag in WORST_EXPERT.items()}
             found[site] = {name: worst[name].reduce(x, axis=1) for name, x in found[site].items()}
             found[site] |= which
-    return _by_kind(found)
+    return _by_kind(found, sites)
 
 
 def _worst_expert(shares: np.ndarray) -> np.ndarray:
@@ -81,18 +75,18 @@ def _worst_expert(shares: np.ndarray) -> np.ndarray:
     return np.where(shares.any(axis=1), shares.argmax(axis=1), np.nan)
 
 
-def diagnostics(found: Mapping[str, Any]) -> TensorStats:
+def diagnostics(found: Mapping[str, Any], sites: Sites) -> TensorStats:
     stats = {}
     for site, x in jax.device_get(found).items():
         read = diagnosis.read(x.sum(1) if x.ndim > _BY_EXPERT else x)
         stats[site] = {"error": read.error, "outrun": read.outrun, "exponents": read.histogram}
-    return _by_kind(stats)
+    return _by_kind(stats, sites)
 
 
-def _by_kind(found: Mapping[str, Mapping[str, Any]]) -> TensorStats:
+def _by_kind(found: Mapping[str, Mapping[str, Any]], sites: Sites) -> TensorStats:
     """Regroup each site's statistics by kind of tensor, such as "mlp.down/input".
 
-    A layer in which a tensor is not quantized has NaN. A kind that is so in all is left out.
+    A layer that does not quantize such a tensor has NaN. If no layer does, the kind is left out.
     """
     stats: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for site, by_name in found.items():
@@ -100,5 +94,12 @@ def _by_kind(found: Mapping[str, Mapping[str, Any]]) -> TensorStats:
         for role in (role for role in Role if not np.isnan(first[..., role]).all()):
             for name, x in by_name.items():
                 by_layer = x.reshape(-1, len(Role), *x.shape[first.ndim :])[:, role]
+                if first.ndim > 1:  # It is stacked, over the layers that have the site.
+                    own, layers = by_layer, list(sites[site].layers)
+                    blank = np.nan if own.ndim == 1 else 0  # A histogram is empty.
+                    by_layer = np.full(
+                        (layers[-1] + 1, *own.shape[1:]), blank, np.result_type(own, blank)
+                    )
+                    by_layer[layers] = own
                 stats[f"{site.removeprefix('layers.')}/{role.name.lower()}"][name] = by_layer
     return stats
