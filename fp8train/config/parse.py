@@ -50,13 +50,13 @@ def parse(cls: type[T], values: Any, key: str = "") -> T:
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{prefix}{name} has no value. Pass {prefix}{name}=...")
-    hints = annotations(cls)
+    hints = annotations(cls)  # type: ignore[arg-type]
     return cls(**{name: convert(hints[name], v, prefix + name) for name, v in values.items()})
 
 
 def check_fields(instance: Any) -> None:
     """Hold a dataclass that users build in Python to the same checks."""
-    for name, hint in annotations(type(instance)).items():
+    for name, hint in annotations(instance.__class__).items():
         convert(hint, getattr(instance, name), name)
 
 

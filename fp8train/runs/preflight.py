@@ -95,10 +95,10 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     moments, has_host = state_copies(config.optimizer), device.platform != "cpu"
     each = config.parameter_bytes(recipe.held_bytes, moments, recipe.fp8, has_host)
     state, on_hosts = (size * model.matrix_parameters for size in each)
-    if (needed := on_hosts * len(mesh.local_devices) / mesh.size) > (room := host_memory_bytes()):
+    if (needed := on_hosts * len(mesh.local_devices) / mesh.size) > (host := host_memory_bytes()):
         raise UsageError(
             f"the optimizer's state, which this run keeps on the host, and a save take "
-            f"{needed / 2**30:,.1f} GiB of its memory, which has {room / 2**30:,.1f}. Use "
+            f"{needed / 2**30:,.1f} GiB of its memory, which has {host / 2**30:,.1f}. Use "
             f"{' or '.join([*config.lighter, 'a larger host'])}."
         )
     inputs = (
@@ -106,7 +106,7 @@ def check_memory(config: Config, recipe: Recipe, mesh: Mesh) -> None:
     )
     needed, whose = (state + inputs) / mesh.size, "each device"
     if not (room := (device.memory_stats() or {}).get("bytes_limit")):
-        needed, room, whose = needed * len(mesh.local_devices), host_memory_bytes(), "this machine"
+        needed, room, whose = needed * len(mesh.local_devices), host, "this machine"
     if needed > room:
         smaller = ", ".join(["a smaller model", *config.lighter])
         fix = smaller if state > inputs else "a higher accumulate, a lower seq_len"
