@@ -131,7 +131,7 @@ class Engine:
     def _insert(self, state: State, prefix: list[Any], slot: Int[Array, ""]) -> State:
         each = zip(self.decoder.mixers, state.layers, prefix, strict=True)
         return state._replace(
-            layers=[own.insert(*caches, slot, state.cursor) for own, *caches in each]
+            layers=[own.insert(x, new, slot, state.cursor) for own, x, new in each]
         )
 
     def _generate(

@@ -172,7 +172,7 @@ def _load_checkpoint(
         items = read_arrays(checkpoint, manifest, wanted, parts, layout)
     except Damaged as error:
         raise _damaged(checkpoint, error) from error
-    read = reader(items["weights"], base and base.reader(layout))
+    read = reader(items["weights"], base.reader(layout) if base else None)
     return read, jax.device_get(items.get("scales", {}))
 
 

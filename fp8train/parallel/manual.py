@@ -61,7 +61,7 @@ def shard_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
     return layout.sharding(axes, shape).shard_shape(shape) if layout else shape
 
 
-def vary_alike(*arrays: jax.Array | None) -> list[jax.Array]:
+def vary_alike(*arrays: Any) -> list[Any]:
     """Inside `shard_map`, make all arrays vary over the same axes, as `custom_vjp` requires.
 
     The cast's transpose is the sum over devices of a shared array's gradient.

@@ -130,8 +130,9 @@ class Linear(nnx.Module):
                 # Each prologue turns a row of zeros into zeros.
                 return blank(layer.project(blank(x, mask), prologue, gain, mask)[0], mask)
 
-        sharding = explicit_sharding(x, self.kernel.get_value(), len(self.in_shape), out_sharding)
-        if sharding is None:
+        kernel, lead = self.kernel.get_value(), len(self.in_shape)
+        own = isinstance(kernel, Weight)  # The trainer's meshes have no explicit axes.
+        if own or (sharding := explicit_sharding(x, kernel, lead, out_sharding)) is None:
             return call(self, x, gain, mask)
         # The compiler then places the casts and both gradients' matmuls, as under automatic axes.
         automatic = jax.sharding.auto_axes(

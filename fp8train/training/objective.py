@@ -170,8 +170,8 @@ class Objective(abc.ABC):
             config = config.having({"model.vocab_size": tokenizer.size})
         return data, config.having({"data.pack": data.packed or config.data.pack})
 
-    def text_format(self, data: Any) -> TextFormat | None:
-        """Return the format in which the model reads text."""
+    def text_format(self, data: Any) -> Any:
+        """Return the `TextFormat` in which the model reads text, if it does."""
         # The stop tokens of a pretrained model mean nothing under another tokenizer.
         name = self.config.data.tokenizer
         own = name == self._model.source or Path(name).name == TEXT_FILES

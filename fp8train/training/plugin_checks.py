@@ -91,7 +91,7 @@ def _check_mixer(name: str, objective: Objective, layer: int) -> None:
             found = mixer.project(x, RMSNorm(config.width, config), places)
             fits = _is_pair(found) and _starts_with((rows, length), found[0])
             _expect(fits and _shapes(found[1]) == _shapes(x), "return arrays by token, and then x")
-        return *found, places
+        return found[0], found[1], places
 
     for marked in (False, True):
         projected, x, places = project(_ROWS, _LENGTH, marked=marked)

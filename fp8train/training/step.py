@@ -114,8 +114,8 @@ class Program(StateSpec):
 
     def window_shapes(self) -> Window:
         def summary(probe: Any) -> Summary:
-            shape = jax.ShapeDtypeStruct(probe.shape[:-1], "f4", sharding=self.layout.replicated)
-            return Summary(*[shape] * len(Summary._fields))  # type: ignore[list-item]
+            x: Any = jax.ShapeDtypeStruct(probe.shape[:-1], "f4", sharding=self.layout.replicated)
+            return Summary(*[x] * len(Summary._fields))
 
         return {path: summary(probe) for path, probe in self.skeleton.probe_shapes.items()}
 
@@ -135,8 +135,8 @@ class Program(StateSpec):
     def _probe(self, state: TrainState, batch: Batch, **how: bool) -> tuple[Array, Observations]:
         """Return the loss and the observations, from a pass of their own: the step pays nothing."""
 
-        def observe(*arrays: Any) -> Any:
-            terms, _, observations = self.gradients(*arrays, probing=True, **how)
+        def observe(weights: Arrays, scales: Arrays, batch: Batch) -> Any:
+            terms, _, observations = self.gradients(weights, scales, batch, probing=True, **how)
             return terms["loss"], observations
 
         return as_array(self.recipe.wrap(observe)(state.model_arrays, state.scales, batch))

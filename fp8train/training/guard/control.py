@@ -43,7 +43,8 @@ class Control:
 
         None if the control does not fit: alone, or with the run's own state `beside` it.
         """
-        wide = rebuilt(self.program, self.program.config.in_high_precision(self.dtype))
+        config = self.program.config.in_high_precision(self.dtype)
+        wide = rebuilt(self.program, config)
         if not (step := self._step_that_fits(wide, beside)):
             return None
         if checkpoint := agreed_checkpoints(self.run).get(start):
