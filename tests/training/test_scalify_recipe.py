@@ -50,8 +50,14 @@ def test_a_sharded_run_in_float16_follows_float32():
         assert kernel.dtype == jnp.float16
         assert kernel.data.addressable_shards[0].data.size == kernel.size // 4
         assert np.log2(float(kernel.scale)).is_integer()
-    gap = np.abs(np.subtract(losses, train_steps(small_program("precision=fp32"), 20)[1]))
-    assert 1e-4 < gap.max() < 0.05
+    exact = small_program("precision=fp32")
+    assert 1e-4 < np.abs(np.subtract(losses, train_steps(exact, 20)[1])).max() < 0.05
+    # Adam's first moment after one step is a tenth of the gradient. E5M2 alone costs it 5%.
+    moments = (train_steps(p, 1)[0].optimizer.mu for p in (program, exact))
+    got, want = (
+        np.asarray(fp8train.as_array(x["layers.attention.qkv.kernel"], "float32")) for x in moments
+    )
+    assert 0.04 < np.linalg.norm(got - want) / np.linalg.norm(want) < 0.4
 
     jax.tree.map(np.testing.assert_array_equal, through_the_host(program, state)[:3], state[:3])
 

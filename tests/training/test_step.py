@@ -57,11 +57,14 @@ def test_calibration_sets_every_scale_before_the_first_step(program):
         assert state.scales["layers.mlp.down.scales.scale"][layer, 1] == want
 
 
-def test_fp8_stays_close_to_float32_and_is_not_float32(program):
-    fp8, wide = (
-        np.array(train_steps(p, 10)[1]) for p in (program, small_program("precision=fp32"))
-    )
+def test_fp8_stays_close_to_float32_and_rounds_more_than_bfloat16(program):
+    both = (program, small_program("precision=fp32"))
+    fp8, wide = (np.array(train_steps(p, 10)[1]) for p in both)
     assert 1e-4 < np.abs(fp8 - wide).max() < 0.05
+    # Adam's first moment after one step is a tenth of the gradient. E5M2 alone costs it 5%.
+    name = "layers.attention.qkv.kernel"
+    fp8, wide = (np.asarray(train_steps(p, 1)[0].optimizer.mu[name]) for p in both)
+    assert 0.04 < np.linalg.norm(fp8 - wide) / np.linalg.norm(wide) < 0.4
 
 
 def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(program):
