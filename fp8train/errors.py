@@ -1,6 +1,7 @@
-"""The failures that a user sees as one message and an exit code."""
+"""What a user is told: failures, each as one message and an exit code, and notices."""
 
 import difflib
+import logging
 import re
 import textwrap
 from collections.abc import Iterable
@@ -25,6 +26,11 @@ class Diverged(Failure):
     """Training gives nothing but non-finite steps, or the guard has stopped it."""
 
     exit_code = 3
+
+
+def warn(text: str, *, once: bool = False) -> None:
+    """Give the user a notice, through the logger "fp8train". With `once`, it is not repeated."""
+    logging.getLogger("fp8train").warning(text, extra={"once": once}, stacklevel=2)
 
 
 def suggest(given: str, known: Iterable[str], most: int = 12) -> str:

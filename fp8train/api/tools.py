@@ -15,7 +15,7 @@ from fp8train.config.keywords import as_overrides
 from fp8train.config.parse import Count, Positive, convert
 from fp8train.errors import UsageError
 from fp8train.runs.settings import load_config
-from fp8train.tools.plan.request import Request, read_request
+from fp8train.tools.plan.request import PlanRequest, read_request
 
 Document = dict[str, Any]
 """What a command prints with --json."""
@@ -51,7 +51,7 @@ def search(
     compile: bool = False,
     roofline: PathLike | None = None,
     bench: Sequence[PathLike] = (),
-) -> tuple[Document, Request, float | None]:
+) -> tuple[Document, PlanRequest, float | None]:
     """Carry out `plan`, and return the document with the request and the price behind it."""
     picture = Path(roofline) if roofline else None
     if picture and not (picture.suffix.lower() in _PICTURES and _is_writable(picture)):

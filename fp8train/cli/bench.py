@@ -1,6 +1,5 @@
 """Time the training step in each recipe, side by side, on this machine's devices."""
 
-import logging
 from typing import Annotated, Any
 
 from fp8train.cli.arguments import ConfigCommand
@@ -8,11 +7,9 @@ from fp8train.config.compose import shipped
 from fp8train.config.memory import reserve_memory
 from fp8train.config.parse import Count, Range, convert
 from fp8train.config.schema import Config
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.runs.settings import load_config
 from fp8train.tracking.console import say, say_facts, say_table
-
-log = logging.getLogger(__name__)
 
 _Dim = Annotated[int, Range(lambda n: 1 <= n <= 2**16, "from 1 to 65,536")]
 
@@ -50,7 +47,7 @@ def recipe_configs(overrides: list[str], config_dir: str | None = None) -> dict[
         except UsageError as error:
             if asked:
                 raise
-            log.warning(f"{name} is left out: {error}")
+            warn(f"{name} is left out: {error}")
     return configs
 
 

@@ -14,7 +14,7 @@ from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Count, convert
 from fp8train.config.schema import Config
 from fp8train.errors import Failure
-from fp8train.tools.plan.request import Request
+from fp8train.tools.plan.request import PlanRequest
 from fp8train.tracking.console import say, say_facts, say_table
 
 GIB = 2**30
@@ -125,7 +125,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
 
 
-def _nothing_fits(report: dict[str, Any], request: Request) -> str:
+def _nothing_fits(report: dict[str, Any], request: PlanRequest) -> str:
     def settings(x: dict[str, Any]) -> str:
         remat = f" model.remat={x['remat']}" * request.space.remats
         mesh = shlex.quote(f"mesh={x['mesh']}")

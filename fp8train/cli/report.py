@@ -6,7 +6,7 @@ from fp8train.cli.arguments import Command
 from fp8train.config.plugins import load_plugins
 from fp8train.errors import UsageError
 from fp8train.files import make_folder, read_object
-from fp8train.tools.report.runs import COMPARISON, Run, find_runs
+from fp8train.tools.report.runs import COMPARISON, LoggedRun, find_runs
 from fp8train.tracking.console import say
 
 
@@ -18,7 +18,7 @@ def run(arguments: list[str]) -> int:
     options = parser.read(arguments)
     load_plugins(options["plugins"])
     named = options["runs"]
-    runs = [Run.read(path) for path in find_runs(named)]
+    runs = [LoggedRun.read(path) for path in find_runs(named)]
     first = Path(named[0]).expanduser()
     out = Path(options.get("out") or first / "report.html").expanduser().absolute()
 

@@ -1,15 +1,12 @@
 """Compile the training step for `hardware`, with no GPU: list what runs in FP8, and how fast."""
 
-import logging
 import os
 from typing import Any
 
 from fp8train.api.tools import verify
 from fp8train.cli.arguments import ConfigCommand
-from fp8train.errors import Failure
+from fp8train.errors import Failure, warn
 from fp8train.tracking.console import say, say_table
-
-log = logging.getLogger(__name__)
 
 GIB = 2**30
 _KERNELS_SHOWN = 12
@@ -27,7 +24,7 @@ def run(arguments: list[str]) -> int:
         fix = "Raise accumulate, set model.remat=full, or use more devices"
         if report["step_peak_bytes"] <= report["usable_bytes"]:
             fix = _OWN_FIXES.get(fullest, fix)
-        log.warning(f"the {fullest} does not fit in the card's memory: {_memory(report)}. {fix}.")
+        warn(f"the {fullest} does not fit in the card's memory: {_memory(report)}. {fix}.")
     if failures := report["failures"]:
         first = failures[0]
         raise Failure(

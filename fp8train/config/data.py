@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from fp8train.config.keys import BY_EFFECT, FITTED, HARMLESS, PER_HOST, SHARED, annotations, marked
-from fp8train.config.limits import Length, Tokens
+from fp8train.config.limits import Length, TokenCount
 from fp8train.config.parse import Positive, Share, between
 from fp8train.errors import UsageError
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "megatron"]
+FileFormat = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "megatron"]
 _Location = Annotated[str | None, BY_EFFECT, PER_HOST]
 _Selector = Annotated[str | None, BY_EFFECT]
 
@@ -26,8 +26,8 @@ class DataSource:
     revision: _Selector = None
     val_split: _Selector = None
     files: _Selector = None  # a glob within a Hub data set
-    max_tokens: Annotated[Tokens | None, BY_EFFECT] = None
-    format: Annotated[Format | None, BY_EFFECT, SHARED] = None
+    max_tokens: Annotated[TokenCount | None, BY_EFFECT] = None
+    format: Annotated[FileFormat | None, BY_EFFECT, SHARED] = None
 
     @property
     def has_own_held_out(self) -> bool:

@@ -13,8 +13,8 @@ Vocabulary = Annotated[int, between(1, 2**24)]
 Length = Annotated[int, between(1, 2**24)]  # of a row, in tokens
 BatchSize = Annotated[int, between(1, 2**24)]
 Microbatches = Annotated[int, between(1, 2**16)]
-Experts = Annotated[int, between(1, 2**12)]
-Tokens = Annotated[int, between(1, 10**17)]  # of a whole run
+ExpertCount = Annotated[int, between(1, 2**12)]
+TokenCount = Annotated[int, between(1, 10**17)]  # of a whole run
 
 PARAMETERS = 10**13
 STEP_TOKENS = 2**30

@@ -18,7 +18,7 @@ from fp8train.config.keys import (
     marked,
     without,
 )
-from fp8train.config.limits import Experts, Features, Heads, Layers, Vocabulary, Width
+from fp8train.config.limits import ExpertCount, Features, Heads, Layers, Vocabulary, Width
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive
 from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
@@ -64,8 +64,8 @@ class ModelConfig:
     scale_embedding: bool = False
     query_scalar: Count | None = None
     local_rope_theta: Annotated[Positive | None, ADJUSTABLE, Needs("sliding_window")] = None
-    experts: Experts | None = None
-    experts_per_token: _OfExperts[Experts | None] = None
+    experts: ExpertCount | None = None
+    experts_per_token: _OfExperts[ExpertCount | None] = None
     expert_width: _OfExperts[Features | None] = None
     shared_width: _OfExperts[Features | None] = None
     raw_gates: _OfExperts[bool] = False

@@ -9,7 +9,7 @@ from fp8train.config import limits
 from fp8train.config.data import DataConfig
 from fp8train.config.hardware import Hardware
 from fp8train.config.keys import BY_EFFECT, FITTED, HARMLESS, OPTIONAL, Formerly, HarmlessUnless
-from fp8train.config.limits import BatchSize, Length, Microbatches, Tokens
+from fp8train.config.limits import BatchSize, Length, Microbatches, TokenCount
 from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.model import MLPConfig, ModelConfig
@@ -177,7 +177,7 @@ class Config:
     guard: Annotated[GuardConfig, BY_EFFECT] = GuardConfig()
     diagnostics: Annotated[DiagnosticsConfig, HARMLESS] = DiagnosticsConfig()
     timeout: Annotated[Timeouts, HARMLESS] = Timeouts()
-    tokens: Annotated[Tokens | None, BY_EFFECT] = None
+    tokens: Annotated[TokenCount | None, BY_EFFECT] = None
     branch_from: Annotated[str | None, BY_EFFECT] = None
     plugins: Annotated[tuple[str, ...], HARMLESS] = ()
     trackers: Annotated[tuple[str, ...], HARMLESS] = ()

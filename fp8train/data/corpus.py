@@ -1,6 +1,5 @@
 """Cuts the sources of a run into rows, and mixes them into batches."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +8,13 @@ import numpy as np
 
 from fp8train.data import flags
 from fp8train.data.cache.tokens import Span, TokenCache
-from fp8train.data.dataset import Position
-from fp8train.data.fork import Fork
+from fp8train.data.dataset import Fork, Position
 from fp8train.data.held_out import HeldOutSplit, by_position, without_copies
 from fp8train.data.notes import Notes
 from fp8train.data.rows import Rows, cut_rows, padded_batches
 from fp8train.data.shuffle import shuffled
 from fp8train.data.sources import Begun, Sources
-from fp8train.errors import UsageError
-
-log = logging.getLogger(__name__)
+from fp8train.errors import UsageError, warn
 
 _SCAN_TOKENS = 2**22
 
@@ -195,4 +191,4 @@ class Corpus:
 
 
 def _notice(text: str) -> None:
-    log.warning(text, extra={"once": True})
+    warn(text, once=True)

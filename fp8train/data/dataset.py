@@ -1,14 +1,30 @@
 """Defines what training asks of its data, for any kind of model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from fp8train.data.fork import Fork
-
 Position = dict[str, int]
 """How many rows each source has given: all that a checkpoint needs to know of the data."""
+
+
+@dataclass(frozen=True)
+class Fork:
+    """How far the parent run had read its data when this run branched from it.
+
+    Sources are under the branch's names. The default is that of a run with no parent.
+    """
+
+    mixed_from: dict[str, int] = field(default_factory=dict)
+    """How many rows each source had given when this mixture began. Shares count from there."""
+
+    shuffled_as: dict[str, str] = field(default_factory=dict)
+    """The name that seeds each source's shuffle, if it had another name in the parent."""
+
+    other_tokens: int = 0
+    """The tokens that the run has trained on, but that no source's rows count."""
 
 
 class Dataset(Protocol):

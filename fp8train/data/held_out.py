@@ -2,7 +2,6 @@
 
 import collections
 import json
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,9 +10,8 @@ import numpy as np
 from fp8train.data.cache.tokens import Span, TokenCache
 from fp8train.data.packing import document_starts
 from fp8train.data.readers.data_file import key_of
+from fp8train.errors import warn
 from fp8train.files import keep_if_possible, read_object
-
-log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**32  # of a plain text in which copies are looked for
 _STORED_FROM = 10**5  # documents. Fewer are compared at each start.
@@ -122,7 +120,7 @@ def _regrouped(split: HeldOutSplit, documents: DocumentLister, label: str) -> np
     sizes = np.bincount(groups, table["length"][::-1])
     order = np.argsort(places)
     if len(order) == 1:
-        log.warning(f"{label} repeats one document, so nothing is held out.", extra={"once": True})
+        warn(f"{label} repeats one document, so nothing is held out.", once=True)
     if not len(small := order[sizes[order] <= wanted]):
         small = order[[sizes[order].argmin()]]
     enough = int(sizes[small].cumsum().searchsorted(wanted)) + 1
@@ -157,7 +155,7 @@ def _apart(
         return {}
     if not any(map(len, edges["train"])):
         notice = f"all of {label} is also held out, so val_loss says nothing of new data."
-        log.warning(notice, extra={"once": True})
+        warn(notice, once=True)
         return {}
     spans = {key: np.concatenate(some).tolist() for key, some in edges.items()}
     return spans | {"copies": max(copies, 1)}

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fp8train.config.schema import MLPConfig
-from fp8train.data.dataset import Position
-from fp8train.data.fork import Fork
+from fp8train.data.dataset import Fork, Position
 from fp8train.data.readers import hub_datasets, idx
 from fp8train.data.readers.locate import is_hub_name
 from fp8train.data.shuffle import shuffled

@@ -1,12 +1,9 @@
 """Counts and names what reading passes over, so that the user is told once, with a count."""
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
-from fp8train.errors import printable
-
-log = logging.getLogger(__name__)
+from fp8train.errors import printable, warn
 
 _SHOWN = 5
 
@@ -63,7 +60,7 @@ class Notes:
     def tell(self) -> None:
         """Log each note as a notice."""
         for line in self.lines():
-            log.warning(line, extra={"once": True})
+            warn(line, once=True)
 
 
 def _sentence(phrase: str, count: int) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,9 +10,7 @@ from fp8train.data import flags
 from fp8train.data.cache.build import OnProgress
 from fp8train.data.cache.tokens import Span
 from fp8train.data.packing import PackedRows
-from fp8train.errors import UsageError
-
-log = logging.getLogger(__name__)
+from fp8train.errors import UsageError, warn
 
 
 class StreamRows:
@@ -54,11 +51,11 @@ def cut_rows(
         # A span lies at the start of its source or at the end.
         before = span.cache.manifest.documents - rows.documents if span.start else 0
         numbers = ", ".join(f"{before + index + 1}" for index in rows.too_long)
-        log.warning(
+        warn(
             f"{label}: {rows.cut + rows.dropped:,} conversations are longer than seq_len="
             f"{seq_len}, so {rows.cut:,} are cut off, and {rows.dropped:,} left out. The first are "
             f"documents {numbers}.",
-            extra={"once": True},
+            once=True,
         )
     return rows
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +18,9 @@ from fp8train.data.encoders import Encoder, NeedsPacking, needs_packing
 from fp8train.data.notes import Notes
 from fp8train.data.readers.reader import Reader
 from fp8train.data.tokenizer import Tokenizer
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.files import default_cache_dir
 from fp8train.parallel.cluster.group import current_group
-
-log = logging.getLogger(__name__)
 
 SourceKey = tuple[str, bool]
 """A source's name, and whether its held-out data is meant."""
@@ -99,7 +96,7 @@ class Sources:
             with contextlib.suppress(UsageError):
                 if begun.has((current := self._current())[1]):
                     return self._tell(current)
-        log.warning(
+        warn(
             f"this run began under an earlier release, which {how} its rows differently. It goes "
             f"on from its old cache, so keep {next(iter(kept[1].values())).folder}."
         )
@@ -162,7 +159,7 @@ class Sources:
             if self.readers[key].source.path:  # The default corpus is not the user's to repair.
                 self.notes(key, cache).tell()
             if cache.manifest.largest[0] >= opened[0].tokenizer.size:
-                log.warning(
+                warn(
                     f"{self.readers[key].label} has tokens that the tokenizer lacks. For generate "
                     "and export to work, set data.tokenizer to the one that made them."
                 )

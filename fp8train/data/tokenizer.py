@@ -4,7 +4,6 @@ import array
 import functools
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +12,8 @@ import numpy as np
 
 from fp8train.data.readers.piece import Piece
 from fp8train.data.tokenizer_files import TokenizerFiles, content_of
-from fp8train.errors import UsageError, first_line
+from fp8train.errors import UsageError, first_line, warn
 from fp8train.hub import Unavailable
-
-log = logging.getLogger(__name__)
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -205,5 +202,5 @@ def load_tokenizer(name: str, begun_with: str | None = None) -> Tokenizer:
             "a tokenizer.json, or a folder or Hub model that has one."
         ) from error
     if not tokenizer.end:
-        log.warning(f"the tokenizer {name} has no end token, so documents run into each other.")
+        warn(f"the tokenizer {name} has no end token, so documents run into each other.")
     return tokenizer

@@ -1,7 +1,6 @@
 """Completes a list of prompts with a model."""
 
 import functools
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ from fp8train.data.readers.fields import as_text
 from fp8train.data.readers.piece import Piece
 from fp8train.decoding.sampling import Sampling
 from fp8train.decoding.scheduler import compile_for, decode
+from fp8train.errors import warn
 from fp8train.inference.runner import Runner
 from fp8train.inference.text import CAPACITY_STEP, Completion, prompt_ids
-
-log = logging.getLogger(__name__)
 
 SLOTS = 8  # unless the caller says
 
@@ -52,9 +50,9 @@ class Job:
         source, tokenizer = runner.source, runner.source.text.tokenizer
         template = source.text.template() if options.chat else None
         if template and not tokenizer.settings.get("chat_template"):
-            log.warning(f"this model has no chat template, so --chat uses {template.label}.")
+            warn(f"this model has no chat template, so --chat uses {template.label}.")
         if source.chatted and not template:
-            log.warning("this run learned conversations. --chat asks it as it was trained.")
+            warn("this run learned conversations. --chat asks it as it was trained.")
         encoded = [prompt_ids(prompt, tokenizer, template, source.model) for prompt in prompts]
 
         stop_ids = set(() if options.ignore_eos else source.text.stop_ids(template))
@@ -82,7 +80,7 @@ class Job:
             on_step(self)
         self.speed = sum(len(r.tokens) for r in self._requests) / (time.perf_counter() - began)
         if any(len(r.prompt) + len(r.tokens) - 1 > self._context for r in self._requests):
-            log.warning(
+            warn(
                 f"the text outgrew the model's context, so each later token saw only the last "
                 f"{self._context:,}."
             )

@@ -24,8 +24,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from fp8train.kernels.frames import Launch
-from fp8train.kernels.kernel import Kernel, TrialInputs
-from fp8train.kernels.pace import Pace
+from fp8train.kernels.kernel import Kernel, Pace, TrialInputs
 from fp8train.kernels.teams import CONSUMER_THREADS, CONSUMERS, Pipeline, team_for
 from fp8train.numerics.blocks import BLOCK
 

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from fp8train.kernels.frames import Launch
-from fp8train.kernels.pace import Pace
+from fp8train.kernels.kernel import Pace
 from fp8train.kernels.teams import (
     CONSUMER_THREADS,
     CONSUMERS,

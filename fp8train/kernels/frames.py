@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from fp8train import compat
-from fp8train.kernels.pace import Pace
+from fp8train.kernels.kernel import Pace
 from fp8train.kernels.rounding import magnitude
 
 THREADS = 128  # of a warpgroup

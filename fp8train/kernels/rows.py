@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from fp8train import compat
 from fp8train.kernels.frames import THREADS, Launch, ShapeDtype, frame_for, strided_layout
-from fp8train.kernels.pace import Pace
+from fp8train.kernels.kernel import Pace
 
 _TILE = 8 * THREADS  # 16 bytes of bfloat16 a thread: the widest load
 

@@ -17,7 +17,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from fp8train.kernels.frames import THREADS, Frame, Launch, frame_for
-from fp8train.kernels.pace import Pace
+from fp8train.kernels.kernel import Pace
 from fp8train.kernels.rounding import Cast, magnitude, scaled
 from fp8train.kernels.tile_sample import TileSample
 from fp8train.numerics.formats import Format

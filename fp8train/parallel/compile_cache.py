@@ -1,7 +1,6 @@
 """JAX's cache of compiled programs, which all of a run's processes must use alike, or none."""
 
 import contextlib
-import logging
 import secrets
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,10 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from fp8train.compat import cached_programs_can_use_gloo
+from fp8train.errors import warn
 from fp8train.files import default_cache_dir
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.compiler import compiler_options
-
-log = logging.getLogger(__name__)
 
 _FOLDER, _ENABLED = "jax_compilation_cache_dir", "jax_enable_compilation_cache"
 _THRESHOLDS = (
@@ -51,7 +49,7 @@ def share_or_drop_cache(mesh: Mesh) -> None:
     folders = group.gather(jax.config.values[_ENABLED] and jax.config.values[_FOLDER])
     found = group.gather(_finds_the_leaders_program(mesh)) if any(folders) else []
     if blind := next((index for index, hit in enumerate(found) if index and not hit), None):
-        log.warning(
+        warn(
             f"compiled programs are not kept, since {group.name(blind)} does not find those of "
             f"process 0 in {folders[blind] or folders[0]}. Either the hosts do not share that "
             "folder, or their cards or XLA_FLAGS differ."

@@ -1,7 +1,6 @@
 """Finds the devices, or makes virtual ones, and arranges them in a mesh."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,15 +12,13 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from fp8train.config.mesh import MeshShape
-from fp8train.errors import Failure, UsageError, first_line
+from fp8train.errors import Failure, UsageError, first_line, warn
 from fp8train.parallel.cluster.gpus import likely_cause, report_no_gpu
-
-log = logging.getLogger(__name__)
 
 MAX_VIRTUAL_DEVICES = 128
 _COUNT = "jax_num_cpu_devices"
 
-Shape = tuple[int, ...]
+MeshSizes = tuple[int, ...]
 """A `MeshShape`, or its sizes."""
 
 
@@ -70,7 +67,7 @@ def _has_started() -> bool:
     return False
 
 
-def local_mesh(shape: Shape | None) -> Mesh:
+def local_mesh(shape: MeshSizes | None) -> Mesh:
     """Return a mesh of this machine's accelerators, or of as many virtual CPU devices as needed."""
     devices: Sequence[Any] = jax.devices()
     shape = MeshShape(*shape or [_backend.first_count or len(devices)])
@@ -94,7 +91,7 @@ def local_mesh(shape: Shape | None) -> Mesh:
     return arrange(jax.devices()[: shape.size], shape)
 
 
-def global_mesh(shape: Shape | None, hosts: Sequence[str]) -> Mesh:
+def global_mesh(shape: MeshSizes | None, hosts: Sequence[str]) -> Mesh:
     """Return a mesh of all processes' devices. `hosts` says where each process runs.
 
     On CPUs, each makes its share of the virtual devices, so none may have been used yet.
@@ -126,7 +123,7 @@ def _devices_for_a_run() -> Sequence[Any]:
     return devices
 
 
-def across_hosts(devices: Sequence[Any], shape: Shape | None, hosts: Sequence[str]) -> Mesh:
+def across_hosts(devices: Sequence[Any], shape: MeshSizes | None, hosts: Sequence[str]) -> Mesh:
     """Arrange all processes' devices, with those of a host side by side."""
     shape = MeshShape(*shape or [len(devices)])
     ordered = sorted(
@@ -135,7 +132,7 @@ def across_hosts(devices: Sequence[Any], shape: Shape | None, hosts: Sequence[st
     )
     rows = np.reshape([hosts[device.process_index] for device in ordered], (-1, shape.model))
     if (rows != rows[:, :1]).any():
-        log.warning(
+        warn(
             f'mesh={shape} stretches the "model" axis across hosts, whose links are slow. '
             "It stays within a host if its size divides a host's count of devices."
         )
@@ -154,7 +151,7 @@ def _all_of(devices: Sequence[Any], shape: MeshShape, who_has: str) -> Sequence[
     )
 
 
-def arrange(devices: Sequence[Any], shape: Shape) -> Mesh:
+def arrange(devices: Sequence[Any], shape: MeshSizes) -> Mesh:
     """Arrange these devices in a mesh, in their order."""
     axes = MeshShape(*shape).axes
     grid = np.reshape(devices, list(axes.values()))

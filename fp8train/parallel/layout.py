@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,10 +10,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fp8train.config.mesh import MeshShape, Rules
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.parallel.compiler import Kind, compiler_options
-
-log = logging.getLogger(__name__)
 
 Axes = tuple[str | None, ...]
 """An array's logical axes, by their names in `Rules`. None is never split."""
@@ -71,10 +68,10 @@ class Layout:
         asked = axis == "experts" or getattr(self.rules, axis)
         if used != wanted and asked and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
-            log.warning(
+            warn(
                 f'the "{axis}" axis, of size {size}, does not split evenly on mesh={self}, '
                 f'so it is replicated over mesh axis "{wanted[len(used)]}".',
-                extra={"once": True},
+                once=True,
             )
         return used or None
 

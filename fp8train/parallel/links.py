@@ -1,6 +1,5 @@
 """Tests and times each axis of the mesh, before a run relies on it."""
 
-import logging
 from time import perf_counter
 
 import jax
@@ -8,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fp8train.errors import Failure
+from fp8train.errors import Failure, warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.placement import put
 from fp8train.parallel.stopping import time_limit
-
-log = logging.getLogger(__name__)
 
 LIKE_TCP = 10e9
 """Bytes a second. One 100 Gb/s adapter passes more under RDMA, and NCCL's sockets seldom do."""
@@ -38,7 +35,7 @@ def check_links(mesh: Mesh, seconds: float) -> list[tuple[str, str]]:
     rates = {axis: min(found[axis] for found in every) for axis in own}
     if platform == "gpu":
         for notice in slow_links(rates, {axis: _leaves_a_process(mesh, axis) for axis in rates}):
-            log.warning(notice)
+            warn(notice)
     line = ", ".join(f"{axis} {rate / 1e9:.3g} GB/s" for axis, rate in rates.items())
     return [("links", line + "; between processes, CPUs always use TCP" * (platform == "cpu"))]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,14 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fp8train.errors import Failure
+from fp8train.errors import Failure, warn
 from fp8train.parallel.cluster.group import Ending, current_group
 from fp8train.parallel.cluster.watchdog import Watchdog
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import put
 from fp8train.parallel.signals import Stopped, in_command
-
-log = logging.getLogger(__name__)
 
 
 class StopVote:
@@ -75,7 +72,7 @@ class Deadline(Watchdog):
             current_group().abandon(Ending(1, f"error: {message}", stacks))
         if stacks:
             faulthandler.dump_traceback(2)
-        log.warning(message)
+        warn(message)
         self._failures.append(Failure(message))
 
     def expect(self, what: str, seconds: float) -> None:

@@ -1,21 +1,18 @@
 """`branch_from`: where in its own data a new run goes on from its parent's checkpoint."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fp8train.data.fork import Fork
-from fp8train.errors import UsageError
+from fp8train.data.dataset import Fork
+from fp8train.errors import UsageError, warn
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.manifest import Manifest, Progress
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.checkpoint.store import split_step
 
-log = logging.getLogger(__name__)
-
-Sources = dict[str, dict[str, Any]]
+SourceIdentities = dict[str, dict[str, Any]]
 
 
 def refuse_writing_in_parent(branch_from: str, run_dir: str | None) -> None:
@@ -51,12 +48,12 @@ def branched(progress: Progress, parent: Manifest, own: Manifest) -> Progress:
     return replace(progress, rows=rows, fork=None if own_fork == Fork() else own_fork)
 
 
-def _sources(identity: Mapping[str, Any]) -> Sources:
+def _sources(identity: Mapping[str, Any]) -> SourceIdentities:
     data = identity["data"]  # Images are one source.
     return data.get("sources") or {"data": {"content": data["content"], "share": 1.0}}
 
 
-def _shared(theirs: Sources, ours: Sources) -> dict[str, str]:
+def _shared(theirs: SourceIdentities, ours: SourceIdentities) -> dict[str, str]:
     """Map each of our sources to the parent's with the same content. Equal names match first."""
 
     def alike(name: str, was: str) -> bool:
@@ -73,15 +70,15 @@ def _shared(theirs: Sources, ours: Sources) -> dict[str, str]:
 def _give_notices(parent: Manifest, own: Manifest, shared: dict[str, str]) -> None:
     theirs, ours = _sources(parent.identity), _sources(own.identity)
     if new := [name for name in ours if name not in shared]:
-        log.warning(f"data that the parent lacks starts at its first row: {', '.join(new)}.")
+        warn(f"data that the parent lacks starts at its first row: {', '.join(new)}.")
     reordering = [k for k in ("seed", "seq_len") if parent.identity.get(k) != own.identity.get(k)]
     size = "training_tokens"
     if any(ours[name].get(size) != theirs[was].get(size) for name, was in shared.items()):
         reordering.append("held-out part")
     if shared and reordering:
-        log.warning(
+        warn(
             f"with another {' and '.join(reordering)} than the parent's, the rows come in another "
             "order, so the branch may meet text again that the parent has trained on."
         )
     if not same_recipe(parent.precision, build_recipe(own.precision)):
-        log.warning("the parent's precision differs, so the branch starts with new scales.")
+        warn("the parent's precision differs, so the branch starts with new scales.")

@@ -5,7 +5,6 @@ import datetime
 import hashlib
 import itertools
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +19,11 @@ from fp8train.config.changes import changes, flatten
 from fp8train.config.keys import HARMLESS, marked, without
 from fp8train.config.schema import Config
 from fp8train.config.stored import config_today
-from fp8train.errors import UsageError, first_line
+from fp8train.errors import UsageError, first_line, warn
 from fp8train.files import make_folder, read_object, write_atomically
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.paths import check_writable
 from fp8train.runs.scores import INPUTS
-
-log = logging.getLogger(__name__)
 
 TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
 _LOCK = ".lock"
@@ -163,7 +160,7 @@ class RunFolder:
         both = ({key: x.get(key) for key in keys} for x in (self.earlier, asdict(config)))
         refuse_other_run(self.path, *(without(flatten(x), harmless) for x in both))
         if not self.written:
-            log.warning(f"{self.path} has logs but no checkpoint, so the run starts from step 1.")
+            warn(f"{self.path} has logs but no checkpoint, so the run starts from step 1.")
 
     def write_config(self, config: Config) -> None:
         """Record the config, and say how it differs from the one that the run had so far."""
@@ -174,7 +171,7 @@ class RunFolder:
         # Nor has a figure that the card's file did not give then.
         before = {k: v for k, v in before.items() if v is not None or not k.startswith("hardware.")}
         if not self.written and (differences := changes(now | before, now)):
-            log.warning("these settings differ from the run's so far: " + "; ".join(differences))
+            warn("these settings differ from the run's so far: " + "; ".join(differences))
         text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text)
         self.written = True

@@ -18,13 +18,13 @@ from fp8train.runs.checkpoint.store import list_checkpoints, locate
 from fp8train.runs.folder import TEXT_FILES, stored_config
 from fp8train.runs.scores import INPUTS
 
-Values = dict[str, Any]
+Section = dict[str, Any]
 
 
 class Heritage:
     """The model, the tokenizer and the chat template that a checkpoint's run hands on."""
 
-    def __init__(self, checkpoint: Path, model: Values, given: Given, *, resumes: bool) -> None:
+    def __init__(self, checkpoint: Path, model: Section, given: Given, *, resumes: bool) -> None:
         """`model` is the command's section. A run that `resumes` inherits from itself."""
         run, self.identity = checkpoint.parents[1], read_manifest(checkpoint).identity
         stored, self._given = stored_config(run), given
@@ -47,7 +47,7 @@ class Heritage:
             self._data["tokenizer"] = "bytes"
 
     @classmethod
-    def find(cls, values: Values, given: Given) -> "Heritage | None":
+    def find(cls, values: Section, given: Given) -> "Heritage | None":
         """Read the parent that `values` name, or the run's own checkpoint once it has one."""
         parent, model = values.get("branch_from") or values.get("init_from"), values["model"]
         run = Path(os.path.expanduser(str(values["run_dir"] or "")))  # noqa: PTH111
@@ -63,7 +63,7 @@ class Heritage:
                 return cls(locate("", str(parent), list_checkpoints), model, given, resumes=False)
         return None
 
-    def fill(self, model: Values, data: Values) -> None:
+    def fill(self, model: Section, data: Section) -> None:
         """Put it into the command's sections, wherever the user has not spoken."""
         if "model.pretrained" not in self._given.own:  # A shipped experiment only suggests one.
             model["pretrained"] = None

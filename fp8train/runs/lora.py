@@ -1,6 +1,5 @@
 """How a run starts if it, or its parent, has LoRA adapters: its base, and the rows that train."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
 from fp8train.data.dataset import Dataset
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.files import read_object
 from fp8train.hub import ModelFiles
 from fp8train.models.hub_config import pretrained_model
@@ -26,8 +25,6 @@ from fp8train.runs.checkpoint.manifest import Manifest
 from fp8train.runs.checkpoint.store import KEEP, agreed_checkpoints
 from fp8train.runs.origin import Beginning, FirstWeights, imported
 from fp8train.runs.state import StateSpec, TrainState
-
-log = logging.getLogger(__name__)
 
 
 def beginning_of(config: Config, data: Dataset) -> Beginning:
@@ -88,7 +85,7 @@ class LoraBeginning(Beginning):
             _keep(self.checkpoint)
         elif not self._first.files:
             notice = "with no model.pretrained or init_from, the frozen base is random weights."
-            log.warning(notice, extra={"once": True})
+            warn(notice, once=True)
         base = Base.new(config, self.checkpoint)
         base.record["held"] = config.lora.base
         return base
@@ -135,8 +132,8 @@ def _keep(checkpoint: Path) -> None:
         if not (is_end or (checkpoint / KEEP).exists()):  # No pruning takes a finished run's last.
             (checkpoint / KEEP).touch()
     except OSError as error:
-        log.warning(
+        warn(
             f"the adapters will always need {checkpoint}, which could not be marked as kept "
             f"({error.strerror}). If its run goes on, put an empty file named {KEEP} in it.",
-            extra={"once": True},
+            once=True,
         )

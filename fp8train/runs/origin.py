@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.config.stored import identity_today
 from fp8train.data.dataset import Dataset
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.hub import ModelFiles
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.stored import Read, stack
@@ -37,8 +36,6 @@ from fp8train.runs.checkpoint.manifest import (
 from fp8train.runs.checkpoint.restore import load, load_weights
 from fp8train.runs.checkpoint.store import Listing, list_checkpoints, locate
 from fp8train.runs.state import StateSpec, TrainState
-
-log = logging.getLogger(__name__)
 
 
 class Origin(NamedTuple):
@@ -150,7 +147,7 @@ class Beginning:
         before, now = ({"model": identity_today(x.identity)["model"]} for x in (theirs, ours))
         if differences := changes(before, now):
             notice = f"the model differs from its parent's: {'; '.join(differences)}"
-            log.warning(notice, extra={"once": True})
+            warn(notice, once=True)
         if config.branch_from:
             with self._first.blaming_the_parent():
                 self.progress = branched(read_progress(self.checkpoint), theirs, ours)

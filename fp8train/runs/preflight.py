@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import logging
 import os
 import platform
 import secrets
@@ -21,7 +20,7 @@ from fp8train.config.combinations import Trait, check_combinations
 from fp8train.config.keys import PER_HOST, marked, without
 from fp8train.config.memory import host_memory_bytes
 from fp8train.config.schema import CheckpointConfig, Config
-from fp8train.errors import Failure, UsageError
+from fp8train.errors import Failure, UsageError, warn
 from fp8train.optim.optimizer import state_copies
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.cluster.watchdog import TICK
@@ -29,9 +28,6 @@ from fp8train.precision.frozen import serves_one_byte
 from fp8train.precision.recipe import Recipe
 from fp8train.runs.checkpoint.items import Items
 from fp8train.runs.checkpoint.store import kept_for_good, list_checkpoints, remove_leftovers
-
-log = logging.getLogger(__name__)
-
 
 _PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
@@ -163,7 +159,7 @@ def check_room(run: Path, settings: CheckpointConfig, shapes: Items, step: int, 
     )
     if current_group().count > 1:
         raise Failure(message)
-    log.warning(message)
+    warn(message)
 
 
 def most_checkpoints(

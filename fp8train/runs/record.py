@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fp8train.config.changes import changes
-from fp8train.config.harmless import deciding
 from fp8train.config.schema import Config
+from fp8train.config.stored import deciding
 from fp8train.data.dataset import Dataset
 from fp8train.errors import Failure, UsageError
 from fp8train.files import read_object

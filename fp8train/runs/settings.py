@@ -4,7 +4,6 @@ The keys that a begun run, the data or the memory decide stay `blanks`, for `tra
 Needs no JAX.
 """
 
-import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -23,7 +22,7 @@ from fp8train.config.parse import convert, parse
 from fp8train.config.plugins import load_plugins
 from fp8train.config.registry import MIXERS, OBJECTIVES
 from fp8train.config.schema import AUTO, Config
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.hub import ModelFiles, local_path
 from fp8train.models.family import FAMILIES
 from fp8train.models.hub_config import pretrained_model
@@ -31,8 +30,6 @@ from fp8train.optim.registry import OPTIMIZERS
 from fp8train.runs.inherited import Heritage
 from fp8train.runs.needs import require_plugins
 from fp8train.tracking.tracker import TRACKERS
-
-log = logging.getLogger(__name__)
 
 USUAL_BATCH, USUAL_LENGTH = 8, 512  # what `auto` starts from
 # Each rate holds up to that width, and then falls in proportion.
@@ -156,7 +153,7 @@ def _with_adapters(config: Config, given: Given) -> Config:
     if config.lora.base != "bf16" or config.precision.get("recipe") == "wide":
         return config
     if any(key.partition(".")[0] == "precision" for key in given.own):
-        log.warning("lora.base=bf16 is plain LoRA, with wide matmuls, so precision has no effect.")
+        warn("lora.base=bf16 is plain LoRA, with wide matmuls, so precision has no effect.")
     wide = "fp32" if config.precision.get("dtype") == "float32" else "bf16"
     return replace(config, precision=shipped("precision")[wide])  # FP8 would round the base again.
 

@@ -6,7 +6,6 @@ hands them to the service's client. What has not been delivered is sent at the n
 
 import importlib.util
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -16,14 +15,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from fp8train.config.changes import changes, flatten
-from fp8train.config.harmless import deciding
-from fp8train.errors import UsageError
+from fp8train.config.stored import deciding
+from fp8train.errors import UsageError, warn
 from fp8train.files import read_object, read_steps, write_atomically
 from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.tracker import Record, RunInfo, Tracker
 from fp8train.tracking.trackers.jsonl import METRICS
-
-log = logging.getLogger(__name__)
 
 PATIENCE = 30  # seconds that a run's end waits for the last messages
 _RESTARTS = 3  # of a sender that has died
@@ -101,7 +98,7 @@ class Outbox(Tracker):
             if code := self._sender.returncode:
                 self._warn_of_a_fault(f"its sender ended with code {code}")
         except subprocess.TimeoutExpired:
-            log.warning(f"{self.name} is slow. The last numbers are being sent in the background.")
+            warn(f"{self.name} is slow. The last numbers are being sent in the background.")
         self._warn_of_a_fault()
 
     def _history(self) -> list[dict[str, Any]]:
@@ -136,14 +133,14 @@ class Outbox(Tracker):
         if self._restarts == _RESTARTS:
             self._warn_of_a_fault(f"its sender ended with code {code}")
             return
-        log.warning(f"the sender for {self.name} ended with code {code}. Starting it again.")
+        warn(f"the sender for {self.name} ended with code {code}. Starting it again.")
         self._sender.communicate()  # It closes the pipe.
         self._restarts, self._sender = self._restarts + 1, self._start_sender()
 
     def _warn_of_a_fault(self, otherwise: str | None = None) -> None:
         if not self._warned and (kind := read_object(self._box.fault).get("kind", otherwise)):
             self._warned = True
-            log.warning(
+            warn(
                 f"{self.name} cannot send ({kind}). {self.advice} Its numbers wait in "
                 f"{self._box.folder}, and go when it can, or by python -P -m "
                 f"fp8train.tracking.sender {self.name} FOLDER"

@@ -1,11 +1,10 @@
 """`profile=true`: a trace of a few steps, for TensorBoard's profile plugin or for Perfetto."""
 
-import logging
 from pathlib import Path
 
 import jax
 
-log = logging.getLogger(__name__)
+from fp8train.errors import warn
 
 _WARM_UP_STEPS, _TRACED_STEPS = 2, 3
 
@@ -37,6 +36,4 @@ class Profiler:
         if self._tracing:
             self._tracing = False
             jax.profiler.stop_trace()
-            log.warning(
-                f"the trace from step {self._first} on is in {self._folder}/plugins/profile."
-            )
+            warn(f"the trace from step {self._first} on is in {self._folder}/plugins/profile.")

@@ -1,6 +1,5 @@
 """Opens a config's data, and fills in the settings that depend on it. Needs no JAX."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,15 +7,13 @@ from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
 from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import load_tokenizer
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.length import last_step
 from fp8train.training import fitting
 from fp8train.training.objectives import objective_of
-
-log = logging.getLogger(__name__)
 
 
 class Inputs:
@@ -48,7 +45,7 @@ class Inputs:
 
     def give_notices(self, steps: int) -> None:
         for notice in self.asked.optimizer.notices(steps):
-            log.warning(notice)
+            warn(notice)
 
 
 def without_data(config: Config, devices: int = 1) -> Config:
@@ -72,7 +69,7 @@ def _sized(config: Config, mesh: fitting.Mesh) -> Config:
         except UsageError as error:  # It may lie on the machines that are yet to be rented.
             why = str(error)
     sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
-    log.warning(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
+    warn(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
     return config
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import statistics
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fp8train.errors import warn
 from fp8train.files import read_steps
 from fp8train.models.stored import Arrays
 from fp8train.parallel.cluster.group import current_group
@@ -22,8 +22,6 @@ from fp8train.tracking.tracker import ALWAYS, TRACKERS, Record, RunInfo, Tracker
 from fp8train.tracking.trackers.jsonl import METRICS
 from fp8train.training.abstract import model_flops
 from fp8train.training.step import Metrics, Program, Window
-
-log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -59,7 +57,7 @@ class Recorder:
             self._tell("advance", step, float(metrics.loss), self._step_seconds)
             self._profiler.completed(step)
         if metrics.skipped_in_a_row:
-            log.warning(
+            warn(
                 f"step {step}: the loss or its gradient is not finite, so no weight changed "
                 f"({metrics.skipped} skipped so far)."
             )
@@ -148,7 +146,7 @@ def _seconds_at_peak(program: Program) -> float | None:
     device = program.device
     peak = program.config.hardware.peak_of(device.device_kind, program.layout.mesh.size)
     if peak is None and device.platform == "gpu":
-        log.warning(
+        warn(
             f"hardware gives no peak for {device.device_kind}, so no share of it is logged. "
             "Set hardware to this card."
         )

@@ -1,7 +1,6 @@
 """Fills in a config's blanks: from a begun run, the data, the first weights and the memory."""
 
 import contextlib
-import logging
 import math
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from jax.sharding import Mesh
 
 from fp8train.config.memory import host_memory_bytes
 from fp8train.config.schema import Config
+from fp8train.errors import warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.memory import peak_bytes
@@ -28,8 +28,6 @@ from fp8train.training.build import build_program
 from fp8train.training.inputs import Inputs
 from fp8train.training.start import begin
 from fp8train.training.step import Program
-
-log = logging.getLogger(__name__)
 
 
 class Resolved(NamedTuple):
@@ -82,7 +80,7 @@ def fit_to_memory(resolved: Resolved, program: Program) -> tuple[Resolved, Progr
         resolved = _with_length(resolved.inputs.resized(smaller), mesh)
         program = build_program(resolved.config, mesh)
     if (length := resolved.config.seq_len) < wanted:
-        log.warning(f"rows of {wanted:,} tokens do not fit, so seq_len is {length:,}.")
+        warn(f"rows of {wanted:,} tokens do not fit, so seq_len is {length:,}.")
     return resolved, program
 
 

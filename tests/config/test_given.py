@@ -6,9 +6,9 @@ from typing import Annotated
 
 import pytest
 
-from fp8train.config.harmless import deciding
 from fp8train.config.keys import HARMLESS
 from fp8train.config.schema import OptimizerConfig
+from fp8train.config.stored import deciding
 from fp8train.errors import UsageError
 from fp8train.runs.settings import load_config
 from tests.pretrained import write_model

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fp8train.config.data import WeightedSource
 from fp8train.data.cache.tokens import TokenCache
-from fp8train.data.readers import decoding, plain_text
+from fp8train.data.readers import batches, decoding
 from fp8train.data.shuffle import shuffled
 from tests.data.helpers import corpus_of, pieces_of, tokens
 from tests.helpers import prose
@@ -20,7 +20,7 @@ TOKENS = [*TEXT.encode(), 255]
 def open_corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 50)  # Rows straddle chunks.
-    monkeypatch.setattr(plain_text, "_SEARCH_CHARS", 40)
+    monkeypatch.setattr(batches, "_SEARCH_CHARS", 40)
     (tmp_path / "a.txt").write_text(TEXT)
 
     def open_corpus(seed=0, **options):

@@ -11,7 +11,7 @@ from fp8train.models.routing import route
 from fp8train.numerics.observation import Summary
 from fp8train.precision.sites import Site
 from fp8train.tools.compare.suspects import suspects
-from fp8train.tools.report.runs import Run
+from fp8train.tools.report.runs import LoggedRun
 from fp8train.tracking.statistics import scale_statistics
 from fp8train.tracking.tracker import Record, RunInfo
 from fp8train.tracking.trackers.tensorboard import Board
@@ -84,5 +84,5 @@ def test_compare_names_the_expert_whose_tensor_overflows(tmp_path):
         window = {"layers.mlp.experts.down": Summary(ones, overflows, 0 * ones, 100 * ones, ones)}
         board.log(Record(step, {"loss": 1.0}, scale_statistics(window, {}, sites)))
     board.close()
-    (found,) = suspects([Run.read(tmp_path)], harmful=False)
+    (found,) = suspects([LoggedRun.read(tmp_path)], harmful=False)
     assert found.name == "mlp.experts.down/gradient/layer_01/expert_003"

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 from fp8train.runs.folder import RunFolder
 from fp8train.runs.journal import Entry, Journal
 from fp8train.tools.report import events, findings
-from fp8train.tools.report.runs import Run, _spent
+from fp8train.tools.report.runs import LoggedRun, _spent
 from fp8train.tracking.tensors import Tensor
 from fp8train.tracking.tracker import Record, RunInfo
 from fp8train.tracking.trackers.jsonl import JsonLines
@@ -43,18 +43,26 @@ def made_up(run, *overrides, underflow=0.5, loss=2.0):
 def test_the_history_is_what_was_logged_last(tmp_path):
     run = made_up(tmp_path / "run")
     log(run, range(11, 16), underflow=0.25)  # as a run does that resumes from step 10
-    history = Run.read(run).history
+    history = LoggedRun.read(run).history
     assert history.steps.tolist() == list(range(1, 16))
     assert history.tensors == [PLANTED._replace(layer=0), PLANTED]
     assert history.shares["underflow"][:, 1].tolist() == [0] * 5 + [0.5] * 5 + [0.25] * 5
     assert (history.diagnosed, history.outrun[PLANTED]) == (15, 2)
     assert history.exponents[PLANTED] == {-18: 1}
-    assert findings.standings(Run.read(run))[0] == (PLANTED, "underflow", 0.25, 0.5, 1.25, 6, None)
+    assert findings.standings(LoggedRun.read(run))[0] == (
+        PLANTED,
+        "underflow",
+        0.25,
+        0.5,
+        1.25,
+        6,
+        None,
+    )
 
 
 def test_a_long_history_is_sampled_evenly(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "MOST_STEPS", 3)
-    history = Run.read(made_up(tmp_path / "run")).history
+    history = LoggedRun.read(made_up(tmp_path / "run")).history
     assert (history.steps.tolist(), history.logged) == ([1, 10, 20], 20)
 
 
@@ -65,7 +73,7 @@ def test_files_cut_anywhere_still_give_what_is_whole(tmp_path):
     for share in np.linspace(0, 0.99, 40):
         for path, content in whole.items():
             path.write_bytes(content[: int(share * len(content))])
-        cut = Run.read(run)
+        cut = LoggedRun.read(run)
         for steps in (cut.history.steps, cut.loss[0]):
             assert steps.tolist() == list(range(1, len(steps) + 1))
             assert abs(len(steps) - 20 * share) < 5

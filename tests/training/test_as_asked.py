@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from fp8train.config.stored import config_today, identity_today
-from fp8train.data.fork import Fork
+from fp8train.data.dataset import Fork
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.manifest import Progress, read_manifest, read_progress
 from fp8train.runs.checkpoint.restore import same_recipe

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import safetensors.numpy
 
-from fp8train.config.harmless import deciding
+from fp8train.config.stored import deciding
 from fp8train.runs.settings import load_config
 from tests.helpers import curve, run_command
 from tests.pretrained import write_model

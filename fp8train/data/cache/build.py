@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,11 +19,9 @@ from fp8train.data.encoders import Encoder, NeedsPacking
 from fp8train.data.notes import Notes
 from fp8train.data.readers.data_file import DataFile, Reading, key_of
 from fp8train.data.readers.reader import Reader
-from fp8train.errors import Failure
+from fp8train.errors import Failure, warn
 from fp8train.files import make_folder
 from fp8train.parallel.cluster.group import Group, current_group
-
-log = logging.getLogger(__name__)
 
 VERSION = 3  # Raise it when the same file may give other tokens, or other batches.
 
@@ -87,7 +84,7 @@ class CacheBuilder:
         try:
             held = lock.acquire(timeout=3)
         except filelock.Timeout:
-            log.warning(f"waiting for another command, which is writing to {self._folder}.")
+            warn(f"waiting for another command, which is writing to {self._folder}.")
             held = lock.acquire()
         with held:
             yield
@@ -106,7 +103,7 @@ class CacheBuilder:
                 cache = join(self._folder, self._tokenize(Group()), most, progress)
                 break
             except DamagedChunks as error:
-                log.warning(f"part of the token cache of {label} is damaged; building it again.")
+                warn(f"part of the token cache of {label} is damaged; building it again.")
                 self._damaged |= error.args[0]
         else:
             raise Failure(

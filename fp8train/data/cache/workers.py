@@ -14,9 +14,7 @@ from typing import Any
 
 from fp8train.children import child, line_to_parent
 from fp8train.data.tokenizer import use_one_thread
-from fp8train.errors import Failure
-
-log = logging.getLogger(__name__)
+from fp8train.errors import Failure, warn
 
 
 def run_in_workers(
@@ -55,7 +53,7 @@ def run_in_workers(
                     if isinstance(report := line.recv(), Exception):
                         raise report
                     if isinstance(report, str):
-                        log.warning(report)
+                        warn(report)
                         continue
                     yield busy[line], report
                     if report is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fp8train.data.notes import Notes
-from fp8train.data.readers import columnar_rows, plain_text
+from fp8train.data.readers import columnar_rows
 from fp8train.data.readers.data_file import Reading, RowBatch, in_batches
 from fp8train.data.readers.decoding import BinaryFile, read_lines, read_text
 from fp8train.data.readers.hub_datasets import datasets_batches
@@ -79,7 +79,7 @@ def _line_batches(reading: Reading) -> Iterator[RowBatch]:
 def _document(reading: Reading) -> Iterator[PieceBatch]:
     name = reading.file.name
     try:
-        for piece in plain_text.pieces(read_text(reading)):
+        for piece in text_pieces(read_text(reading)):
             if piece.first and reading.file.kind == "untold" and _JSON_LINES.match(piece.text):
                 phrase = "read # file(s) of JSON as plain text (data.format=jsonl reads the rows)"
                 reading.notes.add(phrase, name)
@@ -93,3 +93,26 @@ def _document(reading: Reading) -> Iterator[PieceBatch]:
 
 def _given(pieces: Iterable[Piece], notes: Notes) -> Iterable[Piece]:
     return pieces
+
+
+_SEARCH_CHARS = 2**16
+# No common tokenizer merges across a space between two letters. Scripts that use no spaces
+# fall back on the start of a line.
+_CUTS = [re.compile(r"(?s).*[^\W\d_](?= [^\W\d_])"), re.compile(r"(?s).*\S\n(?=\S)")]
+
+
+def text_pieces(chunks: Iterator[str]) -> Iterator[Piece]:
+    """Yield a document in pieces of about a chunk each. A blank one is one piece with no text."""
+    pending, first = "", True
+    for chunk in chunks:
+        if len(pending) > _SEARCH_CHARS:
+            cut = _last_cut(pending)
+            yield Piece(pending[:cut], first, last=False)
+            pending, first = pending[cut:], False
+        pending += chunk
+    yield Piece("" if first and pending.isspace() else pending, first)
+
+
+def _last_cut(text: str) -> int:
+    found = (pattern.match(text, len(text) - _SEARCH_CHARS) for pattern in _CUTS)
+    return next((match.end() for match in found if match), len(text) - 1)

@@ -15,10 +15,8 @@ from fp8train.config.data import DataSource
 from fp8train.data.readers import remote
 from fp8train.data.readers.data_file import DataFile, Reading, RowBatch, in_batches
 from fp8train.data.readers.locate import kind_of
-from fp8train.errors import UsageError, first_line, suggest
+from fp8train.errors import UsageError, first_line, suggest, warn
 from fp8train.hub import Unavailable
-
-log = logging.getLogger(__name__)
 
 _NOT_OF_THE_FORMAT = ("name", "version", "data_dir", "data_files", "description", "features")
 
@@ -29,7 +27,7 @@ def list_split(source: DataSource, split: str) -> tuple[list[DataFile], int | No
         with contextlib.suppress(Unavailable):
             return _list_split(source, split)
         wait = min(2**retry, remote.LONGEST_WAIT)
-        log.warning(f"the Hub did not list {source.path}. Trying again in {wait} s.")
+        warn(f"the Hub did not list {source.path}. Trying again in {wait} s.")
         time.sleep(wait)
     return _list_split(source, split)
 

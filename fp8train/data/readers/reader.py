@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,7 @@ from fp8train.data.readers.locate import expanded, find_files, home_of, is_hub_n
 from fp8train.data.readers.piece import Piece
 from fp8train.data.readers.records import NO_TEXT
 from fp8train.data.readers.splits import files_of_split, splits_in
-from fp8train.errors import UsageError, suggest
-
-log = logging.getLogger(__name__)
+from fp8train.errors import UsageError, suggest, warn
 
 
 class Reader:
@@ -44,7 +41,7 @@ class Reader:
                 )
         self.files = self._local_split()
         if source.text_field and self.is_plain_text:
-            log.warning(f"text_field has no effect on {self.label}, which is plain text.")
+            warn(f"text_field has no effect on {self.label}, which is plain text.")
 
     @functools.cached_property
     def files(self) -> list[DataFile]:

@@ -15,7 +15,7 @@ import cloudpickle
 import jax
 
 from fp8train.children import child, line_to_parent
-from fp8train.errors import Failure, first_line
+from fp8train.errors import Failure, first_line, warn
 from fp8train.kernels.trials.trial import THREADS, Attempt, NoRoom, Trial, Verdict
 from fp8train.parallel.cluster.watchdog import TICK
 from fp8train.parallel.stopping import time_limit
@@ -46,10 +46,10 @@ def verdicts(trials: Sequence[Trial], device: Any, seconds: float) -> Verdicts:
                 yield _settle(pending, verdict)
             ahead = False  # Compiled one by one, a crash can be blamed on its kernel.
     except _Unavailable as why:
-        log.warning(
+        warn(
             f"the kernels are checked in the run's own process, which a faulty one would end: a "
             f"second process cannot use the {device.device_kind} ({why}).",
-            extra={"once": True},
+            once=True,
         )
         yield from verdicts_here(pending, device, seconds)
 

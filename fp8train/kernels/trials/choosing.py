@@ -1,6 +1,5 @@
 """Decides which of a program's kernels fall back, because they are wrong or slow."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fp8train.config.schema import Timeouts
+from fp8train.errors import warn
 from fp8train.kernels.choice import Call, Kernels, Rehearsal
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.trials import child
 from fp8train.kernels.trials.cache import VerdictCache
 from fp8train.kernels.trials.trial import THREADS, Attempt, Trial, Verdict
 from fp8train.parallel.cluster.group import current_group
-
-log = logging.getLogger(__name__)
 
 _MARGIN = 0.95  # Another path wins if it takes less than this share of the time.
 _SHORTEST = 1e-4  # seconds. The time of a shorter call is mostly the host's.
@@ -102,7 +100,7 @@ def chosen(
     if reasons:
         again = f" To try again, delete {VerdictCache(judge.device).folder}." if judge.runs else ""
         notice = f"{'; '.join(reasons.values())}. Another form takes over, with the same results."
-        log.warning(notice + again, extra={"once": True})
+        warn(notice + again, once=True)
     return kernels
 
 

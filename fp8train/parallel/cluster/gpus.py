@@ -2,14 +2,11 @@
 
 import ctypes
 import importlib.metadata
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from fp8train.errors import Failure
-
-log = logging.getLogger(__name__)
+from fp8train.errors import Failure, warn
 
 REQUIRE = "FP8TRAIN_REQUIRE_GPU"
 _SLURM_COUNTS = ("SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_ON_NODE")
@@ -30,9 +27,9 @@ def report_no_gpu(environment: Mapping[str, str]) -> None:
             f"To train on the CPU all the same, set {REQUIRE}=0."
         )
     if asked:
-        log.warning("this job asked for GPUs, but the cuda extra is not installed: using the CPU.")
+        warn("this job asked for GPUs, but the cuda extra is not installed: using the CPU.")
     elif installed and REQUIRE not in environment and not environment.get("JAX_PLATFORMS"):
-        log.warning(f"using the CPU: {likely_cause(environment)}.", extra={"once": True})
+        warn(f"using the CPU: {likely_cause(environment)}.", once=True)
 
 
 def _asked_for_gpus(environment: Mapping[str, str]) -> bool:

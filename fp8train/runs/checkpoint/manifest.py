@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fp8train.data.fork import Fork
+from fp8train.data.dataset import Fork
 from fp8train.errors import Failure, UsageError, first_line
 
 FORMAT_VERSION = 1

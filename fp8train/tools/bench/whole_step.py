@@ -1,6 +1,5 @@
 """Builds the real training step in each recipe, to be timed on random tokens."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from fp8train.config.schema import Config
+from fp8train.errors import warn
 from fp8train.parallel.memory import peak_bytes
 from fp8train.runs.base import Base
 from fp8train.runs.state import TrainState, is_calibrated
@@ -16,8 +16,6 @@ from fp8train.tools.bench.timing import Contender
 from fp8train.training.abstract import model_flops
 from fp8train.training.build import build_program, with_frozen
 from fp8train.training.step import Program
-
-log = logging.getLogger(__name__)
 
 
 def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, Contender], float]:
@@ -31,7 +29,7 @@ def step_contenders(configs: dict[str, Config], mesh: Mesh) -> tuple[dict[str, C
     contenders = {}
     for (name, program), step in zip(programs.items(), steps, strict=True):
         if peak_bytes(step) > room:
-            log.warning(f"{name} is left out: its step needs {peak_bytes(step) / 2**30:.1f} GiB.")
+            warn(f"{name} is left out: its step needs {peak_bytes(step) / 2**30:.1f} GiB.")
         else:
             contenders[name] = _contender(program, step, shared)
     return contenders, model_flops(program.config)

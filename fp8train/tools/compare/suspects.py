@@ -7,11 +7,11 @@ from typing import Any
 from fp8train.precision.recipe import SAVINGS, build_recipe
 from fp8train.precision.tiled import TiledRecipe
 from fp8train.tools.report.findings import Standing, standings
-from fp8train.tools.report.runs import Run
+from fp8train.tools.report.runs import LoggedRun
 from fp8train.tracking.tensors import Tensor, as_override, widening
 
 
-def suspects(runs: Sequence[Run], *, harmful: bool) -> list[Standing]:
+def suspects(runs: Sequence[LoggedRun], *, harmful: bool) -> list[Standing]:
     """Return the tensors whose mean share, over steps and seeds, is past the guard's limit.
 
     If the recipe is `harmful` and none is, those past a quarter of it.

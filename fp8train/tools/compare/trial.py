@@ -1,6 +1,5 @@
 """One comparison, top to bottom: pairs until there is a verdict, then the result and the report."""
 
-import logging
 import math
 import shlex
 import statistics
@@ -9,16 +8,14 @@ from dataclasses import asdict
 from typing import Any
 
 from fp8train.config.schema import Config
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.folder import claim
 from fp8train.tools.compare.pairs import Comparison, Pair
 from fp8train.tools.compare.suspects import remedy, suspects
 from fp8train.tools.compare.verdict import CONFIDENCE, FEWEST_SEEDS, Judgement, judge
 from fp8train.tools.report.page import write_report
-from fp8train.tools.report.runs import Run
-
-log = logging.getLogger(__name__)
+from fp8train.tools.report.runs import LoggedRun
 
 
 def compare(
@@ -37,16 +34,16 @@ def compare(
     with claim(config.run_dir) as folder:
         comparison = Comparison(folder.path, config, baseline)
         again = shlex.quote(f"run_dir={folder.path}")
-        log.warning(f"if this comparison is interrupted, the same command with {again} resumes it.")
+        warn(f"if this comparison is interrupted, the same command with {again} resumes it.")
         if (earlier := comparison.earlier_result) and earlier["most_seeds"] != most:
-            log.warning(
+            warn(
                 f"this comparison has ended once, with --seeds {earlier['most_seeds']}. A second "
                 "limit is a second chance to err, so together they are only 90% sure."
             )
         pairs, judgement = _train_pairs(comparison, most, tolerance)
 
         runs = [
-            Run.read(comparison.run_dir(arm, pair.seed))
+            LoggedRun.read(comparison.run_dir(arm, pair.seed))
             for arm in ("baseline", "recipe")
             for pair in pairs
         ]
@@ -69,7 +66,7 @@ def _train_pairs(
         if pair.recipe is None:
             return pairs, Judgement("worse", math.inf, (math.inf, math.inf), None)
         gaps.append(pair.recipe / pair.baseline - 1)
-        log.warning(f"seed {pair.seed}: the gap is {gaps[-1]:+.2%}.")
+        warn(f"seed {pair.seed}: the gap is {gaps[-1]:+.2%}.")
         if len(gaps) >= FEWEST_SEEDS:
             judgement = judge(gaps, most, tolerance)
             if judgement.verdict != "inconclusive":
@@ -78,7 +75,7 @@ def _train_pairs(
 
 
 def _result(
-    config: Config, pairs: list[Pair], judgement: Judgement, runs: list[Run]
+    config: Config, pairs: list[Pair], judgement: Judgement, runs: list[LoggedRun]
 ) -> dict[str, Any]:
     worse, finite = judgement.verdict == "worse", math.isfinite(judgement.gap)
     found = suspects(runs, harmful=worse)

@@ -1,7 +1,6 @@
 """Replaces a card's efficiency factors with those that `fp8train bench --json` measured."""
 
 import json
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,11 +12,9 @@ from fp8train.config.hardware import Hardware
 from fp8train.config.parse import Positive, convert
 from fp8train.config.schema import Config
 from fp8train.costs.rates import Rates
-from fp8train.errors import UsageError, first_line
+from fp8train.errors import UsageError, first_line, warn
 from fp8train.tools.plan.timing import timing_of
 from fp8train.tools.plan.tracing import trace
-
-log = logging.getLogger(__name__)
 
 _MAX_BYTES = 2**20
 
@@ -41,7 +38,7 @@ def calibrated(card: Hardware, path: Path) -> Hardware:
         ) from None
     if not found:
         raise UsageError(f"--bench {path} times neither bf16 nor fp8. Run bench with both.")
-    log.warning(f"from {path}: " + ", ".join(f"efficiency.{k}={x:.2f}" for k, x in found.items()))
+    warn(f"from {path}: " + ", ".join(f"efficiency.{k}={x:.2f}" for k, x in found.items()))
     return _with(card, **found)
 
 

@@ -3,7 +3,7 @@
 from fp8train.costs.graph import Node
 from fp8train.costs.rates import BEST_OWN_RATE
 from fp8train.kernels import block_gemm
-from fp8train.kernels.pace import Pace
+from fp8train.kernels.kernel import Pace
 
 INSTRUCTIONS = {
     "cast": 12,

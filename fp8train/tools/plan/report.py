@@ -1,26 +1,24 @@
 """`plan`, as a function that returns its JSON document."""
 
-import logging
 import shlex
 from dataclasses import asdict
 from typing import Any
 
 from fp8train.config.memory import users_share
+from fp8train.errors import warn
 from fp8train.precision.recipe import build_recipe
-from fp8train.tools.plan.request import Request
+from fp8train.tools.plan.request import PlanRequest
 from fp8train.tools.plan.search import Estimate, confirm, estimate, fewest_devices, rank, remedies
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.verify.target import compile_only_mesh
 from fp8train.training.abstract import AbstractProgram, model_flops
 from fp8train.training.describe import parameter_count
 
-log = logging.getLogger(__name__)
-
 _MARGIN = 1.2  # XLA's peak has been up to 1.16 times the planned one.
 
 
 def plan(
-    request: Request, *, price: float | None = None, compiling: bool = False
+    request: PlanRequest, *, price: float | None = None, compiling: bool = False
 ) -> dict[str, Any]:
     """Rank the candidates, and return what `plan --json` prints.
 
@@ -34,7 +32,7 @@ def plan(
     ranked = confirm(space, ranked) if compiling else ranked
     best, useful = ranked[0], model_flops(config)
     for caveat in best.caveats:
-        log.warning(caveat)
+        warn(caveat)
     report = {
         "hardware": card.name,
         "devices": request.devices,
@@ -56,7 +54,7 @@ def plan(
             ],
         }
     if (best.compiled_bytes or best.memory.peak * _MARGIN) > best.usable_bytes:
-        log.warning(
+        warn(
             "the best candidate comes near the limit of the card's memory. Check it with --compile."
         )
     steps = None if config.epochs else config.steps
@@ -98,7 +96,7 @@ def _candidate(space: Space, found: Estimate, useful: float) -> dict[str, Any]:
     }
 
 
-def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
+def _fp8_against_bf16(request: PlanRequest, best: Estimate) -> dict[str, Any]:
     """Compare FP8 with bf16 on the best candidate. For a wide config, `fp8` stands in."""
     space = request.space
 
@@ -120,7 +118,7 @@ def _fp8_against_bf16(request: Request, best: Estimate) -> dict[str, Any]:
     }
 
 
-def _command(request: Request, candidate: Candidate) -> str:
+def _command(request: PlanRequest, candidate: Candidate) -> str:
     chosen = [f"mesh={candidate.shape}", f"rules={candidate.rules}"]
     chosen += [f"model.remat={candidate.remat}"] * request.space.remats
     chosen += [f"accumulate={candidate.accumulate}"]

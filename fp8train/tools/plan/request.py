@@ -20,7 +20,7 @@ _DEEPEST_INCLUDE = 16
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """What `plan` was asked for."""
 
     space: Space
@@ -31,7 +31,7 @@ class Request:
 
 def read_request(
     overrides: Sequence[str], devices: int | None = None, config_dir: str | None = None
-) -> Request:
+) -> PlanRequest:
     """Read `plan`'s overrides. What they or their experiment set is held, unless it is `auto`."""
     freed = {_key(x) for x in overrides if _key(x) in SEARCHED and x.endswith("=auto")}
     overrides = [x for x in overrides if _key(x) not in freed]
@@ -71,7 +71,7 @@ def read_request(
     # Hydra takes its flags only before or after all the overrides.
     arguments = ["--config-dir", config_dir] if config_dir else []
     arguments += [x for x in overrides if _key(x) not in SEARCHED]
-    return Request(space, devices, arguments, shipped("precision"))
+    return PlanRequest(space, devices, arguments, shipped("precision"))
 
 
 def _key(override: str) -> str:

@@ -25,7 +25,7 @@ _SMALL_BYTES = 2**16
 
 
 @dataclass
-class Totals:
+class KernelTotals:
     """One device's totals for the kernels of one kind in one region of the model."""
 
     flops: float = 0
@@ -41,7 +41,9 @@ class Timing:
     host_seconds: float
     seconds: float = 0
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_BOUNDS, 0.0))
-    parts: dict[tuple[str, str], Totals] = field(default_factory=lambda: defaultdict(Totals))
+    parts: dict[tuple[str, str], KernelTotals] = field(
+        default_factory=lambda: defaultdict(KernelTotals)
+    )
     collective_bytes: dict[str, float] = field(default_factory=lambda: defaultdict(int))
 
     @property

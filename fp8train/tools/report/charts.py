@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from fp8train.tools.report.events import SHARES, History
-from fp8train.tools.report.runs import Curve, Run
+from fp8train.tools.report.runs import Curve, LoggedRun
 from fp8train.tracking.tensors import Tensor
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#8a6fb3")
@@ -24,7 +24,7 @@ _PERCENT = FuncFormatter(lambda share, _: f"{100 * share:g}%")
 _E4M3_RANGE, _E5M2_RANGE = (-14.8, -18.8), (-29.8, -32.8)
 
 
-def losses(runs: Sequence[tuple[Run, str]]) -> str:
+def losses(runs: Sequence[tuple[LoggedRun, str]]) -> str:
     figure, (training, validation) = _figure("Training loss", "Validation loss")
     for run, colour in runs:
         _draw(training, run.loss, colour)
@@ -36,7 +36,7 @@ def losses(runs: Sequence[tuple[Run, str]]) -> str:
     return _embed(figure)
 
 
-def costs(runs: Sequence[tuple[Run, str]]) -> str:
+def costs(runs: Sequence[tuple[LoggedRun, str]]) -> str:
     """Draw the losses by the tokens, and by the time, that they took."""
     figure, both = _figure("Loss by tokens", "Loss by time")
     for axes, unit in zip(both, ("tokens", "seconds"), strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fp8train.config.schema import GuardConfig
 from fp8train.tools.report.events import SHARES
-from fp8train.tools.report.runs import Curve, Run
+from fp8train.tools.report.runs import Curve, LoggedRun
 from fp8train.tracking.tensors import Tensor
 
 
@@ -27,7 +27,7 @@ class Standing(NamedTuple):
         return str(self.tensor._replace(expert=self.expert))
 
 
-def standings(run: Run) -> list[Standing]:
+def standings(run: LoggedRun) -> list[Standing]:
     """Return a `Standing` for each tensor that overflowed or underflowed, the worst first."""
     history, found = run.history, []
     for cause in SHARES:
@@ -49,9 +49,9 @@ def _blamed(shares: np.ndarray, experts: np.ndarray) -> int | None:
     return int(known[np.bincount(which, shares[named]).argmax()]) if named.any() else None
 
 
-def pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
+def pairs(runs: Sequence[LoggedRun]) -> list[tuple[LoggedRun, LoggedRun]]:
     """Return (baseline, run) pairs. A run's baseline is the first run with the same seed."""
-    first: dict[str, Run] = {}
+    first: dict[str, LoggedRun] = {}
     found = [(first.setdefault(str(run.config.get("seed")), run), run) for run in runs]
     return [(baseline, run) for baseline, run in found if baseline is not run]
 
@@ -63,14 +63,14 @@ def gap(baseline: Curve, other: Curve) -> Curve:
         return steps, other[1][there] / baseline[1][here] - 1
 
 
-def arms(runs: Sequence[Run]) -> list[int]:
+def arms(runs: Sequence[LoggedRun]) -> list[int]:
     """Number the runs by their settings: those that differ only in the seed share a number."""
     known: dict[str, int] = {}
     settings = (str(run.config | {"seed": None, "run_dir": None}) for run in runs)
     return [known.setdefault(own, len(known)) for own in settings]
 
 
-def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def differences(runs: Sequence[LoggedRun]) -> dict[str, list[Any]]:
     """Map each setting that differs between the runs to each run's value."""
     keys = dict.fromkeys(key for run in runs for key in run.config if key != "run_dir")
     values = {key: [run.config.get(key) for run in runs] for key in keys}

@@ -10,13 +10,15 @@ import jinja2
 
 from fp8train.files import write_atomically
 from fp8train.tools.report import charts, findings
-from fp8train.tools.report.runs import Run
+from fp8train.tools.report.runs import LoggedRun
 
 WORST_TENSORS = 10
 DETAILED_RUNS = 12  # The pictures of more would pass 10 MB.
 
 
-def write_report(runs: Sequence[Run], out: Path, verdict: dict[str, Any] | None = None) -> None:
+def write_report(
+    runs: Sequence[LoggedRun], out: Path, verdict: dict[str, Any] | None = None
+) -> None:
     """Write the HTML report of these runs to `out`.
 
     `verdict` is the result of the comparison that the runs belong to.
@@ -57,7 +59,7 @@ def write_report(runs: Sequence[Run], out: Path, verdict: dict[str, Any] | None 
     write_atomically(out, page.encode(errors="backslashreplace").decode())
 
 
-def _ranges(run: Run) -> dict[str, Any]:
+def _ranges(run: LoggedRun) -> dict[str, Any]:
     worst = findings.standings(run)[:WORST_TENSORS]
     known = run.history.exponents
     shown = list(dict.fromkeys(standing.tensor for standing in worst if standing.tensor in known))

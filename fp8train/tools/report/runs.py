@@ -22,7 +22,7 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass
-class Run:
+class LoggedRun:
     """All that the report shows of one run."""
 
     path: Path
@@ -37,7 +37,7 @@ class Run:
     dropped: float = 0  # tokens past an expert's capacity
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path) -> "LoggedRun":
         config = flatten(read_config(path))
         rows = list(read_steps(path / "metrics.jsonl"))
         return cls(

@@ -1,7 +1,6 @@
 """What the machine code of our kernels shows: instructions, registers, spills and structure."""
 
 import importlib.metadata
-import logging
 import shutil
 import subprocess
 import tempfile
@@ -13,12 +12,11 @@ from typing import Any
 import jax
 
 from fp8train.costs.rates import BEST_OWN_RATE, OWN_RATE
-from fp8train.kernels.pace import Pace
+from fp8train.errors import warn
+from fp8train.kernels.kernel import Pace
 from fp8train.tools.verify.binaries import binaries
 from fp8train.tools.verify.hlo import Instruction
 from fp8train.tools.verify.sass import Sass
-
-log = logging.getLogger(__name__)
 
 _MATMUL, _WAIT = r"[HQ]GMMA", r"WARPGROUP\.DEPBAR"
 
@@ -42,7 +40,7 @@ class MachineCode:
             texts = threads.map(lambda image: _disassembled(str(tool), image), images.values())
         kernels = {own: Sass(text) for own, text in zip(images, texts, strict=True) if text}
         if missing := len(hashes) - len(kernels):
-            log.warning(
+            warn(
                 f"the machine code of {missing} of our kernels is left out, and so is the step's "
                 f"time, which needs it: {why}."
             )

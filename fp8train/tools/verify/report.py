@@ -1,6 +1,5 @@
 """Compiles the real step for a GPU, and says what runs in FP8."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -12,6 +11,7 @@ import jax
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
 from fp8train.costs.rates import Rates
+from fp8train.errors import warn
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.memory import peak_bytes
@@ -31,8 +31,6 @@ from fp8train.training import describe
 from fp8train.training.build import build_program
 from fp8train.training.inputs import without_data
 from fp8train.training.step import Program
-
-log = logging.getLogger(__name__)
 
 _FP8_GEMMS = ("__cublas$lt$matmul$f8", microscaling.TARGET)
 _ROUNDED = "XLA rounded its scale to bfloat16, which biases every result. Use kernels=xla"
@@ -91,7 +89,7 @@ def speed_of(
     code = MachineCode.of(compiled, found)
     report: dict[str, Any] = {"machine_code": code.report(found)}
     if why := unpredictable(entry, config.hardware):
-        log.warning(f"the step's time is left out: {why}")
+        warn(f"the step's time is left out: {why}")
     elif code.complete:
         tokens, mesh = config.batch_size * config.seq_len, program.layout.mesh.shape
         report["schedule"] = predict(entry, code, Rates(config.hardware), mesh, tokens)

@@ -1,17 +1,15 @@
 """Sends a run's numbers to MLflow."""
 
-import logging
 import os
 import re
 import shlex
 from pathlib import Path
 
+from fp8train.errors import warn
 from fp8train.files import write_atomically
 from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.outbox import Outbox
 from fp8train.tracking.tracker import RunInfo, register_tracker
-
-log = logging.getLogger(__name__)
 
 _STATUSES: dict[str | None, str] = {"finished": "FINISHED", "stopped": "KILLED"}
 
@@ -88,9 +86,7 @@ class MLflow(Outbox):
     def __init__(self, run: RunInfo) -> None:
         if store := _own_store(run.folder / "trackers" / self.name):
             how = shlex.join(["mlflow", "ui", "--backend-store-uri", store])
-            log.warning(
-                f"MLFLOW_TRACKING_URI is not set. To see the run: {how}", extra={"once": True}
-            )
+            warn(f"MLFLOW_TRACKING_URI is not set. To see the run: {how}", once=True)
         super().__init__(run)
 
 
