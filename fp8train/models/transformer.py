@@ -101,7 +101,13 @@ class TransformerBlueprint(Blueprint):
         if not self.recipe.per_layer and self.recipe.for_layer(depth - 1, depth) == self.recipe:
             return {}
         plain = Skeleton(TransformerBlueprint(config, Wide()), Backend(Lowering.CPU))
-        return recipe_map(self.recipe, [site.name for site in plain.sites.values()], depth)
+        sites = {site.name: site.layers for site in plain.sites.values()}
+        found = recipe_map(self.recipe, list(sites), depth)
+        # A rule for a layer that lacks a site must not give that site's other layers any state.
+        return {
+            site: [found[site][n if n in layers else layers[0]] for n in range(depth)]
+            for site, layers in sites.items()
+        }
 
     def _block(self, backend: Backend, mixer: str, variant: Hashable, *rest: Any) -> Block:
         """Build one layer. `rest` has each site with its recipe, if those vary, and then a key."""

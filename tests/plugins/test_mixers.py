@@ -123,3 +123,10 @@ def test_one_that_breaks_the_protocol_is_refused(cli, tiny, tmp_path, old, new, 
     outcome = cli(*tiny, "plugins=[mine]", "model.mixers=[moving_average]", "run_dir=run")
     refused(outcome, "the mixer moving_average", *causes)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_rule_gives_no_scales_to_a_site_that_its_layer_lacks(unload):
+    rule = "precision.per_layer=[{layers:0,precision:{recipe:delayed}}]"
+    skeleton = small_program(*HYBRID, "model.layers=2", "precision=bf16", rule).skeleton
+    assert jax.eval_shape(skeleton.first_scales).keys() == skeleton.scale_shapes.keys()
+    assert {name.split(".")[1] for name in skeleton.scale_shapes} == {"moving_average", "mlp"}

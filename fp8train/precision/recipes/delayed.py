@@ -10,15 +10,8 @@ from fp8train.config.parse import Range
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import Summary, amax_of, summarize
 from fp8train.numerics.quantize import scale_for
-from fp8train.precision.recipe import (
-    FORMATS,
-    Margin,
-    Operand,
-    Recipe,
-    Role,
-    ScaleState,
-    register_recipe,
-)
+from fp8train.precision.operand import Operand
+from fp8train.precision.recipe import Margin, Recipe, Role, ScaleState, register_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +37,9 @@ class DelayedScaling(Recipe):
     def quantize(
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary]:
-        fmt = FORMATS[role]
         scale = self.tensor_scale(role, state)
         if probing:
-            from_x = scale_for(amax_of(x), fmt.largest, self.margin)
+            from_x = scale_for(amax_of(x), self.format(role).largest, self.margin)
             scale = jnp.where(state["scale"][role] > 0, scale, from_x)
         return self._cast(x, role, scale, lowering)
 
@@ -61,7 +53,7 @@ class DelayedScaling(Recipe):
         telling = (amax > 0) & jnp.isfinite(amax)
         shifted = jnp.concatenate([amax[..., None], state["history"][..., :-1]], axis=-1)
         history = jnp.where(telling[..., None], shifted, state["history"])
-        largest = jnp.broadcast_to(jnp.float32([FORMATS[r].largest for r in Role]), amax.shape)
+        largest = jnp.broadcast_to(jnp.float32([self.format(r).largest for r in Role]), amax.shape)
         scale = scale_for(history.max(axis=-1), largest, self.margin)
         return {"scale": jnp.where(telling, scale, state["scale"]), "history": history}
 

@@ -9,15 +9,8 @@ import jax.numpy as jnp
 
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.observation import Summary, measure
-from fp8train.precision.recipe import (
-    FORMATS,
-    Operand,
-    Recipe,
-    Role,
-    ScaleState,
-    WideType,
-    register_recipe,
-)
+from fp8train.precision.operand import Operand
+from fp8train.precision.recipe import Recipe, Role, ScaleState, WideType, register_recipe
 from fp8train.scaled.array import ScaledArray
 from fp8train.scaled.exponents import Rounding
 from fp8train.scaled.ops import data_and_scale
@@ -53,7 +46,7 @@ class Scalify(Recipe):
     def quantize(
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary | None]:
-        fmt = FORMATS[role]
+        fmt = self.format(role)
         # On a CPU, XLA would fuse the rounding into transposes and joins, and not vectorize it.
         fence = jax.lax.optimization_barrier if lowering is Lowering.CPU else lambda x: x
         if role is Role.INPUT:
