@@ -20,9 +20,8 @@ from fp8train.precision.operand import Operand
 from fp8train.precision.scales import with_draws
 from fp8train.runs.settings import load_config
 from fp8train.training.build import build_program
-from fp8train.training.gradients import Batch
 from fp8train.training.inputs import open_data
-from fp8train.training.step import Program
+from fp8train.training.step import Batch, Program
 
 RECIPES = ["bf16", "fp8", "fp8_current", "fp8_block", "mxfp8", "nvfp4"]
 

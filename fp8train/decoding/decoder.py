@@ -64,10 +64,8 @@ class Decoder:
     def load(self, read: Read, scales: Mapping[str, Any]) -> DecoderWeights:
         """Read the weights, a layer at a time. Scales that `scales` lacks come from the tensors."""
         skeleton, layout, dtype = self.skeleton, self._layout, self._blueprint.recipe.dtype
-        scales, layers_of = (
-            jax.device_get(skeleton.first_scales() | dict(scales)),
-            skeleton.stack.layers_of,
-        )
+        scales = jax.device_get(skeleton.first_scales() | dict(scales))
+        layers_of = skeleton.stack.layers_of
 
         def layer(number: int, kind: _Kind) -> dict[str, Any]:
             stored = {
@@ -137,9 +135,8 @@ class _Kind:
             held, matmul = arrays[f"{path}.kernel"], linear.matmul()
             weight = held if isinstance(held, Weight) else TrainedWeight(held).in_float32()
             operand = matmul.weight_operand(weight, scales_at(path, scales))[0].over_rows()
-            arrays[f"{path}.kernel"] = PreparedWeight(
-                (_laid_out(operand, matmul), None), weight.gains
-            )
+            operand = _laid_out(operand, matmul)
+            arrays[f"{path}.kernel"] = PreparedWeight((operand, None), weight.gains)
         return arrays
 
 

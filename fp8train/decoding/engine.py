@@ -3,6 +3,7 @@
 The three operations are those of Google's JetStream.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from fp8train.decoding.sampling import Sampling
 from fp8train.models.loss import cross_entropy
 from fp8train.models.mixer import Mixer
 from fp8train.models.packed import Places
+from fp8train.models.stored import sharded
 from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.layout import Axes, Layout, constrain
 
@@ -75,18 +77,12 @@ class Engine:
         alone = Layout(mesh, replace(rules, batch=()))
         self._prefiller = Decoder(blueprint, alone, slots)
 
-        def placed(x: Any, axes: Axes) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(axes, x.shape))
+        def cache_shapes(mixer: Mixer) -> Any:
+            cache = jax.eval_shape(lambda: mixer.new_cache(slots, capacity, self._dtype))
+            return _with_axes(functools.partial(sharded, layout), mixer, cache)
 
-        caches = [
-            _with_axes(
-                placed,
-                mixer,
-                jax.eval_shape(lambda own=mixer: own.new_cache(slots, capacity, self._dtype)),
-            )
-            for mixer in self.decoder.mixers
-        ]
-        self.state_shapes = State(caches, placed(jnp.int32(0), ()))  # type: ignore[arg-type]
+        cursor: Any = sharded(layout, jnp.int32(0), ())
+        self.state_shapes = State(list(map(cache_shapes, self.decoder.mixers)), cursor)
         shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
         self.prefill = alone.jit(self._prefill)
         self.insert = layout.jit(self._insert, out_shardings=shardings, donate_argnums=0)
@@ -130,9 +126,8 @@ class Engine:
 
     def _insert(self, state: State, prefix: list[Any], slot: Int[Array, ""]) -> State:
         each = zip(self.decoder.mixers, state.layers, prefix, strict=True)
-        return state._replace(
-            layers=[own.insert(x, new, slot, state.cursor) for own, x, new in each]
-        )
+        layers = [own.insert(x, new, slot, state.cursor) for own, x, new in each]
+        return State(layers, state.cursor)
 
     def _generate(
         self, weights: DecoderWeights, state: State, feed: Any
@@ -160,9 +155,8 @@ class Engine:
 
 def _with_axes(function: Callable[[Any, Axes], Any], mixer: Mixer, cache: Any) -> Any:
     """Map `function` over the arrays of a mixer's cache, each with its logical axes."""
-    return jax.tree.map(
-        lambda x: function(x, (*mixer.cache_axes, *[None] * x.ndim)[: x.ndim]), cache
-    )
+    axes = mixer.cache_axes
+    return jax.tree.map(lambda x: function(x, (*axes, *[None] * x.ndim)[: x.ndim]), cache)
 
 
 def bucket(length: int) -> int:

@@ -38,10 +38,8 @@ def decode(engine: Engine, weights: DecoderWeights, requests: Sequence[Request])
             if waiting and slot not in running:
                 feed.streams[slot], request = waiting.popleft()
                 state = engine.admit(weights, state, request.prompt, slot)
-                feed.tokens[slot], feed.positions[slot] = (
-                    request.prompt[-1],
-                    len(request.prompt) - 1,
-                )
+                feed.tokens[slot] = request.prompt[-1]
+                feed.positions[slot] = len(request.prompt) - 1
                 running[slot] = request
         for slot, request in running.items():
             feed.forced[slot] = request.forced[len(request.tokens)] if request.forced else FREE
@@ -54,9 +52,8 @@ def decode(engine: Engine, weights: DecoderWeights, requests: Sequence[Request])
                 raise Failure("the model's logits are not finite. Check its weights.")
             request.tokens.append(tokens[slot])
             request.losses.append(losses[slot])
-            request.done = len(request.tokens) == request.max_tokens or request.stops(
-                request.tokens
-            )
+            full = len(request.tokens) == request.max_tokens
+            request.done = full or request.stops(request.tokens)
             feed.tokens[slot] = tokens[slot]
             feed.positions[slot] = IDLE if request.done else feed.positions[slot] + 1
             if request.done:
@@ -66,8 +63,7 @@ def decode(engine: Engine, weights: DecoderWeights, requests: Sequence[Request])
 
 def compile_for(engine: Engine, weights: DecoderWeights, requests: Sequence[Request]) -> None:
     """Run one token for each bucket that the requests need, so that `decode` compiles nothing."""
-    samples = {
-        bucket(len(r.prompt) - 1): r.prompt for r in sorted(requests, key=lambda r: len(r.prompt))
-    }
+    prompts = sorted((request.prompt for request in requests), key=len)
+    samples = {bucket(len(prompt) - 1): prompt for prompt in prompts}
     for _ in decode(engine, weights, [Request(p, 1) for p in samples.values() or [[0]]]):
         pass

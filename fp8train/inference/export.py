@@ -97,9 +97,8 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
         _replace(target, folder, scratch / "old")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    return {"out": str(target), "architecture": config["architectures"][0], **written} | {
-        "files": sorted(files)
-    }
+    written["files"] = sorted(files)
+    return {"out": str(target), "architecture": config["architectures"][0], **written}
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

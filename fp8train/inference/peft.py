@@ -40,9 +40,8 @@ class PeftExport:
             experts = range(part.shape[0]) if part.by_expert else [None]
             for layer, expert, end in itertools.product(part.indices, experts, _NAMES):
                 module = f"base_model.model.{family.names[name].format(layer, expert)}"
-                yield HubTensor(
-                    self._parts[name + end], layer, f"{module}.{_NAMES[end]}.weight", expert
-                )
+                theirs = f"{module}.{_NAMES[end]}.weight"
+                yield HubTensor(self._parts[name + end], layer, theirs, expert)
         for rows, table in self._tables.items():
             name = f"base_model.model.{family.names[table]}.token_adapter.trainable_tokens_delta"
             yield HubTensor(self._parts[rows], None, name)
@@ -61,11 +60,8 @@ class PeftExport:
 
     def config(self, family: Family) -> dict[str, Any]:
         """Return the adapter's config. A base from the Hub is named with its commit."""
-        own, name, revision = (
-            self._lora.identity()["lora"],
-            self._base.record.get("pretrained"),
-            None,
-        )
+        own = self._lora.identity()["lora"]
+        name, revision = self._base.record.get("pretrained"), None
         if not name:
             log.warning(
                 f"the base, {self._base}, is no Hugging Face model, so the adapter names none. "

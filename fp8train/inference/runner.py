@@ -68,11 +68,8 @@ class Runner:
         skeleton = Skeleton(blueprint, Backend.plain(layout.mesh.devices.flat[0]))
         join = layout.jit(recipe.wrap(lambda stored: recipe.hold(skeleton.join(stored), {})[0]))
         weights = join(stack(read, skeleton.trained_parts, layout))
-        return (
-            skeleton,
-            weights | load_base(read, skeleton, layout),
-            skeleton.first_scales() | saved,
-        )
+        weights |= load_base(read, skeleton, layout)
+        return skeleton, weights, skeleton.first_scales() | saved
 
     @functools.cached_property
     def summed_loss(self) -> Callable[[jax.Array], jax.Array]:

@@ -47,13 +47,14 @@ class Shifts:
         self._rows = rows_to_score(source, data) if data else None
 
     def measure(self, out: str) -> dict[str, Any]:
-        """The keys that the export's description gains. One that cannot be measured is None."""
+        """Return the keys that the export's description gains: None for one that is unmeasured."""
         source, found = self._source, dict[str, Any]()
         rows = self._rows_that_fit() if self._served or self._rounded else None
         if self._rounded:
-            found["base_loss"] = rows and _base_shift(source, *rows)
+            runners = {"trained": Runner(source), "wide": Runner(source, "bf16")}
+            found["base_loss"] = rows and _losses(runners, *rows)
         if self._served:
-            found["loss"] = rows and measure_shift(source, out, *rows)
+            found["loss"] = rows and _losses(_before_and_after(source, out), *rows)
         return found
 
     def _rows_that_fit(self) -> tuple[Any, int] | None:
@@ -91,10 +92,8 @@ def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
         rows, seq_len = open_rows(source, DataConfig(path, pack=source.packed or None))
         sets = [rows]
     elif source.run:
-        config, seq_len = (
-            parse(DataConfig, read_config(source.run).get("data"), "data"),
-            source.seq_len,
-        )
+        config = parse(DataConfig, read_config(source.run).get("data"), "data")
+        seq_len = source.seq_len
         with tokenizing() as progress:
             sources = Sources(config, source.text.tokenizer, source.model.vocab_size, progress)
             corpus = Corpus(sources, seq_len, 0, begun_on(str(source.run)))
@@ -107,27 +106,21 @@ def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
     return spaced, seq_len
 
 
-def measure_shift(source: Source, out: str, rows: Any, seq_len: int) -> dict[str, Any]:
-    """The loss in bfloat16: of `source`, of its FP8 export's weights, and with FP8 inputs too."""
+def _before_and_after(source: Source, out: str) -> dict[str, Runner]:
+    """Run in bfloat16: `source`, its FP8 export's weights, and those with FP8 inputs too."""
     exported = replace(source, load=open_source(out).load, tuning=Tuning())
-    kinds = {
-        "wide": replace(source, rounds_inputs=False),
-        "fp8_weights": replace(exported, rounds_inputs=False),
-        "fp8": replace(exported, rounds_inputs=True),
+    return {
+        "wide": Runner(replace(source, rounds_inputs=False), "bf16"),
+        "fp8_weights": Runner(replace(exported, rounds_inputs=False), "bf16"),
+        "fp8": Runner(replace(exported, rounds_inputs=True), "bf16"),
     }
-    found = _losses({name: Runner(own, "bf16") for name, own in kinds.items()}, rows, seq_len)
-    return found | {"shift": found["fp8"] / found["wide"] - 1}
-
-
-def _base_shift(source: Source, rows: Any, seq_len: int) -> dict[str, Any]:
-    """Measure the loss of adapters as they were trained, and over their wide base in bfloat16."""
-    found = _losses({"trained": Runner(source), "wide": Runner(source, "bf16")}, rows, seq_len)
-    return found | {"shift": found["wide"] / found["trained"] - 1}
 
 
 def _losses(runners: dict[str, Runner], rows: Any, seq_len: int) -> dict[str, Any]:
+    """Return each runner's mean loss, and the relative shift from the first one to the last."""
     found: dict[str, Any] = {}
-    for name, runner in runners.items():
-        total, tokens = map(sum, zip(*score_rows(runner, rows, seq_len), strict=True))
+    first, *_, last = names = list(runners)
+    for name in names:  # A runner keeps its weights, so each one goes before the next one loads.
+        total, tokens = map(sum, zip(*score_rows(runners.pop(name), rows, seq_len), strict=True))
         found |= {name: total / tokens, "tokens": tokens}
-    return found
+    return found | {"shift": found[last] / found[first] - 1}

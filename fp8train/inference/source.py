@@ -1,8 +1,7 @@
 """A command's SOURCE: a run folder, a Hugging Face model folder or a Hub name."""
 
 import contextlib
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from fp8train.precision.recipe import RECIPES, Recipe
 from fp8train.runs import preflight
 from fp8train.runs.base import Base, lora_of, moved
 from fp8train.runs.checkpoint.files import read_arrays
-from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
+from fp8train.runs.checkpoint.manifest import Damaged, read_manifest
 from fp8train.runs.checkpoint.store import Step, choose, split_step
 from fp8train.runs.folder import TEXT_FILES, read_config
 from fp8train.runs.needs import naming_plugins
@@ -110,10 +109,8 @@ def _refuse_base(name: Any, base: str | None) -> None:
 
 def _open_run(run: Path, step: Step, place: str | None) -> Source:
     checkpoint = choose(run, step)
-    try:
+    with _refusing_damage(checkpoint):
         manifest = read_manifest(checkpoint)
-    except Damaged as error:
-        raise _damaged(checkpoint, error) from error
     identity = manifest.identity
     if "kind" in identity["model"]:
         raise UsageError(f"{run} trained model=mlp, which reads no text. Give a language model.")
@@ -126,16 +123,26 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
     if not manifest.base or "seed" in manifest.base:
         _refuse_base(run, place)
     base = Base(model, moved(manifest.base, place), "--base") if manifest.base else None
+    tuning = tuning_of(lora_of(manifest))
+
+    def load(layout: Layout, scaled: bool) -> tuple[Read, Arrays]:
+        names = manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
+        wanted = {item: manifest.arrays[item] for item in names}
+        with _refusing_damage(checkpoint):
+            items = read_arrays(checkpoint, manifest, wanted, stored_parts(model, tuning), layout)
+        read = reader(items["weights"], base.reader(layout) if base else None)
+        return read, jax.device_get(items.get("scales", {}))
+
     return Source(
         replace(model, context=max(model.context or 0, identity["seq_len"])),
         _text_of_run(run, identity["data"]["tokenizer"]),
-        functools.partial(_load_checkpoint, checkpoint, manifest, model, base),
+        load,
         identity["seq_len"],
         manifest.precision,
         packed=identity["data"].get("pack", False),
         chatted=identity["data"].get("chat", False),
         run=run,
-        tuning=tuning_of(lora_of(manifest)),
+        tuning=tuning,
         base=base,
         base_is_named=place is not None,
         needs=tuple(filter(None, [place, (manifest.base or {}).get("pretrained")])),
@@ -155,26 +162,10 @@ def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
     return TextFormat(tokenizer, {})
 
 
-def _load_checkpoint(
-    checkpoint: Path,
-    manifest: Manifest,
-    model: ModelConfig,
-    base: Base | None,
-    layout: Layout,
-    scaled: bool,
-) -> tuple[Read, Arrays]:
-    parts = stored_parts(model, tuning_of(lora_of(manifest)))
-    wanted = {
-        item: manifest.arrays[item]
-        for item in manifest.arrays.keys() & ({"weights", "scales"} if scaled else {"weights"})
-    }
+@contextlib.contextmanager
+def _refusing_damage(checkpoint: Path) -> Iterator[None]:
     try:
-        items = read_arrays(checkpoint, manifest, wanted, parts, layout)
+        yield
     except Damaged as error:
-        raise _damaged(checkpoint, error) from error
-    read = reader(items["weights"], base.reader(layout) if base else None)
-    return read, jax.device_get(items.get("scales", {}))
-
-
-def _damaged(checkpoint: Path, cause: Damaged) -> UsageError:
-    return UsageError(f"{checkpoint} is damaged: {cause}. Choose another step with --step.")
+        fix = "Choose another step with --step."
+        raise UsageError(f"{checkpoint} is damaged: {error}. {fix}") from error

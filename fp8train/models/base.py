@@ -15,7 +15,8 @@ from fp8train.models.block import Block
 from fp8train.models.ends import Ends
 from fp8train.models.mixer import LayerBuilder
 from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import STACK, Arrays, Read
+from fp8train.models.stored import STACK, Arrays, Read, sharded
+from fp8train.models.template import Template
 from fp8train.models.transformer import TransformerBlueprint, Tuning
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
@@ -78,12 +79,8 @@ def base_shapes(skeleton: Skeleton, layout: Layout) -> dict[str, Any]:
 
     def placed(name: str, held: Any) -> Any:
         values = held.values if isinstance(held, FrozenWeight) else held
-
-        def one(x: Any) -> jax.ShapeDtypeStruct:
-            axes = skeleton.frozen[name].axes if x is values else ()
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(axes, x.shape))
-
-        return jax.tree.map(one, held)
+        axes = skeleton.frozen[name].axes
+        return jax.tree.map(lambda x: sharded(layout, x, axes if x is values else ()), held)
 
     return {name: placed(name, x) for name, x in skeleton.frozen_shapes.items()}
 
@@ -126,13 +123,38 @@ def filling(skeleton: Skeleton, layout: Layout, name: str) -> tuple[Any, Any]:
 
 def base_reader(skeleton: Skeleton, layout: Layout) -> Callable[[Arrays], Read]:
     """Return a function that makes a `Read` of frozen arrays, with any rounding left in them."""
-    owners = {part.name: name for name, x in skeleton.frozen.items() for part in x.parts}
 
     @functools.partial(layout.jit, static_argnums=0)
     def wide(part: str, held: Any, layer: jax.Array | None) -> jax.Array:
-        parameter = skeleton.frozen[owners[part]]
+        parameter = skeleton.frozen[skeleton.whole_of[part]]
         if layer is not None:
             held, parameter = jax.tree.map(lambda x: x[layer], held), parameter.of_one_layer
         return parameter.split(held.restored() if isinstance(held, FrozenWeight) else held)[part]
 
-    return lambda base: lambda name, layer: wide(name, base[owners[name]], layer)
+    return lambda base: lambda name, layer: wide(name, base[skeleton.whole_of[name]], layer)
+
+
+def seeded(config: ModelConfig, seed: int, layout: Layout) -> Read:
+    """Return a `Read` of the weights with which a run of this seed starts."""
+    blueprint = TransformerBlueprint(config, Wide())
+    skeleton = Skeleton(blueprint, Backend(Lowering.CPU))
+    whole_of = skeleton.whole_of
+
+    @functools.cache
+    def maker(name: str, template: Template) -> jax.stages.Wrapped:
+        def make(layer: jax.Array | None) -> jax.Array:
+            key, parameter = jax.random.key(seed), skeleton.parameters[whole_of[name]]
+            if layer is not None:
+                key, parameter = blueprint.layer_keys(key)[layer], parameter.of_one_layer
+            return parameter.split(template.init(key)[whole_of[name]])[name]  # XLA drops the rest.
+
+        part = skeleton.parts[name]
+        return layout.jit(make, out_shardings=layout.sharding(part.axes, part.shape))
+
+    def read(name: str, index: int | None) -> jax.Array:
+        if index is None:
+            return maker(name, skeleton.outer)(None)
+        layer = skeleton.stack.layers_of[whole_of[name]][index]
+        return maker(name, skeleton.stack.templates[layer])(layer)
+
+    return read

@@ -1,22 +1,66 @@
 """What lies around a transformer's layers: the embedding, the final norm and the output head."""
 
+import functools
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from fp8train.config.model import ModelConfig
-from fp8train.models.embedding import Tokens, embed, look_up
 from fp8train.models.layers import RMSNorm
 from fp8train.models.loss import Head, HeadWeight
 from fp8train.models.mixer import STREAM
 from fp8train.models.packed import Places
 from fp8train.models.stored import Stored
 from fp8train.parallel.layout import constrain
+from fp8train.parallel.manual import mesh_axes_of, per_shard, shard_shape, spec_of
 from fp8train.precision.backend import Backend
 from fp8train.precision.experts.exchange import Stream
 from fp8train.precision.frozen import Frozen
 from fp8train.precision.recipe import Recipe
+
+Table = Float[Array, "vocab width"]
+Tokens = Int[Array, "batch seq"]
+_ROWS, _STORED = ("batch", None, None), ("vocab", "hidden")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _embed(dtype: Any, table: Table, tokens: Tokens) -> Array:
+    """Look up the tokens' rows. They cross the mesh in `dtype`; the table's gradient is float32."""
+    return look_up(constrain(table.astype(dtype), _STORED), tokens)
+
+
+def look_up(table: Table, tokens: Tokens) -> Array:
+    """The tokens' rows, in the table's own type.
+
+    A device's tokens are fewer than the table's rows, as a rule. So where it can, each device looks
+    up its own columns for the tokens of all, and the rows cross the mesh in place of the table.
+    """
+    vocab, hidden = (jax.tree.leaves(axes) for axes in spec_of(table.shape, _STORED))
+    batch = mesh_axes_of(tokens.shape, _ROWS[:2])
+    few = math.prod(shard_shape(tokens.shape, _ROWS[:2])) < len(table)
+    if vocab or not (few and hidden and set(hidden) <= set(batch)):
+        return constrain(constrain(table, ("vocab", None))[tokens], _ROWS)
+
+    def local(columns: Array, own: Array) -> tuple[Array]:
+        rows = columns[jax.lax.all_gather(own, tuple(hidden))]
+        found = jax.lax.all_to_all(rows, tuple(hidden), 0, 0)
+        return (jax.lax.collapse(jnp.moveaxis(found, 0, 2), 2),)
+
+    arguments = [(table, _STORED), (tokens, _ROWS[:2])]
+    return per_shard(local, arguments, [((*tokens.shape, table.shape[1]), _ROWS)])[0]
+
+
+def _backward(_: Any, kept: tuple[Table, Tokens], g: Array) -> tuple[Table, None]:
+    table, tokens = kept
+    pullback = jax.vjp(lambda table: look_up(table, tokens), table)[1]
+    return pullback(constrain(g, _ROWS).astype(jnp.float32))[0], None
+
+
+_embed.defvjp(lambda dtype, *arrays: (_embed(dtype, *arrays), arrays), _backward)
 
 
 class Ends(nnx.Module):
@@ -28,7 +72,7 @@ class Ends(nnx.Module):
         embedding_key, head_key, _ = jax.random.split(key, 3)
         normal = nnx.initializers.normal(0.02)
         table = normal(embedding_key, (config.vocab_size, config.width))
-        self.embedding = nnx.Param(table, role="table", axes=("vocab", "hidden"))
+        self.embedding = nnx.Param(table, role="table", axes=_STORED)
         self.final_norm = RMSNorm(config.width, config)
         kernel = normal(head_key, (config.width, config.vocab_size))
         head = nnx.Param(kernel, role="table", axes=("hidden", "vocab"), stored=Stored(inputs=1))
@@ -58,4 +102,4 @@ class Ends(nnx.Module):
         table, dtype = self.embedding[...], self.recipe.dtype
         if isinstance(self.embedding, Frozen):
             return look_up(table, tokens).astype(dtype)
-        return embed(table, tokens, dtype)
+        return _embed(dtype, table.astype(jnp.float32), tokens)

@@ -14,11 +14,10 @@ from fp8train.kernels import swiglu
 from fp8train.models.layers import RMSNorm, geglu
 from fp8train.models.mixer import LayerBuilder
 from fp8train.models.packed import Places
-from fp8train.models.routing import Load, nudged, route
+from fp8train.models.routing import Load, route
 from fp8train.models.stored import Arrays, Stored
 from fp8train.parallel.layout import Axes, constrain
-from fp8train.precision.experts.exchange import BY_TOKEN, Routed, Stream, expert_mlp
-from fp8train.precision.experts.linear import ExpertLinear
+from fp8train.precision.experts.exchange import BY_TOKEN, ExpertLinear, Routed, Stream, expert_mlp
 from fp8train.precision.experts.rounds import ExpertMLP
 from fp8train.precision.matmul import MatmulAxes
 
@@ -61,9 +60,8 @@ class Experts(nnx.Module):
     ) -> Stream:
         """The sum of each token's `chosen` experts' results, times their `gates`."""
         matmuls = self.gate_up.matmul(), self.down.matmul()
-        spec = ExpertMLP(
-            matmuls, swiglu.reference if self.swiglu else geglu, self.count, self.remat
-        )
+        activation = swiglu.reference if self.swiglu else geglu
+        spec = ExpertMLP(matmuls, activation, self.count, self.remat)
         layers = [self.gate_up.projection(), self.down.projection()]
         return expert_mlp(spec, Routed(x, chosen, gates), layers, after)
 
@@ -92,10 +90,8 @@ class Mixture(nnx.Module):
         """
         normed = constrain(norm(x), BY_TOKEN)
         with jax.named_scope("router"):
-            logits, bias = (
-                _logits(normed, self.router[...]),
-                None if self.bias is None else self.bias[...],
-            )
+            logits = _logits(normed, self.router[...])
+            bias = None if self.bias is None else self.bias[...]
             chosen, gates, load = route(logits, bias, places.real, self.config, places.capacity)
         with jax.named_scope("experts"):
             y = self.experts(normed, chosen, gates, after)
@@ -114,11 +110,11 @@ def _logits(x: Stream, router: Array) -> Array:
 def rebalanced(
     config: ModelConfig, before: Arrays, after: Arrays, terms: Arrays, finite: Array
 ) -> Arrays:
-    """Set any routers' biases in `after` from the step's loads, and from nothing else."""
+    """Balance any routers as DeepSeek-V3 does: a busy expert's bias falls, an idle one's rises."""
     if _BIAS not in before:
         return after
-    rate = jnp.where(finite, config.bias_step, 0)
-    return after | {_BIAS: nudged(before[_BIAS], terms["expert_tokens"], rate)}
+    rate, tokens = jnp.where(finite, config.bias_step, 0), terms["expert_tokens"]
+    return after | {_BIAS: before[_BIAS] + rate * jnp.sign(tokens.mean(-1, keepdims=True) - tokens)}
 
 
 def reported(terms: Arrays) -> tuple[Arrays, Array | None]:

@@ -117,35 +117,6 @@ def register_family(name: str, family: Family) -> None:
     FAMILIES.add(name, family)
 
 
-def read_experts(values: Values, count: str, width: str) -> dict[str, Any]:
-    """The `model` keys of a mixture, whose config.json has its sizes under these two keys."""
-    inner = convert(Features, values[width], width)
-    return {
-        "experts": convert(Count, values[count], count),
-        "experts_per_token": convert(Count, values["num_experts_per_tok"], "num_experts_per_tok"),
-        "expert_width": inner,
-        "mlp_width": inner,
-        "balance_loss": values.get("router_aux_loss_coef"),
-    }
-
-
-def write_experts(model: ModelConfig, count: str, width: str) -> dict[str, Any]:
-    """The inverse of `read_experts`."""
-    if not model.experts:
-        raise UsageError("this family's layers are mixtures of experts.")
-    sizes: dict[str, Any] = {count: model.experts, width: model.expert_width}
-    sizes |= {} if model.balance_loss is None else {"router_aux_loss_coef": model.balance_loss}
-    return sizes | {"num_experts_per_tok": model.experts_per_token}
-
-
-def expert_names(module: str, gate: str, up: str, down: str) -> dict[str, str]:
-    """The `names` of a router and its experts, in the layer's `module`."""
-    own = f"model.layers.{{}}.{module}"
-    theirs = {"gate": gate, "up": up, "down": down}
-    experts = {f"layers.mlp.experts.{x}": f"{own}.experts.{{}}.{theirs[x]}" for x in theirs}
-    return {"layers.mlp.router": f"{own}.gate", **experts}
-
-
 def read_window(window: Any, kinds: Any, layers: int) -> dict[str, Any]:
     """The `model` keys for a sliding window in the layers that the `layer_types` `kinds` name."""
     kinds = convert(_LayerTypes, kinds, "layer_types")
@@ -187,15 +158,12 @@ def _read_rope(rope: Values, values: Values) -> dict[str, Any]:
     keys = ("factor", *SCALINGS[kind][0], *SCALINGS[kind][1])
     scaling = {key: rope.get(_ROPE_KEYS.get(key, key)) for key in keys} | {"kind": kind}
     if kind == "yarn" and scaling["factor"] is None:
-        scaling["factor"] = convert(Count, context, "max_position_embeddings") / convert(
-            Count, rope[original], original
-        )
+        longest = convert(Count, context, "max_position_embeddings")
+        scaling["factor"] = longest / convert(Count, rope[original], original)
     weights: Any = [rope.get(key) for key in ("mscale", "mscale_all_dim")]
     if kind == "yarn" and all(weights) and not scaling["attention_factor"]:
-        factor, *weights = (
-            convert(Positive, x, "YaRN's factor") for x in (scaling["factor"], *weights)
-        )
-        scaling["attention_factor"] = yarn_gain(factor, weights[0]) / yarn_gain(factor, weights[1])
+        by, *own = (convert(Positive, x, "YaRN's factor") for x in (scaling["factor"], *weights))
+        scaling["attention_factor"] = yarn_gain(by, own[0]) / yarn_gain(by, own[1])
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 

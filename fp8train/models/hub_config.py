@@ -39,9 +39,8 @@ def pretrained_model(files: ModelFiles) -> ModelConfig:
 def from_config_json(given: Values) -> ModelConfig:
     """The resolved model that a config.json describes."""
     name, family = family_of(given)
-    block_sizes(
-        given.get("quantization_config") or given.get("compression_config")
-    )  # It may refuse.
+    quantization = given.get("quantization_config") or given.get("compression_config")
+    block_sizes(quantization)  # It refuses a format that we cannot read.
     values = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **family.defaults, **given}
     return parse(ModelConfig, family.read(values) | {"family": name}, "model").resolved(0)
 

@@ -84,9 +84,7 @@ class Safetensors:
         for tensor in (every := list(tensors(model, family))):
             self._tensors[tensor.part.name, tensor.layer].append(tensor)
         headers = {name: (entry.shape, entry.dtype) for name, entry in self._entries.items()}
-        self._scaled: dict[
-            str, tuple[str, quantized.BlockShape]
-        ] = {}  # the scales of each FP8 weight
+        self._scaled: dict[str, tuple[str, quantized.BlockShape]] = {}  # each FP8 weight's scales
         in_fp8 = any(dtype in quantized.TYPES for _, dtype in headers.values())
         if declared := quantized.declared(files, in_fp8=in_fp8):
             self._find_scales(headers, quantized.block_sizes(declared))

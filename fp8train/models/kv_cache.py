@@ -44,9 +44,8 @@ class Cached(NamedTuple):
 
         A token's scale factors out of both dots, so the data goes into them as it is.
         """
-        return (
-            per_token if self.scale_inv is None else per_token * jnp.swapaxes(self.scale_inv, 2, 3)
-        )
+        scales = self.scale_inv
+        return per_token if scales is None else per_token * jnp.swapaxes(scales, 2, 3)
 
 
 class KVCache(NamedTuple):

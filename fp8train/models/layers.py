@@ -19,9 +19,8 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         self.prologue, self.offset = Norm(config.norm_eps), config.norm_offset
-        self.weight = nnx.Param(
-            (jnp.zeros if self.offset else jnp.ones)(width, jnp.float32), role="gain"
-        )
+        fill = jnp.zeros if self.offset else jnp.ones
+        self.weight = nnx.Param(fill(width, jnp.float32), role="gain")
 
     @property
     def gain(self) -> Float[Array, "width"]:

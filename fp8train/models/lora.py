@@ -14,7 +14,6 @@ from jax.ad_checkpoint import checkpoint_name
 from fp8train.config.lora import LoraConfig
 from fp8train.config.model import ModelConfig
 from fp8train.kernels.choice import Kernels
-from fp8train.kernels.lowering import Lowering
 from fp8train.models.base import Freezing
 from fp8train.models.block import Block
 from fp8train.models.ends import Ends
@@ -128,15 +127,12 @@ class Adapters(nnx.Module):
         self.gain, self.axes = lora.gain, (layer.axes.input, layer.axes.output)
         stored, lead = layer.kernel.get_metadata()["stored"], len(layer.in_shape)
         first, axes = int(stored.by_expert), layer.axes.weight  # Each expert has its own.
-        down_axes, up_axes = (
-            (*axes[: first + lead], None),
-            (*axes[:first], None, *axes[first + lead :]),
-        )
+        down_axes = (*axes[: first + lead], None)
+        up_axes = (*axes[:first], None, *axes[first + lead :])
         experts, outputs = layer.kernel.shape[:first], layer.kernel.shape[first + lead :]
         self.rank_axis = first  # of B
-        wide, plain = Wide(dtype=layer.recipe.dtype), replace(layer.backend, kernels=Kernels.XLA)
-        if plain.lowering is Lowering.CPU_NARROW:  # These dots are too small for it.
-            plain = replace(plain, lowering=Lowering.CPU)
+        wide = Wide(dtype=layer.recipe.dtype)
+        plain = replace(layer.backend.for_small_dots(), kernels=Kernels.XLA)
         down = Matmul(wide, plain, lead, MatmulAxes(weight=down_axes))
         up = Matmul(wide, plain, 1, MatmulAxes(weight=up_axes))
         self.dots = (_tile_dot, _tile_dot) if stored.by_expert else (down, up)

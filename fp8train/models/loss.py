@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from fp8train.kernels.softmax import log_sum_exp
+from fp8train.numerics.observation import amax_of
 from fp8train.numerics.quantize import quantize
 from fp8train.parallel.layout import Axes, constrain, shard_count
 from fp8train.parallel.manual import mesh_axes_of, per_shard
@@ -69,9 +70,6 @@ class Head:
     trained: tuple[int, ...] = ()  # the tokens whose columns of a frozen kernel have one
     token_loss: TokenLoss | None = None  # by default the cross-entropy
 
-    def with_loss(self, token_loss: TokenLoss | None) -> "Head":
-        return replace(self, token_loss=token_loss)
-
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """All logits of a few tokens, in float32. `kernel` has been rounded already."""
         # A decoder holds it with a row for each token, so XLA cancels this transpose.
@@ -108,9 +106,8 @@ class Head:
     ) -> tuple[Loss, _Gradients]:
         """Compute `total` and its gradients. A chunk's are taken while its logits are at hand."""
         dtype, inputs = x.dtype, self._operand(x, x.dtype, Role.INPUT, x)
-        copies = _copies(
-            self._operand(constrain(kernel, _STORED), dtype, Role.WEIGHT, kernel), len(x)
-        )
+        weight = self._operand(constrain(kernel, _STORED), dtype, Role.WEIGHT, kernel)
+        copies = _copies(weight, len(x))
 
         def visit(dcopies: Any, chunk: Any) -> tuple[Any, Any]:
             values, targets, shares = chunk
@@ -169,10 +166,9 @@ class Head:
         """`x` as training multiplies it. No magnitude in it is above the largest in `bound`."""
         if not self.recipe.fp8_head:
             return Operand(x.astype(dtype))
-        scale = _SCALING.scale_of(bound, role)
-        return Operand(
-            quantize(x, scale, _SCALING.format(role), self.backend.lowering.value), 1 / scale
-        )
+        scale = _SCALING.tensor_scale(role, {}, lambda: amax_of(bound))
+        values = quantize(x, scale, _SCALING.format(role), self.backend.lowering.value)
+        return Operand(values, 1 / scale)
 
     def _terms(self, logits: Array, targets: Any) -> tuple[dict[str, PerToken], PerToken]:
         """Each token's terms of the loss, and the log of its softmax's sum."""
@@ -190,8 +186,7 @@ class Head:
     def _dot(self, name: str, left: Side, right: Side, dtype: Any, axes: Axes) -> Array:
         """One dot for each group."""
         with jax.named_scope(name if left[0].scale_inv is None else f"{FP8_SCOPE}/{name}"):
-            how = {"fast": name == FORWARD, "batched": True}
-            return dot(self.backend, left, right, dtype, axes, **how)
+            return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD, batched=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 from fp8train.config.schema import MLPConfig
 from fp8train.models.skeleton import Blueprint
 from fp8train.models.stack import Stack
-from fp8train.models.stored import Arrays
 from fp8train.models.template import Template
 from fp8train.precision.backend import Backend
 from fp8train.precision.linear import Linear
@@ -49,7 +48,8 @@ class MLP(nnx.Module):
                 kernel_metadata={"role": "matrix"},
                 bias_metadata={"role": "bias"},
             )
-            self.dense.append(layer.at_site(f"dense/{index}", recipes[index], [recipes[index]]))
+            layer.set_site(f"dense/{index}", recipes[index], [recipes[index]])
+            self.dense.append(layer)
 
     def __call__(self, x: Float[Array, "batch features"]) -> Float[Array, "batch classes"]:
         for index, layer in enumerate(self.dense):
@@ -67,6 +67,3 @@ class MLPBlueprint(Blueprint):
 
     def templates(self, backend: Backend) -> tuple[Template, Stack]:
         return Template(functools.partial(MLP, self.config, self.recipe, backend)), Stack([])
-
-    def init(self, outer: Template, stack: Stack, key: jax.Array) -> Arrays:
-        return outer.init(key)

@@ -61,8 +61,3 @@ def imbalance(load: Load, config: ModelConfig) -> Float[Array, ""]:
         load = Load(*(x.sum(0, keepdims=True) for x in load))
     count = jnp.maximum(load.tokens.sum(-1, keepdims=True) / config.experts_per_token, 1)
     return config.experts * (load.tokens / count * (load.probability / count)).sum(-1).mean()
-
-
-def nudged(bias: Float[Array, "layers experts"], tokens: Array, rate: Array) -> Array:
-    """DeepSeek-V3's balancing: a busy expert's bias falls by `rate`, and an idle one's rises."""
-    return bias + rate * jnp.sign(tokens.mean(-1, keepdims=True) - tokens)

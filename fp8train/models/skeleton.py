@@ -30,9 +30,9 @@ class Blueprint(abc.ABC):
     def templates(self, backend: Backend) -> tuple[Template, Stack]:
         """Return the template of what lies outside the stack of layers, and that stack."""
 
-    @abc.abstractmethod
     def init(self, outer: Template, stack: Stack, key: jax.Array) -> Arrays:
-        """Create a new model's arrays."""
+        """Create a new model's arrays. A model that has a stack must add its layers'."""
+        return outer.init(key)
 
     def model(self, outer: Any, stack: Stack, arrays: Any, quantized: Any, training: bool) -> Any:
         """Join the outer module and the layers' arrays into what an objective calls."""
@@ -55,11 +55,11 @@ class Skeleton:
         self.weight_shapes, self.frozen_shapes = self._shapes(nnx.Param), self._shapes(Frozen)
         self.scale_shapes = self._shapes(Scales)
         self.probe_shapes = {n.removesuffix(".probe"): x for n, x in self._shapes(Probe).items()}
-        self.parameters, self.frozen = map(
-            self._described, (self.weight_shapes, self.frozen_shapes)
-        )
+        self.parameters = self._described(self.weight_shapes)
+        self.frozen = self._described(self.frozen_shapes)
         every = self.parameters | self.frozen
         self.parts = {part.name: part for x in every.values() for part in x.parts}
+        self.whole_of = {part.name: name for name, x in every.items() for part in x.parts}
         self.sites = self._sites()  # under the path of each `Linear`
 
     @property

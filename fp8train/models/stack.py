@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fp8train.models.in_order import scan_in_order
 from fp8train.models.stored import Arrays
 from fp8train.models.template import Template
 from fp8train.precision.frozen import FrozenWeight
@@ -88,7 +87,7 @@ class Stack:
     ) -> tuple[jax.Array, Any]:
         """Run `apply(module, x)` for each layer. Returns the last `x`, and the rest stacked.
 
-        `quantized` has an entry for each run. `in_order` is explained in `models.in_order`.
+        `quantized` has an entry for each run. `_scan_in_order` explains `in_order`.
         """
         # Frozen values are not scanned: each pass reads its layer from the whole stack.
         frozen = {n: w for n in self.layers_of if isinstance(w := arrays[n], FrozenWeight)}
@@ -96,15 +95,14 @@ class Stack:
         policy = None if remat == "full" else _SAVED_FROZEN_DOTS if frozen else _SAVED_DOTS
         results = []
         for run, own, ready in zip(self.runs, scanned, quantized, strict=True):
-            template = self.templates[run.start]
-            layer = self._layer(apply, run.start, frozen)
+            template, layer = self.templates[run.start], self._layer(apply, run.start, frozen)
             if remat != "none":
                 # With no loop between the passes, XLA would merge the repeated work.
                 layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or len(run) == 1)
             trained = {n: own.pop(n) for n, v in template.variables.items() if type(v) is nnx.Param}
             others = own, ready, jnp.arange(run.start, run.stop) if frozen else None
             if in_order:
-                x, result = scan_in_order(layer, x, trained, others)
+                x, result = _scan_in_order(layer, x, trained, others)
             else:
                 x, result = jax.lax.scan(layer, x, (trained, others), unroll=unroll)
             results.append(result)
@@ -128,3 +126,34 @@ class Stack:
 def with_quantized(arrays: Mapping[str, Any], quantized: QuantizedKernels) -> dict[str, Any]:
     """Return `arrays`, with each of these kernels beside its quantized form."""
     return {**arrays, **{name: TrainedWeight(arrays[name], x) for name, x in quantized.items()}}
+
+
+def _scan_in_order(layer: Callable[..., Any], x: jax.Array, weights: Any, others: Any) -> Any:
+    """Scan unrolled, and finish each layer's weight gradients while the next one goes backward.
+
+    Left alone, XLA puts all those GEMMs last, beside the gradients' sums. That is the fastest where
+    their operands are kept anyway. Under tensor parallelism they would wait, gathered and whole.
+    """
+
+    def tied(carry: Any, own: Any) -> Any:
+        x, baton, mine = _tie(*carry, own[0])
+        x, result = layer(x, (mine, own[1]))
+        return (x, baton), result
+
+    baton = jax.tree.map(lambda stack: jnp.zeros(stack.shape[1:], stack.dtype), weights)
+    (x, _), results = jax.lax.scan(tied, (x, baton), (weights, others), unroll=True)
+    return x, results
+
+
+@jax.custom_vjp
+def _tie(x: jax.Array, baton: Any, weights: Any) -> Any:
+    """Return the arguments. The unused baton's gradient carries the weights' to the next layer."""
+    return x, baton, weights
+
+
+def _backward(_: None, gradients: Any) -> Any:
+    dx, handed, own = gradients
+    return jax.lax.optimization_barrier((dx, handed))[0], own, own
+
+
+_tie.defvjp(lambda *arguments: (arguments, None), _backward)

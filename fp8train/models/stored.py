@@ -49,8 +49,7 @@ class Part(NamedTuple):
 
     def abstract(self, dtype: Any, layout: Layout) -> jax.ShapeDtypeStruct:
         """The whole array's shape, type and sharding."""
-        shape = self.layers + self.shape
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(self.axes, shape))
+        return sharded(layout, jax.ShapeDtypeStruct(self.layers + self.shape, dtype), self.axes)
 
     def place(self, read: Read, layer: int | None, layout: Layout) -> jax.Array:
         """Read the array, or one layer of it, into its shards."""
@@ -122,6 +121,11 @@ class Parameter:
             return pieces[0].reshape(self.shape)
         shape = (*self.shape[: self.axis], -1, *self.shape[self.axis + 1 :])
         return jnp.concatenate([piece.reshape(shape) for piece in pieces], self.axis)
+
+
+def sharded(layout: Layout, x: Any, axes: Axes) -> jax.ShapeDtypeStruct:
+    """Return the shape and the type of `x`, with the sharding of these logical axes."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(axes, x.shape))
 
 
 def reader(stored: Arrays, others: Read | None = None) -> Read:

@@ -3,6 +3,7 @@
 Such a row is a frozen one plus a trained difference, which starts at zero.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -80,13 +81,11 @@ def unlearned(
     """
     rng, found = np.random.default_rng(0), set[int]()
     features = np.linalg.qr(rng.standard_normal((model.width, min(model.width, _SKETCH))))[0]
-    sketch = layout.jit(
-        lambda x, axis: jnp.tensordot(
-            x.astype("f4"), features.astype("f4"), (axis, 0), precision="highest"
-        ),
-        out_shardings=layout.replicated,
-        static_argnums=1,
-    )
+
+    @functools.partial(layout.jit, out_shardings=layout.replicated, static_argnums=1)
+    def sketch(x: jax.Array, axis: int) -> jax.Array:
+        return jnp.tensordot(x.astype("f4"), features.astype("f4"), (axis, 0), precision="highest")
+
     limits = np.where(np.isin(used, list(added)), _NEAR_IF_ADDED, _NEAR)
     for name in ["embedding"] if model.tie_embeddings else ROWS:
         table = np.asarray(sketch(read(name, None), int(name != "head")))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,8 +14,7 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.registry import MIXERS
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.block import Block
-from fp8train.models.embedding import Tokens
-from fp8train.models.ends import Ends
+from fp8train.models.ends import Ends, Tokens
 from fp8train.models.experts import rebalanced
 from fp8train.models.loss import Loss, PerToken, TokenLoss
 from fp8train.models.mixer import STREAM, LayerBuilder
@@ -31,7 +30,7 @@ from fp8train.precision.backend import Backend
 from fp8train.precision.experts.exchange import Stream
 from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
-from fp8train.precision.scales import linears, replace_linear
+from fp8train.precision.scales import linears
 from fp8train.precision.sites import RecipeMap, recipe_map
 
 
@@ -117,7 +116,7 @@ class TransformerBlueprint(Blueprint):
         for site, linear in linears(block).items():
             recipes[site] = self._recipes.get(site, [self.recipe])
             scope, recipe = "/".join(site.split(".")[1:]), dict(own).get(site, self.recipe)
-            replace_linear(block, site, linear.at_site(scope, recipe, recipes[site]))
+            linear.set_site(scope, recipe, recipes[site])
         self.tuning.convert(block, layer, recipes)
         return block
 
@@ -151,8 +150,9 @@ class Prediction:
         pytree with an entry for each token, and by default the targets. It gets no gradient.
         """
         head, kernel, rows = self.ends.output_head()
+        head = replace(head, token_loss=token_loss)
         inputs = self.targets if inputs is None else inputs
-        return head.with_loss(token_loss).total(self.hidden, kernel, inputs, weights, rows)
+        return head.total(self.hidden, kernel, inputs, weights, rows)
 
     @jax.named_scope("head")
     def losses(self) -> PerToken:

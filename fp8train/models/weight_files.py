@@ -41,9 +41,8 @@ class TensorEntry(NamedTuple):
             return values.view(quantized.TYPES[self.dtype]).reshape(self.shape)
         # Opened anew each time: the pages of a mapped file count as ours until it is closed.
         with _open(self.path) as file:
-            own = (
-                file.get_slice(self.name)[self.index] if self.index else file.get_tensor(self.name)
-            )
+            name, index = self.name, self.index
+            own = file.get_slice(name)[index] if index else file.get_tensor(name)
         return (own.astype(np.float32) if self.dtype == "F64" else own).reshape(self.shape)
 
 

@@ -12,9 +12,8 @@ from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
 from fp8train.models.stored import STACK, Parameter, Stored
 from fp8train.optim.offload_pieces import Offloading, for_weights
-from fp8train.optim.optimizer import Model, Weights, apply_gradients, first_state
+from fp8train.optim.optimizer import Held, Model, Updater, Weights, apply_gradients, first_state
 from fp8train.optim.registry import OPTIMIZERS, Build
-from fp8train.optim.updater import Held, Updater
 
 _SHAPES = {"embedding": (2, 3), f"{STACK}a.kernel": (2, 4, 4), f"{STACK}b.kernel": (2, 4, 4)}
 _MODEL = Model(
@@ -54,6 +53,11 @@ class Offloaded(Updater):
 
     def commit(self, finite: jax.Array, updated: Held, before: Held) -> Held:
         return updated  # Each piece was held back on its way.
+
+
+def updater_for(config: OptimizerConfig) -> type[Updater]:
+    """Return the updater that a config asks for."""
+    return Offloaded if config.offload else Updater
 
 
 @functools.cache

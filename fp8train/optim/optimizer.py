@@ -1,8 +1,9 @@
-"""Applies the config's optimizer to the weights."""
+"""Applies the config's optimizer, and holds its state and the weights between steps."""
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from fp8train.kernels.lowering import Lowering
 from fp8train.models.stored import Parameter
 from fp8train.optim.registry import OPTIMIZERS
 from fp8train.optim.roles import describing
+from fp8train.precision.recipe import Recipe
 from fp8train.scaled.ops import cast_tree
 
 Weights = dict[str, Any]
@@ -44,10 +46,8 @@ def state_copies(config: OptimizerConfig) -> int:
     """How many whole float32 copies of a projection the optimizer's state amounts to."""
     weight = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
     model = Model({"kernel": Parameter.of("kernel", weight.shape, role="matrix")})
-    state = jax.tree.leaves(
-        jax.eval_shape(lambda x: first_state(config, {"kernel": x}, model), weight)
-    )
-    return sum(x.size * x.dtype.itemsize for x in state) // (4 * weight.size)
+    state = jax.eval_shape(lambda x: first_state(config, {"kernel": x}, model), weight)
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) // (4 * weight.size)
 
 
 @jax.named_scope("optimizer")
@@ -69,7 +69,42 @@ def apply_gradients(
         grads = optax.tree.scale(config.clip_norm / jnp.maximum(grad_norm, config.clip_norm), grads)
     told = {"model": model} if "model" in inspect.signature(optimizer.update).parameters else {}
     with describing(model.parameters):
-        updates, state = optimizer.update(
-            grads, optax.tree.cast_like(state, first), weights, **told
-        )
+        state = optax.tree.cast_like(state, first)
+        updates, state = optimizer.update(grads, state, weights, **told)
     return jax.tree.map(jnp.add, weights, updates), optax.tree.cast_like(state, first)
+
+
+Held = tuple[Weights, Any]
+"""The weights and the optimizer's state, in the form that they have between steps."""
+
+
+@dataclass
+class Updater:
+    """Keeps the weights and the optimizer's state on the devices, as the recipe holds them."""
+
+    config: OptimizerConfig
+    recipe: Recipe
+    model: Model
+    weights: Mapping[str, jax.ShapeDtypeStruct]  # with their shardings
+    note: ClassVar[str | None] = None  # for the run's first lines
+
+    @classmethod
+    def check(cls, config: OptimizerConfig) -> None:
+        """Refuse an optimizer that would give other results under this updater."""
+
+    def init(self, weights: Weights) -> Held:
+        """Return float32 `weights` as they are held, with the optimizer's first state."""
+        state = first_state(self.config, weights, self.model)
+        return self.recipe.wrap(self.recipe.hold)(weights, state)
+
+    def update(self, held: Held, grads: Weights, finite: Any, **step: Any) -> Held:
+        """Apply the gradients, inside `recipe.wrap`. `step` has their `grad_norm`, and the `rate`.
+
+        `finite()` tells whether the step counts, for an updater that cannot wait for `commit`.
+        """
+        updated = apply_gradients(self.config, *held, grads, model=self.model, **step)
+        return self.recipe.hold(*updated)
+
+    def commit(self, finite: jax.Array, updated: Held, before: Held) -> Held:
+        """Return what `update` gave if the step was `finite`, and otherwise what was there."""
+        return optax.tree.where(finite, updated, before)

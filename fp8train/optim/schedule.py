@@ -19,8 +19,5 @@ def schedule_for(config: OptimizerConfig, steps: int) -> optax.Schedule:
         "cosine": optax.cosine_decay_schedule(lr, decay, least / lr),
         "wsd": optax.linear_schedule(lr, least, decay, max(steps - decay - warmup, 0)),
     }[config.schedule]
-    if warmup < 2:
-        return optax.join_schedules([optax.constant_schedule(lr), after], [warmup])
-    return optax.join_schedules(
-        [optax.linear_schedule(lr / warmup, lr, warmup - 1), after], [warmup]
-    )
+    rising = optax.linear_schedule(lr / warmup, lr, warmup - 1) if warmup > 1 else None
+    return optax.join_schedules([rising or optax.constant_schedule(lr), after], [warmup])

@@ -1,9 +1,10 @@
 """`Backend`: how one kind of device runs a model."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from fp8train.config.model import ModelConfig
+from fp8train.config.schema import Config
 from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention
 from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for, within
 from fp8train.kernels.choice import Kernels
@@ -33,36 +34,29 @@ class Backend:
     diagnosing: bool = False  # whether probes get diagnoses, in place of observations
 
     @classmethod
-    def plain(cls, device: Any) -> "Backend":
+    def plain(cls, device: Any) -> Self:
         """The backend that runs everything on `device` in plain JAX."""
         return cls(Lowering.for_device(device))
 
     @classmethod
-    def choose(cls, kernels: str, recipe: Recipe, device: Any) -> "Backend":
+    def choose(cls, kernels: str, recipe: Recipe, device: Any) -> Self:
         """The backend for matmuls alone, as the setting `kernels` and the device allow."""
         if recipe.wraps_step:
             return cls.plain(device)
         return cls(Lowering.for_device(device), Kernels.choose(kernels, device))
 
     @classmethod
-    def for_transformer(
-        cls,
-        model: ModelConfig,
-        recipe: Recipe,
-        device: Any,
-        *,
-        devices: int,
-        kernels: str,
-        unroll: bool | None,
-        packed: bool,
-    ) -> "Backend":
+    def for_transformer(cls, config: Config, recipe: Recipe, device: Any, devices: int) -> Self:
         """Choose the kernels, attention's forms and the unrolling. Nothing is compiled."""
+        model, kernels, unroll = config.model, config.kernels, config.unroll
+        assert isinstance(model, ModelConfig)
         backend, dim = cls.choose(kernels, recipe, device), model.head_dim
         if unroll is None:
             unroll = _unrolls(model, backend.kernels, device, devices)
         if recipe.wraps_step:
             return replace(backend, unroll=unroll)
         assert dim
+        packed = bool(config.data.pack)
         forms, notice = forms_for(device, backend.kernels, dim, recipe.dtype, packed=packed), None
         if not backend.kernels.fused:
             notice = (
@@ -76,6 +70,11 @@ class Backend:
             )
         told = device.platform == "gpu" and kernels != "xla"
         return replace(backend, forms=forms, unroll=unroll, notice=notice if told else None)
+
+    def for_small_dots(self) -> Self:
+        """Return the backend for dots that are too small to gain from a CPU's bfloat16."""
+        narrow = self.lowering is Lowering.CPU_NARROW
+        return replace(self, lowering=Lowering.CPU) if narrow else self
 
     @property
     def form(self) -> Kernel | None:

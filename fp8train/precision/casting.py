@@ -104,11 +104,8 @@ class BlockCasting(Casting):
             for values, scales in others:
                 own += [values.reshape(rows_last(local, lead)), scales.reshape(grids[1])]
             amax, *counts = found.summary()
-            return (
-                *own,
-                jax.lax.pmax(amax.max(), split),
-                jax.lax.psum(jnp.stack(counts).sum(1), split),
-            )
+            amax = jax.lax.pmax(amax.max(), split)
+            return *own, amax, jax.lax.psum(jnp.stack(counts).sum(1), split)
 
         grids = [x.grid(local) for x in tilings]
         layouts = [(shape, spec), (rows_last(shape, lead), jax.P(*rows_last(tuple(spec), lead)))]

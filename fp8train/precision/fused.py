@@ -89,12 +89,10 @@ def _rotated_backward(spec: Matmul, norm: Norm, kept: Any, g: Any) -> Any:
         if isinstance(casting, BlockCasting) and dq.shape[-1] != BLOCK:  # A tile is one head.
             return casting.plain(rope.backward(dq, dk, dv, *tables))
         keys: Axes = casting.axes[:-1]
-        by_token = [
-            (jnp.broadcast_to(x, (len(dq), *x.shape[1:])), (*keys[:2], None)) for x in tables
-        ]
-        return casting.run(
-            rope.BACKWARD_CAST, (dq, casting.axes), (dk, keys), (dv, keys), *by_token
-        )
+        rows = (jnp.broadcast_to(x, (len(dq), *x.shape[1:])) for x in tables)
+        by_token = [(x, (*keys[:2], None)) for x in rows]
+        gradients = (dq, casting.axes), (dk, keys), (dv, keys)
+        return casting.run(rope.BACKWARD_CAST, *gradients, *by_token)
 
     found = _backward_through(spec, saved, shape, cast, lambda: rope.backward(dq, dk, dv, *tables))
     return *_to_source(spec, norm, source, found, around), None, None

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -150,9 +150,8 @@ class Linear(nnx.Module):
         if prologue and self.backend.kernels.fused:
             y, x = fused_matmul(self.matmul(), prologue, (x, gain), self.held(mask))
             return self.finish(self.weight.gained(y), mask), x
-        return self.finish(
-            self.multiply(prologue.reference(x, gain) if prologue else x, mask), mask
-        ), x
+        inputs = prologue.reference(x, gain) if prologue else x
+        return self.finish(self.multiply(inputs, mask), mask), x
 
     def multiply(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """Return `x @ kernel`, without the bias."""
@@ -196,25 +195,21 @@ class Linear(nnx.Module):
         """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
         return {name: variable[...] for name, variable in self.scales.items()}
 
-    def at_site(self, scope: str | None, recipe: Recipe, stacked_with: Sequence[Recipe]) -> Self:
-        """Return a copy that follows `recipe`, under a named `scope`.
+    def set_site(self, scope: str, recipe: Recipe, stacked_with: Sequence[Recipe]) -> None:
+        """Have the layer follow `recipe`, under a named `scope`.
 
-        Layers that are stacked share their arrays, so it also has those of the others' recipes.
+        Layers that are stacked share their arrays, so it also gets those of the others' recipes.
         """
-        layer = nnx.clone(self)
-        layer.scope, layer.recipe = scope, recipe
+        self.scope, self.recipe = scope, recipe
         for other in stacked_with:
-            layer._equip(other)
-        return layer
+            self._equip(other)
 
     def _equip(self, recipe: Recipe) -> None:
         """Create the scales and the probe that `recipe` needs, unless the layer has them."""
         stack = self.kernel.shape[: self.kernel.ndim - self._rank]
         if not self.scales:
-            blanks = recipe.init().items()
-            self.scales = nnx.Dict(
-                {n: Scales(jnp.tile(x, stack + (1,) * x.ndim)) for n, x in blanks}
-            )
+            blanks = {n: jnp.tile(x, stack + (1,) * x.ndim) for n, x in recipe.init().items()}
+            self.scales = nnx.Dict({n: Scales(x) for n, x in blanks.items()})
         if recipe.fp8 and self.probe is None:
             self.probe = nnx.data(Probe(jnp.zeros((*stack, len(Role), observation.SIZE), "f4")))
 

@@ -128,14 +128,13 @@ class Matmul:
         if self.backend.probing or not self.backend.kernels.fused:
             return None
         axes, fmt, lead = self.axes.of(role), self.recipe.format(role), self._lead(len(shape), role)
+        asked = (self.backend.kernels, fmt, shape, axes or (), lead)
         if self.recipe.tiled:
             both = not self.frozen and (self.training or role is not Role.INPUT)
-            blocks = BlockCasting(self.backend.kernels, fmt, shape, axes or (), lead, both)
+            blocks = BlockCasting(*asked, both)
             serves = self.in_blocks and role is not Role.WEIGHT and axes and blocks.serves
             return cast(blocks) if serves else None
-        casting = Casting(
-            self.backend.kernels, fmt, shape, axes or (), lead, self._transposes(shape, role)
-        )
+        casting = Casting(*asked, self._transposes(shape, role))
         if only_both_ways and not casting.both_ways:
             return None
         scale = self.recipe.tensor_scale(role, state, lambda: cast(casting))
@@ -148,9 +147,8 @@ class Matmul:
             transposed = Operand(found.transposed.astype(holder), operand.scale_inv, Transposed())
             operand = operand._replace(by_rows=transposed)
         size = jnp.float32(found.values.size)
-        return operand, Summary(
-            found.amax, found.counts[0], found.counts[1], size, size * jnp.log2(scale)
-        )
+        overflows, underflows = found.counts[0], found.counts[1]
+        return operand, Summary(found.amax, overflows, underflows, size, size * jnp.log2(scale))
 
     def operand(self, x: jax.Array, role: Role, state: ScaleState, lead: int = 0) -> Quantized:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow.
@@ -214,9 +212,8 @@ class Matmul:
         axes = self.axes.of(role)
         with self.scope(name):
             if self.microscaled:
-                return constrain(
-                    microscaled_dot(left, right, self.recipe.format(role), dtype), axes
-                )
+                y = microscaled_dot(left, right, self.recipe.format(role), dtype)
+                return constrain(y, axes)
             if sides := self._sharded_sides(name, left, right):
                 y = block_dot(self.backend.kernels, *sides, dtype, axes)
                 return checkpoint_name(y, MULTIPLIED) if name == FORWARD else y
@@ -355,13 +352,10 @@ _matmul.defvjp(_from_arrays, backward)
 
 
 def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
-    stored = axes.of(role)
-    if stored is None:
+    if (stored := axes.of(role)) is None:
         return operand
     with jax.named_scope(f"gather_{role.name.lower()}"):
-        return operand.map(
-            lambda values: constrain(constrain(values, stored), gathered_axes(stored))
-        )
+        return operand.map(lambda x: constrain(constrain(x, stored), gathered_axes(stored)))
 
 
 def gathered_axes(stored: Axes) -> Axes:

@@ -36,20 +36,17 @@ class Operand(NamedTuple):
     def tiling(self) -> Tiling | None:
         return self.form.tiling if isinstance(self.form, Transposed) else self.form
 
-    def upright(self) -> "Operand":
-        """A tiled operand with its values laid out like the original."""
-        if not (isinstance(self.form, Transposed) and self.tiling):
-            return self
-        rows = range(-self.tiling.lead, 0)
-        values = jnp.moveaxis(self.values, rows, range(len(rows)))
-        return Operand(values, self.scale_inv, self.tiling)
-
     def untiled(self, dtype: DTypeLike) -> "Operand":
-        """With each tile's scale multiplied in, which is exact even in bfloat16.
+        """Multiply each tile's scale in, which is exact even in bfloat16, and undo any transpose.
 
         The overall scale is any float32 number, so it stays apart.
         """
-        return Operand(self.upright()._replace(overall=None).restored().astype(dtype), self.overall)
+        own = self._replace(overall=None)
+        if isinstance(self.form, Transposed) and self.tiling:
+            rows = range(-self.tiling.lead, 0)
+            values = jnp.moveaxis(self.values, rows, range(len(rows)))
+            own = Operand(values, self.scale_inv, self.tiling)
+        return Operand(own.restored().astype(dtype), self.overall)
 
     def over_columns(self) -> "Operand":
         return self._replace(by_rows=None)

@@ -62,9 +62,8 @@ class Norm(Prologue):
 
     def reference(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         # The backward pass recomputes the float32 steps, so that only the narrow input is saved.
-        return jax.checkpoint(functools.partial(norm.reference, eps=self.eps), prevent_cse=False)(
-            x, gain
-        )
+        normed = functools.partial(norm.reference, eps=self.eps)
+        return jax.checkpoint(normed, prevent_cse=False)(x, gain)
 
     def cast(self, x: jax.Array, gain: jax.Array, casting: Casting) -> Any:
         if _is_split(x, casting.axes):

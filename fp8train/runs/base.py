@@ -16,9 +16,9 @@ from fp8train.config.parse import parse
 from fp8train.config.schema import Config
 from fp8train.errors import Failure, UsageError
 from fp8train.hub import ModelFiles
+from fp8train.models.base import seeded
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
-from fp8train.models.seeded import seeded
 from fp8train.models.stored import Read
 from fp8train.models.transformer import stored_parts
 from fp8train.parallel.layout import Layout

@@ -9,13 +9,11 @@ import jax.numpy as jnp
 from fp8train.config.schema import Config
 from fp8train.models.base import base_shapes
 from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import Arrays, Parameter
-from fp8train.optim.optimizer import Model
-from fp8train.optim.updater import Updater
+from fp8train.models.stored import Arrays, Parameter, sharded
+from fp8train.optim.optimizer import Model, Updater
 from fp8train.parallel.host_array import on_host
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import HOST
-from fp8train.precision.recipe import Recipe
 from fp8train.scaled.array import as_array, is_scaled
 
 
@@ -46,16 +44,12 @@ class StateSpec:
     """Describes a model's state under an updater: its shapes, its shardings and its start."""
 
     def __init__(
-        self,
-        config: Config,
-        layout: Layout,
-        skeleton: Skeleton,
-        recipe: Recipe,
-        updater: type[Updater],
+        self, config: Config, layout: Layout, skeleton: Skeleton, updater: type[Updater]
     ) -> None:
-        self.config, self.layout, self.skeleton, self.recipe = config, layout, skeleton, recipe
+        self.config, self.layout, self.skeleton = config, layout, skeleton
+        self.recipe = recipe = skeleton.blueprint.recipe
         weights = {
-            name: jax.ShapeDtypeStruct(x.shape, "f4", sharding=layout.sharding(x.axes, x.shape))
+            name: sharded(layout, jax.ShapeDtypeStruct(x.shape, "f4"), x.axes)
             for name, x in skeleton.parameters.items()
         }
         dtype = "float32" if recipe.name == "float32" else "bfloat16"

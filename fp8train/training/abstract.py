@@ -14,7 +14,7 @@ from fp8train.kernels.attention_forms import CUDNN, abstract_form
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part
 from fp8train.models.transformer import Tuning
-from fp8train.optim.updater import Updater
+from fp8train.optim.optimizer import Updater
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.devices import compute_capability
 from fp8train.precision.backend import Backend
@@ -35,9 +35,8 @@ class AbstractProgram(Program):
     @classmethod
     def on_one_device(cls, config: Config) -> "AbstractProgram":
         """Build the config's model on one row, in bf16 and with no kernels of ours."""
-        plain = replace(
-            config.in_high_precision("bfloat16"), kernels="xla", accumulate=1, batch_size=1
-        )
+        wide = config.in_high_precision("bfloat16")
+        plain = replace(wide, kernels="xla", accumulate=1, batch_size=1)
         return cls(plain, AbstractLayout(config.hardware, MeshShape().axes, config.rules))
 
     @property

@@ -13,7 +13,7 @@ from fp8train.kernels.trials import choosing
 from fp8train.models.base import load_base
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays
-from fp8train.optim.updaters import updater_for
+from fp8train.optim.offload import updater_for
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
 from fp8train.precision.microscaling import native_formats
@@ -21,11 +21,10 @@ from fp8train.precision.recipe import build_recipe
 from fp8train.runs.base import Base
 from fp8train.runs.preflight import check_recipe
 from fp8train.runs.state import TrainState
-from fp8train.training.gradients import Batch, gradients
 from fp8train.training.objective import SECOND, Objective
 from fp8train.training.objectives import objective_of
 from fp8train.training.plugin_checks import check_plugins
-from fp8train.training.step import Program
+from fp8train.training.step import Batch, Program, gradients
 
 log = logging.getLogger(__name__)
 

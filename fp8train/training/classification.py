@@ -72,9 +72,8 @@ class Classification(Objective):
 
     def evaluate(self, data: Images, rows: int, means: Means) -> dict[str, float]:
         train, test = (means(data.whole_split(split, rows)) for split in ("train", "test"))
-        return {f"val_{name}": x for name, x in test.items()} | {
-            "train_accuracy": train["accuracy"]
-        }
+        validation = {f"val_{name}": x for name, x in test.items()}
+        return validation | {"train_accuracy": train["accuracy"]}
 
     def source_line(self, source: dict[str, Any]) -> str:
         line = "{path}: {train_images:,} images, {test_images:,} held out; {epochs:.3g} epochs"

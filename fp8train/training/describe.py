@@ -78,10 +78,8 @@ def _experts(program: Program) -> list[tuple[str, str]]:
     every = [x for x in program.matmuls if isinstance(x, GroupedMatmul)]
     if not every:
         return []
-    parts = [f"{model.experts_per_token} of {model.experts} for each token"]
-    parts += [
-        f"a capacity of {model.expert_capacity:g}x" if model.expert_capacity else "none dropped"
-    ]
+    room = f"a capacity of {model.expert_capacity:g}x" if model.expert_capacity else "none dropped"
+    parts = [f"{model.experts_per_token} of {model.experts} for each token", room]
     if all(matmul.on_kernels for matmul in every):
         parts.append("grouped GEMMs")
     else:

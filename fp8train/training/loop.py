@@ -1,5 +1,6 @@
 """The training loop."""
 
+import collections
 import contextlib
 import logging
 import math
@@ -7,20 +8,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import jax
+import numpy as np
 
 from fp8train.data.dataset import Dataset, Position
+from fp8train.data.rows import count_targets
 from fp8train.errors import Diverged, Failure
 from fp8train.parallel.cluster.watchdog import Watchdog
+from fp8train.parallel.placement import put
 from fp8train.parallel.stopping import StopVote
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.scores import Scores
 from fp8train.runs.state import TrainState, is_calibrated
-from fp8train.training.batches import batches
-from fp8train.training.evaluation import evaluate
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.recorder import Recorder
-from fp8train.training.step import Metrics, Program, Window
+from fp8train.training.step import Metrics, Program, Window, batches
 
 log = logging.getLogger(__name__)
 
@@ -85,16 +87,14 @@ class Loop:
 
                 with self._aside("evaluating, logging or saving"):
                     if logging:
-                        self._log(
-                            state, metrics, program.statistics(state, window, batch), evaluating
-                        )
+                        seen = program.statistics(state, window, batch)
+                        self._log(state, metrics, seen, evaluating)
                         window = program.empty_window()
                     last |= evaluating and self.scores.outlast(config.eval.patience)
                     # Amid skipped steps, a new checkpoint would push out the last good ones.
                     due = bool(last or stopping or (saving and not self.progress.skipped_in_a_row))
-                    if due or (
-                        evaluating and config.checkpoint.best and self.scores.best() == step
-                    ):
+                    best = evaluating and config.checkpoint.best and self.scores.best() == step
+                    if due or best:
                         spare = None if last else self.guard.saving(step)
                         self.checkpoints.save(state, self.progress, spare, due=due)
                 if last:
@@ -148,6 +148,22 @@ class Loop:
         with self.recorder.paused():
             yield
         self._expect_step()
+
+
+def evaluate(program: Program, state: TrainState, data: Dataset) -> dict[str, float]:
+    """Return the objective's scores. With nothing held out, there are none."""
+
+    def means(held_out: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
+        sums: dict[str, float] = collections.defaultdict(float)
+        targets = 0
+        for rows, lengths in held_out:
+            placed = put((rows, lengths), program.layout.sharding(("batch",), lengths.shape))
+            for name, total in program.evaluate(state.model_arrays, state.scales, *placed).items():
+                sums[name] += float(total)
+            targets += count_targets(rows, lengths)
+        return {name: total / targets for name, total in sums.items()}
+
+    return program.objective.evaluate(data, program.rows_shape.shape[1], means)
 
 
 def _due(step: int, *intervals: int | None) -> bool:

@@ -103,10 +103,7 @@ class Objective(abc.ABC):
         """Choose the `Backend` for its model, on so many of these devices."""
         from fp8train.precision.backend import Backend
 
-        config = self.config
-        how: Any = {"kernels": config.kernels, "unroll": config.unroll, "devices": devices}
-        packed = bool(config.data.pack)
-        return Backend.for_transformer(self._model, self.recipe, device, packed=packed, **how)
+        return Backend.for_transformer(self.config, self.recipe, device, devices)
 
     @functools.cached_property
     def second_base(self) -> Any:
@@ -161,9 +158,8 @@ class Objective(abc.ABC):
                 return Corpus(sources, own.seq_len, own.seed, begun, own.data.fill)
 
             if "seq_len" in config.blanks:
-                config = fitting.row_length(
-                    config, sum(map(len, caches)), sources.longest_conversation()
-                )
+                tokens = sum(map(len, caches))
+                config = fitting.row_length(config, tokens, sources.longest_conversation())
             auto = fitting.is_auto(config)
             data, config = fitting.batched(config, mesh, cut) if auto else (cut(config), config)
         if may_grow and (extended or any(x.manifest.largest[0] >= rows for x in caches)):
@@ -192,9 +188,8 @@ class Objective(abc.ABC):
     def source_line(self, source: dict[str, Any]) -> str:
         """Put one entry of the data's `describe` in words."""
         mixed = f"{source['name']} ({source['share']:.0%}), " if source["share"] < 1 else ""
-        skipped = f", {source['skipped_rows']:,} with no text skipped" * bool(
-            source["skipped_rows"]
-        )
+        empty = source["skipped_rows"]
+        skipped = f", {empty:,} with no text skipped" * bool(empty)
         documents = f"{source['documents']:,} document{'s' * (source['documents'] != 1)}"
         copies = f", with {source['held_out_copies']:,} copies" * bool(source["held_out_copies"])
         return (
@@ -207,9 +202,8 @@ class Objective(abc.ABC):
         config, model, lines = self.config, self._model, []
         imported = model.pretrained and not (config.init_from or config.branch_from)
         size = f", vocabulary {model.vocab_size:,}" + f", from {model.source}" * bool(imported)
-        if packed := [
-            p.train_rows for p in data.parts.values() if isinstance(p.train_rows, PackedRows)
-        ]:
+        every = (part.train_rows for part in data.parts.values())
+        if packed := [rows for rows in every if isinstance(rows, PackedRows)]:
             fill = sum(rows.fill * rows.count for rows in packed) / data.size
             full = f"{data.size:,} rows, {fill:.1%} full"
             lines.append(("packing", f"{full}; a document attends only to itself"))

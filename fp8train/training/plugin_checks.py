@@ -122,10 +122,8 @@ def _check_mixer(name: str, objective: Objective, layer: int) -> None:
 
 def _check_objective(objective: Objective) -> None:
     owner = f"the objective {objective.config.objective.name}"
-    skeleton = Skeleton(
-        replace(objective.blueprint, recipe=Wide(dtype=objective.recipe.dtype)),
-        Backend(Lowering.CPU),
-    )
+    wide = replace(objective.blueprint, recipe=Wide(dtype=objective.recipe.dtype))
+    skeleton = Skeleton(wide, Backend(Lowering.CPU))
     rows = np.zeros((_ROWS, objective.row_length), np.int32)
     with _method(owner, "batch"):
         batch = objective.batch(rows)

@@ -1,5 +1,6 @@
 """The one step builder: what `verify` proves is what `train` runs."""
 
+from collections.abc import Generator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,25 +10,27 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
+from fp8train.data.dataset import Dataset, Position
+from fp8train.data.prefetch import prefetch
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.base import base_shapes
 from fp8train.models.experts import reported
 from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import Arrays
+from fp8train.models.stored import Arrays, sharded
 from fp8train.numerics.observation import Summary, summarize
+from fp8train.optim.optimizer import Held, Updater
 from fp8train.optim.schedule import schedule_for
-from fp8train.optim.updater import Held, Updater
-from fp8train.parallel.layout import Layout
-from fp8train.parallel.placement import put_own_rows, zeros
+from fp8train.parallel.layout import Layout, constrain
+from fp8train.parallel.placement import own_rows, put_own_rows, zeros
 from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, with_draws
+from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.state import Counters, StateSpec, TrainState
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
 from fp8train.tracking.statistics import health
-from fp8train.training.gradients import Batch, gradients
 from fp8train.training.objective import SECOND, Objective
 
 Window = dict[str, Summary]
@@ -47,6 +50,48 @@ class Metrics(NamedTuple):
     loads: jax.Array | None = None  # of each layer's experts, over an even share
 
 
+Batch = Any
+"""The pytree that an objective makes of a step's rows. Its arrays are microbatches x rows x ..."""
+
+
+def gradients(
+    objective: Objective,
+    skeleton: Skeleton,
+    weights: Arrays,
+    scales: Arrays,
+    batch: Batch,
+    **how: bool,
+) -> tuple[Arrays, Arrays, Observations]:
+    """Return the loss's metrics, its gradients in the weights' shards, and the summed observations.
+
+    `weights` holds any frozen ones too. `how` is the kind of pass, as `Skeleton.assemble` takes it.
+    """
+    count, quantized = len(jax.tree.leaves(batch)[0]), []
+    # Each target weighs the same, whichever microbatch it is in. Dividing before the backward pass
+    # keeps the gradients' size, and so their scales, free of `accumulate`.
+    share = 1 / (count * objective.scored_share(batch))
+    if count > 1:  # Each weight is quantized once a step, not once a microbatch.
+        with jax.named_scope("weight_casts"):
+            quantized = skeleton.quantized(weights, scales, **how)
+
+    def microbatch(own: Batch) -> tuple[Arrays, Arrays, Observations]:
+        def loss(trained: Arrays, probes: Observations) -> Any:
+            model = skeleton.assemble(weights | trained, scales, probes, quantized, **how)
+            return objective.whole_loss(model, own, share, weights)
+
+        trained = {name: weights[name] for name in skeleton.parameters}
+        (grads, seen), terms = jax.grad(loss, (0, 1), has_aux=True)(trained, skeleton.probes())
+        return terms, {n: constrain(x, skeleton.parameters[n].axes) for n, x in grads.items()}, seen
+
+    first = jax.tree.map(lambda x: x[0], batch)
+    if count == 1:
+        return microbatch(first)
+    traced_once = jax.jit(microbatch)
+    zeros = optax.tree.zeros_like(traced_once.eval_shape(first))
+    add = jax.named_scope("accumulation")(optax.tree.add)
+    return jax.lax.scan(lambda total, own: (add(total, traced_once(own)), None), zeros, batch)[0]
+
+
 class Program(StateSpec):
     """The jitted functions of one objective on one mesh. `training.build` checks what goes in."""
 
@@ -54,7 +99,7 @@ class Program(StateSpec):
         self, objective: Objective, layout: Layout, backend: Backend, updater: type[Updater]
     ) -> None:
         config, skeleton = objective.config, Skeleton(objective.blueprint, backend)
-        super().__init__(config, layout, skeleton, objective.recipe, updater)
+        super().__init__(config, layout, skeleton, updater)
         self.objective, self.backend, self.step_traces = objective, backend, 0
         self.native = backend.lowering is Lowering.NATIVE
         if second := objective.second_skeleton(backend):
@@ -62,8 +107,7 @@ class Program(StateSpec):
             self.state_shapes = self.state_shapes._replace(base=self.state_shapes.base | own)
 
         def by_row(x: Any) -> jax.ShapeDtypeStruct:
-            sharding = layout.sharding(("batch", *[None] * (x.ndim - 2)), x.shape)
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+            return sharded(layout, x, ("batch", *[None] * (x.ndim - 2)))
 
         rows = (config.accumulate, config.batch_size // config.accumulate)
         self.rows_shape = by_row(jax.ShapeDtypeStruct((*rows, objective.row_length), "int32"))
@@ -148,8 +192,7 @@ class Program(StateSpec):
         return optax.tree.where(jnp.isfinite(loss), scales, state.scales)
 
     def _observe(self, state: TrainState, batch: Batch) -> Window:
-        observations = self._probe(state, batch)[1]
-        return {name: summarize(x) for name, x in observations.items()}
+        return {name: summarize(x) for name, x in self._probe(state, batch)[1].items()}
 
     def _diagnose(self, state: TrainState, batch: Batch) -> Observations:
         return self._probe(state, batch, diagnosing=True)[1]
@@ -172,10 +215,8 @@ class Program(StateSpec):
         config, (step, skipped, in_a_row) = self.config, state.counters
         assert config.steps
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
-        before, drawn = (
-            (state.weights, state.optimizer),
-            with_draws(state.scales, config.seed, step),
-        )
+        before = state.weights, state.optimizer
+        drawn = with_draws(state.scales, config.seed, step)
         held, results = self.recipe.wrap(self._update)(before, drawn, state.base, batch, rate)
         terms, grad_norm, observations = as_array(results)
         loss = terms.pop("loss")
@@ -189,9 +230,8 @@ class Program(StateSpec):
         skipped, in_a_row = skipped + ~finite, jnp.where(finite, 0, in_a_row + 1)
         seen = {name: summarize(x) for name, x in observations.items()}
         window = window | {name: window[name].merge(x) for name, x in seen.items()}
-        state = TrainState(
-            weights, moments, scales, Counters(step + 1, skipped, in_a_row), state.base
-        )
+        counters = Counters(step + 1, skipped, in_a_row)
+        state = TrainState(weights, moments, scales, counters, state.base)
         watched = health({} if config.guard.action == "off" else seen)
         figures = (loss, grad_norm, rate, skipped, in_a_row, watched)
         return state, window, Metrics(*figures, *reported(terms))
@@ -215,6 +255,19 @@ class Program(StateSpec):
             return {name: score.sum(where=counted) for name, score in scores.items()}
 
         return as_array(recipe.wrap(totals)(weights, scales, rows, lengths))
+
+
+def batches(
+    program: Program, data: Dataset, start: Progress
+) -> Generator[tuple[Batch, Position], None, None]:
+    """Yield each batch, with the position after it. A process reads only its devices' rows."""
+    own = own_rows(program.rows_shape)
+
+    def fetch(position: Position) -> tuple[Batch, Position]:
+        rows, after = data.batch(position, program.config.batch_size, own, start.fork)
+        return program.place(rows), after
+
+    return prefetch(fetch, start.rows)
 
 
 def _finite(loss: jax.Array, grad_norm: jax.Array) -> jax.Array:

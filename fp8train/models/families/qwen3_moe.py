@@ -3,23 +3,16 @@
 from typing import Any, ClassVar
 
 from fp8train.config.model import ModelConfig
-from fp8train.models.families.mistral import Mistral
+from fp8train.models.families.mixtral import Mixtral, expert_names
 from fp8train.models.families.qwen2 import NO_OUT_BIAS
-from fp8train.models.family import (
-    Values,
-    expert_names,
-    read_experts,
-    register_family,
-    write_experts,
-)
-
-_SIZES = ("num_experts", "moe_intermediate_size")
+from fp8train.models.family import Family, Values, register_family
 
 
-class Qwen3Moe(Mistral):
+class Qwen3Moe(Mixtral):
     """Qwen3's attention, with a window in all layers or in none, and experts in every layer."""
 
     architecture, model_type = "Qwen3MoeForCausalLM", "qwen3_moe"
+    count_key, width_key = "num_experts", "moe_intermediate_size"
     defaults: ClassVar = {
         "num_key_value_heads": 4,
         "max_position_embeddings": 32_768,
@@ -30,9 +23,9 @@ class Qwen3Moe(Mistral):
         "num_experts_per_tok": 8,
         "norm_topk_prob": False,
     }
-    names: ClassVar = {**Mistral.names, **expert_names("mlp", "gate_proj", "up_proj", "down_proj")}
+    names: ClassVar = {**Family.names, **expert_names("mlp", "gate_proj", "up_proj", "down_proj")}
     implemented: ClassVar = {
-        **Mistral.implemented,
+        **Family.implemented,
         "decoder_sparse_step": (1,),
         "mlp_only_layers": ([],),
     }
@@ -43,7 +36,7 @@ class Qwen3Moe(Mistral):
         values = {**values, "sliding_window": window, "num_experts": count}
         own = dict.fromkeys(("qkv_bias", "out_bias"), values["attention_bias"])
         own |= {"qk_norm": True, "raw_gates": not values["norm_topk_prob"]}
-        return super().read(values) | read_experts(values, *_SIZES) | own
+        return super().read(values) | own
 
     def serving_fault(self, model: ModelConfig) -> str | None:
         return NO_OUT_BIAS if model.out_bias else None
@@ -51,7 +44,7 @@ class Qwen3Moe(Mistral):
     def write(self, model: ModelConfig) -> dict[str, Any]:
         own = {"use_sliding_window": any(model.slides), "attention_bias": model.out_bias}
         own["norm_topk_prob"] = not model.raw_gates
-        return super().write(model) | write_experts(model, *_SIZES) | own
+        return super().write(model) | own
 
 
 register_family("qwen3_moe", Qwen3Moe())

@@ -1,6 +1,5 @@
 """Grouped-query attention with RoPE, and its KV cache."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 import jax
@@ -12,7 +11,6 @@ from jaxtyping import Array
 from fp8train.config.model import ModelConfig
 from fp8train.config.rope import Rope
 from fp8train.kernels.attention import Keys, Queries, blockwise_attention
-from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rope import HEAD_SIZES
 from fp8train.models import ring
 from fp8train.models.kv_cache import KVCache
@@ -39,11 +37,8 @@ class Attention(Mixer):
         return config.sliding_window if config.slides[layer] else None, config.ropes[layer]
 
     def __init__(self, layer: LayerBuilder) -> None:
-        config, self.backend, (self.window, self.rope) = layer.config, layer.backend, layer.variant
-        if (
-            self.backend.lowering is Lowering.CPU_NARROW
-        ):  # Only projections are large enough for it.
-            self.backend = replace(self.backend, lowering=Lowering.CPU)
+        config, (self.window, self.rope) = layer.config, layer.variant
+        self.backend = layer.backend.for_small_dots()
         assert config.kv_heads and config.head_dim
         self.heads, self.dim = heads, dim = config.kv_heads, config.head_dim
         # Attention divides its scores by the root of `head_dim`. The queries make up the rest.

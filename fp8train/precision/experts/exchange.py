@@ -30,6 +30,7 @@ from fp8train.precision.experts.grouped import GroupedMatmul, LocalExperts
 from fp8train.precision.experts.rounds import SITES, ExpertGradients, ExpertMLP, Rounds, Sent
 from fp8train.precision.experts.seating import Seating
 from fp8train.precision.fused import Held
+from fp8train.precision.linear import Linear
 from fp8train.precision.operand import Operand
 from fp8train.precision.tiled import quantize_tiles
 from fp8train.precision.weight import TrainedWeight
@@ -56,6 +57,17 @@ class Projection(NamedTuple):
 
     held: Held
     addend: Any = None  # a callable pytree, by expert: its result on the input is added
+
+
+class ExpertLinear(Linear):
+    """A `Linear` that is made under `vmap`, so that its arrays have a leading axis of experts."""
+
+    def matmul(self) -> GroupedMatmul:
+        return GroupedMatmul(self.recipe, self.backend, 1, self.axes, frozen=not self.weight.trains)
+
+    def projection(self) -> Projection:
+        """Return its arrays as `expert_mlp` takes them."""
+        return Projection(self.held(None))
 
 
 class _Exchange:

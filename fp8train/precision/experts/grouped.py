@@ -4,6 +4,7 @@ There are two forms, and the work of both follows the routed tokens, not the cou
 `Looped` serves every recipe on every device. `OnKernels` runs each pass as one grouped GEMM.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,6 +31,9 @@ from fp8train.precision.recipe import Role, ScaleState
 from fp8train.precision.weight import Quantized, Weight
 
 Tiled = Float[Array, "tiles rows ..."]
+Ways = tuple[Way, ...]
+Maker = tuple[Kernel, list[Tiled]] | None
+"""A kernel that makes a tensor and quantizes it, with its arguments."""
 
 
 @dataclass(frozen=True)
@@ -107,21 +111,11 @@ class Looped:
         operand, seen = jax.vmap(lambda x, state: self.one.operand(x, role, state, 1))(x, states)
         return TileOperands(operand.over_columns(), operand.over_rows(), seen)
 
-    def cast_result(
-        self,
-        wide: Tiled,
-        kernel: Kernel | None,
-        *arrays: Tiled,
-        role: Role,
-        seats: Round,
-        ways: tuple[Way, ...],
-    ) -> TileOperands:
-        """Quantize `wide`, or have `kernel` make it from `arrays`. Only `ways` will be read."""
-        return self.cast(wide, role, seats)
+    def cast_made(self, x: Tiled, by: Maker, role: Role, seats: Round, ways: Ways) -> TileOperands:
+        """Quantize `x`, with the fused kernel if there is one. Only `ways` will be read."""
+        return self.cast(x, role, seats)
 
-    def cast_arrived(
-        self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]
-    ) -> TileOperands:
+    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: Ways) -> TileOperands:
         """Quantize each row's token, given the tokens as they have crossed the mesh."""
         return self.cast(arrived(x, seats), role, seats)
 
@@ -139,10 +133,9 @@ class Looped:
 
     def weight_grad(self, x: TileOperands, g: TileOperands, seats: Round) -> jax.Array:
         def add(total: jax.Array, own: Any) -> tuple[jax.Array, None]:
-            found = self.one.dot(
-                WEIGHT_GRAD, over_rows(own[0], 1), over_rows(own[1], 1), Role.WEIGHT
-            )
-            return total.at[own[2]].add(found.astype(jnp.float32)), None
+            x, g, expert = own
+            found = self.one.dot(WEIGHT_GRAD, over_rows(x, 1), over_rows(g, 1), Role.WEIGHT)
+            return total.at[expert].add(found.astype(jnp.float32)), None
 
         zeros = jnp.zeros(self.share.weights.values.shape, jnp.float32)
         total, _ = jax.lax.scan(add, zeros, (x.over_rows, g.over_rows, seats.expert))
@@ -164,11 +157,9 @@ class Looped:
         self, dot: Callable[..., jax.Array], x: TileOperands, weights: Operand, seats: Round
     ) -> Tiled:
         def one(own: tuple[Operand, jax.Array]) -> jax.Array:
-            index = own[1]
-            weight = jax.tree.map(
-                lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), weights
-            )
-            return dot(own[0], weight)
+            tile, expert = own
+            pick = functools.partial(jax.lax.dynamic_index_in_dim, index=expert, keepdims=False)
+            return dot(tile, jax.tree.map(pick, weights))
 
         return jax.lax.map(one, (x.over_columns, seats.expert))
 
@@ -183,9 +174,8 @@ class OnKernels(Looped):
         values = padded(self._held(values, Role.WEIGHT).reshape(count, self.inputs, -1), 2)
         grid = (count, values.shape[1] // BLOCK, values.shape[2] // BLOCK)
         if scales is not None:
-            scales = jnp.broadcast_to(
-                scales.reshape(count, -1, grid[2] if spec.in_blocks else 1), grid
-            )
+            scales = scales.reshape(count, -1, grid[2] if spec.in_blocks else 1)
+            scales = jnp.broadcast_to(scales, grid)
         self._weights = values, scales
         self._transposed = jax.tree.map(jnp.matrix_transpose, self._weights)
         if share.turned is not None:
@@ -212,36 +202,24 @@ class OnKernels(Looped):
             ]
         return TileOperands(Blocks(values[0], scales[0]), Blocks(values[1].T, scales[1]), seen)
 
-    def cast_result(
-        self,
-        wide: Tiled,
-        kernel: Kernel | None,
-        *arrays: Tiled,
-        role: Role,
-        seats: Round,
-        ways: tuple[Way, ...],
-    ) -> TileOperands:
-        if not (self._fused and kernel):
-            return self.cast(wide, role, seats)
-        matrices = (x.reshape(seats.pair.size, -1) for x in arrays)
+    def cast_made(self, x: Tiled, by: Maker, role: Role, seats: Round, ways: Ways) -> TileOperands:
+        if not (self._fused and by):
+            return self.cast(x, role, seats)
+        kernel, arrays = by
+        matrices = (own.reshape(seats.pair.size, -1) for own in arrays)
         found: BlockCast = self.kernels.run(kernel, *matrices, ways=ways)
         copies = dict(zip(ways, found.copies, strict=True))
         return TileOperands(copies.get("rows"), copies.get("columns"), found.summary())
 
-    def cast_arrived(
-        self, x: Operand, role: Role, seats: Round, ways: tuple[Way, ...]
-    ) -> TileOperands:
+    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: Ways) -> TileOperands:
         if not (self._fused and x.scale_inv is not None):
             return super().cast_arrived(x, role, seats, ways)
         values, scales = map(seats.of_tokens, (self._held(x.values, role), x.scale_inv))
         rows = TileOperands(None, None, None)
         if "columns" in ways:
-            rows = self.cast_result(
-                values, RECAST, values, scales, role=role, seats=seats, ways=("columns",)
-            )
-        return rows._replace(
-            over_columns=Blocks(jax.lax.collapse(values, 0, 2), jax.lax.collapse(scales, 0, 2).T)
-        )
+            rows = self.cast_made(values, (RECAST, [values, scales]), role, seats, ("columns",))
+        values, scales = (jax.lax.collapse(own, 0, 2) for own in (values, scales))
+        return rows._replace(over_columns=Blocks(values, scales.T))
 
     def forward(self, x: TileOperands, seats: Round) -> Tiled:
         return self._project(FORWARD, x, self._transposed, self.outputs, seats)

@@ -135,9 +135,8 @@ class Rounds:
             dgates = (dgated.astype(jnp.float32) * activated.astype(jnp.float32)).sum(-1)
         with jax.named_scope(SITES[0]):
             (dhalves,) = pullback(_weighed(dgated.astype(halves.dtype), gates))
-            kernel = swiglu.BACKWARD_CAST.in_blocks if self._fused else None
-            how: Any = {"role": Role.GRADIENT, "seats": seats, "ways": BOTH}
-            inner = self.first.cast_result(dhalves, kernel, halves, dgated, gates, **how)
+            by = (swiglu.BACKWARD_CAST.in_blocks, [halves, dgated, gates]) if self._fused else None
+            inner = self.first.cast_made(dhalves, by, Role.GRADIENT, seats, BOTH)
             dx, of_first = _gradients(self.first, inputs, _Tensor(dhalves, inner), seats)
             return self._combined(dx, seats), seats.by_pair(dgates), [of_first, of_second]
 
@@ -150,9 +149,8 @@ class Rounds:
     def _activated(self, halves: Tiled, seats: Round, ways: tuple[Way, ...]) -> _Tensor:
         gates = seats.of_pairs(self.gates)[..., None]
         wide = _weighed(self.spec.activation(halves), gates)
-        kernel = swiglu.CAST.in_blocks if self._fused else None
-        how: Any = {"role": Role.INPUT, "seats": seats, "ways": ways}
-        return _Tensor(wide, self.second.cast_result(wide, kernel, halves, gates, **how))
+        by = (swiglu.CAST.in_blocks, [halves, gates]) if self._fused else None
+        return _Tensor(wide, self.second.cast_made(wide, by, Role.INPUT, seats, ways))
 
     def _in_order(self, *arrays: Any) -> Any:
         """On a GPU, nothing that reads one of these starts before all of them have been made."""

@@ -109,6 +109,5 @@ class Seating(NamedTuple):
         row, rows = self.row - number * tiles * height, tiles * height
         row = jnp.where((row >= 0) & (row < rows), row, rows)
         pair = jnp.full(rows, pairs).at[row.ravel()].set(jnp.arange(pairs), mode="drop")
-        return Round(
-            row, pair.reshape(tiles, height), jnp.clip(self.ends - number * tiles, 0, tiles)
-        )
+        pair = pair.reshape(tiles, height)
+        return Round(row, pair, jnp.clip(self.ends - number * tiles, 0, tiles))

@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from fp8train.numerics.observation import STATISTICS_SCOPE, amax_of
+from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.numerics.quantize import scale_for
 from fp8train.precision.recipe import Margin, Recipe, Role, ScaleState, register_recipe
 
@@ -24,9 +24,6 @@ class CurrentScaling(Recipe):
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"  # float16 cannot hold a scaled product
     margin: Margin = 0
-
-    def scale_of(self, x: jax.Array, role: Role) -> jax.Array:
-        return self.tensor_scale(role, {}, lambda: amax_of(x))
 
     def tensor_scale(
         self, role: Role, state: ScaleState, amax: Callable[[], jax.Array]

@@ -66,9 +66,8 @@ class NVFP4(TiledRecipe):
         self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
     ) -> tuple[Operand, Summary]:
         (across, along), lowering = self.tile(role), how["lowering"]
-        operand, seen = _quantize(
-            x, Tiling(lead, across, along), self._key(role, state, 0), lowering
-        )
+        key = self._key(role, state, 0)
+        operand, seen = _quantize(x, Tiling(lead, across, along), key, lowering)
         if across == along:
             return operand, seen
         x = rotate_rows(x, lead) if self.hadamard and role is not Role.WEIGHT else x
@@ -93,12 +92,10 @@ def _quantize(
     with jax.named_scope(STATISTICS_SCOPE):
         amax = amax_of(x)
     telling = (amax > 0) & jnp.isfinite(amax)
-    overall = jnp.where(
-        telling, jnp.maximum(_over(amax, E4M3.largest * E2M1.largest), MIN_SCALE), 1
-    )
-    blocks = quantize(
-        _over(tiling.amax(x), E2M1.largest) / overall, jnp.float32(1), E4M3, jnp.float32
-    )
+    overall = jnp.maximum(_over(amax, E4M3.largest * E2M1.largest), MIN_SCALE)
+    overall = jnp.where(telling, overall, 1)
+    blocks = _over(tiling.amax(x), E2M1.largest) / overall
+    blocks = quantize(blocks, jnp.float32(1), E4M3, jnp.float32)
     steps = tiling.spread(blocks * overall, x.shape)
     scaled = jnp.clip(x / jnp.where(steps == 0, jnp.inf, steps), -E2M1.largest, E2M1.largest)
     if key is None:

@@ -76,9 +76,8 @@ class Assembly:
         if not is_scaled(like):
             return restored(x, like)
         if scales:
-            return as_scaled(
-                x, scales[slot.scale_name], dtype=like.dtype, scale_dtype=like.scale.dtype
-            )
+            scale = scales[slot.scale_name]
+            return as_scaled(x, scale, dtype=like.dtype, scale_dtype=like.scale.dtype)
         weight, moment = recipe.wrap(recipe.hold)({slot.name: x}, {slot.name: x})
         return (weight if slot.item == "weights" else moment)[slot.name]
 
@@ -86,18 +85,16 @@ class Assembly:
         """Fill in what is not `held`. An optimizer's first state may depend on the weights."""
         spec, parameters = self._spec, self._spec.skeleton.parameters
         every = slots(spec.state_shapes, parameters)
-        lacking = jax.tree.map(
-            lambda x: x.sharding, {s: x for s, x in every.items() if s not in held}
-        )
+        lacking = {slot: x for slot, x in every.items() if slot not in held}
 
         def fresh(weights: Arrays) -> dict[Slot, Any]:
-            return {
-                s: x for s, x in slots(spec.new_state(weights), parameters).items() if s in lacking
-            }
+            new = slots(spec.new_state(weights), parameters)
+            return {slot: new[slot] for slot in lacking}
 
         weights = {slot.name: x for slot, x in held.items() if slot.item == "weights"}
         if all(slot.item == "counters" for slot in lacking):
-            held = held | zeros({slot: every[slot] for slot in lacking})
+            held = held | zeros(lacking)
         else:
-            held = held | spec.layout.jit(fresh, out_shardings=lacking)(weights)
+            shardings = jax.tree.map(lambda x: x.sharding, lacking)
+            held = held | spec.layout.jit(fresh, out_shardings=shardings)(weights)
         return from_slots(spec.state_shapes, [held[slot] for slot in every])

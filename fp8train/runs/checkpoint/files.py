@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 
 from fp8train.compat import lengthen_orbax_barriers
 from fp8train.errors import first_line
-from fp8train.models.stored import Part
+from fp8train.models.stored import Part, sharded
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import shard_bytes
@@ -79,14 +79,11 @@ def read_arrays(
 ) -> Items:
     """Read some arrays of each item by name, sharded as `parts` say. Raises `Damaged`."""
 
-    def shape(name: str, record: dict[str, Any]) -> Any:
-        sharding = layout.sharding(parts[name].axes if name in parts else (), record["shape"])
-        return jax.ShapeDtypeStruct(record["shape"], record["dtype"], sharding=sharding)
+    def shape(item: str, name: str) -> Any:
+        record, axes = manifest.arrays[item][name], parts[name].axes if name in parts else ()
+        return sharded(layout, jax.ShapeDtypeStruct(record["shape"], record["dtype"]), axes)
 
-    shapes = {
-        item: {name: shape(name, manifest.arrays[item][name]) for name in names}
-        for item, names in wanted.items()
-    }
+    shapes = {item: {name: shape(item, name) for name in names} for item, names in wanted.items()}
     check_files(checkpoint)
     return load_items(checkpoint, manifest, Survey(layout), shapes)
 

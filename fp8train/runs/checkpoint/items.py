@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from fp8train.config.mesh import Rules
-from fp8train.models.stored import Arrays
+from fp8train.models.stored import Arrays, sharded
 from fp8train.parallel.host_array import on_host
 from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
@@ -57,8 +57,7 @@ def stored_shapes(spec: StateSpec) -> Items:
     axes = {(slot.item, part.name): part.axes for slot in held for part in slot.parameter.parts}
 
     def place(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        sharding = spec.layout.sharding(axes.get((path[0].key, path[1].key), ()), x.shape)
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        return sharded(spec.layout, x, axes.get((path[0].key, path[1].key), ()))
 
     return jax.tree.map_with_path(place, jax.eval_shape(pack, held))
 

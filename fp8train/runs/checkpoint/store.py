@@ -79,9 +79,8 @@ def kept_for_good(run: Path) -> list[int]:
 def keep_for_good(run: Path, last_step: int | None, every: int | None) -> None:
     """Mark as `KEEP` the checkpoints that a run's settings have kept, before those change."""
     for step, path in list_checkpoints(run).items():
-        if (step == last_step or (every and step and step % every == 0)) and not (
-            path / KEEP
-        ).exists():
+        kept = step == last_step or (every and step and step % every == 0)
+        if kept and not (path / KEEP).exists():
             (path / KEEP).touch()
             flush(path)
 

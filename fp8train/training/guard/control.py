@@ -18,10 +18,9 @@ from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.restore import load
 from fp8train.runs.checkpoint.store import agreed_checkpoints
 from fp8train.runs.origin import Beginning
-from fp8train.training.batches import batches
 from fp8train.training.build import rebuilt, with_frozen
 from fp8train.training.guard.watch import Trend, Watch
-from fp8train.training.step import Program
+from fp8train.training.step import Program, batches
 
 
 @dataclass

@@ -123,13 +123,11 @@ class Guard:
         entry, config = self._examine(trouble, "stopped", beside=False), self._config.guard
         if config.action == "recover" and entry.fp8 and self._has_retries():
             return self._recover(replace(entry, rules=self._rules(entry)))
-        back = entry.checkpoint
-        message = entry.message + (
-            f" The guard has used up guard.retries={config.retries}."
-            if config.action == "recover" and entry.fp8
-            else ""
-        )
-        message += f" The checkpoint of step {back} is intact." if back else ""
+        message = entry.message
+        if config.action == "recover" and entry.fp8:
+            message += f" The guard has used up guard.retries={config.retries}."
+        if entry.checkpoint:
+            message += f" The checkpoint of step {entry.checkpoint} is intact."
         self._journal.add(replace(entry, message=f"{message} {self.advice}"))
         raise Diverged(f"the guard stopped the run: {message} {self.advice}")
 
@@ -154,10 +152,8 @@ class Guard:
         # The checkpoints go first: a kill in between must not leave them under the new rules.
         discard_after(self._run, entry.checkpoint)
         what = "every layer" if _widen_all(entry.rules) else "their sites"
-        message = (
-            f"{entry.message} Going back to step {entry.checkpoint}, "
-            f"with {what} in {self._control.dtype}."
-        )
+        going = f"Going back to step {entry.checkpoint}, with {what} in {self._control.dtype}."
+        message = f"{entry.message} {going}"
         self._journal.add(replace(entry, action="recovered", message=message))
         log.warning(f"guard: {message}")
 

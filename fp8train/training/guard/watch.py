@@ -150,10 +150,9 @@ class Watch:
         return among & (time == time[among].min())
 
     def _suspects(self, chosen: np.ndarray) -> tuple[Suspect, ...]:
+        shares, first = self._shares, self._range.first
         found = (
-            Suspect(
-                self._tensors[i], CAUSES[j], float(self._shares[i, j]), int(self._range.first[i, j])
-            )
+            Suspect(self._tensors[i], CAUSES[j], float(shares[i, j]), int(first[i, j]))
             for i, j in np.argwhere(chosen)
         )
         return tuple(sorted(found, key=lambda suspect: (suspect.since, -suspect.share)))
