@@ -336,7 +336,7 @@ def _trial_inputs(
         return x.update(shape=tuple(shape))
 
     def scales(x: Any, *how: Any) -> np.ndarray | None:
-        choices = np.float32([0.25, 1, 2])
+        choices = np.array([0.25, 1, 2], np.float32)
         return None if x is None else random.choice(choices, cut(x, *how).shape)
 
     if grouped:
