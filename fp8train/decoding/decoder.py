@@ -153,7 +153,7 @@ def _laid_out(operand: Operand, matmul: Matmul) -> Operand:
 
 
 def _narrow_dots_run(config: ModelConfig, recipe: Recipe, layout: Layout, rows: int) -> bool:
-    """Whether bfloat16 dots run, and pay, on this CPU. One row is faster in float32."""
+    """Return whether bfloat16 dots run, and pay, on this CPU. One row is faster in float32."""
     assert config.mlp_width and config.head_dim
     size = min(config.width, config.mlp_width, config.heads * config.head_dim)
     if config.experts:  # A tile's dots are too small.

@@ -132,7 +132,7 @@ class Engine:
     def _generate(
         self, weights: DecoderWeights, state: State, feed: Any
     ) -> tuple[State, tuple[Int[Array, "slots"], Float[Array, "slots"]]]:
-        """Each slot's next token, and its loss in nats."""
+        """Choose each slot's next token. Returns the next state, the tokens and their losses."""
         positions = jnp.maximum(feed.positions, 0)[:, None]
         places = Places(positions, (feed.positions != IDLE)[:, None], cursor=state.cursor)
         layers = list(state.layers)
@@ -160,7 +160,7 @@ def _with_axes(function: Callable[[Any, Axes], Any], mixer: Mixer, cache: Any) -
 
 
 def bucket(length: int) -> int:
-    """The length to which a prompt is padded. Each bucket is one compile.
+    """Return the length to which a prompt is padded. Each bucket is one compile.
 
     >>> [bucket(n) for n in (1, 16, 17, 100, 5000)]
     [16, 16, 32, 128, 8192]

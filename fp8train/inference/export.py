@@ -120,7 +120,7 @@ def _shards(
 
 
 def _converted(tensor: HubTensor, stored: np.ndarray, dtype: str | None) -> Shard:
-    """A tensor as the export holds it; in FP8, with its scales."""
+    """Convert a tensor to the export's type. In FP8 it comes with its scales."""
     if dtype == "fp8" and tensor.part.inputs and tensor.part.layers:
         if not np.isfinite(stored).all():
             raise UsageError(f"{tensor.name} is not finite, so it has no scale. Use another step.")
@@ -180,7 +180,7 @@ def _check_not_needed(target: Path, source: Source) -> None:
 
 
 def _read_to_resume(run: Path | None) -> list[str]:
-    """The pretrained model, the chat template and the tokenizer that a run's command names."""
+    """List the pretrained model, the chat template and the tokenizer that a run names."""
     if run is None:
         return []
     with contextlib.suppress(UsageError):  # Its checkpoints open without a config.

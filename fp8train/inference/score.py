@@ -26,7 +26,7 @@ Totals = Iterator[tuple[float, int]]
 
 
 def open_rows(source: Source, data: DataConfig, seq_len: int | None = None) -> tuple[Rows, int]:
-    """The data's rows, cut as training cuts them, and the length that holds the longest.
+    """Cut the data into rows as training does. Also returns a length that holds the longest.
 
     By default that is the source's own, or more if a conversation needs it and the context allows.
     """
@@ -81,5 +81,5 @@ def _each(rows: Rows) -> Iterator[np.ndarray]:
 
 
 def _documents(row: np.ndarray) -> Iterator[np.ndarray]:
-    """A row's documents that have a target. Each token of padding is one that has none."""
+    """Split a row into its documents, without padding or any other that has no target."""
     return (x for x in np.split(row, np.flatnonzero(row & flags.FIRST)) if len(x) > 1)

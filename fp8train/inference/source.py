@@ -57,7 +57,7 @@ class Source:
     needs: tuple[str, ...] = ()  # the model itself; or a run's base, where it lay and where it lies
 
     def precision(self, name: str | None) -> dict[str, Any]:
-        """The section that `--precision` names. By default a run's own, and otherwise bf16."""
+        """Return the section that `--precision` names: by default a run's own, or else bf16."""
         if name is None and self.trained_in:
             return self.trained_in
         known = {own: {"recipe": own} for own in RECIPES.added()} | shipped("precision")
@@ -80,7 +80,7 @@ class Source:
 
 
 def open_source(name: str, step: Step = None, base: str | None = None) -> Source:
-    """`base` is where the base of a LoRA run lies, if it has moved."""
+    """Open a run, a model folder or a Hub name. `base` is where a LoRA run's base has moved."""
     path = local_path(name)
     run, named = split_step(name) if "@" in name else (path, None)
     if named is not None and (run / "checkpoints").is_dir():

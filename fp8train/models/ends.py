@@ -34,7 +34,7 @@ def _embed(dtype: Any, table: Table, tokens: Tokens) -> Array:
 
 
 def look_up(table: Table, tokens: Tokens) -> Array:
-    """The tokens' rows, in the table's own type.
+    """Look up the tokens' rows, in the table's own type.
 
     A device's tokens are fewer than the table's rows, as a rule. So where it can, each device looks
     up its own columns for the tokens of all, and the rows cross the mesh in place of the table.

@@ -58,7 +58,7 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Stream, chosen: Array, gates: Array, after: Array | None = None
     ) -> Stream:
-        """The sum of each token's `chosen` experts' results, times their `gates`."""
+        """Return the sum of each token's `chosen` experts' results, times their `gates`."""
         matmuls = self.gate_up.matmul(), self.down.matmul()
         activation = swiglu.reference if self.swiglu else geglu
         spec = ExpertMLP(matmuls, activation, self.count, self.remat)
@@ -84,7 +84,7 @@ class Mixture(nnx.Module):
     def __call__(
         self, x: Stream, norm: RMSNorm, places: Places, after: Array | None = None
     ) -> tuple[Stream, Stream, Load]:
-        """The result; `x`, for the residual connection; and how the tokens were routed.
+        """Return the result; `x`, for the residual connection; and how the tokens were routed.
 
         The experts' weights are gathered beside whatever follows `after`.
         """

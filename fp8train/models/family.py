@@ -77,7 +77,7 @@ class Family:
     }
 
     def read(self, values: Values) -> dict[str, Any]:
-        """The `model` section for a config.json, in which `defaults` have been filled in."""
+        """Return the `model` section for a config.json, in which `defaults` have been filled in."""
         rope = _rope(values)
         for key, value in {**values, **rope}.items():
             if value is not None and value not in self.implemented.get(key, (value,)):
@@ -92,15 +92,15 @@ class Family:
         return fields | _read_rope(rope, values) | dict(self.options)
 
     def tokenizer_fault(self, definition: Values) -> str | None:
-        """Why `transformers` would not take this tokenizer.json as it is, if it would not."""
+        """Say why `transformers` would not take this tokenizer.json as it is, or return None."""
         return None
 
     def serving_fault(self, model: ModelConfig) -> str | None:
-        """Why vLLM would refuse or misread the export of this model, if it would."""
+        """Say why vLLM would refuse or misread the export of this model, or return None."""
         return None
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
-        """The config.json of a resolved model, with the keys of both `transformers` 4 and 5."""
+        """Return a resolved model's config.json, with the keys of `transformers` 4 and 5."""
         values = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
         activations = self.implemented.keys() & {"hidden_act", "hidden_activation"}
         values |= {key: self.implemented[key][0] for key in activations}
@@ -118,7 +118,7 @@ def register_family(name: str, family: Family) -> None:
 
 
 def read_window(window: Any, kinds: Any, layers: int) -> dict[str, Any]:
-    """The `model` keys for a sliding window in the layers that the `layer_types` `kinds` name."""
+    """Return the `model` keys for a sliding window, given `layer_types` as `kinds`."""
     kinds = convert(_LayerTypes, kinds, "layer_types")
     if len(kinds) != layers:
         raise UsageError(f"layer_types has {len(kinds)} entries for {layers} layers. Repair it.")
@@ -137,19 +137,19 @@ def refuse_mixed_layers(values: Values, *, slides: bool) -> None:
 
 
 def layer_types(slides: list[bool]) -> list[str]:
-    """Hugging Face's name for each layer's kind of attention."""
+    """Return Hugging Face's name for each layer's kind of attention."""
     return ["sliding_attention" if own else "full_attention" for own in slides]
 
 
 def write_rope(rope: Rope) -> dict[str, Any]:
-    """Hugging Face's `rope_parameters` for one kind of layer."""
+    """Return Hugging Face's `rope_parameters` for one kind of layer."""
     scaling = asdict(rope.scaling) if rope.scaling else {}
     given = {_ROPE_KEYS.get(key, key): x for key, x in scaling.items() if x is not None}
     return {"rope_type": given.pop("kind", "default"), "rope_theta": rope.theta, **given}
 
 
 def _read_rope(rope: Values, values: Values) -> dict[str, Any]:
-    """The `model` keys for these `rope_parameters`, of the config.json `values`."""
+    """Return the `model` keys for these `rope_parameters`, of the config.json `values`."""
     kind, theta = rope["rope_type"], rope.get("rope_theta", values.get("rope_theta", 10_000.0))
     if kind == "default":
         return {"rope_theta": theta}
@@ -168,7 +168,7 @@ def _read_rope(rope: Values, values: Values) -> dict[str, Any]:
 
 
 def _rope(values: Values) -> dict[str, Any]:
-    """RoPE's settings. Version 4 has rope_theta and rope_scaling, and 5 has rope_parameters."""
+    """Read RoPE's settings: rope_scaling in `transformers` 4, and rope_parameters in 5."""
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise UsageError("RoPE's settings must be one flat object, the same for every layer.")

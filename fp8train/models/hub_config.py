@@ -14,7 +14,7 @@ from fp8train.models.weight_files import has_own_head
 
 
 def pretrained_model(files: ModelFiles) -> ModelConfig:
-    """The model that `files` describe. One that we would only approximate is refused."""
+    """Return the model that `files` describe. One that we would only approximate is refused."""
     path = files.find("config.json")
     if path is None:
         raise UsageError(
@@ -37,7 +37,7 @@ def pretrained_model(files: ModelFiles) -> ModelConfig:
 
 
 def from_config_json(given: Values) -> ModelConfig:
-    """The resolved model that a config.json describes."""
+    """Return the resolved model that a config.json describes."""
     name, family = family_of(given)
     quantization = given.get("quantization_config") or given.get("compression_config")
     block_sizes(quantization)  # It refuses a format that we cannot read.
@@ -46,7 +46,7 @@ def from_config_json(given: Values) -> ModelConfig:
 
 
 def to_config_json(model: ModelConfig) -> dict[str, Any]:
-    """The config.json of a resolved model, in its own family or else in the first that fits."""
+    """Return a resolved model's config.json, in its own family or else the first that fits."""
     assert model.head_dim
     if model.head_dim % 2:
         raise UsageError(
@@ -67,7 +67,7 @@ def to_config_json(model: ModelConfig) -> dict[str, Any]:
 
 
 def family_of(values: Values) -> tuple[str, Family]:
-    """The family that a config.json belongs to, with its name."""
+    """Return the family that a config.json belongs to, with its name."""
     kind, named = values.get("model_type"), values.get("architectures")
     known = {name: FAMILIES.find(name, "model.family") for name in FAMILIES.names()}
     for name, family in known.items():
@@ -89,7 +89,7 @@ def family_of(values: Values) -> tuple[str, Family]:
 
 
 def _arithmetic(model: ModelConfig) -> tuple[Any, ...]:
-    """What decides a model's logits, however it is spelt."""
+    """Return the settings that decide a model's logits, in a form that can be compared."""
     window = model.sliding_window if any(model.slides) else None
     own = {"sliding_window": window, "query_scalar": model.query_scalar or model.head_dim}
     spelling = dict.fromkeys(("family", "full_attention_layers", "local_rope_theta", "mixers"))

@@ -47,7 +47,7 @@ class HubTensor(NamedTuple):
         return (math.prod(ours),) if self.name.endswith(".bias") else ours
 
     def among(self, layer: np.ndarray) -> np.ndarray:
-        """Its part of one layer's array: all of it, or one expert's."""
+        """Pick this tensor from one layer's array: all of it, or one expert's part."""
         return layer[self.expert] if self.part.by_expert else layer
 
     def ours(self, array: np.ndarray) -> np.ndarray:
@@ -59,7 +59,7 @@ class HubTensor(NamedTuple):
 
 
 def tensors(model: ModelConfig, family: Family) -> Iterator[HubTensor]:
-    """Every tensor of a resolved model, as `family` names it."""
+    """Return every tensor of a resolved model, as `family` names it."""
     for name, part in stored_parts(model).items():
         module, _, kind = (name, "", "weight") if name in family.names else name.rpartition(".")
         for layer in part.indices:

@@ -32,7 +32,7 @@ class RMSNorm(nnx.Module):
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # Only the narrow input is saved.
 def geglu(gate_up: Float[Array, "batch seq 2 mlp"]) -> Float[Array, "batch seq mlp"]:
-    """GELU of the gate, by its tanh approximation, times the other half."""
+    """Multiply the gate's GELU, in its tanh approximation, by the other half."""
     gate, up = jnp.unstack(gate_up.astype(jnp.float32), axis=2)
     return (jax.nn.gelu(gate, approximate=True) * up).astype(gate_up.dtype)
 
@@ -40,7 +40,7 @@ def geglu(gate_up: Float[Array, "batch seq 2 mlp"]) -> Float[Array, "batch seq m
 def rotations(
     positions: Int[Array, "batch seq"], dim: int, rope: Rope, gain: float = 1.0
 ) -> tuple[Float[Array, "batch seq half"], Float[Array, "batch seq half"]]:
-    """The cosine and the sine of each token's angle for each pair of features, times any gain."""
+    """Return the cosine and sine of each token's angle for each pair of features, times `gain`."""
     frequencies = jnp.asarray(_frequencies(dim // 2, *rope), jnp.float32)
     angles = jnp.outer(positions.astype(jnp.float32), frequencies)
     angles = angles.reshape(*positions.shape, dim // 2)
@@ -68,7 +68,7 @@ def rotate(
 
 
 def _frequencies(count: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:
-    """The speed at which each pair of features turns, in radians a token."""
+    """Return the speed at which each pair of features turns, in radians a token."""
     plain = theta ** (-np.arange(count) / max(count, 1))
     if scaling is None:
         return plain
@@ -83,7 +83,7 @@ def _frequencies(count: int, theta: float, scaling: RopeScaling | None) -> np.nd
 
 
 def _kept_by_yarn(count: int, theta: float, scaling: RopeScaling) -> np.ndarray:
-    """A ramp down over the pairs, with the bounds that `transformers` gives it."""
+    """Return the share of each pair's speed that YaRN keeps, with the bounds of `transformers`."""
 
     def pair_that_makes(turns: float) -> float:
         return count * math.log((scaling.original_context or 0) / (2 * math.pi * turns), theta)

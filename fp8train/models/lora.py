@@ -122,7 +122,7 @@ class Adapters(nnx.Module):
         lora: LoraConfig,
         rngs: nnx.Rngs,
     ) -> None:
-        """`sizes` has all of the layer's stored parts, and `parts` those that are adapted."""
+        """Create the matrices. `sizes` has all stored parts, and `parts` the adapted ones."""
         assert lora.rank and layer.axes.weight
         self.gain, self.axes = lora.gain, (layer.axes.input, layer.axes.output)
         stored, lead = layer.kernel.get_metadata()["stored"], len(layer.in_shape)

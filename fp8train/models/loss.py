@@ -49,7 +49,7 @@ _SCALING = CurrentScaling()  # of an FP8 head, under any recipe: it needs no sta
 def cross_entropy(
     logits: Float[Array, "batch seq classes"], targets: Targets, log_sums: PerToken | None = None
 ) -> PerToken:
-    """Each token's loss in nats. A mask picks the target: an index would gather the shards."""
+    """Return each token's loss in nats. A mask picks the target: an index would gather shards."""
     is_target = targets[:, :, None] == jnp.arange(logits.shape[-1])[None, None]
     total = jax.nn.logsumexp(logits, axis=-1) if log_sums is None else log_sums
     return total - jnp.sum(logits, axis=-1, where=is_target)
@@ -71,13 +71,13 @@ class Head:
     token_loss: TokenLoss | None = None  # by default the cross-entropy
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
-        """All logits of a few tokens, in float32. `kernel` has been rounded already."""
+        """Return all logits of a few tokens, in float32. `kernel` has been rounded already."""
         # A decoder holds it with a row for each token, so XLA cancels this transpose.
         left, right = (Operand(x), range(1, 2)), (Operand(kernel.T), range(1, 2))
         return dot(self.backend, left, right, "float32", None, fast=True)
 
     def terms(self, x: Stream, kernel: HeadWeight, targets: Any) -> dict[str, PerToken]:
-        """Each token's terms of the loss, with a wide head. Its gradient would keep every logit."""
+        """Return each token's terms of the loss, by a wide head. Its gradient keeps every logit."""
         copies = _copies(Operand(kernel.astype(x.dtype)), len(x))
 
         def visit(chunk: Any) -> dict[str, PerToken]:
@@ -94,7 +94,7 @@ class Head:
         weights: PerToken,
         rows: Array | None = None,
     ) -> Loss:
-        """The sum of the tokens' losses times their `weights`.
+        """Return the sum of the tokens' losses times their `weights`.
 
         `rows` are in `kernel` already. They receive the gradient of its `trained` columns.
         """
@@ -149,7 +149,7 @@ class Head:
         return _summed(found[0]), gradients
 
     def _sum_over(self, visit: Visit, chunks: list[Any], shape: Any) -> tuple[Array, Any]:
-        """`scan` over the chunks. If the first is peeled off, the sum needs no zeros to start."""
+        """Scan over the chunks. If the first is peeled off, the sum needs no zeros to start."""
         if not self.backend.peels_head:
             return jax.lax.scan(visit, constrain(jnp.zeros(shape, jnp.float32), _BY_VOCAB), chunks)
         total, first = visit(None, jax.tree.map(lambda x: x[0], chunks))
@@ -163,7 +163,7 @@ class Head:
         return total, found
 
     def _operand(self, x: Array, dtype: Any, role: Role, bound: Array) -> Operand:
-        """`x` as training multiplies it. No magnitude in it is above the largest in `bound`."""
+        """Cast `x` for the head's dots. No magnitude in it is above the largest in `bound`."""
         if not self.recipe.fp8_head:
             return Operand(x.astype(dtype))
         scale = _SCALING.tensor_scale(role, {}, lambda: amax_of(bound))
@@ -171,7 +171,7 @@ class Head:
         return Operand(values, 1 / scale)
 
     def _terms(self, logits: Array, targets: Any) -> tuple[dict[str, PerToken], PerToken]:
-        """Each token's terms of the loss, and the log of its softmax's sum."""
+        """Return each token's terms of the loss, and the log of its softmax's sum."""
         sums = _log_sum(logits) if self.backend.kernels.fused else jax.nn.logsumexp(logits, axis=-1)
         if self.token_loss:
             own = self.token_loss(logits, sums, targets)
@@ -184,7 +184,7 @@ class Head:
         return self._dot(FORWARD, (x, range(2, 3)), (copies, range(1, 2)), "float32", _BY_VOCAB)
 
     def _dot(self, name: str, left: Side, right: Side, dtype: Any, axes: Axes) -> Array:
-        """One dot for each group."""
+        """Run one dot for each group."""
         with jax.named_scope(name if left[0].scale_inv is None else f"{FP8_SCOPE}/{name}"):
             return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD, batched=True)
 
@@ -212,7 +212,7 @@ _total.defvjp(Head._total_and_gradients, _backward)
 
 @jax.custom_jvp
 def _log_sum(logits: Float[Array, "batch seq classes"]) -> PerToken:
-    """`logsumexp`, with one pass over each device's logits."""
+    """Compute `logsumexp` with one pass over each device's logits."""
     split = mesh_axes_of(logits.shape[-1:], _BY_VOCAB[-1:])
     result = (logits.shape[:-1], _BY_VOCAB[:-1])
     return per_shard(lambda z: (log_sum_exp(z, split),), [(logits, _BY_VOCAB)], [result])[0]
@@ -256,6 +256,6 @@ def _cut(kernel: HeadWeight, *per_token: Any) -> list[Any]:
 
 
 def _join(chunks: Array, shape: tuple[int, ...]) -> Array:
-    """The inverse of `_cut`."""
+    """Undo `_cut`: join the chunks into an array of `shape`."""
     grouped = jax.lax.collapse(jnp.moveaxis(chunks, 0, 1), 1, 3)
     return grouped[:, : shape[0] * shape[1] // len(grouped)].reshape(shape)

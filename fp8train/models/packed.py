@@ -23,7 +23,7 @@ class Places(NamedTuple):
         return jnp.arange(x.shape[1])[None] if self.positions is None else self.positions
 
     def blank(self, x: Array) -> Array:
-        """`x` with zeros for the padding. A block keeps them so, in both passes."""
+        """Zero the padding of `x`. A block keeps it zero, in both passes."""
         return blank(x, self.real)
 
 
@@ -34,7 +34,7 @@ PLAIN = Places(None, None)
 def unpack(
     rows: Int[Array, "batch seq_plus_one"],
 ) -> tuple[Int[Array, "batch seq_plus_one"], Places, Bool[Array, "batch seq"]]:
-    """The rows' ids, the places of the inputs, and which targets are scored.
+    """Return the rows' ids, the places of the inputs, and which targets are scored.
 
     >>> row = [7, 8, 9 | flags.FIRST | flags.UNSCORED, 5, flags.PADDING, flags.PADDING]
     >>> ids, places, scored = unpack(jnp.array([row]))

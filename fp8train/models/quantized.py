@@ -45,7 +45,7 @@ def served(*, routers: bool) -> dict[str, Any]:
 
 
 def declared(files: ModelFiles, *, in_fp8: bool = False) -> Any:
-    """A model's `quantization_config`, from any of the places where vLLM looks for it.
+    """Return a model's `quantization_config`, from any of the places where vLLM looks for it.
 
     The file of its own is looked for only if the weights are known to be `in_fp8`.
     """
@@ -62,7 +62,7 @@ def _method(config: Mapping[str, Any]) -> str:
 
 
 def block_sizes(config: Any) -> set[BlockShape]:
-    """The sizes of the blocks that have a scale each. A format that is not FP8 is refused."""
+    """Return the sizes of the blocks that have a scale each. Refuses a format that is not FP8."""
     if config is None:
         return set()
     config = convert(dict[str, Any], config, "quantization_config")
@@ -87,7 +87,7 @@ def block_sizes(config: Any) -> set[BlockShape]:
 
 
 def rounds_inputs(config: Any) -> bool:
-    """Whether a config that `block_sizes` accepts has each projection's input in FP8, by token."""
+    """Return whether a config has each projection's input in FP8, with a scale for each token."""
     if not config or _method(config) != "compressed-tensors":
         return False
     wanted = _FP8 | _BY_TOKEN
@@ -102,7 +102,7 @@ def rounds_inputs(config: Any) -> bool:
 
 
 def dequantize(values: np.ndarray, scales: np.ndarray, block: BlockShape) -> np.ndarray:
-    """The weight in float32. The last blocks of each axis may be smaller than the others."""
+    """Return the weight in float32. The last blocks of each axis may be smaller than the others."""
     scales = scales.astype(np.float32).reshape(-(-len(values) // block[0]), -1)
     rows, columns = (np.arange(n) // size for n, size in zip(values.shape, block, strict=True))
     return values.astype(np.float32) * scales[rows][:, columns if scales.shape[1] > 1 else [0]]
@@ -111,7 +111,7 @@ def dequantize(values: np.ndarray, scales: np.ndarray, block: BlockShape) -> np.
 def block_for(
     weight: tuple[int, ...], scales: tuple[int, ...], blocks: set[BlockShape]
 ) -> BlockShape | None:
-    """The part of a weight that each scale is for: all, a row or a block. None if none fits."""
+    """Return the shape that each scale covers: all, a row or a block. None if none fits."""
     if scales in ((), (1,), (1, 1)):
         return weight
     for block in (block for block in sorted(blocks) if len(block) == 2):
@@ -122,7 +122,7 @@ def block_for(
 
 
 def _weights_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """How each group of a `compressed-tensors` model holds its weights."""
+    """Return how each group of a `compressed-tensors` model holds its weights."""
     for key in ("sparsity_config", "transform_config"):
         own = convert(dict[str, Any], config.get(key) or {}, key)
         if own and own.get("format") != "dense":

@@ -25,7 +25,7 @@ def route(
     config: ModelConfig,
     capacity: float | None = None,
 ) -> tuple[Int[Array, "batch seq chosen"], Float[Array, "batch seq chosen"], Load]:
-    """Each token's experts and their gates. The `bias` moves the choice, and no gate.
+    """Choose each token's experts and their gates. The `bias` moves the choice, and no gate.
 
     A choice of padding, or one past an expert's `capacity`, gets the number past the last expert.
     """
@@ -55,7 +55,7 @@ def _picked(by_expert: Array, chosen: Array) -> Array:
 
 
 def imbalance(load: Load, config: ModelConfig) -> Float[Array, ""]:
-    """Switch Transformer's balancing loss, of the layers' loads. Even routing gives the top k."""
+    """Compute Switch Transformer's balancing loss. Under even routing it is the top k."""
     assert config.experts and config.experts_per_token
     if config.balance_pooled:
         load = Load(*(x.sum(0, keepdims=True) for x in load))

@@ -48,7 +48,7 @@ class Part(NamedTuple):
         return range(*self.layers) if self.layers else [None]
 
     def abstract(self, dtype: Any, layout: Layout) -> jax.ShapeDtypeStruct:
-        """The whole array's shape, type and sharding."""
+        """Return the whole array's shape, type and sharding."""
         return sharded(layout, jax.ShapeDtypeStruct(self.layers + self.shape, dtype), self.axes)
 
     def place(self, read: Read, layer: int | None, layout: Layout) -> jax.Array:
@@ -96,7 +96,7 @@ class Parameter:
         return cls(shape, axes, parts or (whole,), len(shape) + (axis or 0), sizes, role)
 
     def renamed(self, before: str, after: str) -> "Parameter":
-        """The description of an array that is shaped like this one, such as an Adam moment."""
+        """Describe an array that is shaped like this one, such as an Adam moment."""
         parts = tuple(part._replace(name=before + part.name + after) for part in self.parts)
         return replace(self, parts=parts)
 
@@ -107,7 +107,7 @@ class Parameter:
         return replace(self, shape=self.shape[1:], parts=parts, axis=self.axis - 1)
 
     def split(self, x: jax.Array) -> Arrays:
-        """The parts of `x`, by name."""
+        """Split `x` into its stored parts, by name."""
         pieces = jax.lax.split(x, self.sizes, self.axis) if len(self.parts) > 1 else [x]
         return {
             part.name: piece.reshape(part.layers + part.shape)

@@ -54,14 +54,14 @@ class EndsWithRows(Ends):
 
 
 def with_differences(name: str, table: Any, tokens: Sequence[int], rows: Any) -> jax.Array:
-    """The stored table `name`, with `rows` added to those of `tokens`. It keeps its type."""
+    """Add `rows` to the rows of `tokens` in the stored table `name`, which keeps its type."""
     table, ids = jnp.asarray(table), np.array(tokens)
     at, rows = (np.s_[:, ids], rows.T) if name == "head" else (np.s_[ids], rows)
     return table.at[at].set((table[at].astype(jnp.float32) + rows).astype(table.dtype))
 
 
 def with_rows(read: Read, tokens: Sequence[int] | None, dtype: Any) -> Read:
-    """A `Read` whose tables have their trained rows, in `dtype`. `read` serves both."""
+    """Return a `Read` whose tables have their trained rows, in `dtype`. `read` serves both."""
 
     def one(name: str, layer: int | None) -> Any:
         if not (tokens and name in ROWS):
@@ -98,7 +98,7 @@ def unlearned(
 
 
 def _nearest(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """The distance from each of these rows to the nearest other row."""
+    """Return the distance from each of these rows to the nearest other row."""
     squares, found = np.square(table).sum(1), []
     for some in np.array_split(ids, -(-len(ids) // _BLOCK)):
         partial = squares - 2 * table[some] @ table.T

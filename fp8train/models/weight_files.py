@@ -47,7 +47,7 @@ class TensorEntry(NamedTuple):
 
 
 def entries(files: ModelFiles) -> dict[str, TensorEntry]:
-    """Every tensor of a model. Experts that are stored together come apart."""
+    """Return every tensor of a model. Experts that are stored together come apart."""
     config = files.json("config.json")
     found: dict[str, TensorEntry] = {}
     for path in _weight_files(files, config.get("transformers_weights")):
@@ -62,7 +62,7 @@ def entries(files: ModelFiles) -> dict[str, TensorEntry]:
 
 
 def has_own_head(files: ModelFiles) -> bool:
-    """Whether the files hold a head that is not their embedding."""
+    """Return whether the files hold a head that is not their embedding."""
     found = entries(files)
     both = found.keys() >= {EMBEDDING, HEAD}
     return both and not np.array_equal(found[EMBEDDING].read(), found[HEAD].read())
@@ -84,7 +84,7 @@ def _apart(name: str, entry: TensorEntry) -> dict[str, TensorEntry]:
 
 
 def _as_mixtrals(name: str) -> str:
-    """Version 5 of `transformers` can also save a Mixtral under the names of other mixtures."""
+    """Give a tensor Mixtral's name. `transformers` 5 can save it under other mixtures' names."""
     if ".mlp." not in name:
         return name
     parts = name.replace(".mlp.", ".block_sparse_moe.").split(".")
@@ -126,7 +126,7 @@ def _no_weights(files: ModelFiles) -> UsageError:
 
 
 def _bytes_of(path: Path, name: str) -> np.ndarray:
-    """A tensor's bytes, in a file that has been checked."""
+    """Return a tensor's bytes, in a file that has been checked."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, stop = header[name]["data_offsets"]

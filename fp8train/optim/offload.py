@@ -74,7 +74,7 @@ def _update(config: OptimizerConfig, weights: Weights, state: Any, grads: Weight
 
 
 def _keeps_weights_apart(config: OptimizerConfig) -> bool:
-    """Whether nothing of one weight can reach another's update, or the state that all share.
+    """Return whether no weight can reach another's update, or the state that all share.
 
     It is read from the traced update, so it holds for every step and every value.
     """
@@ -95,7 +95,7 @@ def _keeps_weights_apart(config: OptimizerConfig) -> bool:
 
 
 def _keeps_pieces_apart(config: OptimizerConfig) -> bool:
-    """Whether some steps on small random weights give the same, taken whole and in pieces."""
+    """Return whether some steps on small random weights give the same, whole and in pieces."""
     rng = np.random.default_rng(0)
     weights = {n: rng.standard_normal(x, np.float32) for n, x in _SHAPES.items()}
     steps = [

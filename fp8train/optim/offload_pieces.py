@@ -42,7 +42,7 @@ class Offloading:
         }
 
     def rounds(self) -> Iterator[tuple[list[str], int]]:
-        """The weights that are updated together, and which piece of them."""
+        """Yield the weights that are updated together, with the index of their piece."""
         groups = [[name] for name in self._cuts if name not in self._stacked]
         for cut in dict.fromkeys(map(self._cuts.get, self._stacked)):  # stacks of equal depth
             groups.append([name for name in self._stacked if self._cuts[name] == cut])
@@ -53,7 +53,7 @@ class Offloading:
         return {name: self._cuts[name].piece(arrays[name], index) for name in names}
 
     def to_host(self, state: Any) -> Any:
-        """An optimizer's state, with each array that it has for a weight as a `HostArray`."""
+        """Move each array that the optimizer's state has for a weight to the host, in pieces."""
         cut = for_weights(lambda name, x: HostArray.split(x, *self._cuts[name]), state, self._cuts)
         return _moved(cut, self._cuts, jax.memory.Space.Host)
 

@@ -29,7 +29,7 @@ class Model(NamedTuple):
 
 
 def transformation(config: OptimizerConfig, rate: Any = 0.0) -> optax.GradientTransformation:
-    """The config's optimizer for one step, whose schedule gives `rate` at any count.
+    """Build the config's optimizer for one step, with a schedule that always gives `rate`.
 
     An optimizer's own count stands still over a skipped step, and the run's rate must not.
     """
@@ -43,7 +43,7 @@ def first_state(config: OptimizerConfig, weights: Weights, model: Model) -> Any:
 
 
 def state_copies(config: OptimizerConfig) -> int:
-    """How many whole float32 copies of a projection the optimizer's state amounts to."""
+    """Return how many whole float32 copies of a projection the optimizer's state amounts to."""
     weight = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
     model = Model({"kernel": Parameter.of("kernel", weight.shape, role="matrix")})
     state = jax.eval_shape(lambda x: first_state(config, {"kernel": x}, model), weight)

@@ -21,7 +21,7 @@ COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 def newton_schulz(
     x: Float[Array, "matrices rows columns"], steps: int, lowering: Lowering
 ) -> Float[Array, "matrices rows columns"]:
-    """Each matrix with its singular values moved toward 1, in the type of `x`."""
+    """Move each matrix's singular values toward 1, in the type of `x`."""
     if x.shape[1] > x.shape[2]:  # The square matrices then have the shorter side.
         return newton_schulz(x.mT, steps, lowering).mT
 
@@ -40,7 +40,7 @@ def newton_schulz(
 
 
 def orthogonalized(x: jax.Array, parameter: Parameter, steps: int, lowering: Lowering) -> jax.Array:
-    """Some layers of `parameter`, with each of its stored matrices orthogonal, at an RMS near 1.
+    """Orthogonalize each stored matrix in some layers of `parameter`, to an RMS near 1.
 
     The devices trade their shards for whole matrices, and trade the results back. So no device
     repeats another's work, and none holds more than its share.
@@ -70,7 +70,7 @@ def orthogonalized(x: jax.Array, parameter: Parameter, steps: int, lowering: Low
 
 
 def _by_part(whole: jax.Array, parameter: Parameter, steps: int, lowering: Lowering) -> jax.Array:
-    """`whole` has one axis for the layers and any experts."""
+    """Orthogonalize each stored part of `whole`, which has one axis for layers and experts."""
     lead = parameter.parts[0].by_expert
     parts = tuple(x._replace(layers=whole.shape[:1], shape=x.shape[lead:]) for x in parameter.parts)
     parameter = replace(parameter, shape=whole.shape, parts=parts, axis=parameter.axis - lead)

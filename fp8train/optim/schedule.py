@@ -6,7 +6,7 @@ from fp8train.config.schema import OptimizerConfig
 
 
 def schedule_for(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The rate in a run of `steps`, by the count of steps before. No step has a rate of 0.
+    """Return the learning rate's schedule, by the count of steps before. No step's rate is 0.
 
     >>> config = OptimizerConfig(lr=8.0, schedule="wsd", warmup_steps=2, decay_steps=2, min_lr=0)
     >>> [float(schedule_for(config, 5)(count)) for count in range(5)]

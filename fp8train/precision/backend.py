@@ -35,12 +35,12 @@ class Backend:
 
     @classmethod
     def plain(cls, device: Any) -> Self:
-        """The backend that runs everything on `device` in plain JAX."""
+        """Return the backend that runs everything on `device` in plain JAX."""
         return cls(Lowering.for_device(device))
 
     @classmethod
     def choose(cls, kernels: str, recipe: Recipe, device: Any) -> Self:
-        """The backend for matmuls alone, as the setting `kernels` and the device allow."""
+        """Return the backend for matmuls alone, as the setting `kernels` and the device allow."""
         if recipe.wraps_step:
             return cls.plain(device)
         return cls(Lowering.for_device(device), Kernels.choose(kernels, device))
@@ -89,7 +89,7 @@ class Backend:
 
 
 def _unrolls(model: ModelConfig, kernels: Kernels, device: Any, devices: int) -> bool:
-    """Whether unrolling the layers pays.
+    """Return whether unrolling the layers pays.
 
     A loop copies what the backward pass needs into stacks, and out again. Under full remat that is
     little. XLA fuses some of those copies into its own kernels, but none into ours. On one CPU

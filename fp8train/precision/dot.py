@@ -70,7 +70,7 @@ def dot(
 
 
 def _suits_gemm(operand: Operand, contracted: range) -> bool:
-    """Whether it is a float8 matrix with one scale, of a size that cuBLASLt takes as it is."""
+    """Return whether it is a float8 matrix with one scale, of a size that cuBLASLt takes."""
     depth = math.prod(operand.values.shape[axis] for axis in contracted)
     aligned = depth % gemm.ALIGNMENT == operand.values.size // depth % gemm.ALIGNMENT == 0
     return operand.values.dtype.itemsize == 1 and operand.scale_inv is not None and aligned

@@ -111,7 +111,7 @@ class FrozenWeight(Weight):
         return replace(self, values=values, layer=None)
 
     def after(self, other: Operand, matmul: Matmul) -> tuple[Weight, Operand]:
-        """Among unrolled layers, XLA would otherwise read each weight early, and keep it.
+        """Delay the read: among unrolled layers, XLA would read each weight early, and keep it.
 
         One that must be gathered is left free, so that its gather can run beside the layer before.
         """
@@ -128,7 +128,7 @@ class FrozenWeight(Weight):
 
 
 def serves_one_byte(recipe: Recipe) -> bool:
-    """Whether one FP8 copy of a weight serves the recipe's forward and backward dots alike."""
+    """Return whether one FP8 copy of a weight serves the recipe's forward and backward dots."""
     if not recipe.fp8 or recipe.wraps_step:
         return False
     kernel = jax.ShapeDtypeStruct((256, 256), jnp.float32)

@@ -192,7 +192,7 @@ class Linear(nnx.Module):
         return Held(self.weight, self.scale_state(), probe)
 
     def scale_state(self) -> dict[str, jax.Array]:
-        """The recipe's arrays. "scale" holds the input's, the weight's and the gradient's."""
+        """Return the recipe's arrays. "scale" has the input's, weight's and gradient's."""
         return {name: variable[...] for name, variable in self.scales.items()}
 
     def set_site(self, scope: str, recipe: Recipe, stacked_with: Sequence[Recipe]) -> None:
@@ -215,7 +215,7 @@ class Linear(nnx.Module):
 
 
 def blank(x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """`x` with zeros where `mask`, which spans the first axes, is False."""
+    """Zero `x` where `mask`, which spans the first axes, is False."""
     return x if mask is None else jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0)
 
 

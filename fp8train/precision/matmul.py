@@ -78,7 +78,7 @@ class Matmul:
         state: ScaleState | None = None,
         probe: jax.Array | None = None,
     ) -> jax.Array:
-        """`x @ weight`. The gradient of `probe` is this call's observations, a row per `Role`."""
+        """Return `x @ weight`. The gradient of `probe` is the observations, a row per `Role`."""
         x, held, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
         held = held.in_float32() if isinstance(held, TrainedWeight) else held
         return _matmul(self, x, held, state or {}, probe)
@@ -124,7 +124,7 @@ class Matmul:
         *,
         only_both_ways: bool = False,
     ) -> Quantized | None:
-        """The operand that the kernel `cast` makes, or None if no kernel serves this tensor."""
+        """Quantize a tensor with the kernel `cast`, or return None if no kernel serves it."""
         if self.backend.probing or not self.backend.kernels.fused:
             return None
         axes, fmt, lead = self.axes.of(role), self.recipe.format(role), self._lead(len(shape), role)
@@ -177,7 +177,7 @@ class Matmul:
         return operand.map(lambda values: constrain(values, axes)), seen
 
     def _by_token(self, x: jax.Array, state: ScaleState, lead: int) -> Operand:
-        """An input whose `scale_inv`, if it has one, has an entry for each token."""
+        """Quantize each token's input by itself, so that any `scale_inv` has an entry a token."""
         lowering = self.backend.lowering
 
         def one(token: jax.Array) -> Operand:
@@ -207,7 +207,7 @@ class Matmul:
         return jnp.stack(seen) if self.backend.diagnosing else observe(seen)
 
     def dot(self, name: str, left: Side, right: Side, role: Role) -> jax.Array:
-        """The dot of the pass `name`, whose result is shaped like the tensor of `role`."""
+        """Run the dot of the pass `name`, whose result is shaped like the tensor of `role`."""
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
         axes = self.axes.of(role)
         with self.scope(name):
@@ -220,12 +220,12 @@ class Matmul:
             return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD)
 
     def scope(self, name: str) -> Any:
-        """The named scope by which `verify` knows a pass's dot, and what the recipe promises."""
+        """Return the named scope that tells `verify` a dot's pass, and its promised type."""
         promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
         return jax.named_scope(f"{promise}/{name}")
 
     def _sharded_sides(self, name: str, *sides: Side) -> tuple[ShardedSide, ShardedSide] | None:
-        """The operands of a pass as our GEMM takes them, if it does."""
+        """Return the operands of a pass as our GEMM takes them, if it does."""
         if not self.in_blocks:
             return None
         left, right = (
@@ -242,13 +242,13 @@ class Matmul:
         return None
 
     def _lead(self, rank: int, role: Role) -> int:
-        """How many axes make up the tensor's rows. For a gradient, this needs the logical axes."""
+        """Count the axes that make up the tensor's rows. A gradient needs logical axes for it."""
         if role is Role.WEIGHT:
             return self.contracted
         return (rank if role is Role.INPUT else len(self.axes.input or ())) - self.contracted
 
     def _transposes(self, shape: tuple[int, ...], role: Role) -> bool:
-        """Whether the cast should also write a transposed copy.
+        """Return whether the cast should also write a transposed copy.
 
         A tensor that must be gathered crosses the mesh one way, and XLA transposes it after.
         """
@@ -316,7 +316,7 @@ def backward(spec: Matmul, residuals: Residuals, g: jax.Array) -> _Gradients:
 
 
 def backward_from(spec: Matmul, residuals: Residuals, g: Quantized) -> _Gradients:
-    """The backward pass, given the result's gradient as an operand."""
+    """Run the backward pass, given the result's gradient as an operand."""
     (xq, wq, state, seen), (gq, g_seen) = residuals, g
     rows, dw = _rows(spec, residuals), None
     if spec.frozen:
@@ -334,7 +334,7 @@ def backward_from(spec: Matmul, residuals: Residuals, g: Quantized) -> _Gradient
 
 
 def _rows(spec: Matmul, residuals: Residuals) -> int:
-    """How many of the input's axes make up its rows."""
+    """Return how many of the input's axes make up its rows."""
     rank = residuals.x.values.ndim if residuals.x else len(spec.axes.input or ())
     return rank - spec.contracted
 

@@ -27,7 +27,7 @@ _KINDS = {E4M3: (BLOCK, jnp.float8_e8m0fnu), E2M1: (16, E4M3.dtype)}  # the bloc
 
 
 def microscaled_dot(left: Side, right: Side, fmt: Format, dtype: DTypeLike) -> jax.Array:
-    """The product of two operands in `fmt`, whose blocks run along the contracted axes."""
+    """Multiply two operands in `fmt`, whose blocks run along the contracted axes."""
     (a, a_scales, a_kept), (b, b_scales, b_kept) = _matrices(left, fmt), _matrices(right, fmt)
     product = jax.nn.scaled_matmul(a, b, a_scales, b_scales, preferred_element_type=dtype)
     if overall := [x.overall for x, _ in (left, right) if x.overall is not None]:

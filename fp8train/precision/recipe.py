@@ -79,7 +79,7 @@ class Recipe:
     def quantize(
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary | None]:
-        """`x` as an operand, and its measurement if the recipe takes one.
+        """Cast `x` to an operand. Also returns its measurement, if the recipe takes one.
 
         `probing` marks a pass that may pay for a look at `x` first: calibration, or statistics.
         """
@@ -96,7 +96,7 @@ class Recipe:
     def operand(
         self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
     ) -> tuple[Operand, Summary | None]:
-        """`quantize`, for a recipe that needs to know that the first `lead` axes are the rows."""
+        """Call `quantize`. Override this to learn that the first `lead` axes are the rows."""
         return self.quantize(x, role, state, **how)
 
     @property
@@ -125,7 +125,7 @@ class Recipe:
         return False
 
     def for_layer(self, layer: int, depth: int) -> "Recipe":
-        """The recipe of a layer to which no rule applies."""
+        """Return the recipe of a layer to which no rule applies."""
         return replace(self, per_layer=())
 
     @property
@@ -134,24 +134,24 @@ class Recipe:
         return "bfloat16" if self.bf16_reduction else "float32"
 
     def format(self, role: Role) -> Format:
-        """The FP8 format of that tensor. Its `largest` is its largest finite value."""
+        """Return the FP8 format of that tensor. Its `largest` is its largest finite value."""
         return FORMATS[role]
 
     def tensor_scale(
         self, role: Role, state: ScaleState, amax: Callable[[], jax.Array]
     ) -> jax.Array | None:
-        """The float32 scalar that multiplies a tensor before its cast; None if there is no such.
+        """Return the float32 scalar that multiplies a tensor before its cast, or None.
 
         Calling `amax` costs a pass over the tensor, or over what it is made from.
         """
         return None
 
     def init(self) -> ScaleState:
-        """One layer's state before any tensor is seen. A "scale" of 0 stands for "not set"."""
+        """Return one layer's state before any tensor is seen. A "scale" of 0 means "not set"."""
         return {}
 
     def update(self, state: ScaleState, observations: jax.Array) -> ScaleState:
-        """The next step's state, given the sum of this step's observations. Pure."""
+        """Return the next step's state, given the sum of this step's observations. Pure."""
         return state
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -159,7 +159,7 @@ class Recipe:
         return function
 
     def hold(self, weights: Any, moments: Any) -> tuple[Any, Any]:
-        """Float32 weights and optimizer state, as they are kept between steps. Runs in `wrap`."""
+        """Convert float32 weights and moments to their form between steps. Runs in `wrap`."""
         return weights, moments
 
 
@@ -172,7 +172,7 @@ def register_recipe(name: str, cls: type[Recipe]) -> None:
 
 
 def build_recipe(section: Mapping[str, Any], key: str = "precision") -> Recipe:
-    """The recipe of a section like the config's `precision`, which stands there at `key`."""
+    """Build the recipe of a `precision` section. `key` is the section's place in the config."""
     settings = dict(section)
     cls = RECIPES.find(str(settings.pop("recipe", None)), f"{key}.recipe")
     rules = read_rules(settings.pop("per_layer", None) or [])
@@ -184,7 +184,7 @@ def build_recipe(section: Mapping[str, Any], key: str = "precision") -> Recipe:
 
 
 def _beside(main: Recipe, own: Recipe, key: str) -> Recipe:
-    """A rule's recipe, as it can run among layers of `main`."""
+    """Adapt a rule's recipe, so that it can run among layers of `main`."""
     for name in (name for name in SAVINGS if getattr(own, name)):
         raise UsageError(f"{key} sets {name}, which is for the whole model. Use precision.{name}.")
     if main.wraps_step:

@@ -18,7 +18,7 @@ Observations = dict[str, jax.Array]
 
 
 def linears(model: nnx.Module) -> dict[str, Linear]:
-    """The model's `Linear` layers under their paths. A shared layer appears once."""
+    """Return the model's `Linear` layers under their paths. A shared layer appears once."""
     found = nnx.iter_graph(model)
     return {dotted(path): layer for path, layer in found if isinstance(layer, Linear)}
 
@@ -70,7 +70,7 @@ def update_scales(model: nnx.Module, observations: Observations) -> None:
 
 
 def with_draws(scales: dict[str, jax.Array], seed: int, step: jax.Array) -> dict[str, jax.Array]:
-    """A model's scale state, with each `DRAW` set for this step."""
+    """Return a model's scale state, with each `DRAW` set for this step."""
 
     def draw(name: str) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
@@ -81,5 +81,5 @@ def with_draws(scales: dict[str, jax.Array], seed: int, step: jax.Array) -> dict
 
 
 def dotted(path: tuple[Any, ...]) -> str:
-    """A path in a model as a name, such as "layers.mlp.down"."""
+    """Join a path in a model into a name, such as "layers.mlp.down"."""
     return ".".join(str(key) for key in path if key != WRAPPED)

@@ -50,7 +50,7 @@ class Base:
 
     @classmethod
     def new(cls, config: Config, checkpoint: Path | None) -> "Base":
-        """The base of a new run: its parent's checkpoint, a pretrained model or the seed."""
+        """Return the base of a new run: its parent's checkpoint, a pretrained model or the seed."""
         record: dict[str, Any] = {"seed": config.seed}
         if checkpoint:
             record = {"run": str(checkpoint.parents[1]), "step": int(checkpoint.name)}
@@ -60,7 +60,7 @@ class Base:
 
     @classmethod
     def again(cls, config: Config, record: Mapping[str, Any]) -> "Base":
-        """The base that a checkpoint has recorded, wherever `config` says that it lies now."""
+        """Return the base that a checkpoint has recorded, at the place that `config` gives it."""
         if place := config.lora.base_path:
             return cls(config.model, moved(record, place), "lora.base_path")
         place = getattr(config.model, "source", None) if "pretrained" in record else None
@@ -73,7 +73,7 @@ class Base:
 
     @classmethod
     def named(cls, name: str) -> "Base":
-        """The model of a run, a Hugging Face model folder or a Hub name."""
+        """Return the model of a run, a Hugging Face model folder or a Hub name."""
         run, step = split_step(name)
         if not list_checkpoints(run):
             return cls(pretrained_model(ModelFiles(name)), {"pretrained": name})
@@ -91,7 +91,7 @@ class Base:
                 read(part.name, layer)
 
     def reader(self, layout: Layout, *, in_order: bool = False) -> Read:
-        """A `Read` of the wide weights, which refuses any that has changed.
+        """Return a `Read` of the wide weights, which refuses any that has changed.
 
         If they will be read `in_order`, a weight after another, few are held at a time.
         """
@@ -157,7 +157,7 @@ class Base:
 
 
 def moved(record: Mapping[str, Any], place: str | None) -> dict[str, Any]:
-    """`record`, for a base that now lies at `place`, if one is given."""
+    """Update `record` for a base that now lies at `place`, if one is given."""
     if not place or "seed" in record:
         return dict(record)
     others = {key: x for key, x in record.items() if key not in ("run", "step", "pretrained")}
@@ -169,7 +169,7 @@ def moved(record: Mapping[str, Any], place: str | None) -> dict[str, Any]:
 
 
 def _holds_a_base(record: Mapping[str, Any]) -> bool:
-    """Whether the checkpoint that `record` names is there, and has more than adapters."""
+    """Return whether the checkpoint that `record` names is there, and has more than adapters."""
     with contextlib.suppress(Failure):
         return read_manifest(choose(Path(record["run"]), record["step"])).base is None
     return False

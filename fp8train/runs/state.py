@@ -91,12 +91,12 @@ class Slot(NamedTuple):
         return f"weights.{self.name}" if self.item == "weights" else self.name
 
     def stored(self, x: Any) -> Arrays:
-        """Its stored parts, by name."""
+        """Split the array `x` into its stored parts, by name."""
         return self.parameter.split(_storable(x))
 
 
 def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, Any]:
-    """Each array of `state` but the base.
+    """Return each array of `state` but the base.
 
     One under a weight's name, and of its shape, is stored like that weight.
     """
@@ -112,23 +112,23 @@ def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, 
 
 
 def from_slots(like: TrainState, arrays: list[Any]) -> TrainState:
-    """The state that has these arrays, which come in the order of `slots`."""
+    """Return the state that has these arrays, which come in the order of `slots`."""
     return jax.tree.unflatten(jax.tree.structure(like._replace(base={}), is_leaf=_is_one), arrays)
 
 
 def is_calibrated(state: TrainState) -> bool:
-    """Whether every scale is set. Waits for the devices."""
+    """Return whether every scale is set. Waits for the devices."""
     scales = [x for name, x in state.scales.items() if name.endswith(".scale")]
     return all(x.all() for x in jax.device_get(scales))
 
 
 def restored(x: jax.Array, like: Any) -> jax.Array:
-    """A stored array in the type that the state has for it."""
+    """Convert a stored array to the type that the state has for it."""
     return jax.random.wrap_key_data(x) if _is_key(like) else x.astype(like.dtype)
 
 
 def _storable(x: Any) -> jax.Array:
-    """Floats as float32, however a recipe holds them; random keys and booleans as integers."""
+    """Convert floats to float32, however they are held, and keys and booleans to integers."""
     if _is_key(x):
         return jax.random.key_data(x)
     if jnp.issubdtype(x.dtype, jnp.floating):
@@ -137,7 +137,7 @@ def _storable(x: Any) -> jax.Array:
 
 
 def _is_one(x: Any) -> bool:
-    """Whether several arrays stand for one."""
+    """Return whether `x` is a pytree of several arrays that stands for one."""
     return is_scaled(x) or on_host(x)
 
 

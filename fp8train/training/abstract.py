@@ -60,7 +60,7 @@ class _Textbook(AbstractProgram):
 
 
 def model_flops(config: Config) -> int:
-    """A step's useful FLOPs: three times the forward matmuls, with causal attention at half.
+    """Count a step's useful FLOPs: three times the forward matmuls, causal attention at half.
 
     That is what the model needs in any recipe, on any mesh, so recomputation earns nothing. A
     frozen weight has no gradient, so its matmul counts twice.

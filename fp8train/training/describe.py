@@ -20,7 +20,7 @@ from fp8train.training.step import Program
 
 
 def parameter_count(program: Program) -> int:
-    """All of the model's, frozen or not."""
+    """Count the model's parameters, frozen or not."""
     frozen = program.skeleton.frozen.values()
     return trainable_count(program) + sum(math.prod(x.shape) for x in frozen)
 
@@ -32,7 +32,7 @@ def trainable_count(program: Program) -> int:
 def run_facts(
     program: Program, data: Dataset, start: Progress, base: Base | None = None
 ) -> list[tuple[str, str]]:
-    """The run's first lines, each as a name and a text."""
+    """Return the run's first lines, each as a name and a text."""
     config, mesh, model = program.config, program.layout.mesh, program.config.model
     objective = program.objective
     assert config.steps
@@ -62,7 +62,7 @@ def run_facts(
 
 
 def kernels(program: Program) -> str:
-    """The backend, in words."""
+    """Describe the backend in words."""
     backend = program.backend
     parts = [str(backend.kernels)]
     if program.objective.attends:
@@ -110,7 +110,7 @@ def _frozen(program: Program, base: Base) -> list[tuple[str, str]]:
 
 
 def _precision(program: Program) -> list[str]:
-    """The recipe in words: one line, and under rules one for each run of layers that agree."""
+    """Describe the recipe in one line, and under rules each run of layers that agree in another."""
     every = program.matmuls
     narrow = [matmul for matmul in every if matmul.narrow]
     passes = len(every[0].passes)

@@ -10,7 +10,7 @@ from fp8train.optim.roles import decay_mask
 
 
 def adamw(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """`optax.adamw` with Adam's state alone, whose paths are the names that checkpoints keep."""
+    """Build `optax.adamw` with Adam's state alone, whose paths are the names in checkpoints."""
     adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
     decay = optax.add_decayed_weights(config.weight_decay, decay_mask)
 

@@ -22,12 +22,12 @@ class MuonState(NamedTuple):
 
 
 def is_matrix(name: str) -> bool:
-    """Whether a weight is a block's projection, or one of its adapters. A router is neither."""
+    """Return whether a weight is a block's projection or an adapter. A router is neither."""
     return role_of(name) in ("matrix", "adapter")
 
 
 def muon(config: MuonConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Nesterov momentum, orthogonalized, and scaled as Moonshot's Moonlight scales it."""
+    """Build Muon: Nesterov momentum, orthogonalized, and scaled as Moonshot's Moonlight does."""
     adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
     decay = optax.add_decayed_weights(config.weight_decay, decay_mask)
 

@@ -8,7 +8,7 @@ from fp8train.optim.roles import decay_mask
 
 
 def sgd(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """SGD with weight decay, and no momentum."""
+    """Build SGD with weight decay, and no momentum."""
     decay = optax.add_decayed_weights(config.weight_decay, decay_mask)
     return optax.chain(decay, optax.scale_by_learning_rate(schedule))
 

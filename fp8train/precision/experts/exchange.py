@@ -195,7 +195,7 @@ def _backward(spec: ExpertMLP, kept: Any, g: Stream) -> tuple[Routed, list[Proje
 def _summed(
     site: str, spec: GroupedMatmul, terms: ExpertGradients, weights_seen: Any
 ) -> Projection:
-    """The gradient of a `Projection`, from each device's terms."""
+    """Sum the devices' terms into the gradient of a `Projection`."""
     with jax.named_scope(site):
         weight = None
         if terms.weight is not None:
@@ -211,7 +211,7 @@ def _summed(
 def expert_mlp(
     spec: ExpertMLP, routed: Routed, layers: list[Projection], after: Array | None
 ) -> Stream:
-    """The sum of each token's chosen experts' results, times their gates.
+    """Return the sum of each token's chosen experts' results, times their gates.
 
     The weights are not gathered until `after` has been made. Collectives run in the order of their
     starts, so these long ones would else hold up the short ones that come before it.

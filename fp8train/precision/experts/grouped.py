@@ -61,7 +61,7 @@ class GroupedMatmul(Matmul):
         return operand._replace(scale_inv=scales), seen
 
     def for_update(self, observations: jax.Array) -> jax.Array:
-        """An expert that got no token takes what all of its layer saw, so its scales stay sound."""
+        """Give an expert that got no token its whole layer's observations, for sound scales."""
         idle = summarize(observations).amax[..., None] == 0
         return jnp.where(idle, observations.sum(-3, keepdims=True), observations)
 
@@ -144,7 +144,7 @@ class Looped:
     def observed(
         self, rows: TileOperands, lost: jax.Array | float, seats: Round
     ) -> jax.Array | None:
-        """Each expert's observation of a tensor. The share `lost` underflowed on its way here."""
+        """Sum a tensor's observations by expert. The share `lost` underflowed on its way here."""
         if (seen := rows.seen) is None:
             return None
         if isinstance(seen, Summary):
@@ -248,7 +248,7 @@ class OnKernels(Looped):
 
 
 def arrived(x: Operand, seats: Round) -> Tiled:
-    """Each row's token, with any scales applied."""
+    """Gather each row's token, and apply any scales."""
     rows = jax.tree.map(seats.of_tokens, x)
     return rows.values if x.scale_inv is None else jax.vmap(Operand.restored)(rows)
 

@@ -109,7 +109,7 @@ class Rounds:
     def backward(
         self, x: Sent, g: Sent, halves: Tiled | None
     ) -> tuple[Any, Any, list[ExpertGradients]]:
-        """The gradients of the tokens, of the gates and of both projections."""
+        """Return the gradients of the tokens, of the gates and of both projections."""
         found = self._backward(x, g, halves, self.seating.round(0))
         return self._with_later_rounds(found, lambda seats: self._backward(x, g, None, seats))
 
@@ -153,7 +153,7 @@ class Rounds:
         return _Tensor(wide, self.second.cast_made(wide, by, Role.INPUT, seats, ways))
 
     def _in_order(self, *arrays: Any) -> Any:
-        """On a GPU, nothing that reads one of these starts before all of them have been made."""
+        """Have a GPU make all of these arrays before it starts anything that reads one."""
         on_gpu = self.spec.matmuls[0].backend.kernels.on_gpu
         return jax.lax.optimization_barrier(arrays) if on_gpu else arrays
 

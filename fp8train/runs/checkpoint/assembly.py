@@ -55,7 +55,7 @@ class Assembly:
         yield some
 
     def stored(self, some: list[Slot]) -> Items:
-        """The shapes of these slots' stored parts."""
+        """Return the shapes of these slots' stored parts."""
         found: Items = {}
         for slot in some:
             parts = {part.name: self.shapes[slot.item][part.name] for part in slot.parameter.parts}
@@ -63,7 +63,7 @@ class Assembly:
         return found
 
     def joining(self, some: list[Slot]) -> Any:
-        """The program that makes these slots of their parts and the saved scales."""
+        """Return the program that makes these slots of their parts and the saved scales."""
         shardings = jax.tree.map(lambda x: x.sharding, {slot: self._slots[slot] for slot in some})
 
         def join(items: Items, scales: Arrays) -> dict[Slot, Any]:

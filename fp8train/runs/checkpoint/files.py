@@ -89,7 +89,7 @@ def read_arrays(
 
 
 def read_back(checkpoint: Path, written: Items) -> None:
-    """Raises `Damaged` unless this process's shards load as they were written. Uses no device."""
+    """Raise `Damaged` unless this process's shards load as they were written. Uses no device."""
     for some in _portions(written):
         found = _read(checkpoint, jax.tree.map(_shape_of, some))
         for item, arrays in some.items():
@@ -152,7 +152,7 @@ def _same_bits(a: jax.Array, b: jax.Array) -> bool:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Whether a log record should be shown.
+    """Return whether a log record should be shown.
 
     Each of Orbax's threads logs a traceback for the one failure that the writer reports.
     """

@@ -52,7 +52,7 @@ def pack(held: dict[Slot, Any]) -> Items:
 
 
 def stored_shapes(spec: StateSpec) -> Items:
-    """The shape, type and sharding of each stored array."""
+    """Return the shape, type and sharding of each stored array."""
     held = stored_slots(spec)
     axes = {(slot.item, part.name): part.axes for slot in held for part in slot.parameter.parts}
 
@@ -69,7 +69,7 @@ class Survey:
         self.measure = _measuring(layout.mesh)
 
     def __call__(self, arrays: dict[Any, Any], shapes: Items) -> tuple[ArrayRecords, bool]:
-        """The items' records, and whether all weights are finite."""
+        """Return the items' records, and whether all weights are finite."""
         sums, finite = jax.device_get(self.measure(arrays))
 
         def record(x: jax.Array, total: np.ndarray) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Manifest:
 
 
 def optimizer_tag(name: str) -> str | None:
-    """How a manifest names an optimizer. AdamW and SGD go unnamed: their arrays tell them apart."""
+    """Name an optimizer for a manifest. AdamW and SGD go unnamed: their arrays tell them apart."""
     return None if name in ("adamw", "sgd") else name
 
 

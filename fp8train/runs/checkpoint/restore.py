@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def resume(
     run: Path, spec: StateSpec, wanted: Manifest, check: Callable[[Progress], None]
 ) -> tuple[TrainState, Progress] | None:
-    """The newest whole checkpoint of `run`, or None if it has none at all.
+    """Load the newest whole checkpoint of `run`, or return None if it has none at all.
 
     `check` may refuse one before its arrays are read.
     """
@@ -85,12 +85,12 @@ def load(path: Path, spec: StateSpec) -> tuple[TrainState, Progress]:
 
 
 def load_weights(path: Path, spec: StateSpec) -> TrainState:
-    """A new run's state around a checkpoint's weights. Raises `Damaged`."""
+    """Create a new run's state around a checkpoint's weights. Raises `Damaged`."""
     return Assembly(spec)(_reader(path, read_manifest(path), spec), ["weights"])
 
 
 def same_recipe(stored: Mapping[str, Any], recipe: Recipe) -> bool:
-    """Whether a stored `precision` section means `recipe`, whichever defaults it spells out."""
+    """Return whether a stored `precision` section means `recipe`, however it is spelt."""
     try:
         return build_recipe(stored) == recipe
     except UsageError:

@@ -69,7 +69,7 @@ class Staging:
 
 
 def converts(x: Any, like: Any) -> bool:
-    """Whether the state's `x` differs from the stored array that is `like` this."""
+    """Return whether the state's `x` differs from the stored array that is `like` this."""
     return is_scaled(x) or (x.shape, x.dtype) != (like.shape, like.dtype)
 
 

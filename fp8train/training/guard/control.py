@@ -38,7 +38,7 @@ class Control:
         return "float32" if self.program.recipe.dtype == "float32" else "bfloat16"
 
     def survives(self, start: int, end: int, trend: Trend, *, beside: bool) -> bool | None:
-        """Whether steps `start + 1` to `end` go well. `trend` is the loss's before them.
+        """Return whether steps `start + 1` to `end` go well, after a loss with this `trend`.
 
         None if the control does not fit: alone, or with the run's own state `beside` it.
         """
@@ -67,7 +67,7 @@ class Control:
         return True
 
     def has_room_for(self, config: Config) -> bool:
-        """Whether the run would fit its devices under `config`. Wider layers take more memory."""
+        """Return whether the run fits its devices under `config`. Wider layers take more memory."""
         return _limit() == math.inf or bool(self._step_that_fits(rebuilt(self.program, config)))
 
     def _step_that_fits(self, program: Program, beside: bool = False) -> jax.stages.Compiled | None:

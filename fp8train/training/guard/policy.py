@@ -53,7 +53,7 @@ class Guard:
         return self._action in ("auto", "recover") and self._control.program.in_fp8
 
     def widened(self, config: Config, more: tuple[Rule, ...] = ()) -> Config:
-        """The run's config, with the rules that the guard has added so far, and any `more`."""
+        """Add to the run's config the rules that the guard has made so far, and any `more`."""
         precision, rules = config.precision, self._journal.rules() + more
         if self._action == "auto" and _widen_all(rules) and precision.get("fp8_head"):
             precision = precision | {"fp8_head": False}
@@ -96,7 +96,7 @@ class Guard:
         return good if self._action == "stop" or self.goes_back else None
 
     def meet(self, trouble: Trouble) -> bool:
-        """Whether the loop must end, so that the guard can `act`. If not, the user is warned."""
+        """Return whether the loop must end, so that the guard can `act`. If not, warn the user."""
         if self._action in ("stop", "recover"):
             return True
         if trouble.since <= self._passed:  # The run has gone back, and come to it again.
