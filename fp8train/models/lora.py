@@ -32,7 +32,6 @@ from fp8train.precision.recipe import Recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import linears, replace_linear
 from fp8train.precision.sites import RecipeMap
-from fp8train.precision.weight import TrainedWeight
 
 DOWN, UP = ".lora_a", ".lora_b"  # after a projection's stored name
 
@@ -100,11 +99,11 @@ class LowRank:
 
     @jax.named_scope(ADAPTERS)
     def __call__(self, x: jax.Array) -> jax.Array:
-        low = self.dots[0](constrain(x, self.axes[0]), TrainedWeight(self.a))
+        low = self.dots[0](constrain(x, self.axes[0]), self.a)
         # Each dot runs where its wide operand lies. Only `low` crosses the mesh between them.
         for axes in filter(None, self.axes):
             low = constrain(low, (*axes[:2], None))
-        added = self.dots[1](checkpoint_name(low, PROJECTED), TrainedWeight(self.b))
+        added = self.dots[1](checkpoint_name(low, PROJECTED), self.b)
         return constrain(added, self.axes[1])
 
 
@@ -196,6 +195,6 @@ class Adapted(nnx.Module):
         return Projection(self.wrapped.held(None), self.adapters.joined())
 
 
-def _tile_dot(x: jax.Array, weight: TrainedWeight) -> jax.Array:
+def _tile_dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     """Multiply one tile of an expert's tokens, inside the experts' own derivative."""
-    return jnp.tensordot(x, weight.master.astype(x.dtype), 1, precision="highest")
+    return jnp.tensordot(x, weight.astype(x.dtype), 1, precision="highest")

@@ -74,12 +74,13 @@ class Matmul:
     def __call__(
         self,
         x: jax.Array,
-        weight: Weight,
+        weight: Weight | jax.Array,
         state: ScaleState | None = None,
         probe: jax.Array | None = None,
     ) -> jax.Array:
         """Return `x @ weight`. The gradient of `probe` is the observations, a row per `Role`."""
         x, held, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
+        held = held if isinstance(held, Weight) else TrainedWeight(held)
         held = held.in_float32() if isinstance(held, TrainedWeight) else held
         return _matmul(self, x, held, state or {}, probe)
 

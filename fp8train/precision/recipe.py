@@ -187,6 +187,6 @@ def _beside(main: Recipe, own: Recipe, key: str) -> Recipe:
     """Adapt a rule's recipe, so that it can run among layers of `main`."""
     for name in (name for name in SAVINGS if getattr(own, name)):
         raise UsageError(f"{key} sets {name}, which is for the whole model. Use precision.{name}.")
-    if main.wraps_step:
+    if main.wraps_step and not own.fp8:  # An FP8 rule is refused, by `config.combinations`.
         return replace(own, dtype=main.dtype)
     return replace(own, bf16_reduction=main.bf16_reduction and own.dtype == "bfloat16")

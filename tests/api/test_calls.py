@@ -55,7 +55,7 @@ def test_an_interrupt_saves_and_raises_even_in_the_last_step(run, train, tmp_pat
 
 def test_a_time_limit_raises_and_does_not_exit(monkeypatch):
     told = threading.Event()
-    monkeypatch.setattr("fp8train.parallel.stopping.log.warning", lambda message: told.set())
+    monkeypatch.setattr("fp8train.parallel.stopping.warn", lambda message: told.set())
     with pytest.raises(fp8train.Failure, match="waiting took over"), time_limit("waiting", 0, "Go"):
         assert told.wait(60)
 

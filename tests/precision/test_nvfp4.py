@@ -16,7 +16,6 @@ from fp8train.precision.matmul import Matmul
 from fp8train.precision.recipe import Role
 from fp8train.precision.recipes.nvfp4 import NVFP4
 from fp8train.precision.scales import with_draws
-from fp8train.precision.weight import TrainedWeight
 from fp8train.tools.verify.report import compile_step, read_program
 from tests.experts.test_layer import MOE
 from tests.helpers import batch_for, small_config, small_program, through_the_host, train_steps
@@ -76,9 +75,7 @@ def test_values_and_scales_are_bit_equal(role, height, lowering):
 def test_three_passes_with_the_transform_in_the_weights_gradient_alone():
     rng = np.random.default_rng(0)
     x, weight, g = (np.float32(rng.normal(size=n)) for n in ((40, 48), (48, 32), (40, 32)))
-    y, pullback = jax.vjp(
-        lambda x, w: Matmul(NEAREST, Backend(Lowering.CPU))(x, TrainedWeight(w)), x, weight
-    )
+    y, pullback = jax.vjp(Matmul(NEAREST, Backend(Lowering.CPU)), x, weight)
     square = restored(weight, 16, 16)
     dw = restored(rotated(x), 16, 1).T @ restored(rotated(g), 16, 1)
     wanted = (restored(x, 1, 16) @ square, restored(g, 1, 16) @ square.T, dw)
