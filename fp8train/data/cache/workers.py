@@ -1,7 +1,6 @@
 """Runs a function on worker processes, which stop when the command does."""
 
 import contextlib
-import logging
 import multiprocessing.connection
 import os
 import pickle
@@ -14,7 +13,7 @@ from typing import Any
 
 from fp8train.children import child, line_to_parent
 from fp8train.data.tokenizer import use_one_thread
-from fp8train.errors import Failure, warn
+from fp8train.errors import Failure
 
 
 def run_in_workers(
@@ -52,9 +51,6 @@ def run_in_workers(
                 for line in multiprocessing.connection.wait(list(busy)):  # type: ignore[assignment]
                     if isinstance(report := line.recv(), Exception):
                         raise report
-                    if isinstance(report, str):
-                        warn(report)
-                        continue
                     yield busy[line], report
                     if report is None:
                         del busy[line]
@@ -70,9 +66,6 @@ def available_cores() -> int:
 def serve() -> None:
     """Be a worker: take the function from the parent, and then the arguments of each call."""
     line = line_to_parent()
-    notices = logging.Handler()
-    notices.emit = lambda record: line.send(record.getMessage())  # type: ignore[method-assign]
-    logging.getLogger("fp8train").addHandler(notices)
     use_one_thread()
     with contextlib.suppress(EOFError, OSError):  # The command has ended.
         try:

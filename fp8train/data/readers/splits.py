@@ -35,8 +35,9 @@ def files_of_split(
     spec, counts = re.sub(r"\s", "", split or "train"), dict[str, int]()
 
     def count(file: DataFile, enough: int) -> int:
-        if (rows := counts.get(file.name)) is None and (rows := count_rows(file, enough)) < enough:
-            counts[file.name] = rows  # It did not stop early.
+        rows = counts[file.name] if file.name in counts else count_rows(file, enough)
+        if rows < enough:  # It did not stop early.
+            counts[file.name] = rows
         return rows
 
     files: list[DataFile] = []
