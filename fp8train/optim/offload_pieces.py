@@ -63,7 +63,7 @@ class Offloading:
         """Run `update` on one round's pieces after another's."""
         weights, done = dict(weights), list[Any]()
         for names, index in self.rounds():
-            some = for_weights(lambda _, x, i=index: x.pieces[i], state, self._cuts, only=names)
+            some = for_weights(functools.partial(_pick, index), state, self._cuts, only=names)
             # Left free, XLA would fetch every piece before the forward pass, and keep it.
             waited = done[-IN_FLIGHT] if len(done) >= IN_FLIGHT else None
             slopes = {name: grads[name] for name in names}
@@ -100,6 +100,10 @@ def _cut_of_table(name: str, x: jax.ShapeDtypeStruct) -> Division:
         if local[axis] == size:
             return Division(max(n for n in range(1, MOST_PIECES + 1) if size % n == 0), axis)
     return Division()
+
+
+def _pick(index: int, name: str, x: HostArray) -> jax.Array:
+    return x.pieces[index]
 
 
 def _moved(state: Any, weights: Mapping[str, Any], space: Any) -> Any:

@@ -76,7 +76,8 @@ def _by_part(whole: jax.Array, parameter: Parameter, steps: int, lowering: Lower
     parameter = replace(parameter, shape=whole.shape, parts=parts, axis=parameter.axis - lead)
     found: dict[str, Any] = parameter.split(whole)
     for part in parts:
-        matrices = found[part.name].reshape(len(whole), math.prod(part.shape[: part.inputs]), -1)
+        rows = math.prod(part.shape[: part.inputs or 1])  # A mixer's own matrix need not say.
+        matrices = found[part.name].reshape(len(whole), rows, -1)
         unit = newton_schulz(matrices, steps, lowering) * max(matrices.shape[1:]) ** 0.5
         found[part.name] = unit.reshape(found[part.name].shape)
     return parameter.join(found)

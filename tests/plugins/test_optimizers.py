@@ -8,6 +8,9 @@ import optax
 import pytest
 
 import fp8train
+from fp8train.kernels.lowering import Lowering
+from fp8train.models.stored import Parameter
+from fp8train.optim.orthogonal import orthogonalized
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import stored_shapes
 from tests.helpers import batch_for, small_program, through_the_host, train_steps
@@ -78,3 +81,12 @@ def test_another_optimizers_state_is_not_taken_for_ones_own(cli, tiny, tmp_path)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert "starts anew" not in cli(*tiny, "steps=3", "run_dir=a").err
     assert "so odd starts anew" in cli(*tiny, "steps=3", "run_dir=b", "optimizer.name=odd").err
+
+
+def test_muon_orthogonalizes_a_matrix_that_declares_only_its_role():
+    x = np.random.default_rng(0).standard_normal((1, 8, 32), np.float32)
+    x *= np.geomspace(1, 0.05, 8, dtype=np.float32)[None, :, None]
+    parameter = Parameter.of("layers.own.table", x.shape, role="matrix")
+    unit = orthogonalized(jax.numpy.asarray(x), parameter, 5, Lowering.CPU)
+    singular = np.linalg.svd(np.asarray(unit)[0], compute_uv=False)
+    assert singular.max() < 2 * singular.min()
