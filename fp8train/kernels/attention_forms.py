@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 from jaxtyping import Array
 
 from fp8train.kernels import flash
-from fp8train.kernels.abstract_attention import abstract_attention
 from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention, visible_keys
 from fp8train.kernels.choice import HOPPER, Kernels
 from fp8train.kernels.kernel import Kernel, TrialInputs
@@ -58,12 +58,38 @@ def _pallas_attention(
 
 
 def abstract_form(form: Kernel) -> Kernel:
-    """Return `form` with `abstract_attention` for its kernel, so that it traces without a GPU."""
+    """Return `form` with a stand-in for its kernel, for programs that are traced and never run.
+
+    The stand-in has the operands, results and residuals of cuDNN's causal attention, which needs
+    cuDNN even to be traced. `ours` tells the cost model that it stands for our Pallas kernel.
+    """
+    ours = form is PALLAS
 
     def attend(q: Array, k: Array, v: Array, mask: Array | None, _: Any) -> Array:
-        return abstract_attention(q, k, v, None if form is PALLAS else mask, ours=form is PALLAS)
+        bias = [] if ours or mask is None else [jnp.where(mask, 0, -jnp.inf).astype(q.dtype)]
+        return _attention(ours, q, k, v, bias)
 
     return replace(form, fast=functools.partial(form.fast, attend=attend))
+
+
+def _forward(ours: bool, q: Array, k: Array, v: Array, bias: Any) -> Any:
+    mixed, log_sums = _forward_p.bind(q, k, v, *bias, mask_type="CAUSAL", ours=ours)
+    return mixed, (q, k, v, *bias, mixed, log_sums)
+
+
+def _backward(ours: bool, kept: Any, g: Array) -> Any:
+    return *_backward_p.bind(*kept, g, mask_type="CAUSAL", ours=ours), None
+
+
+_attention = jax.custom_vjp(lambda *args: _forward(*args)[0], nondiff_argnums=(0,))
+_attention.defvjp(_forward, _backward)
+
+_forward_p, _backward_p = Primitive("fp8train_attention"), Primitive("fp8train_attention_backward")
+_forward_p.multiple_results = _backward_p.multiple_results = True
+_forward_p.def_abstract_eval(
+    lambda q, *_, **__: (q, q.update(shape=q.shape[:3], dtype=jnp.dtype("float32")))
+)
+_backward_p.def_abstract_eval(lambda q, k, v, *_, **__: (q, k, v))
 
 
 def within(reach: Reach, window: int | None, q: Array) -> Reach:

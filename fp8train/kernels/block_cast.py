@@ -16,7 +16,6 @@ from fp8train.kernels import tiles
 from fp8train.kernels.frames import Frame, frame_for
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rounding import magnitude, out_of_range, scaled
-from fp8train.kernels.tile_sample import TileSample
 from fp8train.numerics.blocks import BLOCK, exponent_for, power_of_two
 from fp8train.numerics.formats import E4M3
 from fp8train.numerics.observation import Summary
@@ -69,7 +68,7 @@ def _reference(x: Array, ways: tuple[Way, ...]) -> BlockCast:
 def _cast_blocks(source: tiles.TileSource, ways: tuple[Way, ...], interpret: Any) -> BlockCast:
     grid, frame = source.grid, frame_for(interpret)
     assert grid.tile_width == BLOCK
-    shape, sample = (grid.height, grid.parts * grid.width), TileSample(grid.shape)
+    shape, sample = (grid.height, grid.parts * grid.width), tiles.TileSample(grid.shape)
 
     def body(*refs: Any, held: Any = None, spare: Any = None, vectors: Any = None) -> None:
         *arrays, statistics = refs
@@ -139,7 +138,7 @@ class _Copy:
         return (fragment.strip if self._axis else fragment.band).start
 
 
-def _record(frame: Frame, sample: TileSample, statistics: Any, copies: list[_Copy]) -> None:
+def _record(frame: Frame, sample: tiles.TileSample, statistics: Any, copies: list[_Copy]) -> None:
     """Write the tile's statistics, in the kernel. Only an infinity or a NaN can overflow."""
     amax = functools.reduce(jnp.maximum, (copy.amax for copy in copies)).max()
     exponents = functools.reduce(jnp.add, (copy.exponents for copy in copies))
@@ -177,7 +176,7 @@ def _dequantized_tiles(values: Array, scale_inv: Array) -> tiles.TileSource:
     def produce(_: Frame, x: Array, inverse: Array) -> list[Array]:
         return [x.astype(jnp.float32) * inverse]
 
-    return tiles.Elementwise(produce, values, by_row=[scale_inv.T], cheap=True).source("recast")
+    return tiles.elementwise("recast", produce, values, by_row=[scale_inv.T], cheap=True)
 
 
 RECAST = block_kernel("recast", _dequantized, _dequantized_tiles)

@@ -116,6 +116,8 @@ class _Gemm:
         self.arrays = (*arrays, *(x for x in scales if x is not None))
         self.result, self.scaled = ((*groups, len(a), b.shape[-2]), dtype), scales[0] is not None
         self.width, self.depth = (2 - b.shape[-2] // BLOCK % 2) * BLOCK, _STEP_BYTES // a.itemsize
+        # How many columns of results a consumer copies out at one time.
+        self.sent = min(_STAGED_BYTES // (64 * jnp.dtype(dtype).itemsize), self.width)
         self.band, self.rows = BLOCK // team.consumers, len(a) // BLOCK
         self.across = (pl.cdiv(self.rows, team.cluster_size), b.shape[-2] // self.width)
         self.jobs = math.prod(groups + self.across)
@@ -140,15 +142,10 @@ class _Gemm:
             ((BLOCK, self.depth), a.dtype),
         ]
         tiles += [((BLOCK,), "f4"), ((self.width if self.groups else _WINDOW,), "f4")] * self.scaled
-        staged = team.shared((CONSUMERS, self.band, self._sent), dtype, self._sent)
+        staged = team.shared((CONSUMERS, self.band, self.sent), dtype, self.sent)
         launch, roles = Launch(self.name, (pairs,), pace, cost), (self._produce, self._consume)
         scratch = {"pipelines": {"pipeline": (_STAGES, tiles)}, "staged": staged}
         return team.run(launch, roles, self.arrays, [self.result], **scratch)[0]
-
-    @property
-    def _sent(self) -> int:
-        """How many columns of results a consumer copies out at one time."""
-        return min(_STAGED_BYTES // (64 * jnp.dtype(self.result[1]).itemsize), self.width)
 
     def _each_job(self, table: Any, visit: Callable[[_Job, Array, Array], None]) -> None:
         """Call `visit` with each of this team's jobs, its steps, and the steps before it."""
@@ -209,9 +206,9 @@ class _Gemm:
             def _() -> None:
                 rows = pl.ds(job.row * BLOCK + own.start, self.band)
                 parts = totals if self.groups else [jnp.where(job.span.live, x, 0) for x in totals]
-                count = self._sent // BLOCK
+                count = self.sent // BLOCK
                 for at in range(0, len(parts), count):
-                    columns = pl.ds(job.column * self.width + at * BLOCK, self._sent)
+                    columns = pl.ds(job.column * self.width + at * BLOCK, self.sent)
                     into = refs[-1].at[*job.place, rows, columns]
                     team.copy_out(parts[at : at + count], into, staged)
 

@@ -14,7 +14,7 @@ from fp8train.kernels.block_cast import block_kernel
 from fp8train.kernels.kernel import Kernel, TrialInputs, fewer_rows
 from fp8train.kernels.rounding import Cast, magnitude, out_of_range, scaled
 from fp8train.kernels.rows import RowGrid
-from fp8train.kernels.tiles import Elementwise, TileSource, cast_tiles
+from fp8train.kernels.tiles import TileSource, cast_tiles, elementwise
 from fp8train.numerics.formats import Format
 from fp8train.numerics.observation import amax_of, measure
 from fp8train.numerics.quantize import quantize
@@ -110,7 +110,7 @@ def _by_rows(x: Array, scale: Array | None, fmt: Format, interpret: Any) -> Any:
     def produce(row: Array, ref: Any) -> Iterable[Array]:
         return (rows.load(ref, row, tile).astype(jnp.float32) for tile in rows.tiles)
 
-    found = cast_rows("cast", rows, produce, [rows.pad(x.reshape(-1, width))], scale, fmt)
+    found = cast_rows("cast", rows, produce, [rows.matrix(x)], scale, fmt)
     return found if scale is None else found._replace(values=found.values.reshape(x.shape))
 
 
@@ -119,7 +119,7 @@ def _row_width(x: Any) -> int:
 
 
 def _tiled(x: Array) -> TileSource:
-    return Elementwise(lambda _, x: [x], x, cheap=True).source("cast")
+    return elementwise("cast", lambda _, x: [x], x, cheap=True)
 
 
 def _trial_inputs(most: int, x: Any, scale: Any, **options: Any) -> TrialInputs:

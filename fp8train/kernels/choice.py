@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -27,13 +27,6 @@ class Call(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
 
-@dataclass(eq=False)
-class Rehearsal:
-    """The calls that a program makes while it is traced, each once and in order."""
-
-    calls: dict[Call, None] = field(default_factory=dict)
-
-
 @dataclass(frozen=True)
 class Kernels:
     """Decides whether each kernel runs its fast path or its reference. All calls go through it."""
@@ -42,7 +35,7 @@ class Kernels:
     interpret: bool = False  # the same kernels in Pallas's interpreter: right, and very slow
     on_gpu: bool = False
     fallbacks: frozenset[str] = frozenset()  # the names of the kernels whose references run instead
-    rehearsal: Rehearsal | None = None  # if set, calls are noted there, and references run
+    note: Callable[[Call], object] | None = None  # if set, it gets each call, and references run
 
     XLA: ClassVar["Kernels"]
     PALLAS: ClassVar["Kernels"]
@@ -73,10 +66,10 @@ class Kernels:
     def run(self, kernel: Kernel, *arrays: jax.Array | None, **options: Any) -> Any:
         if kernel.name in self.fallbacks:
             return kernel.reference(*arrays, **options)
-        if self.rehearsal is None:
+        if self.note is None:
             return _fast(kernel, interpret=self.interpret, **options)(*arrays)
         shapes = tuple(map(_shard, arrays, kernel.axes or [None] * len(arrays)))
-        self.rehearsal.calls[Call(kernel, shapes, tuple(options.items()))] = None
+        self.note(Call(kernel, shapes, tuple(options.items())))
         return kernel.reference(*arrays, **options)
 
 

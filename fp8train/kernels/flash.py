@@ -71,6 +71,11 @@ class _Sizes:
         """The factor that turns a score into an exponent. All logarithms are in base 2."""
         return self.scale * math.log2(math.e)
 
+    @property
+    def span(self) -> int:
+        """The queries in a backward step: enough to give each consumer a square of dq."""
+        return CONSUMERS * _SQUARE**2 // self.dim
+
     def head(self, index: Any) -> Any:
         return pl.ds(index * self.dim, self.dim)
 
@@ -209,7 +214,7 @@ def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, 
     q, k, v, first, mixed, log_sums = kept
     products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
     deltas = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
-    team, span = team_for(sizes.interpret), _span(sizes)
+    team, span = team_for(sizes.interpret), sizes.span
     grid, tiles = (len(q), q.shape[1] // TILE, sizes.heads // sizes.group), q.shape[1] // TILE
     steps = (tiles + 1) / 2 * TILE / span * sizes.group
     pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
@@ -240,7 +245,7 @@ class _KeyTile:
     """
 
     def __init__(self, sizes: _Sizes, team: Team, refs: tuple[Any, ...]) -> None:
-        self.sizes, self.team, self.span = sizes, team, _span(sizes)
+        self.sizes, self.team, self.span = sizes, team, sizes.span
         *self.by_query, self.k, self.v, self.first, self.latest, stops = refs[:-3]
         self.dk, self.dv, self.dq = refs[-3:]
         self.row, self.tile, self.head = map(team.block_index, range(3))
@@ -352,11 +357,6 @@ def _masked(team: Team, scores: Array, visible: Callable[[Array, Array], Array])
     """
     columns = team.iota(scores.shape, 1)
     return jnp.where(visible(columns & ~6, columns & 6), scores, -jnp.inf)
-
-
-def _span(sizes: _Sizes) -> int:
-    """Return the queries in a backward step: enough to give each consumer a square of dq."""
-    return CONSUMERS * _SQUARE**2 // sizes.dim
 
 
 def _extremes(first: Int[Array, "batch seq"], span: int) -> tuple[Array, Array]:

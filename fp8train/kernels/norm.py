@@ -12,7 +12,7 @@ from jax import Array, lax
 from fp8train.kernels.cast import cast_rows, casting_kernel
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rows import RowGrid
-from fp8train.kernels.tiles import Elementwise, TileSource
+from fp8train.kernels.tiles import TileSource, elementwise
 from fp8train.numerics.formats import Format
 
 # A thread block of the cast ends in reductions, and one of the backward pass writes a row of the
@@ -48,7 +48,7 @@ class NormKernels:
             rows.fold(visit)
 
         result = ((rows.count, rows.padded), x.dtype)
-        (y,) = rows.launch("norm", body, [_matrix(rows, x), rows.pad(weight)], [result])
+        (y,) = rows.launch("norm", body, [rows.matrix(x), rows.pad(weight)], [result])
         return y[:, : rows.width].reshape(x.shape)
 
     def cast(self, x: Array, weight: Array, scale: Array | None, fmt: Format) -> Any:
@@ -58,8 +58,7 @@ class NormKernels:
         def produce(row: Array, *refs: Any) -> Iterator[Array]:
             return (y.astype(jnp.float32) for y in self._normalized(rows, row, *refs))
 
-        arrays = [_matrix(rows, x), rows.pad(weight)]
-        return cast_rows("norm_cast", rows, produce, arrays, scale, fmt)
+        return cast_rows("norm_cast", rows, produce, [rows.matrix(x), rows.pad(weight)], scale, fmt)
 
     def backward(
         self, x: Array, weight: Array, g: Array, residual: Array | None = None
@@ -101,8 +100,8 @@ class NormKernels:
                 dweight[rows.frame.block_index(0), tile] = total
 
         results = [((rows.count, rows.padded), x.dtype), ((rows.blocks, rows.padded), "float32")]
-        arrays = [_matrix(rows, x), rows.pad(weight), _matrix(rows, g)]
-        arrays += [] if residual is None else [_matrix(rows, residual)]
+        arrays = [rows.matrix(x), rows.pad(weight), rows.matrix(g)]
+        arrays += [] if residual is None else [rows.matrix(residual)]
         dx, by_block = rows.launch("norm_gradient", body, arrays, results)
         return dx[:, : rows.width].reshape(x.shape), by_block[:, : rows.width].sum(0)
 
@@ -129,7 +128,7 @@ def _tiled(x: Array, weight: Array, eps: float) -> TileSource:
         return [(tile.astype(jnp.float32) * inverse * gain).astype(x.dtype)]
 
     gains = [weight.astype(jnp.float32)]
-    return Elementwise(produce, x, by_row=[inverse], by_column=gains).source("norm_cast")
+    return elementwise("norm_cast", produce, x, by_row=[inverse], by_column=gains)
 
 
 def _backward_reference(
@@ -150,10 +149,6 @@ def _with_options(method: Callable[..., Any]) -> Callable[..., Any]:
 FORWARD = Kernel("norm", _with_options(NormKernels.forward), reference)
 BACKWARD = Kernel("norm's gradient", _with_options(NormKernels.backward), _backward_reference)
 CAST = casting_kernel("norm + cast", reference, _tiled, _with_options(NormKernels.cast))
-
-
-def _matrix(rows: RowGrid, x: Array) -> Array:
-    return rows.pad(x.reshape(rows.count, rows.width))
 
 
 def _sum(x: Array) -> Any:

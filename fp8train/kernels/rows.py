@@ -31,6 +31,9 @@ class RowGrid:
         """Add zeros after each row. Only a width that is no multiple of 128 pays for the copy."""
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, self.padded - self.width)])
 
+    def matrix(self, x: Array) -> Array:
+        return self.pad(x.reshape(self.count, self.width))
+
     def load(self, ref: Any, *index: Any) -> Array:
         """Load a tile. By default each dtype would get its own layout, and they could not mix."""
         if self.frame.interpret:

@@ -12,7 +12,7 @@ from fp8train.kernels.cast import cast_rows, casting_kernel
 from fp8train.kernels.frames import Frame
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.rows import RowGrid
-from fp8train.kernels.tiles import Elementwise, TileSource
+from fp8train.kernels.tiles import TileSource, elementwise
 from fp8train.numerics.formats import Format
 
 _BLOCK_VALUES = 2**15  # A thread block of the cast ends in reductions, so it takes many rows.
@@ -61,8 +61,7 @@ def _tiled(gate_up: Array, *weights: Array) -> TileSource:
     def produce(frame: Frame, gate: Array, up: Array, *by_row: Array) -> list[Array]:
         return [_weighted(_gated(frame, gate, up).astype(gate_up.dtype), by_row)]
 
-    by_row = [x[:, 0] for x in weights]
-    return Elementwise(produce, gate_up, parts=2, by_row=by_row).source("swiglu_cast")
+    return elementwise("swiglu_cast", produce, gate_up, parts=2, by_row=[x[:, 0] for x in weights])
 
 
 def _backward_by_rows(gate_up: Array, g: Array, interpret: Any) -> Array:
@@ -93,7 +92,7 @@ def _backward_tiled(gate_up: Array, g: Array, *weights: Array) -> TileSource:
         return [x.astype(gate_up.dtype) for x in _gradients(frame, gate, up, _weighted(g, by_row))]
 
     by_row = [x[:, 0] for x in weights]
-    return Elementwise(produce, gate_up, 2, [g], by_row, results=2).source("swiglu_gradient_cast")
+    return elementwise("swiglu_gradient_cast", produce, gate_up, 2, [g], by_row, results=2)
 
 
 def _weighted(x: Array, weights: tuple[Array, ...]) -> Array:

@@ -53,6 +53,8 @@ class Team(Frame):
 
     consumers = cluster_size = 1
     cores = 3  # so few that even a small test gives each team several tiles
+    consumer: Any = 0  # this consumer's index in its team
+    rank: Any = 0  # this team's index in its cluster
 
     def run(self, launch: Launch, roles: Any, arrays: Any, results: Any, **scratch: Any) -> Any:
         """Run `roles`, the producer and the consumer, on references to the arrays and results.
@@ -63,15 +65,6 @@ class Team(Frame):
         pipelines = dict.fromkeys(scratch.pop("pipelines"), Pipeline())
         consume = functools.partial(roles[1], **pipelines, **scratch)
         return self.launch(launch, consume, arrays, results)
-
-    @property
-    def consumer(self) -> Any:
-        return 0
-
-    @property
-    def rank(self) -> Any:
-        """This team's index in its cluster."""
-        return 0
 
     def accumulate(
         self, body: Callable[..., None], sums: Sequence[Array], *others: Array
@@ -159,13 +152,10 @@ class Team(Frame):
 @dataclass(frozen=True)
 class _MosaicPipeline(Pipeline):
     gpu: Any
+    stages: int
     tiles: Sequence[Any]
     filled: Any
     emptied: Any
-
-    @property
-    def stages(self) -> int:
-        return self.filled.shape[0]
 
     def take(self, count: Any, parts: Sequence[Any]) -> Sequence[Any]:
         stage = self._stage(count)
@@ -206,10 +196,10 @@ class _MosaicTeam(MosaicFrame, Team):
         self.cores = 4 if interpret else (card and card.num_cores) or _CORES
 
     def run(self, launch: Launch, roles: Any, arrays: Any, results: Any, **scratch: Any) -> Any:
-        gpu, (produce, consume) = self.gpu, roles
+        gpu, (produce, consume), rings = self.gpu, roles, scratch["pipelines"]
 
         def body(*refs: Any, pipelines: Any, **own: Any) -> None:
-            named = {name: _MosaicPipeline(gpu, *parts) for name, parts in pipelines.items()}
+            named = {key: _MosaicPipeline(gpu, rings[key][0], *x) for key, x in pipelines.items()}
             every = [(x, stage) for x in named.values() for stage in range(x.stages)]
 
             @pl.when(self.consumer < CONSUMERS)
@@ -233,7 +223,7 @@ class _MosaicTeam(MosaicFrame, Team):
         if launch.zeroed:  # With no barrier, XLA makes all layers' zeros at once, and keeps them.
             zero, arrays = lax.optimization_barrier((jnp.zeros((), results[-1][1]), arrays))
             sums = [jax.new_ref(jnp.broadcast_to(zero, results[-1][0]))]
-        scratch["pipelines"] = {name: self._memory(*x) for name, x in scratch["pipelines"].items()}
+        scratch["pipelines"] = {name: self._memory(*x) for name, x in rings.items()}
 
         def scoped(*refs: Any) -> None:
             pl.run_scoped(

@@ -13,18 +13,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from fp8train.kernels.frames import THREADS, Frame, Launch, frame_for
+from fp8train.kernels.frames import THREADS, Frame, Launch, ShapeDtype, frame_for
 from fp8train.kernels.kernel import Pace
-from fp8train.kernels.rounding import Cast, magnitude, scaled
-from fp8train.kernels.tile_sample import TileSample
+from fp8train.kernels.rounding import Cast, magnitude, out_of_range, scaled
 from fp8train.numerics.formats import Format
 from fp8train.numerics.observation import OVERFLOW_SLACK
 
 HEIGHT, WIDTH = 128, 128
 _BAND, _STRIP = 64, 64  # The tensor cores' layout has 64 rows.
+_LONGEST_STRIDE, _FEWEST_TILES = 16, 64  # A tensor with no more tiles is counted whole.
 
 
 class Fragment(NamedTuple):
@@ -89,54 +90,110 @@ def own_rows(frame: Frame, band: Any = None) -> Any:
     return pl.ds(frame.block_index(0) * HEIGHT + band.start, band.size)
 
 
-@dataclass(frozen=True)
-class Elementwise:
-    """A matrix that is computed element by element from other arrays.
+def elementwise(
+    name: str,
+    produce: Callable[..., Sequence[Array]],
+    matrix: Array,
+    parts: int = 1,  # operands that lie side by side in `matrix`
+    beside: Sequence[Array] = (),  # further operands, each shaped like one of those
+    by_row: Sequence[Array] = (),  # float32 vectors; or matrices, with one for each column of tiles
+    by_column: Sequence[Array] = (),
+    results: int = 1,
+    cheap: bool = False,  # whether `produce` is quicker to repeat than its result is to store
+) -> TileSource:
+    """Describe a matrix that is computed element by element from other arrays.
 
-    `produce` takes the frame and a fragment of each array, in the order of these fields. It
+    `produce` takes the frame and a fragment of each array, in the order of these arguments. It
     returns a fragment of each of the `results`, which lie side by side.
     """
 
-    produce: Callable[..., Sequence[Array]]
-    matrix: Array
-    parts: int = 1  # operands that lie side by side in `matrix`
-    beside: Sequence[Array] = ()  # further operands, each shaped like one of those
-    by_row: Sequence[Array] = ()  # float32 vectors; or matrices, with one for each column of tiles
-    by_column: Sequence[Array] = ()
-    results: int = 1
-    cheap: bool = False  # whether `produce` is quicker to repeat than its result is to store
-
-    def source(self, name: str) -> TileSource:
-        height, width = len(self.matrix), self.matrix.shape[1] // self.parts
-        fetched = [self.matrix.dtype] * self.parts + [x.dtype for x in self.beside]
-        grid = TileGrid(height, width, self.results, WIDTH, _STRIP, fetched)
-        arrays = (self.matrix, *self.beside, *self.by_row, *self.by_column)
-        return TileSource(name, arrays, grid, self._fragments)
-
-    def _fragments(self, frame: Frame, grid: TileGrid, refs: Any, scratch: Any) -> Any:
-        matrices = 1 + len(self.beside)
-        operands = [(refs[0], part) for part in range(self.parts)]
-        operands += [(ref, 0) for ref in refs[1:matrices]]
+    def fragments(frame: Frame, grid: TileGrid, refs: Any, scratch: Any) -> Iterator[Fragment]:
+        matrices = 1 + len(beside)
+        operands = [(refs[0], part) for part in range(parts)] + [(x, 0) for x in refs[1:matrices]]
         rows, column = own_rows(frame), frame.block_index(1)
         tiles = frame.fetch([x.at[rows, grid.own_columns(frame, n)] for x, n in operands], scratch)
 
         def make(band: Any, strip: Any) -> Sequence[Array]:
             columns = pl.ds(column * grid.tile_width + strip.start, _STRIP)
-            spans = [(0, pl.ds(rows.start + band.start, _BAND))] * len(self.by_row)
-            spans += [(1, columns)] * len(self.by_column)
+            spans = [(0, pl.ds(rows.start + band.start, _BAND))] * len(by_row)
+            spans += [(1, columns)] * len(by_column)
             loaded = [frame.load(tile.at[band, strip]) for tile in tiles]
             for ref, (axis, span) in zip(refs[matrices:], spans, strict=True):
                 vector = frame.load_vector(ref.at[*[column] * (ref.ndim - 1), span], axis)
                 loaded.append(frame.broadcast(vector, axis, (_BAND, _STRIP)))
-            return self.produce(frame, *loaded)
+            return produce(frame, *loaded)
 
         def reloader(at: tuple[Any, Any], part: int, x: Array) -> Callable[[], Array]:
-            return (lambda: make(*at)[part]) if self.cheap else frame.stash(x, tiles[part].at[at])
+            return (lambda: make(*at)[part]) if cheap else frame.stash(x, tiles[part].at[at])
 
         strips = [pl.ds(left, _STRIP) for left in range(0, grid.tile_width, _STRIP)]
         for at in itertools.product(bands(), strips):
             for part, x in enumerate(make(*at)):
                 yield Fragment(at[0], at[1], part, x, reloader(at, part, x))
+
+    fetched = [matrix.dtype] * parts + [x.dtype for x in beside]
+    grid = TileGrid(len(matrix), matrix.shape[1] // parts, results, WIDTH, _STRIP, fetched)
+    return TileSource(name, (matrix, *beside, *by_row, *by_column), grid, fragments)
+
+
+@dataclass(frozen=True)
+class TileSample:
+    """The tiles on every few diagonals of a grid, so that no row or column of tiles is favoured.
+
+    Counting costs nearly as many instructions as casting. So a tile's underflows are counted only
+    if it is in the sample, and its overflows only if its amax shows that it has some. The amax and
+    the count of overflows are exact.
+    """
+
+    grid: tuple[int, int]
+
+    @property
+    def stride(self) -> int:
+        rows, columns = self.grid
+        return max(min(rows * columns // _FEWEST_TILES, rows, columns, _LONGEST_STRIDE), 1)
+
+    @property
+    def share(self) -> float:
+        return float(self._chosen().mean())
+
+    def result(self, more: int = 0) -> ShapeDtype:
+        """Describe the array of each tile's amax, overflows, underflows, and `more` sums."""
+        return (3 + more, *self.grid), "float32"
+
+    def record(
+        self,
+        frame: Frame,
+        statistics: Any,
+        amax: Array,
+        overflows: Array,
+        pairs: Iterator[tuple[Array, Array]],
+        fmt: Format,
+    ) -> None:
+        """Write this tile's entries, in the kernel. `overflows` says whether it has any.
+
+        `pairs` yields each fragment with its multiplier. Only a tile that counts loads them.
+        """
+        at = (frame.block_index(0), frame.block_index(1))
+        sampled = lax.rem(at[0] + at[1], self.stride) == 0
+        for place, value in enumerate((amax, 0.0, 0.0)):
+            statistics[place, *at] = value
+
+        @pl.when(sampled | overflows)
+        def _() -> None:
+            found = (out_of_range(x, multiplier, fmt) for x, multiplier in pairs)
+            # Each fragment is summed whole, or the compiler would hold all in registers at once.
+            sums = [[count.sum(axis=1).sum() for count in pair] for pair in found]
+            over, under = (sum(counts[1:], counts[0]) for counts in zip(*sums, strict=True))
+            statistics[1, *at] = over
+            statistics[2, *at] = jnp.where(sampled, under, 0.0)
+
+    def by_row(self, statistics: Array) -> Array:
+        """Reduce the statistics over each row of tiles, and scale its sampled underflows up."""
+        sums = statistics[1:].sum(2).at[1].divide(np.float32(self._chosen().mean(1)))
+        return jnp.vstack([magnitude(statistics[0]).max(1), sums])
+
+    def _chosen(self) -> np.ndarray:
+        return np.indices(self.grid).sum(0) % self.stride == 0
 
 
 def cast_tiles(source: TileSource, scale: Array | None, fmt: Format, interpret: Any) -> Any:

@@ -32,7 +32,10 @@ def quantize(
     x = x.astype(jnp.float32)
     scaled = jnp.clip(x * scale, -fmt.largest, fmt.largest)
     scaled = jnp.where(jnp.isfinite(x), scaled, jnp.nan)
-    return scaled.astype(fmt.dtype) if holder is None else _round(scaled, fmt).astype(holder)
+    if holder is None:
+        return scaled.astype(fmt.dtype)
+    up, down = _spacing(scaled, fmt)  # This is exact, and a CPU's float8 casts are far slower.
+    return (lax.round(scaled * up, lax.RoundingMethod.TO_NEAREST_EVEN) * down).astype(holder)
 
 
 def round_at_random(x: Float[Array, "*shape"], fmt: Format, key: Array) -> Float[Array, "*shape"]:
@@ -40,12 +43,6 @@ def round_at_random(x: Float[Array, "*shape"], fmt: Format, key: Array) -> Float
     up, down = _spacing(x, fmt)
     below = jnp.floor(x * up)
     return (below + (jax.random.uniform(key, x.shape) < x * up - below).astype(x.dtype)) * down
-
-
-def _round(x: Float[Array, "*shape"], fmt: Format) -> Float[Array, "*shape"]:
-    """Round to nearest even with exact float32 arithmetic; a CPU's float8 casts are far slower."""
-    up, down = _spacing(x, fmt)
-    return lax.round(x * up, lax.RoundingMethod.TO_NEAREST_EVEN) * down
 
 
 def _spacing(x: Float[Array, "*shape"], fmt: Format) -> tuple[Array, Array]:

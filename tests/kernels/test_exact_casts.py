@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fp8train.kernels import block_cast, cast, swiglu
-from fp8train.kernels.tile_sample import TileSample
+from fp8train.kernels.tiles import TileSample
 from fp8train.numerics.formats import E4M3, E5M2
 from tests import reference
 from tests.kernels.common import run
@@ -58,7 +58,7 @@ def test_swiglu_of_every_bfloat16():
 
 
 def test_no_overflow_goes_unseen_in_a_tile_outside_the_sample(monkeypatch):
-    monkeypatch.setattr("fp8train.kernels.tile_sample._FEWEST_TILES", 2)
+    monkeypatch.setattr("fp8train.kernels.tiles._FEWEST_TILES", 2)
     rng = np.random.default_rng(0)
     x = np.float32(rng.normal(size=(256, 256)) * 2.0 ** rng.integers(-14, 1, (256, 256)))
     assert TileSample((2, 2)).stride == 2  # So the second tile is not in it.

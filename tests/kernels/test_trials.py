@@ -17,7 +17,7 @@ from fp8train.kernels import attention_forms as flash
 from fp8train.kernels import block_gemm, cast, gemm, norm
 from fp8train.kernels.choice import Call, Kernels
 from fp8train.kernels.kernel import Kernel
-from fp8train.kernels.trials import cache, child, choosing
+from fp8train.kernels.trials import child, choosing
 from fp8train.kernels.trials.trial import Attempt, Trial, Verdict
 from fp8train.numerics.formats import E4M3
 from fp8train.parallel.devices import local_mesh
@@ -148,15 +148,15 @@ def test_a_scale_that_is_rounded_to_bfloat16_is_found():
 
 
 def test_a_card_is_tried_at_the_shapes_that_each_device_has_in_the_run():
-    rehearsal = choosing.Rehearsal()
-    kernels = replace(Kernels.PALLAS, rehearsal=rehearsal)
+    calls = []
+    kernels = replace(Kernels.PALLAS, note=calls.append)
     q, k = S((8, 8192, 8, 4, 128), "bfloat16"), S((8, 8192, 8, 128), "bfloat16")
     a, b = S((65536, 2048), E4M3.dtype), S((16, 1536, 2048), E4M3.dtype)
     gemm_of = (a, S((16, 65536), "f4"), b, S((16, 12, 16), "f4"), S((16,), "int32"))
     with Layout(local_mesh((4, 2)), load_config().rules).active():
         jax.eval_shape(lambda *x: kernels.run(flash.PALLAS, *x, None, window=None), q, k, k)
     jax.eval_shape(lambda *x: kernels.run(block_gemm.PROJECT, *x, dtype="bfloat16"), *gemm_of)
-    trials = [Trial(call, interpret=False) for call in rehearsal.calls]
+    trials = [Trial(call, interpret=False) for call in calls]
     attention, grouped = (trial.inputs(trial.rows[0])[0] for trial in trials)
     assert attention[0].shape == (2, 8192, 4, 4, 128)
     assert [x.shape for x in grouped] == [x.shape for x in gemm_of]
@@ -201,7 +201,7 @@ def test_kernels_that_hang_crash_or_dawdle_fall_back_with_a_notice(children, not
     monkeypatch.setattr(child, "_started", None)
     assert choose(*kernels, timed=True) == {"dawdling", *faulty}
     assert choose(*kernels) == faulty
-    monkeypatch.setattr(cache, "versions", lambda: ("jax==9",))
+    monkeypatch.setattr(choosing, "versions", lambda: ("jax==9",))
     with pytest.raises(TypeError, match="not callable"):
         choose(*kernels)
 
@@ -251,7 +251,7 @@ def test_a_resume_repeats_the_choice_where_the_card_would_now_choose_another(
             return Verdict(None, False, seconds, 1.0)
 
         monkeypatch.setattr(Attempt, "verdict", verdict)
-        shutil.rmtree(cache.VerdictCache(jax.devices()[0]).folder, ignore_errors=True)
+        shutil.rmtree(choosing.Judge(jax.devices()[0]).folder, ignore_errors=True)
         settings = ["model.layers=1", "precision=bf16", f"data.path={corpus}", "mesh=1x1"]
         outcome = cli("train", *SMALL, *settings, *more)
         assert outcome.code == 0, outcome.err

@@ -16,7 +16,7 @@ import jax
 
 from fp8train.children import child, line_to_parent
 from fp8train.errors import Failure, first_line, warn
-from fp8train.kernels.trials.trial import THREADS, Attempt, NoRoom, Trial, Verdict
+from fp8train.kernels.trials.trial import THREADS, Attempt, Trial, Verdict
 from fp8train.parallel.cluster.watchdog import TICK
 from fp8train.parallel.stopping import time_limit
 
@@ -60,10 +60,8 @@ def verdicts_here(trials: Sequence[Trial], device: Any, seconds: float) -> Verdi
     while pending:
         what = f"the check of {pending[0].call.kernel.name}"
         with time_limit(what, seconds, "Use kernels=xla, or raise timeout.kernel") as renew:
-            try:
-                verdict = Attempt(pending[0], device, renew).verdict()
-            except NoRoom:
-                raise Failure(f"the {device.device_kind} has no memory free for {what}.") from None
+            if (verdict := Attempt(pending[0], device, renew).verdict()) is None:
+                raise Failure(f"the {device.device_kind} has no memory free for {what}.")
         yield _settle(pending, verdict)
 
 
@@ -157,8 +155,5 @@ def serve() -> None:
         if (request := line.recv()) == _COMPILE_ALL:
             with ThreadPoolExecutor(THREADS) as threads:
                 send(list(threads.map(lambda x: x.compile_fault(all_of_it=True), attempts)))
-            continue
-        try:
+        else:
             send(attempts[request].verdict())
-        except NoRoom:
-            send(None)

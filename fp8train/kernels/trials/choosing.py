@@ -1,22 +1,29 @@
-"""Decides which of a program's kernels fall back, because they are wrong or slow."""
+"""Decides which of a program's kernels fall back as wrong or slow, and caches the verdicts."""
 
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from fp8train.config.schema import Timeouts
 from fp8train.errors import warn
-from fp8train.kernels.choice import Call, Kernels, Rehearsal
+from fp8train.files import default_cache_dir, read_object, write_atomically
+from fp8train.kernels.choice import Call, Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.trials import child
-from fp8train.kernels.trials.cache import VerdictCache
 from fp8train.kernels.trials.trial import THREADS, Attempt, Trial, Verdict
 from fp8train.parallel.cluster.group import current_group
 
 _MARGIN = 0.95  # Another path wins if it takes less than this share of the time.
 _SHORTEST = 1e-4  # seconds. The time of a shorter call is mostly the host's.
+_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 @dataclass
@@ -46,16 +53,41 @@ class Judge:
             faults = threads.map(lambda x: Attempt(x, self.device).compile_fault(), trials)
             return {x.key: Verdict(fault) for x, fault in zip(trials, faults, strict=True)}
 
+    @property
+    def folder(self) -> Path:
+        """Where the verdicts for this kind of card and these versions are cached, one to a file."""
+        return default_cache_dir() / "kernels" / _digest(self.device.device_kind, *versions())
+
     def _run(self, trials: list[Trial]) -> dict[str, Verdict]:
-        cache = VerdictCache(self.device)
-        found = {x.key: verdict for x in trials if (verdict := cache.get(x))}
-        known = self._known | found
-        failed = {x.call.kernel for x in trials if x.key in known and known[x.key].fault}
+        paths = {x.key: self.folder / f"{_digest(x.key)}.json" for x in trials}
+        found = {}
+        for trial in trials:
+            with contextlib.suppress(OSError, KeyError, TypeError):
+                verdict = Verdict(**read_object(paths[trial.key])["verdict"])
+                if verdict.fault or verdict.seconds or not trial.timed:
+                    found[trial.key] = verdict
+        failed = {x.call.kernel for x in trials if x.key in found and found[x.key].fault}
         rest = [x for x in trials if x.key not in found and x.call.kernel not in failed]
         for trial, verdict in child.verdicts(rest, self.device, self.seconds):
-            cache.keep(trial, verdict)
             found[trial.key] = verdict
+            text = json.dumps({"trial": trial.key, "verdict": verdict._asdict()}, indent=2)
+            with contextlib.suppress(OSError):  # A cache that cannot be written stays empty.
+                self.folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(paths[trial.key], text + "\n")
         return found
+
+
+@functools.cache
+def versions() -> tuple[str, ...]:
+    """List what may change a verdict: JAX, NVIDIA's libraries and driver, and our kernels."""
+    installed = {f"{x.name}=={x.version}" for x in importlib.metadata.distributions()}
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    texts = (path.read_text("utf-8") for path in (*sources, *filter(Path.exists, [_DRIVER])))
+    return (*sorted(x for x in installed if x.startswith(("jax", "nvidia"))), _digest(*texts))
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
 
 def _together(verdicts: list[Verdict]) -> Verdict:
@@ -81,9 +113,9 @@ def chosen(
     """
     reasons: dict[str, str] = {}
     while True:  # What takes a kernel's place may call others, which must be tried too.
-        rehearsal = Rehearsal()
-        trace(replace(kernels, rehearsal=rehearsal))
-        calls = [call for call in rehearsal.calls if call.kernel in forms or not only_forms]
+        noted: list[Call] = []
+        trace(replace(kernels, note=noted.append))
+        calls = [call for call in dict.fromkeys(noted) if call.kernel in forms or not only_forms]
         rivals = [form for form in forms if judge.timed and form.name not in kernels.fallbacks]
         others = [x._replace(kernel=form) for x in calls if x.kernel in forms for form in rivals]
         pooled = current_group().gather(judge.verdicts(calls + others))
@@ -98,7 +130,7 @@ def chosen(
         reasons |= losers
         kernels = replace(kernels, fallbacks=kernels.fallbacks.union(losers))
     if reasons:
-        again = f" To try again, delete {VerdictCache(judge.device).folder}." if judge.runs else ""
+        again = f" To try again, delete {judge.folder}." if judge.runs else ""
         notice = f"{'; '.join(reasons.values())}. Another form takes over, with the same results."
         warn(notice + again, once=True)
     return kernels

@@ -41,10 +41,6 @@ class Verdict(NamedTuple):
     fallback_seconds: float | None = None
 
 
-class NoRoom(Exception):
-    """The device's free memory does not hold even the smallest trial."""
-
-
 @dataclass(frozen=True)
 class Trial:
     """A call to be tried. It has the call's own shapes, except in the interpreter."""
@@ -89,24 +85,20 @@ class Attempt:
             return first_line(error)
         return None
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Verdict | None:
+        """Run the trial. None if the device's free memory does not hold even its smallest form."""
         if (fault := self.compile_fault()) and not _NO_ROOM.search(fault):
             return Verdict(fault)
         try:
-            if (fault := self._fault_where_it_fits()) or not self.trial.timed:
-                return Verdict(fault)
-            return Verdict(None, False, *self._seconds())
-        except NoRoom:
-            raise
+            for rows in self.trial.rows:
+                with _unless_out_of_memory():
+                    if (fault := self._fault(rows)) or not self.trial.timed:
+                        return Verdict(fault)
+                    return Verdict(None, False, *self._seconds())
         except Exception as error:
             log.debug(f"{self._kernel.name} raised", exc_info=True)
             return Verdict(first_line(error), raised=True)
-
-    def _fault_where_it_fits(self) -> str | None:
-        for rows in self.trial.rows:
-            with _unless_out_of_memory():
-                return self._fault(rows)
-        raise NoRoom
+        return None
 
     def _fault(self, rows: int) -> str | None:
         """Compare the results; and again with one NaN in the first array, which must show."""
@@ -121,7 +113,8 @@ class Attempt:
         spoiled = np.array(arrays[0])
         spoiled.flat[spoiled.size // 7] = np.nan
         arrays[0] = jax.device_put(spoiled, self.device)
-        return "it hides a NaN" if hides_nan(kernel, *results()) else None
+        distances = jax.device_get(_distances(kernel.compared, *results()))
+        return "it hides a NaN" if any(hidden for *_, hidden in distances) else None
 
     def _seconds(self) -> list[float]:
         """Time the fast path and its fallback in turns. A burst of calls hides the host's delay."""
@@ -154,7 +147,10 @@ class Attempt:
 
     def _arrays(self, rows: int) -> list[Any]:
         def drawn(seed: int, x: Any) -> Any:
-            return _normal(x, seed) if isinstance(x, jax.ShapeDtypeStruct) else x
+            if not isinstance(x, jax.ShapeDtypeStruct):
+                return x
+            values = np.random.default_rng(seed).standard_normal(min(x.size, _PERIOD), np.float32)
+            return np.resize(values.astype(x.dtype), x.shape)
 
         arrays = [drawn(*each) for each in enumerate(self.trial.inputs(rows)[0])]
         return jax.device_put(arrays, self.device)
@@ -184,11 +180,6 @@ def _unless_out_of_memory() -> Iterator[None]:
             raise
 
 
-def _normal(like: jax.ShapeDtypeStruct, seed: int) -> np.ndarray:
-    values = np.random.default_rng(seed).standard_normal(min(like.size, _PERIOD), np.float32)
-    return np.resize(values.astype(like.dtype), like.shape)
-
-
 def _both_passes(function: Any, options: dict[str, Any], count: int) -> Callable[..., Any]:
     """Bind the options, and have `function` return the gradients of its first `count` arrays too.
 
@@ -214,11 +205,6 @@ def difference(kernel: Kernel, got: Any, want: Any) -> str | None:
         if outliers:
             return f"{outliers:,} of its results are far from its reference's"
     return None
-
-
-def hides_nan(kernel: Kernel, got: Any, want: Any) -> bool:
-    """Return whether one of a kernel's results is all finite, where the reference's is not."""
-    return any(hidden for *_, hidden in jax.device_get(_distances(kernel.compared, got, want)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

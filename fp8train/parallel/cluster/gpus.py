@@ -20,7 +20,10 @@ def report_no_gpu(environment: Mapping[str, str]) -> None:
 
     It raises instead if a launcher asked for GPUs, and this installation could have used them.
     """
-    asked, installed = _asked_for_gpus(environment), _has_cuda_extra()
+    counted = any(environment.get(name, "") not in ("", "0") for name in _SLURM_COUNTS)
+    by_slurm = counted or any(map(environment.get, _SLURM_INDICES))
+    asked = environment[REQUIRE] != "0" if environment.get(REQUIRE) else by_slurm
+    installed = _has_cuda_extra()
     if asked and installed:
         raise Failure(
             f"this job asked for GPUs, and JAX finds none: {likely_cause(environment)}. "
@@ -30,13 +33,6 @@ def report_no_gpu(environment: Mapping[str, str]) -> None:
         warn("this job asked for GPUs, but the cuda extra is not installed: using the CPU.")
     elif installed and REQUIRE not in environment and not environment.get("JAX_PLATFORMS"):
         warn(f"using the CPU: {likely_cause(environment)}.", once=True)
-
-
-def _asked_for_gpus(environment: Mapping[str, str]) -> bool:
-    if environment.get(REQUIRE):
-        return environment[REQUIRE] != "0"
-    counted = any(environment.get(name, "") not in ("", "0") for name in _SLURM_COUNTS)
-    return counted or any(map(environment.get, _SLURM_INDICES))
 
 
 def likely_cause(environment: Mapping[str, str], root: Path = Path("/")) -> str:
@@ -51,7 +47,9 @@ def likely_cause(environment: Mapping[str, str], root: Path = Path("/")) -> str:
             "there is no /dev/nvidiactl, so this machine has no NVIDIA driver, or its container "
             "was given no GPU"
         )
-    if (driver := _driver_version(root)) and driver < _OLDEST_DRIVER:
+    path = root / "proc/driver/nvidia/version"
+    found = path.exists() and re.search(r"\s([0-9]{3,})\.[0-9]+", path.read_text())
+    if found and (driver := int(found[1])) < _OLDEST_DRIVER:
         return f"the NVIDIA driver is version {driver}, and CUDA 13 needs {_OLDEST_DRIVER} or later"
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -61,12 +59,6 @@ def likely_cause(environment: Mapping[str, str], root: Path = Path("/")) -> str:
             "GKE that is /usr/local/nvidia/lib64"
         )
     return "the driver loads, but CUDA did not start. See whether nvidia-smi lists a GPU"
-
-
-def _driver_version(root: Path) -> int | None:
-    path = root / "proc/driver/nvidia/version"
-    found = path.exists() and re.search(r"\s([0-9]{3,})\.[0-9]+", path.read_text())
-    return int(found[1]) if found else None
 
 
 def _has_cuda_extra() -> bool:

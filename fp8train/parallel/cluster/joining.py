@@ -95,16 +95,12 @@ def _check_port(place: Place) -> None:
 
 def take_own_gpus(group: Group) -> None:
     """Limit JAX to this process's share of the GPUs that it sees."""
-    views = group.gather([group.hosts[group.index], _visible_gpus()])
-    own = share_of_gpus(views, group.index)
+    visible = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        visible = [name for name in chosen.split(",") if name.strip()]
+    own = share_of_gpus(group.gather([group.hosts[group.index], visible]), group.index)
     if own is not None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
-
-
-def _visible_gpus() -> list[str]:
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in chosen.split(",") if name.strip()]
-    return sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
 
 
 def share_of_gpus(views: Sequence[Sequence[Sequence[str]]], index: int) -> range | None:

@@ -80,7 +80,14 @@ def read_history(folder: Path) -> History:
     experts = {cause: by_tensor(WORST_EXPERT[cause]) for cause in SHARES}
     history = History(steps, tensors, shares, len(by_step), experts, _loads(columns, table))
     for record in [record for record in records if record.diagnostics][-1:]:
-        _read_diagnostics(record, history)
+        history.diagnosed = record.step
+        for value in _values([record]):
+            statistic, tensor = _name(value.tag)
+            if tensor and statistic == "exponents":
+                bins = zip(value.histo.bucket_limit, value.histo.bucket, strict=False)
+                history.exponents[tensor] = dict(bins)
+            elif tensor and statistic in ("error", "outrun"):
+                getattr(history, statistic)[tensor] = value.simple_value
     return history
 
 
@@ -91,17 +98,6 @@ def _loads(columns: Mapping[str, int], table: np.ndarray) -> np.ndarray | None:
     if not places or len(places) != shape.prod():
         return None
     return table[:, [places[at] for at in sorted(places)]].reshape(-1, *shape)
-
-
-def _read_diagnostics(record: _Record, history: History) -> None:
-    history.diagnosed = record.step
-    for value in _values([record]):
-        statistic, tensor = _name(value.tag)
-        if tensor and statistic == "exponents":
-            bins = zip(value.histo.bucket_limit, value.histo.bucket, strict=False)
-            history.exponents[tensor] = dict(bins)
-        elif tensor and statistic in ("error", "outrun"):
-            getattr(history, statistic)[tensor] = value.simple_value
 
 
 def _name(tag: str) -> tuple[str, Tensor | None]:

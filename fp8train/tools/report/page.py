@@ -39,7 +39,10 @@ def write_report(
     distinct = [runs[arms.index(arm)] for arm in sorted(set(arms))]
     quantized = [run for run in runs if run.history.tensors]
     mixtures = [run for run in runs if run.history.loads is not None][:DETAILED_RUNS]
-    page = _template().render(
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    jinja = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters["number"] = _number
+    page = jinja.get_template("page.html").render(
         folder=common,
         runs=runs,
         names=names,
@@ -71,16 +74,5 @@ def _ranges(run: LoggedRun) -> dict[str, Any]:
     }
 
 
-def _template() -> jinja2.Template:
-    def number(value: object, style: str) -> str:
-        finite = isinstance(value, int | float) and math.isfinite(value)
-        return format(value, style) if finite else "-"
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = number
-    return environment.get_template("page.html")
+def _number(value: object, style: str) -> str:
+    return format(value, style) if isinstance(value, int | float) and math.isfinite(value) else "-"
