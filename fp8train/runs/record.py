@@ -96,6 +96,8 @@ def _other_guard(folder: RunFolder, before: dict[str, Any], now: dict[str, Any])
 
 def _other_origin(folder: RunFolder, config: Config) -> list[str]:
     """Show how the setting that names the first weights differs, however its path is spelt."""
+    if not folder.earlier:  # A new run that recovers has only this command's setting.
+        return []
     origins = origin_of(folder.earlier), origin_of(asdict(config))
     before, now = (x and (x.key, *_place(x.text)) for x in origins)
     return [] if before == now else changes(*(dict([x] if x else []) for x in origins))
