@@ -15,9 +15,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from fp8train.config.changes import flatten
-from fp8train.config.given import Given, read_given
+from fp8train.config.given import Given, check_own_files, read_given
 from fp8train.config.overrides import normalize
-from fp8train.config.own_files import check_own_files
 from fp8train.errors import UsageError, first_line, suggest
 
 # A wheel carries the configs inside the package; a checkout has them beside it.

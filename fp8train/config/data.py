@@ -70,9 +70,8 @@ class DataConfig(DataSource):
     def named_sources(self) -> dict[str, WeightedSource]:
         """The sources in order of name, whichever way they were given."""
         if not self.sources:
-            return {
-                "data": WeightedSource(**{x: getattr(self, x) for x in annotations(DataSource)})
-            }
+            values = {key: getattr(self, key) for key in annotations(DataSource)}
+            return {"data": WeightedSource(**values)}
         shared = marked(DataSource, SHARED)
         return {
             name: replace(own, **{x: getattr(own, x) or getattr(self, x) for x in shared})

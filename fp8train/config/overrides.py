@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra.core.override_parser.types import Quote, QuotedString
+
 from fp8train.config.keys import OPTIONAL, keys_of, marked, unmarked
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
@@ -35,28 +37,19 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
     free += ("data.sources", *_OF_ANY_RECIPE, *marked(Config, OPTIONAL))
     # Hydra rejects `=`, `,`, `(` and accents in the user's own text, unless it is quoted.
     texts = [key for key, x in keys_of(Config) if unmarked(x) in (str, str | None)]
-    return [*cleared, *(_rewrite(argument, sweep, free, texts) for argument in arguments)]
 
+    def rewrite(argument: str) -> str:
+        key, equals, value = argument.partition("=")
+        if not equals:
+            return argument
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        if any(fnmatch.fnmatchcase(key.lstrip("+"), x) for x in texts) and not quoted:
+            several = sweep and not Path(value).expanduser().exists()
+            value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
+        return f"++{key}={value}" if key.startswith(free) else f"{key}={value}"
 
-def _rewrite(argument: str, sweep: bool, free: tuple[str, ...], texts: list[str]) -> str:
-    key, equals, value = argument.partition("=")
-    if not equals:
-        return argument
-    if any(fnmatch.fnmatchcase(key.lstrip("+"), x) for x in texts) and not _is_quoted(value):
-        several = sweep and not Path(value).expanduser().exists()
-        value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
-    if key.startswith(free):  # A YAML may lack these keys.
-        key = f"++{key}"
-    return f"{key}={value}"
-
-
-def _is_quoted(value: str) -> bool:
-    return len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return [*cleared, *map(rewrite, arguments)]
 
 
 def _quote(value: str) -> str:
-    if value == "null":
-        return value
-    # Inside quotes, a backslash is special only before a quote or at the end.
-    escaped = re.sub(r"(\\+)(?='|$)", r"\1\1", value).replace("'", r"\'")
-    return f"'{escaped}'"
+    return value if value == "null" else QuotedString(value, Quote.single).with_quotes()

@@ -27,14 +27,9 @@ def load_plugins(names: Iterable[str]) -> None:
         except UsageError as error:
             raise UsageError(f"the plugin {name}: {error}") from error
         except (Exception, SystemExit) as error:
-            absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(
-                f"{error.name}."
-            )
-            fix = (
-                "Put it in this folder or on PYTHONPATH"
-                if absent
-                else f'`python -c "import {name}"` shows where'
-            )
+            fix = f'`python -c "import {name}"` shows where'
+            if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+                fix = "Put it in this folder or on PYTHONPATH"
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise UsageError(f"the plugin {name} cannot be imported: {cause}. {fix}.") from error
 

@@ -187,7 +187,16 @@ class Config:
     blanks: Annotated[tuple[str, ...], HARMLESS] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
-        self._check_length()
+        if not (self.steps or self.epochs or self.tokens):
+            raise UsageError(
+                "steps, epochs and tokens are all null: the run has no length. Set one."
+            )
+        if self.epochs and self.tokens:
+            raise UsageError("epochs and tokens both set the run's length. Set one to null.")
+        each, fix = self.batch_size * self.seq_len, "Lower batch_size or seq_len."
+        limits.refuse_above(limits.STEP_TOKENS, each, "a step has {} tokens", fix)
+        fix = "Lower tokens, or raise batch_size."
+        limits.refuse_above(limits.STEPS, (self.tokens or 0) // each, "tokens makes {} steps", fix)
         for key in ("run_dir", "init_from", "branch_from"):
             refuse_url(key, getattr(self, key))
         refuse_url("data.cache_dir", self.data.cache_dir)
@@ -203,18 +212,6 @@ class Config:
             )
         if (mesh := self.mesh_shape) and not getattr(self.model, "awaits_sizes", False):
             mesh.check_experts(getattr(self.model, "experts", None))
-
-    def _check_length(self) -> None:
-        if not (self.steps or self.epochs or self.tokens):
-            raise UsageError(
-                "steps, epochs and tokens are all null: the run has no length. Set one."
-            )
-        if self.epochs and self.tokens:
-            raise UsageError("epochs and tokens both set the run's length. Set one to null.")
-        each, fix = self.batch_size * self.seq_len, "Lower batch_size or seq_len."
-        limits.refuse_above(limits.STEP_TOKENS, each, "a step has {} tokens", fix)
-        fix = "Lower tokens, or raise batch_size."
-        limits.refuse_above(limits.STEPS, (self.tokens or 0) // each, "tokens makes {} steps", fix)
 
     @property
     def run_path(self) -> Path | None:

@@ -44,31 +44,7 @@ def branched(progress: Progress, parent: Manifest, own: Manifest) -> Progress:
         {name: key for name, key in names.items() if key != name},
         progress.tokens(before) - sum(rows.values()) * now,
     )
-    _give_notices(parent, own, shared)
-    return replace(progress, rows=rows, fork=None if own_fork == Fork() else own_fork)
 
-
-def _sources(identity: Mapping[str, Any]) -> SourceIdentities:
-    data = identity["data"]  # Images are one source.
-    return data.get("sources") or {"data": {"content": data["content"], "share": 1.0}}
-
-
-def _shared(theirs: SourceIdentities, ours: SourceIdentities) -> dict[str, str]:
-    """Map each of our sources to the parent's with the same content. Equal names match first."""
-
-    def alike(name: str, was: str) -> bool:
-        return ours[name]["content"] == theirs[was]["content"]
-
-    shared = {name: name for name in ours if name in theirs and alike(name, name)}
-    for name in ours:
-        for was in theirs:
-            if name not in shared and was not in shared.values() and alike(name, was):
-                shared[name] = was
-    return shared
-
-
-def _give_notices(parent: Manifest, own: Manifest, shared: dict[str, str]) -> None:
-    theirs, ours = _sources(parent.identity), _sources(own.identity)
     if new := [name for name in ours if name not in shared]:
         warn(f"data that the parent lacks starts at its first row: {', '.join(new)}.")
     reordering = [k for k in ("seed", "seq_len") if parent.identity.get(k) != own.identity.get(k)]
@@ -82,3 +58,19 @@ def _give_notices(parent: Manifest, own: Manifest, shared: dict[str, str]) -> No
         )
     if not same_recipe(parent.precision, build_recipe(own.precision)):
         warn("the parent's precision differs, so the branch starts with new scales.")
+    return replace(progress, rows=rows, fork=None if own_fork == Fork() else own_fork)
+
+
+def _sources(identity: Mapping[str, Any]) -> SourceIdentities:
+    data = identity["data"]  # Images are one source.
+    return data.get("sources") or {"data": {"content": data["content"], "share": 1.0}}
+
+
+def _shared(theirs: SourceIdentities, ours: SourceIdentities) -> dict[str, str]:
+    """Map each of our sources to the parent's with the same content. Equal names match first."""
+    alike = [(a, b) for a in ours for b in theirs if ours[a]["content"] == theirs[b]["content"]]
+    shared = {name: was for name, was in alike if name == was}
+    for name, was in alike:
+        if name not in shared and was not in shared.values():
+            shared[name] = was
+    return shared

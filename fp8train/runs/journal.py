@@ -36,7 +36,21 @@ class Journal:
 
     def __init__(self, run: Path) -> None:
         self._path = run / FILE
-        self.entries = list(self._read()) if self._path.exists() else []
+        self.entries: list[Entry] = []
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    fields = json.loads(line)
+                    suspects = tuple(map(Suspect.from_json, fields["suspects"]))
+                    own = {"suspects": suspects, "rules": tuple(fields["rules"])}
+                    self.entries.append(Entry(**fields | own))
+            except (ValueError, LookupError, TypeError, RecursionError) as error:
+                if line.endswith(b"\n"):  # A last line that was cut short is left out.
+                    raise UsageError(
+                        f"{self._path}, line {number}, is not an action of the guard: "
+                        f"{first_line(error)}. Restore the file, or delete the line."
+                    ) from error
 
     def add(self, entry: Entry) -> None:
         """Append an entry and save the file.
@@ -51,21 +65,3 @@ class Journal:
 
     def rules(self) -> tuple[Rule, ...]:
         return tuple(rule for entry in self.entries for rule in entry.rules)
-
-    def _read(self) -> list[Entry]:
-        entries = []
-        lines = self._path.read_bytes().splitlines(keepends=True)
-        for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    fields = json.loads(line)
-                    suspects = tuple(map(Suspect.from_json, fields["suspects"]))
-                    own = {"suspects": suspects, "rules": tuple(fields["rules"])}
-                    entries.append(Entry(**fields | own))
-            except (ValueError, LookupError, TypeError, RecursionError) as error:
-                if line.endswith(b"\n"):  # A last line that was cut short is left out.
-                    raise UsageError(
-                        f"{self._path}, line {number}, is not an action of the guard: "
-                        f"{first_line(error)}. Restore the file, or delete the line."
-                    ) from error
-        return entries

@@ -102,15 +102,12 @@ class FirstWeights:
             for name, part in stored_parts(self._model).items():
                 if whole:
                     for layer in part.indices:
-                        digest.update(self._digest(name, layer))
+                        if (name, layer) not in self._digests:
+                            self.read(name, layer)
+                        digest.update(self._digests[name, layer])
                 elif part.layers:
                     digest.update(self.files(name, part.layers[0] - 1).tobytes())
         return digest.hexdigest()[:16]
-
-    def _digest(self, name: str, layer: int | None) -> bytes:
-        if (name, layer) not in self._digests:
-            self.read(name, layer)
-        return self._digests[name, layer]
 
     @contextlib.contextmanager
     def blaming_the_parent(self) -> Iterator[None]:

@@ -34,14 +34,11 @@ _PACKAGES = ("fp8train", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
 def versions() -> dict[str, str | None]:
     """The versions of Python and of the packages that decide a result."""
-
-    def version(package: str) -> str | None:
-        try:
-            return importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:  # a checkout that is not installed
-            return None
-
-    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+    found = {"python": platform.python_version(), **dict.fromkeys(_PACKAGES)}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a bare checkout
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def check_settings(config: Config) -> None:
@@ -148,9 +145,8 @@ def check_room(run: Path, settings: CheckpointConfig, shapes: Items, step: int, 
     held = list(list_checkpoints(run))
     each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
     first = [step] if step and not held else []  # A branch saves the step that it starts from.
-    needed = each * (
-        most_checkpoints(settings, steps, held + first, kept_for_good(run)) - len(held)
-    )
+    most = most_checkpoints(settings, steps, held + first, kept_for_good(run))
+    needed = each * (most - len(held))
     if (free := shutil.disk_usage(run).free) >= needed:
         return
     message = (

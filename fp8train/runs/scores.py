@@ -19,10 +19,9 @@ class Scores(dict[int, float]):
     def read(cls, run: Path, until: float = math.inf) -> "Scores":
         """Read a run's scores, leaving out any from before its held-out data last changed."""
         after = read_object(run / INPUTS).get("held_out_since", 0)
-        rows = (x for x in read_steps(run / METRICS) if after < x["step"] <= until)
         scores = cls()
-        for row in rows:
-            if "val_loss" in row:
+        for row in read_steps(run / METRICS):
+            if "val_loss" in row and after < row["step"] <= until:
                 scores.add(row["step"], row["val_loss"])
         return scores
 

@@ -51,26 +51,22 @@ class Inputs:
 def without_data(config: Config, devices: int = 1) -> Config:
     """Resolve a config for a compile: a run's length only sets constants in its schedule.
 
-    The data is read only if it is named, and a size is `auto`.
+    The data is read only if it is named, and a size is `auto`. The user is told what that became.
     """
-    config = _sized(config, _axes(config, devices)) if fitting.is_auto(config) else config
+    if fitting.is_auto(config):
+        mesh = _axes(config, devices)
+        config, why = fitting.assumed(config, mesh), "there is no data.path to fit."
+        if config.data.path or config.data.sources:
+            try:
+                config, why = Inputs(config, mesh=mesh).asked, ""
+            except UsageError as error:  # It may lie on the machines that are yet to be rented.
+                why = str(error)
+        sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
+        warn(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
     size = load_tokenizer(config.data.tokenizer).rows_needed(config.model)
     each = config.batch_size * config.seq_len
     steps = max(config.tokens // each, 1) if config.tokens else config.steps or 1000
     return config.resolved(steps=steps, tokenizer_size=size)
-
-
-def _sized(config: Config, mesh: fitting.Mesh) -> Config:
-    """Fill in the config's `auto` sizes, and tell the user how."""
-    config, why = fitting.assumed(config, mesh), "there is no data.path to fit."
-    if config.data.path or config.data.sources:
-        try:
-            config, why = Inputs(config, mesh=mesh).asked, ""
-        except UsageError as error:  # It may lie on the machines that are yet to be rented.
-            why = str(error)
-    sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
-    warn(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
-    return config
 
 
 def _axes(config: Config, devices: int = 1) -> dict[str, int]:

@@ -14,7 +14,7 @@ from fp8train.parallel.layout import Layout
 from fp8train.parallel.stopping import compile_limit
 from fp8train.runs import preflight
 from fp8train.runs.base import Base
-from fp8train.runs.checkpoint.items import stored_shapes
+from fp8train.runs.checkpoint.items import Items, stored_shapes
 from fp8train.runs.checkpoint.manifest import Progress, read_manifest
 from fp8train.runs.checkpoint.restore import resume
 from fp8train.runs.checkpoint.store import keep_for_good, list_checkpoints
@@ -141,26 +141,21 @@ class Starter:
         base: Base | None,
     ) -> Start:
         program, folder, group = self.program, self.folder, current_group()
-        config, steps = program.config, program.config.steps or 0
         if not folder.written:
-            self.inputs.give_notices(steps)
+            self.inputs.give_notices(program.config.steps or 0)
         if program.state_shapes.base:  # One that has changed is refused before anything is written.
             state = with_frozen(program, state or program.init(), base)
         lowered, shapes = program.lower_step(), stored_shapes(program)
-        group.decide(lambda: self._keep_what_was_kept(progress))
-        group.decide(
-            lambda: preflight.check_room(
-                folder.path, config.checkpoint, shapes, progress.step, steps
-            )
-        )
+        group.decide(lambda: self._check_disk(progress, shapes))
 
         facts = describe.run_facts(program, self.inputs.data, progress, base)
         say_facts([*facts[:2], *self.links, *facts[2:], ("run", self._whence(progress, beginning))])
         if group.leads:
             self._write(progress, beginning)
         say("compiling...")
+        limit = program.config.timeout.compile
         # The first step waits for all three.
-        with compile_limit(config.timeout.compile), ThreadPoolExecutor(1, "compile") as thread:
+        with compile_limit(limit), ThreadPoolExecutor(1, "compile") as thread:
             compiling = thread.submit(lowered.compile)
             state = state or program.init()
             if not is_calibrated(state):
@@ -169,14 +164,15 @@ class Starter:
         group.decide(folder.clear_summary)  # All have compiled before any waits in a collective.
         return Start(step, state, progress, beginning is None, base, self._scores(progress))
 
-    def _keep_what_was_kept(self, progress: Progress) -> None:
-        """Mark the checkpoints that the run's earlier settings kept for good."""
-        if (earlier := self.folder.earlier) and not self.folder.written:
-            every = earlier.get("checkpoint", {}).get("keep_every")
-            finished = self.folder.summary().get("status") == "finished"
-            keep_for_good(
-                self.folder.path, progress.step if finished else earlier.get("steps"), every
-            )
+    def _check_disk(self, progress: Progress, shapes: Items) -> None:
+        """Mark what the run's earlier settings kept for good, and check the disk for the rest."""
+        folder, config = self.folder, self.program.config
+        if folder.earlier and not folder.written:
+            finished = folder.summary().get("status") == "finished"
+            last = progress.step if finished else folder.earlier.get("steps")
+            keep_for_good(folder.path, last, folder.earlier.get("checkpoint", {}).get("keep_every"))
+        steps = config.steps or 0
+        preflight.check_room(folder.path, config.checkpoint, shapes, progress.step, steps)
 
     def _write(self, progress: Progress, beginning: Beginning | None) -> None:
         """Write the config, the inputs and the tokenizer into the run's folder."""
