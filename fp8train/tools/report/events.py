@@ -4,7 +4,6 @@ import collections
 import re
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,22 +22,6 @@ _LOAD = rf"{LOAD}/layer_([0-9]{{1,6}})/expert_([0-9]{{1,6}})"
 _SUMMARY, _RESTART = 0x2A, 0x3A  # the keys of an Event's fields `summary` and `session_log`
 
 
-@dataclass
-class History:
-    """A run's overflow and underflow by step and tensor, and its last diagnostics."""
-
-    steps: np.ndarray
-    tensors: list[Tensor]
-    shares: dict[str, np.ndarray]  # each of `SHARES`, steps by tensors; NaN where none is logged
-    logged: int  # how many steps the files hold, of which `steps` may be a sample
-    experts: dict[str, np.ndarray]  # the worst expert, like `shares`
-    loads: np.ndarray | None  # steps by layers by experts
-    diagnosed: int | None = None  # the step of the last diagnostics, which follow
-    error: dict[Tensor, float] = field(default_factory=dict)
-    outrun: dict[Tensor, float] = field(default_factory=dict)
-    exponents: dict[Tensor, dict[float, float]] = field(default_factory=dict)
-
-
 class _Record(NamedTuple):
     """Where an event of scalars, or of diagnostics, lies in a file."""
 
@@ -49,46 +32,54 @@ class _Record(NamedTuple):
     diagnostics: bool
 
 
-def read_history(folder: Path) -> History:
-    """Read the `History` in a run's TensorBoard folder."""
-    records = _index(folder)
-    by_step = collections.defaultdict(list)
-    for record in records:
-        if not record.diagnostics:
-            by_step[record.step].append(record)
-    size = sum(record.length for own in by_step.values() for record in own)
-    count = min(len(by_step), MOST_STEPS, 2 + len(by_step) * MOST_BYTES // max(size, 1))
-    steps = np.array(sorted(by_step), int)[np.linspace(0, len(by_step) - 1, count, dtype=int)]
+class History:
+    """A run's overflow and underflow by step and tensor, and its last diagnostics."""
 
-    columns: dict[str, int] = collections.defaultdict(lambda: len(columns))
-    rows = []
-    for step in steps:
-        values = list(_values(by_step[step]))
-        places = np.array([columns[value.tag] for value in values], int)
-        rows.append((places, np.array([value.simple_value for value in values], np.float32)))
-    table = np.full((len(steps), len(columns) + 1), np.nan, np.float32)  # The last stays NaN.
-    for row, (places, numbers) in zip(table, rows, strict=True):
-        row[places] = numbers
+    def __init__(self, folder: Path) -> None:
+        """Read a run's TensorBoard folder."""
+        records = _index(folder)
+        by_step = collections.defaultdict(list)
+        for record in records:
+            if not record.diagnostics:
+                by_step[record.step].append(record)
+        self.logged = logged = len(by_step)  # steps in the files, of which `steps` may be a sample
+        size = sum(record.length for own in by_step.values() for record in own)
+        count = min(logged, MOST_STEPS, 2 + logged * MOST_BYTES // max(size, 1))
+        self.steps = np.array(sorted(by_step), int)[np.linspace(0, logged - 1, count, dtype=int)]
 
-    named = {_name(tag): column for tag, column in columns.items()}
-    tensors = sorted({tensor for statistic, tensor in named if tensor and statistic in SHARES})
+        columns: dict[str, int] = collections.defaultdict(lambda: len(columns))
+        rows = []
+        for step in self.steps:
+            values = list(_values(by_step[step]))
+            places = np.array([columns[value.tag] for value in values], int)
+            rows.append((places, np.array([value.simple_value for value in values], np.float32)))
+        table = np.full((count, len(columns) + 1), np.nan, np.float32)  # The last stays NaN.
+        for row, (places, numbers) in zip(table, rows, strict=True):
+            row[places] = numbers
 
-    def by_tensor(statistic: str) -> np.ndarray:
-        return table[:, [named.get((statistic, tensor), -1) for tensor in tensors]]
+        named = {_name(tag): column for tag, column in columns.items()}
+        self.tensors = sorted({x for statistic, x in named if x and statistic in SHARES})
 
-    shares = {cause: by_tensor(cause) for cause in SHARES}
-    experts = {cause: by_tensor(WORST_EXPERT[cause]) for cause in SHARES}
-    history = History(steps, tensors, shares, len(by_step), experts, _loads(columns, table))
-    for record in [record for record in records if record.diagnostics][-1:]:
-        history.diagnosed = record.step
-        for value in _values([record]):
+        def by_tensor(statistic: str) -> np.ndarray:
+            return table[:, [named.get((statistic, tensor), -1) for tensor in self.tensors]]
+
+        # Each is steps by tensors, with NaN where none is logged.
+        self.shares = {cause: by_tensor(cause) for cause in SHARES}
+        self.experts = {cause: by_tensor(WORST_EXPERT[cause]) for cause in SHARES}  # the worst one
+        self.loads = _loads(columns, table)  # steps by layers by experts
+
+        last = [record for record in records if record.diagnostics][-1:]
+        self.diagnosed = last[0].step if last else None
+        self.error: dict[Tensor, float] = {}
+        self.outrun: dict[Tensor, float] = {}
+        self.exponents: dict[Tensor, dict[float, float]] = {}
+        for value in _values(last):
             statistic, tensor = _name(value.tag)
             if tensor and statistic == "exponents":
                 bins = zip(value.histo.bucket_limit, value.histo.bucket, strict=False)
-                history.exponents[tensor] = dict(bins)
+                self.exponents[tensor] = dict(bins)
             elif tensor and statistic in ("error", "outrun"):
-                getattr(history, statistic)[tensor] = value.simple_value
-    return history
+                getattr(self, statistic)[tensor] = value.simple_value
 
 
 def _loads(columns: Mapping[str, int], table: np.ndarray) -> np.ndarray | None:

@@ -13,7 +13,7 @@ from fp8train.errors import UsageError
 from fp8train.files import read_object, read_steps
 from fp8train.runs.folder import read_config
 from fp8train.runs.journal import Entry, Journal
-from fp8train.tools.report.events import History, read_history
+from fp8train.tools.report.events import History
 
 MOST_RUNS = 200
 COMPARISON = "comparison.json"
@@ -46,7 +46,7 @@ class LoggedRun:
             read_object(path / "summary.json"),
             _curve(rows, "loss"),
             _curve(rows, "val_loss"),
-            read_history(path / "tensorboard"),
+            History(path / "tensorboard"),
             Journal(path).entries,
             list(read_steps(path / "samples.jsonl")),
             _spent(rows),
