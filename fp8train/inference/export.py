@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import math
 import os
 import shutil
@@ -18,7 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fp8train.errors import Failure, UsageError, first_line
+from fp8train.errors import Failure, UsageError, first_line, warn
 from fp8train.files import lies_in, make_folder, read_object, write_atomically
 from fp8train.hub import local_path
 from fp8train.inference import peft
@@ -32,8 +31,6 @@ from fp8train.models.stored import Read
 from fp8train.models.weight_files import INDEX, SINGLE
 from fp8train.runs.folder import read_config
 from fp8train.runs.needs import naming_plugins
-
-log = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
 RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it
@@ -59,7 +56,7 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
                 f"--dtype fp8 is for serving, and {fault}. No other architecture fits this model. "
                 "Drop --dtype fp8, to export it for transformers."
             )
-        log.warning(f"this export is for transformers, and not for a server: {fault}.")
+        warn(f"this export is for transformers, and not for a server: {fault}.")
     target = local_path(out).resolve()
     _check_replaceable(target)
     _check_not_needed(target, source)
@@ -68,7 +65,7 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     if adapter and source.base and source.base_is_named:  # A merge reads all of it anyway.
         source.base.verify(runner.layout)
     if fault := family.tokenizer_fault(source.text.tokenizer.definition):
-        log.warning(
+        warn(
             f"{fault}, so AutoTokenizer may give other ids than training saw. Load this tokenizer "
             "with PreTrainedTokenizerFast.from_pretrained."
         )

@@ -1,13 +1,12 @@
 """A LoRA run's adapters in PEFT's format."""
 
 import itertools
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.inference.source import Source
 from fp8train.models.family import Family
 from fp8train.models.huggingface import HubTensor
@@ -15,8 +14,6 @@ from fp8train.models.lora import DOWN, UP, Lora
 from fp8train.models.stored import Read
 from fp8train.models.token_rows import ROWS
 from fp8train.models.transformer import stored_parts
-
-log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NAMES = {DOWN: "lora_A", UP: "lora_B"}
@@ -63,7 +60,7 @@ class PeftExport:
         own = self._lora.identity()["lora"]
         name, revision = self._base.record.get("pretrained"), None
         if not name:
-            log.warning(
+            warn(
                 f"the base, {self._base}, is no Hugging Face model, so the adapter names none. "
                 "Without --adapter, the export holds both."
             )
@@ -71,7 +68,7 @@ class PeftExport:
             name, _, revision = name.partition("@")
         rows = {family.names[x].rpartition(".")[2]: own["tokens"] for x in self._tables.values()}
         if rows:
-            log.warning(
+            warn(
                 f"the adapter holds the rows of {len(own['tokens']):,} tokens. Load it with "
                 "AutoPeftModelForCausalLM, and give generate its GenerationConfig. To serve it, "
                 "export it without --adapter."

@@ -1,6 +1,5 @@
 """Measures how far an export has moved a model's loss."""
 
-import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from fp8train.config.parse import parse
 from fp8train.data.corpus import Corpus
 from fp8train.data.rows import Rows
 from fp8train.data.sources import Sources
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.inference.runner import Runner
 from fp8train.inference.score import open_rows, score_rows
 from fp8train.inference.source import Source, open_source
@@ -20,8 +19,6 @@ from fp8train.models.transformer import Tuning
 from fp8train.runs.begun import begun_on
 from fp8train.runs.folder import read_config
 from fp8train.tracking.data_progress import tokenizing
-
-log = logging.getLogger(__name__)
 
 _NOT_MEASURED = "the shift in loss is not measured:"
 _FULLEST = 0.8  # The rest of a device is for the rows' work.
@@ -61,12 +58,12 @@ class Shifts:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         room = _FULLEST * (limit or math.inf) * jax.device_count()
         if 2 * self._source.model.matrix_parameters > room:
-            log.warning(f"{_NOT_MEASURED} in bfloat16 the model does not fit these devices.")
+            warn(f"{_NOT_MEASURED} in bfloat16 the model does not fit these devices.")
             return None
         try:
             return self._rows or rows_to_score(self._source, None)
         except UsageError as error:
-            log.warning(f"{_NOT_MEASURED} {error} --data PATH measures it.")
+            warn(f"{_NOT_MEASURED} {error} --data PATH measures it.")
             return None
 
 

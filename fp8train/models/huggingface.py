@@ -1,7 +1,6 @@
 """Weights in safetensors files, under Hugging Face's names, to our stored form and back."""
 
 import collections
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fp8train.config.model import ModelConfig
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.hub import ModelFiles
 from fp8train.models import quantized
 from fp8train.models.family import FAMILIES, Family
@@ -18,8 +17,6 @@ from fp8train.models.stored import Part
 from fp8train.models.token_rows import ROWS
 from fp8train.models.transformer import stored_parts
 from fp8train.models.weight_files import EMBEDDING, HEAD, entries
-
-log = logging.getLogger(__name__)
 
 _TYPES = ("F32", "BF16", "F16", "F64")
 _OTHER_HEADS = ("v_head.", "score.", "classifier.")  # No logit depends on them.
@@ -99,9 +96,7 @@ class Safetensors:
                     f"{self._label} has the tensor {name}, for which its config.json has no "
                     "place. Use a model of a plain architecture; merge any adapter first."
                 )
-            log.warning(
-                f"{name} of {self._label} is another head, and is not used.", extra={"once": True}
-            )
+            warn(f"{name} of {self._label} is another head, and is not used.", once=True)
 
     def __call__(self, name: str, layer: int | None) -> np.ndarray:
         """Read one of our stored arrays, or one layer of it, in the type that the file has.

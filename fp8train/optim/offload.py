@@ -12,11 +12,18 @@ from fp8train.config.schema import OptimizerConfig
 from fp8train.errors import UsageError
 from fp8train.models.stored import STACK, Parameter, Stored
 from fp8train.optim.offload_pieces import Offloading, for_weights
-from fp8train.optim.optimizer import Held, Model, Updater, Weights, apply_gradients, first_state
+from fp8train.optim.optimizer import (
+    HeldState,
+    ModelInfo,
+    Updater,
+    Weights,
+    apply_gradients,
+    first_state,
+)
 from fp8train.optim.registry import OPTIMIZERS, Build
 
 _SHAPES = {"embedding": (2, 3), f"{STACK}a.kernel": (2, 4, 4), f"{STACK}b.kernel": (2, 4, 4)}
-_MODEL = Model(
+_MODEL = ModelInfo(
     {
         name: Parameter.of(name, x, (), Stored(inputs=1), "matrix" if len(x) > 2 else "table")
         for name, x in _SHAPES.items()
@@ -39,19 +46,19 @@ class Offloaded(Updater):
                 f"{config.name} needs more than that at once. Drop optimizer.offload."
             )
 
-    def init(self, weights: Weights) -> Held:
+    def init(self, weights: Weights) -> HeldState:
         weights, state = super().init(weights)
         return weights, Offloading(self.weights).to_host(state)
 
-    def update(self, held: Held, grads: Weights, finite: Any, **step: Any) -> Held:
-        def one(weights: Weights, state: Any, grads: Weights) -> Held:
+    def update(self, held: HeldState, grads: Weights, finite: Any, **step: Any) -> HeldState:
+        def one(weights: Weights, state: Any, grads: Weights) -> HeldState:
             updated = Updater.update(self, (weights, state), grads, finite, **step)
             return optax.tree.where(finite(), updated, (weights, state))
 
         with jax.named_scope("optimizer"):
             return Offloading(self.weights).update(one, *held, grads)
 
-    def commit(self, finite: jax.Array, updated: Held, before: Held) -> Held:
+    def commit(self, finite: jax.Array, updated: HeldState, before: HeldState) -> HeldState:
         return updated  # Each piece was held back on its way.
 
 

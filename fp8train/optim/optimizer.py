@@ -20,7 +20,7 @@ from fp8train.scaled.ops import cast_tree
 Weights = dict[str, Any]
 
 
-class Model(NamedTuple):
+class ModelInfo(NamedTuple):
     """What an optimizer is told of the weights, if its `update` has an argument `model`."""
 
     parameters: Mapping[str, Parameter]
@@ -36,7 +36,7 @@ def transformation(config: OptimizerConfig, rate: Any = 0.0) -> optax.GradientTr
     return OPTIMIZERS.find(config.name, "optimizer.name")(config, lambda count: rate)
 
 
-def first_state(config: OptimizerConfig, weights: Weights, model: Model) -> Any:
+def first_state(config: OptimizerConfig, weights: Weights, model: ModelInfo) -> Any:
     """Return the optimizer's state before step 1."""
     with describing(model.parameters):
         return transformation(config).init(weights)
@@ -45,7 +45,7 @@ def first_state(config: OptimizerConfig, weights: Weights, model: Model) -> Any:
 def state_copies(config: OptimizerConfig) -> int:
     """Return how many whole float32 copies of a projection the optimizer's state amounts to."""
     weight = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    model = Model({"kernel": Parameter.of("kernel", weight.shape, role="matrix")})
+    model = ModelInfo({"kernel": Parameter.of("kernel", weight.shape, role="matrix")})
     state = jax.eval_shape(lambda x: first_state(config, {"kernel": x}, model), weight)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) // (4 * weight.size)
 
@@ -59,7 +59,7 @@ def apply_gradients(
     *,
     grad_norm: Any,
     rate: Any,
-    model: Model,
+    model: ModelInfo,
 ) -> tuple[Weights, Any]:
     """Clip the gradients, and update the weights in float32. Returns them and the next state."""
     weights, grads = cast_tree((weights, grads), jnp.float32)
@@ -74,7 +74,7 @@ def apply_gradients(
     return jax.tree.map(jnp.add, weights, updates), optax.tree.cast_like(state, first)
 
 
-Held = tuple[Weights, Any]
+HeldState = tuple[Weights, Any]
 """The weights and the optimizer's state, in the form that they have between steps."""
 
 
@@ -84,7 +84,7 @@ class Updater:
 
     config: OptimizerConfig
     recipe: Recipe
-    model: Model
+    model: ModelInfo
     weights: Mapping[str, jax.ShapeDtypeStruct]  # with their shardings
     note: ClassVar[str | None] = None  # for the run's first lines
 
@@ -92,12 +92,12 @@ class Updater:
     def check(cls, config: OptimizerConfig) -> None:
         """Refuse an optimizer that would give other results under this updater."""
 
-    def init(self, weights: Weights) -> Held:
+    def init(self, weights: Weights) -> HeldState:
         """Return float32 `weights` as they are held, with the optimizer's first state."""
         state = first_state(self.config, weights, self.model)
         return self.recipe.wrap(self.recipe.hold)(weights, state)
 
-    def update(self, held: Held, grads: Weights, finite: Any, **step: Any) -> Held:
+    def update(self, held: HeldState, grads: Weights, finite: Any, **step: Any) -> HeldState:
         """Apply the gradients, inside `recipe.wrap`. `step` has their `grad_norm`, and the `rate`.
 
         `finite()` tells whether the step counts, for an updater that cannot wait for `commit`.
@@ -105,6 +105,6 @@ class Updater:
         updated = apply_gradients(self.config, *held, grads, model=self.model, **step)
         return self.recipe.hold(*updated)
 
-    def commit(self, finite: jax.Array, updated: Held, before: Held) -> Held:
+    def commit(self, finite: jax.Array, updated: HeldState, before: HeldState) -> HeldState:
         """Return what `update` gave if the step was `finite`, and otherwise what was there."""
         return optax.tree.where(finite, updated, before)

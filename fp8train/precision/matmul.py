@@ -1,7 +1,6 @@
 """The scaled matmul under `Linear`: three dots, their casts and their shardings."""
 
 import functools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from fp8train.errors import warn
 from fp8train.kernels import block_gemm
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.rounding import Cast
@@ -26,8 +26,6 @@ from fp8train.precision.microscaling import microscaled_dot
 from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.recipe import Recipe, Role, ScaleState
 from fp8train.precision.weight import Quantized, TrainedWeight, Weight
-
-log = logging.getLogger(__name__)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
 ADAPTERS = "adapters"  # the named scope of the small wide dots beside a frozen projection
@@ -235,10 +233,10 @@ class Matmul:
         )
         if left.scales is not None and right.scales is not None:
             return left, right
-        log.warning(
+        warn(
             "the mesh cuts through the tiles of 128 in some projections, so those are emulated. "
             "`fp8train verify` names them. Use a mesh that leaves each device a multiple of 128.",
-            extra={"once": True},
+            once=True,
         )
         return None
 

@@ -10,7 +10,7 @@ from fp8train.config.schema import Config
 from fp8train.models.base import base_shapes
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, Parameter, sharded
-from fp8train.optim.optimizer import Model, Updater
+from fp8train.optim.optimizer import ModelInfo, Updater
 from fp8train.parallel.host_array import on_host
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.placement import HOST
@@ -53,7 +53,7 @@ class StateSpec:
             for name, x in skeleton.parameters.items()
         }
         dtype = "float32" if recipe.name == "float32" else "bfloat16"
-        model = Model(skeleton.parameters, dtype, skeleton.backend.lowering)
+        model = ModelInfo(skeleton.parameters, dtype, skeleton.backend.lowering)
         self.updater = updater(config.optimizer, recipe, model, weights)
 
         def placed(slot: Slot, held: Any) -> Any:

@@ -1,6 +1,5 @@
 """Builds a config's `Program`: checks what it combines, and chooses and checks its backend."""
 
-import logging
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from fp8train.config.schema import Config
+from fp8train.errors import warn
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.trials import choosing
 from fp8train.models.base import load_base
@@ -26,8 +26,6 @@ from fp8train.training.objectives import objective_of
 from fp8train.training.plugin_checks import check_plugins
 from fp8train.training.step import Batch, Program, gradients
 
-log = logging.getLogger(__name__)
-
 
 def build_program(
     config: Config, mesh: Mesh, *, chosen: frozenset[str] | None = None, hasty: bool = False
@@ -43,7 +41,7 @@ def build_program(
     device = present[0] if present else mesh.devices.flat[0]
     backend = replace(backend, microscaling=native_formats(objective.recipe, device))
     if backend.notice:
-        log.warning(backend.notice, extra={"once": True})
+        warn(backend.notice, once=True)
     if backend.kernels.fused or backend.forms:
         timed = bool(present) and config.kernels == "auto" and chosen is None
         interpret, limit = backend.kernels.interpret, config.timeout.kernel

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import numpy as np
 
 from fp8train.data.dataset import Dataset, Position
 from fp8train.data.rows import count_targets
-from fp8train.errors import Diverged, Failure
+from fp8train.errors import Diverged, Failure, warn
 from fp8train.parallel.cluster.watchdog import Watchdog
 from fp8train.parallel.placement import put
 from fp8train.parallel.stopping import StopVote
@@ -23,8 +22,6 @@ from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.recorder import Recorder
 from fp8train.training.step import Metrics, Program, Window, batches
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -116,7 +113,7 @@ class Loop:
             try:
                 self.recorder.sampled(str(config.eval.prompt), self.sample(state))
             except Failure as error:  # The loop has its own rules for a model that is not finite.
-                log.warning(f"step {step} has no sample: {error}")
+                warn(f"step {step} has no sample: {error}")
 
     def _wait(self, ahead: int) -> None:
         """Wait for all steps but the last `ahead`, and show each to the recorder and the guard."""

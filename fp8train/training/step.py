@@ -18,7 +18,7 @@ from fp8train.models.experts import reported
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, sharded
 from fp8train.numerics.observation import Summary, summarize
-from fp8train.optim.optimizer import Held, Updater
+from fp8train.optim.optimizer import HeldState, Updater
 from fp8train.optim.schedule import schedule_for
 from fp8train.parallel.layout import Layout, constrain
 from fp8train.parallel.placement import own_rows, put_own_rows, zeros
@@ -198,8 +198,8 @@ class Program(StateSpec):
         return self._probe(state, batch, diagnosing=True)[1]
 
     def _update(
-        self, held: Held, scales: Arrays, base: Arrays, batch: Batch, rate: jax.Array
-    ) -> tuple[Held, Any]:
+        self, held: HeldState, scales: Arrays, base: Arrays, batch: Batch, rate: jax.Array
+    ) -> tuple[HeldState, Any]:
         """Run both passes and the optimizer: the part of the step that a recipe may transform."""
         terms, grads, observations = self.gradients(held[0] | base, scales, batch, probing=False)
         grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from fp8train.data import flags
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.experts import Experts
+from fp8train.models.mixer import LayerBuilder
 from fp8train.precision.backend import Backend
 from fp8train.precision.experts.seating import Room, Seating
 from fp8train.precision.recipes.delayed import DelayedScaling
@@ -74,7 +75,9 @@ def by_numpy(experts, x, chosen, gates, g):
 @pytest.mark.parametrize("routing", ["uneven", "all to one"])
 def test_three_passes_in_fp8_with_scales_for_each_expert(routing):
     recipe, rng = DelayedScaling(dtype="float32", history=2), np.random.default_rng(0)
-    experts = Experts(small_config(*MOE).model, recipe, Backend(Lowering.CPU), nnx.Rngs(0))
+    experts = Experts(
+        LayerBuilder(small_config(*MOE).model, recipe, Backend(Lowering.CPU), nnx.Rngs(0))
+    )
     x, g = rng.standard_normal((2, 40, 32), np.float32)
     chosen = rng.choice(3, (40, 1), p=[0.7, 0.2, 0.1]) * (routing == "uneven")
     x *= 4.0**chosen  # Each expert needs another scale, and the last gets no token.

@@ -44,7 +44,7 @@ def test_every_optimizer(monkeypatch):
 
     def update(weights, state, grads):
         return optimizer.apply_gradients(
-            CONFIG, weights, state, grads, grad_norm=1.0, rate=0.01, model=optimizer.Model({})
+            CONFIG, weights, state, grads, grad_norm=1.0, rate=0.01, model=optimizer.ModelInfo({})
         )
 
     for name, build in builders():

@@ -6,7 +6,7 @@ import pytest
 
 from fp8train.config.schema import OptimizerConfig
 from fp8train.models.stored import Parameter
-from fp8train.optim.optimizer import Model, apply_gradients, transformation
+from fp8train.optim.optimizer import ModelInfo, apply_gradients, transformation
 from fp8train.optim.schedule import schedule_for
 from fp8train.runs.state import is_calibrated
 from tests import reference
@@ -89,7 +89,9 @@ def test_the_update_is_optaxs_clipped_adamw():
     ours = theirs = {"kernel": jnp.ones((3, 3)), "norm.weight": jnp.ones(3)}
     decayed = {"kernel": True, "norm.weight": False}
     roles = {"kernel": "matrix", "norm.weight": "gain"}
-    model = Model({name: Parameter.of(name, x.shape, role=roles[name]) for name, x in ours.items()})
+    model = ModelInfo(
+        {name: Parameter.of(name, x.shape, role=roles[name]) for name, x in ours.items()}
+    )
     adamw = optax.chain(
         optax.clip_by_global_norm(2.0), optax.adamw(0.01, b2=0.95, weight_decay=0.3, mask=decayed)
     )

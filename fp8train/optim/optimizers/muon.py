@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from fp8train.config.schema import MuonConfig
-from fp8train.optim.optimizer import Model
+from fp8train.optim.optimizer import ModelInfo
 from fp8train.optim.orthogonal import orthogonalized
 from fp8train.optim.registry import register_optimizer
 from fp8train.optim.roles import decay_mask, role_of
@@ -35,7 +35,9 @@ def muon(config: MuonConfig, schedule: optax.Schedule) -> optax.GradientTransfor
         nu = {name: None if is_matrix(name) else jnp.zeros_like(x) for name, x in weights.items()}
         return MuonState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(weights), nu)
 
-    def update(grads: Any, state: Any, params: Any, *, model: Model, **_: Any) -> tuple[Any, Any]:
+    def update(
+        grads: Any, state: Any, params: Any, *, model: ModelInfo, **_: Any
+    ) -> tuple[Any, Any]:
         some, mu, nu = (
             {name: x for name, x in own.items() if not is_matrix(name)}
             for own in (grads, state.mu, state.nu)

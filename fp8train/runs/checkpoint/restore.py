@@ -1,7 +1,6 @@
 """Loads a state from a run's own checkpoint, or from another run's."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from fp8train.config.stored import identity_today
-from fp8train.errors import Failure, UsageError
+from fp8train.errors import Failure, UsageError, warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.placement import put
 from fp8train.precision.recipe import Recipe, build_recipe
@@ -28,8 +27,6 @@ from fp8train.runs.checkpoint.manifest import (
 from fp8train.runs.checkpoint.store import agreed_checkpoints, set_aside
 from fp8train.runs.folder import refuse_other_run
 from fp8train.runs.state import Counters, StateSpec, TrainState
-
-log = logging.getLogger(__name__)
 
 
 def resume(
@@ -51,7 +48,7 @@ def resume(
         if current_group().leads:
             for bad, cause in damaged.items():
                 moved = set_aside(bad)
-                log.warning(f"checkpoint {bad.name} is damaged: {cause}. Moved to {moved}.")
+                warn(f"checkpoint {bad.name} is damaged: {cause}. Moved to {moved}.")
         return restored
     if damaged:
         causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())
@@ -77,7 +74,7 @@ def load(path: Path, spec: StateSpec) -> tuple[TrainState, Progress]:
     if not same_recipe(manifest.precision, spec.recipe):
         items.discard("scales")
     if "optimizer" in stored and "optimizer" not in items:
-        log.warning(f"the state in {path} is another optimizer's, so {name} starts anew.")
+        warn(f"the state in {path} is another optimizer's, so {name} starts anew.")
     state = assembly(_reader(path, manifest, spec), items | {"weights"})
     counts = np.array([progress.step, progress.skipped, progress.skipped_in_a_row], np.int32)
     counters = Counters(*put(list(counts), state.counters.step.sharding))

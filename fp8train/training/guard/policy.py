@@ -1,6 +1,5 @@
 """What the guard makes of trouble, and what it does about it."""
 
-import logging
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from fp8train.config.schema import Config
 from fp8train.data.dataset import Dataset
-from fp8train.errors import Diverged
+from fp8train.errors import Diverged, warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.store import agreed_checkpoints, discard_after, list_checkpoints
@@ -21,8 +20,6 @@ from fp8train.tracking.tensors import Rule, as_override, listed, widening
 from fp8train.training.guard.control import Control
 from fp8train.training.guard.watch import Trend, Trouble, Watch
 from fp8train.training.step import Metrics, Program, Window
-
-log = logging.getLogger(__name__)
 
 LONGEST_CASUAL_REPLAY = 200
 """Steps. A guard that only warns does not hold up the run for more."""
@@ -133,7 +130,7 @@ class Guard:
 
     def _warn(self, entry: Entry) -> None:
         self._journal.add(replace(entry, message=f"{entry.message} {self.advice}"))
-        log.warning(f"guard: {entry.message} {self.advice}")
+        warn(f"guard: {entry.message} {self.advice}")
 
     def _has_retries(self) -> bool:
         tries = sum(earlier.action == "recovered" for earlier in self._journal.entries)
@@ -155,7 +152,7 @@ class Guard:
         going = f"Going back to step {entry.checkpoint}, with {what} in {self._control.dtype}."
         message = f"{entry.message} {going}"
         self._journal.add(replace(entry, action="recovered", message=message))
-        log.warning(f"guard: {message}")
+        warn(f"guard: {message}")
 
     def _examine(self, trouble: Trouble, action: Action, *, beside: bool) -> Entry:
         """Decide whether FP8 is to blame. If the loss is bad, only the control can tell.
@@ -193,7 +190,7 @@ class Guard:
             return None
         if self._action == "warn" and end - start > LONGEST_CASUAL_REPLAY:
             return None
-        log.warning(f"guard: the loss is in trouble. Replaying from step {start} without FP8...")
+        warn(f"guard: the loss is in trouble. Replaying from step {start} without FP8...")
         return self._control.survives(start, end, self._trends[start], beside=beside)
 
     def _blame(self, entry: Entry, message: str) -> Entry:
