@@ -18,6 +18,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.url = files, f"http://127.0.0.1:{self.server_port}"
         self.served = []  # each file's name, and the start of the range
+        self.wait = 0  # the seconds that a fault asks for
         self.faults = {}  # by a pattern of METHOD PATH RANGE: what its next requests meet
 
 
@@ -38,7 +39,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if faults and re.search(pattern, f"{self.command} {path} {self.headers['Range']}"):
                 self.fault = faults.pop(0)
         if isinstance(self.fault, int):
-            return self.send(self.fault, b"", {"Retry-After": 0})
+            return self.send(self.fault, b"", {"Retry-After": hub.wait})
         found = re.fullmatch(r"(/api)?/datasets/org/(open|gated)(?:/([a-z-]+)/[^/]+/?(.*))?", path)
         if not found:
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})

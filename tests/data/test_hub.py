@@ -164,6 +164,17 @@ def test_a_passing_fault_is_retried(hub, fault, where):
     assert fetched(hub) == [0, 1, 2, 3]
 
 
+def test_the_listing_waits_as_long_as_the_hub_asks(hub, notices):
+    hub.faults["/revision/"], hub.wait = [503], 77
+    assert read() == stream(TEXTS) and "Trying again in 77 s" in str(notices)
+
+
+@pytest.mark.parametrize(("status", "code"), [(401, 2), (403, 2), (404, 2), (429, 1), (503, 1)])
+def test_only_a_fault_that_may_pass_exits_1(cli, hub, status, code):
+    hub.faults[""] = [status] * 999
+    assert cli("prepare", "data.path=org/open").code == code
+
+
 def test_a_fault_in_an_archive_is_retried(hub):
     hub.files, hub.faults["GET .*train-00002"] = shards("zip"), ["drop", 503]
     assert read() == stream(TEXTS) and not hub.faults["GET .*train-00002"]

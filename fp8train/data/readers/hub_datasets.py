@@ -24,9 +24,10 @@ _NOT_OF_THE_FORMAT = ("name", "version", "data_dir", "data_files", "description"
 def list_split(source: DataSource, split: str) -> tuple[list[DataFile], int | None]:
     """Return a split's files, and its number of rows if the data set's card gives it."""
     for retry in range(remote.RETRIES):  # The client retries downloads, but not all of its API.
-        with contextlib.suppress(Unavailable):
+        try:
             return _list_split(source, split)
-        wait = min(2**retry, remote.LONGEST_WAIT)
+        except Unavailable as error:
+            wait = max(min(2**retry, remote.LONGEST_WAIT), remote.asked_wait(error))
         warn(f"the Hub did not list {source.path}. Trying again in {wait} s.")
         time.sleep(wait)
     return _list_split(source, split)

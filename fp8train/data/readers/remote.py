@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from fp8train.hub import Unavailable
 
 RETRIES, LONGEST_WAIT = 6, 30  # The waits double from 1 s on, and add up to a minute.
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
+_LONGEST_ASKED_WAIT = 600
+# Not `ConnectionError`, which `datasets` also raises when it is offline or is refused.
+_OF_THE_NETWORK = {"TransportError", "ConnectionResetError"}
 # Blocks grow with their place, so a file's start is cheap, and its whole takes few requests.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**25
 
@@ -74,7 +78,7 @@ class RemoteFile(io.RawIOBase):
             hf_raise_for_status(response)
             body = response.content if response.status_code == 206 else response.content[start:stop]
             if len(body) != stop - start:
-                raise ConnectionError("the answer was cut short")
+                raise ConnectionResetError("the answer was cut short")
         return body
 
 
@@ -107,9 +111,21 @@ def is_gated(error: BaseException) -> bool:
 def transient_cause(error: BaseException) -> str | None:
     """Name the fault of the server or the network behind an error; None if there is none."""
     for cause in _causes(error):
-        if (code := getattr(getattr(cause, "response", None), "status_code", 0)) in _TRANSIENT:
-            return f"HTTP {code}"
-    return first_line(error) if error_kinds(error) & {"TransportError", "ConnectionError"} else None
+        if _OF_THE_NETWORK & {kind.__name__ for kind in type(cause).__mro__}:
+            return first_line(error)
+        if response := getattr(cause, "response", None):
+            return f"HTTP {response.status_code}" if response.status_code in _TRANSIENT else None
+    return None
+
+
+def asked_wait(error: BaseException) -> int:
+    """Return the seconds that the server's answer behind an error asks us to wait, or 0."""
+    for response in filter(None, (getattr(x, "response", None) for x in _causes(error))):
+        limit = response.headers.get("RateLimit", "") if response.status_code == 429 else ""
+        after = re.fullmatch(r"([0-9]+)", response.headers.get("Retry-After", ""))
+        if said := after or re.search(r"\bt=([0-9]+)", limit):
+            return min(int(said[1]), _LONGEST_ASKED_WAIT)
+    return 0
 
 
 def error_kinds(error: BaseException) -> set[str]:
