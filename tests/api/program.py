@@ -37,7 +37,7 @@ def main(corpus):
     assert model.generate("the", max_tokens=3, chat=True) == texts
     again = fp8train.train(**small)  # Its default mesh is still one device.
     assert [x.summary["devices"]["mesh"] for x in (first, split, again)] == ["1x1", "4x2", "1x1"]
-    # XLA has a thread for each CPU device, and splits a long sum among them, so the last bit may move.
+    # XLA splits a long sum among a thread for each CPU device, so the last bit may move.
     assert abs(again.summary["val_loss"] - first.summary["val_loss"]) < 2e-6
     assert surroundings() == before, (surroundings(), before)
 

@@ -31,7 +31,7 @@ def passes(recipe, mesh, chosen, kernels=Kernels.XLA, width=32, inner=16, remat=
     """The arrays; the result, and the gradients of tokens, gates and weights; the statistics."""
     config = small_config("model=tiny_moe", f"model.width={width}", f"model.expert_width={inner}")
     backend = Backend(Lowering.CPU, kernels, probing=False)
-    experts = Experts(replace(config.model, remat=remat), recipe, backend, nnx.Rngs(0))
+    experts = Experts(LayerBuilder(replace(config.model, remat=remat), recipe, backend, nnx.Rngs(0)))
     rng = np.random.default_rng(0)
     x, g = rng.standard_normal((2, *chosen.shape[:2], width), np.float32)
     gates = rng.random(chosen.shape, np.float32)
