@@ -13,6 +13,7 @@ from fp8train.config.mesh import MeshShape
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.experts import Experts
+from fp8train.models.mixer import LayerBuilder
 from fp8train.numerics.observation import summarize
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
@@ -31,7 +32,9 @@ def passes(recipe, mesh, chosen, kernels=Kernels.XLA, width=32, inner=16, remat=
     """The arrays; the result, and the gradients of tokens, gates and weights; the statistics."""
     config = small_config("model=tiny_moe", f"model.width={width}", f"model.expert_width={inner}")
     backend = Backend(Lowering.CPU, kernels, probing=False)
-    experts = Experts(LayerBuilder(replace(config.model, remat=remat), recipe, backend, nnx.Rngs(0)))
+    experts = Experts(
+        LayerBuilder(replace(config.model, remat=remat), recipe, backend, nnx.Rngs(0))
+    )
     rng = np.random.default_rng(0)
     x, g = rng.standard_normal((2, *chosen.shape[:2], width), np.float32)
     gates = rng.random(chosen.shape, np.float32)

@@ -13,6 +13,7 @@ from fp8train.parallel.compiler import compiler_options
 from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul, MatmulAxes
 from fp8train.precision.recipes.delayed import DelayedScaling
+from fp8train.precision.weight import TrainedWeight
 from fp8train.tools.verify.hlo import instructions
 from tests import reference
 from tests.kernels.common import (
@@ -166,7 +167,7 @@ def test_an_fp8_layer_on_kernels_has_no_transpose_of_its_own(cuda_extra):
         matmul = Matmul(recipe, Backend(Lowering.NATIVE, choice, probing=False), axes=axes)
 
         def passes(x, weight, state):
-            y, pullback = jax.vjp(lambda x, w: matmul(x, w, state), x, weight)
+            y, pullback = jax.vjp(lambda x, w: matmul(x, TrainedWeight(w), state), x, weight)
             return pullback(y)
 
         given = (jnp.ones((256, 128), "bfloat16"), jnp.ones((128, 384)), recipe.init())

@@ -1,5 +1,6 @@
 """LoRA at full size, read from compiles for GPUs."""
 
+import jax
 import pytest
 
 from fp8train.parallel.memory import peak_bytes
@@ -40,7 +41,7 @@ def test_no_second_copy_of_the_base_is_kept(settings):
     small = ["model=llama_8b", "model.layers=6", "model.vocab_size=256", "lora.rank=16"]
     small += ["kernels=xla", "batch_size=1", "seq_len=16", "model.remat=none"]
     program, step = compile_step(without_data(load_config([*small, *settings.split()])))
-    base = sum(x.size * x.dtype.itemsize for x in program.state_shapes.base.values())
+    base = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.state_shapes.base))
     assert peak_bytes(step) < 1.5 * base
 
 
