@@ -54,13 +54,15 @@ class Corpus:
         self.seq_len, self.seed, self._fill = seq_len, seed, fill
         config, sources = data.config, data.config.named_sources()
         if config.val_fraction is not None and all(s.has_own_held_out for s in sources.values()):
-            _notice("data.val_fraction has no effect, because val_path or val_split is set.")
+            warn(
+                "data.val_fraction has no effect, because val_path or val_split is set.", once=True
+            )
         encoder, caches = data.open(begun)
         self.tokenizer, self.packed = encoder.tokenizer, encoder.packed
         chat = any(cache.manifest.conversations for cache in caches.values())
         self.template = encoder.template if chat else None
         if config.chat_template and not chat:
-            _notice("data.chat_template has no effect, because no row is a conversation.")
+            warn("data.chat_template has no effect, because no row is a conversation.", once=True)
 
         labels = {name: data.readers[name, False].label for name in sources}
         splits = {}
@@ -188,7 +190,3 @@ class Corpus:
             }
             for name, part in self.parts.items()
         ]
-
-
-def _notice(text: str) -> None:
-    warn(text, once=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,8 @@ from fp8train.config.data import DataConfig
 from fp8train.data.cache.build import CacheBuilder, OnProgress
 from fp8train.data.cache.released import open_released
 from fp8train.data.cache.tokens import TokenCache
-from fp8train.data.documents import documents_of
 from fp8train.data.encoders import Encoder, NeedsPacking, needs_packing
+from fp8train.data.held_out import documents_of
 from fp8train.data.notes import Notes
 from fp8train.data.readers.reader import Reader
 from fp8train.data.tokenizer import Tokenizer
@@ -106,20 +105,14 @@ class Sources:
         """Return the notes on all that one reader has skipped."""
         return Notes([*self.readers[key].notes.entries(), *cache.manifest.notes])
 
-    def _starts_with_a_conversation(self) -> bool:
-        """Whether any source's first row needs packing."""
-
-        def first_needs_it(reader: Reader) -> bool:
-            return not reader.is_plain_text and any(
-                needs_packing(piece) for piece in itertools.islice(reader.pieces(Notes()), 1)
-            )
-
-        return any(map(first_needs_it, self.readers.values()))
-
     def _current(self) -> Caches:
         """Open this release's caches. By default, one conversation has all of them packed."""
         group, packed = current_group(), self.config.pack
-        builders = functools.cache(self._builders)
+
+        @functools.cache
+        def builders(packed: bool) -> dict[SourceKey, CacheBuilder]:
+            how = (self.encoder(packed), self._root, self.config.workers, self.progress)
+            return {key: CacheBuilder(reader, *how) for key, reader in self.readers.items()}
 
         def needs_it() -> bool:
             if all(builder.existing() for builder in builders(False).values()):
@@ -130,8 +123,11 @@ class Sources:
                     return True
             # A look at each source, so that a large text is not tokenized in both forms. A lone
             # one on the Hub is spared the download: its first chunk finds out as soon.
-            first, *others = self.readers.values()
-            return bool(others or not first.on_hub) and self._starts_with_a_conversation()
+            first, *others = readers = self.readers.values()
+            if first.on_hub and not others:
+                return False
+            heads = (next(x.pieces(Notes()), None) for x in readers if not x.is_plain_text)
+            return any(map(needs_packing, filter(None, heads)))
 
         if not (group.decide(needs_it) if packed is None else packed):
             try:
@@ -140,10 +136,6 @@ class Sources:
                 if packed is False:
                     raise
         return self.encoder(True), {key: x.open() for key, x in builders(True).items()}
-
-    def _builders(self, packed: bool) -> dict[SourceKey, CacheBuilder]:
-        how = (self.encoder(packed), self._root, self.config.workers, self.progress)
-        return {key: CacheBuilder(reader, *how) for key, reader in self.readers.items()}
 
     def _released(self, begun: Begun) -> Caches | None:
         """Open the caches of an earlier release, if the run has begun on those."""

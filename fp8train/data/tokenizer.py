@@ -4,7 +4,6 @@ import array
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,19 +98,16 @@ class Tokenizer:
         """A copy with its special tokens renamed, in which text around them splits alike."""
         model, added = dict(self.definition["model"]), self.definition.get("added_tokens") or []
         names = {special: self.alias(special) for special in self.special}
-
-        def renamed(token: Any) -> Any:
-            return names.get(token, token)
-
         if isinstance(vocab := model["vocab"], dict):
-            model["vocab"] = {renamed(token): index for token, index in vocab.items()}
+            model["vocab"] = {names.get(token, token): index for token, index in vocab.items()}
         else:
-            model["vocab"] = [[renamed(token), score] for token, score in vocab]
+            model["vocab"] = [[names.get(token, token), score] for token, score in vocab]
         if "merges" in model:
             pairs = (x.split(" ") if isinstance(x, str) else x for x in model["merges"])
             model["merges"] = [x for x in pairs if not names.keys() & {*x, "".join(x)}]
-        model |= {"unk_token": renamed(model["unk_token"])} if "unk_token" in model else {}
-        added = [token | {"content": renamed(token["content"])} for token in added]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
+        added = [x | {"content": names.get(x["content"], x["content"])} for x in added]
         changed = {"model": model, "added_tokens": added, "post_processor": None}
         return _compile(self.definition | changed)
 
@@ -156,15 +152,6 @@ class ByteTokenizer(Tokenizer):
     def batch(self, texts: list[str], *, literal: bool = False) -> list[np.ndarray]:
         end = (self.alias("<|end|>") if literal else "<|end|>").encode()
         return [np.frombuffer(text.encode().replace(end, b"\xff"), np.uint8) for text in texts]
-
-
-def use_one_thread() -> None:
-    """Keep `tokenizers` in this process from taking the other workers' cores."""
-    import tokenizers
-
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if hasattr(tokenizers, "set_max_threads"):  # from version 1.0 on
-        tokenizers.set_max_threads(1)
 
 
 def _compile(definition: dict[str, Any]) -> Any:

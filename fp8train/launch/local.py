@@ -5,6 +5,7 @@ example: fp8train launch local --processes 2 mesh=4x2 precision=fp8
 
 from __future__ import annotations
 
+import functools
 import socket
 import subprocess
 import sys
@@ -20,12 +21,14 @@ GRACE_SECONDS = 10
 def main(program: str, arguments: list[str], train: Sequence[str] = TRAIN) -> int:
     """Start the processes, and wait for them. `train` holds Python's own arguments."""
     parser = LaunchParser(program, __doc__)
+    processes = functools.partial(count, most=128)
     parser.add_argument(
         "-n", "--processes", type=processes, default=2, metavar="N", help="default: 2"
     )
     options, overrides = parser.read(arguments)
     command = [sys.executable, *train, *overrides]
-    coordinator = f"127.0.0.1:{free_port()}"
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # The system picks a free port.
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     places = [
         options.env | place(coordinator, options.processes, n) for n in range(options.processes)
     ]
@@ -36,24 +39,10 @@ def main(program: str, arguments: list[str], train: Sequence[str] = TRAIN) -> in
 
     started = [start(command, variables) for variables in places]
     if exit_code(started[0]):  # The others follow by themselves, unless they never met it.
-        end(started)
+        deadline = time.monotonic() + GRACE_SECONDS
+        for process in started:
+            try:
+                process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()
     return next(filter(None, map(exit_code, started)), 0)
-
-
-def processes(text: str) -> int:
-    return count(text, most=128)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def end(started: list[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + GRACE_SECONDS
-    for process in started:
-        try:
-            process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            process.kill()

@@ -83,6 +83,15 @@ def test_skipped_rows_are_counted_and_named(open_corpus, tmp_path, notices):
     assert notices == ["skipped 2 empty rows or files: a.jsonl, line 2; a.jsonl, line 3"] * 2
 
 
+def test_a_slice_of_a_folder_of_texts_counts_its_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts").mkdir()
+    for name in "abc":
+        (tmp_path / f"texts/{name}.txt").write_text(name * 50)
+    cache = corpus_of(4, path="texts", split="train[1:2]").parts["data"].cache
+    assert bytes(cache.read(0, len(cache)).tolist()) == b"b" * 50 + b"\xff"
+
+
 def test_a_process_reads_only_its_rows(open_corpus, monkeypatch):
     corpus = open_corpus()
     whole, after = corpus.batch({"data": 3}, 8)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8train.config.data import WeightedSource
-from fp8train.data import documents, flags
+from fp8train.data import flags
 from tests.data.helpers import corpus_of, write_lines
 from tests.data.test_inputs import INPUTS
 
@@ -39,8 +39,8 @@ def test_all_copies_of_a_held_out_conversation_are_held_out(cli):
 )
 def test_the_parts_share_nothing_and_lose_nothing(answers, stretch):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(documents, "_SCAN_TOKENS", stretch)
-        patch.setattr(documents, "_BLOCK", stretch // 5)
+        patch.setattr("fp8train.data.held_out._SCAN_TOKENS", stretch)
+        patch.setattr("fp8train.data.held_out._BLOCK", stretch // 5)
         write_lines(path := Path(folder, "a.jsonl"), chats(*answers))
         part = corpus_of(64, path=str(path), cache_dir=folder).parts["data"]
         train, held_out = texts(part.train), texts(part.held_out)
@@ -66,7 +66,7 @@ def test_what_val_path_or_another_source_holds_out_is_not_trained_on(cli):
 
 
 def test_copies_of_a_held_out_text_are_dropped(cli, monkeypatch):
-    monkeypatch.setattr(documents, "_SCAN_TOKENS", 16)
+    monkeypatch.setattr("fp8train.data.held_out._SCAN_TOKENS", 16)
     write_lines("a.jsonl", [{"text": f"text number {n % 20:02}"} for n in range(60)])
     part = corpus_of(path="a.jsonl", val_fraction=2 / 60).parts["data"]
     assert list(texts(part.held_out)) == [b"text number 18", b"text number 19"]

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from fp8train.data.cache import build
-from fp8train.data.chat import bounds
+from fp8train.data.chat import sandbox
 from fp8train.data.tokenizer import Tokenizer
 from tests.data.helpers import corpus_of, turns, write_lines
 from tests.data.test_inputs import INPUTS
@@ -33,7 +33,7 @@ ON_ONE_ROW = "{% if messages[0].content == 'q' %}{{ 'a'.ljust(9999999999) }}{% e
     ],
 )
 def test_a_template_has_limits(cli, monkeypatch, source, cause):
-    monkeypatch.setattr(bounds, "SECONDS", (0.3 if "runs" in cause else 30, 0))
+    monkeypatch.setattr(sandbox, "SECONDS", (0.3 if "runs" in cause else 30, 0))
     write_lines("a.jsonl", [{"messages": turns("q", "a")}])
     Path("t.jinja").write_text(source)
     before = resource.getrlimit(resource.RLIMIT_AS)

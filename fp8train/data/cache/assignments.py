@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fp8train.data.cache.chunks import Chunk, ChunkWriter
-from fp8train.data.notes import Notes
 from fp8train.data.readers import data_file
 from fp8train.data.readers.batches import read_batches
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.locate import COMPRESSION_SUFFIXES
 
 _ASSIGNMENTS_A_WORKER = 8  # Several, so that all workers finish at about the same time.
-_PLACES_A_CHUNK = 10  # that each note lists
 _TRIM_EVERY = 32  # batches
 _COMPRESSION = 3  # about how many characters a compressed byte holds
 
@@ -37,16 +35,16 @@ def carry_out(
 
     After each chunk, yield its number of tokens and the share of the assignment that is done.
     """
+    # glibc gives back its free pages on request. Long strings of many sizes would else pile up.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     for index, (reading, done) in enumerate(readings):
-        key, batches = reading.file.key, itertools.chain(read_batches(reading), [None])
+        batches = itertools.chain(read_batches(reading), [None])
         for number, batch in enumerate(itertools.islice(batches, work.limit)):
             if number % work.parts != work.part or number in done:
                 continue
-            notes = Notes(most=_PLACES_A_CHUNK)
-            encoded = list(writer.encoder.encode(list(batch(notes)), notes)) if batch else []
-            tokens = writer.write(key, number, not batch, encoded, notes, reading.notes)
-            if number // work.parts % _TRIM_EVERY == _TRIM_EVERY - 1:
-                _trim_heap()
+            tokens = writer.write(reading, number, batch)
+            if trim and number // work.parts % _TRIM_EVERY == _TRIM_EVERY - 1:
+                trim(0)
             share = max(reading.share, number / work.limit if work.limit else 0)
             yield tokens, (index + share) / len(readings)
 
@@ -108,12 +106,6 @@ def _just_enough(
     # The first two rows of JSON are a batch of their own, and tell nothing of the others' size.
     more = math.ceil(missing / largest) if largest and len(written[first]) > 1 else 2
     return [first], len(written[first]) + more
-
-
-def _trim_heap() -> None:
-    """Have glibc give back its free pages. Long strings of many sizes would otherwise pile up."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _characters(file: DataFile) -> int:

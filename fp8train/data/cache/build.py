@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +12,7 @@ from pathlib import Path
 import filelock
 
 from fp8train.data.cache.assignments import Assignment, carry_out, next_assignments
-from fp8train.data.cache.chunks import Catalog, Chunk, ChunkWriter
-from fp8train.data.cache.joining import DamagedChunks, join
+from fp8train.data.cache.chunks import Catalog, Chunk, ChunkWriter, DamagedChunks, join, list_chunks
 from fp8train.data.cache.tokens import TokenCache
 from fp8train.data.cache.workers import available_cores, run_in_workers
 from fp8train.data.encoders import Encoder, NeedsPacking
@@ -57,7 +57,6 @@ class CacheBuilder:
         if not all(group.gather(bool(self.existing()))):
             with self._locked() if group.leads else contextlib.nullcontext():
                 if not group.decide(lambda: bool(self.existing())):  # Another command built it.
-                    self._share_files()
                     self._tokenize(group)
                     if group.leads:
                         self._finish()
@@ -70,12 +69,6 @@ class CacheBuilder:
         largest, where = self._cache.manifest.largest
         self.encoder.check_id(largest, where or self.reader.label)
         return self._cache
-
-    def _share_files(self) -> None:
-        """Have one process ask the Hub for the source's files, and tell the others."""
-        if (reader := self.reader).on_hub:
-            found = current_group().decide(lambda: list(map(dataclasses.asdict, reader.files)))
-            reader.files = [DataFile(**file) for file in found]
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -117,24 +110,28 @@ class CacheBuilder:
 
     def _tokenize(self, group: Group) -> list[list[Chunk]]:
         """Write chunks until process 0 sees all that are needed, and return each file's."""
-        files, before = self.reader.files, None
+        if (reader := self.reader).on_hub:  # One process asks for its files, and tells the others.
+            found = group.decide(lambda: list(map(dataclasses.asdict, reader.files)))
+            reader.files = [DataFile(**file) for file in found]
+        files, most, before = reader.files, reader.source.max_tokens, None
         keys = [file.key for file in files]
         neighbours = group.hosts.count(group.hosts[group.index])
         own = self.workers or max(available_cores() // neighbours, 1)
         workers = sum(group.gather(own))
         while True:
-            catalog = Catalog(self._folder, self._damaged)
-            written = list(map(catalog.first_chunks, keys))
-            planned = next_assignments(files, written, self.reader.source.max_tokens, workers)
+            catalog = list_chunks(self._folder, self._damaged)
+            written = [  # each file's chunks from its start, up to the first that is missing
+                [own[n] for n in itertools.takewhile(own.__contains__, itertools.count())]
+                for own in (catalog[key] for key in keys)
+            ]
+            planned = next_assignments(files, written, most, workers)
             assigned = [Assignment(*x) for x in group.decide(planned.copy)]
             if not assigned:
                 return written
             if assigned == before:  # Process 0 does not see what the others have written.
                 if group.count > 1:
                     return written
-                raise Failure(
-                    f"{self.reader.label} changed while it was read. Run the command again."
-                )
+                raise Failure(f"{reader.label} changed while it was read. Run the command again.")
             refusal, tokens = None, sum(chunk.tokens for chunks in written for chunk in chunks)
             try:
                 self._run(assigned[group.index :: group.count], catalog, own, tokens)
@@ -142,7 +139,7 @@ class CacheBuilder:
                 refusal = str(error)
             if refusal := next(filter(None, group.gather(refusal)), None):
                 raise NeedsPacking(refusal)
-            if group.count > 1 and not self.reader.source.max_tokens:
+            if group.count > 1 and not most:
                 return written
             before = assigned
 
@@ -155,7 +152,7 @@ class CacheBuilder:
 
         def arguments(work: Assignment) -> tuple[Assignment, list[tuple[Reading, set[int]]]]:
             files = reader.files[work.start : work.stop]
-            return work, [(reader.reading(x, downloads), catalog.numbers(x.key)) for x in files]
+            return work, [(reader.reading(x, downloads), set(catalog[x.key])) for x in files]
 
         shares, left = [0.0] * len(assigned), {work.start: work.parts for work in assigned}
         total, done, most = sum(work.weight for work in assigned), 0.0, reader.source.max_tokens

@@ -1,4 +1,4 @@
-"""Writes and lists a cache's chunks. Each holds the tokens of one batch of one file.
+"""Writes, lists and joins a cache's chunks. Each holds the tokens of one batch of one file.
 
 Each writer appends tokens to a NAME.bin of its own, and then a line about them to NAME.jsonl. So no
 two processes write to one file, and a kill loses at most the chunks in hand.
@@ -7,19 +7,26 @@ two processes write to one file, and a kill loses at most the chunks in hand.
 import collections
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import secrets
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp8train.data.encoders import Encoded, Encoder, worst_id
+from fp8train.data.cache.tokens import EXTENT, CacheManifest, TokenCache
+from fp8train.data.encoders import Encoder, worst_id
 from fp8train.data.notes import Notes
+from fp8train.data.readers.batches import PieceBatch
+from fp8train.data.readers.data_file import Reading
+from fp8train.data.readers.records import NO_TEXT
+
+_PLACES_A_CHUNK = 10  # that each note lists
 
 
 class Chunk(NamedTuple):
@@ -55,37 +62,34 @@ class Chunk(NamedTuple):
         return np.frombuffer(content, self.dtype, self.tokens), starts
 
 
+Catalog = dict[str, dict[int, Chunk]]  # by the file's key, and the chunk's number
+
+
 class ChunkWriter:
     """Appends chunks to a new pair of files, whose name sorts after all earlier ones."""
 
     def __init__(self, folder: Path, encoder: Encoder) -> None:
-        self._folder, self.encoder, self._offset = folder, encoder, 0
+        self._folder, self._encoder, self._offset = folder, encoder, 0
 
     @functools.cached_property
     def _name(self) -> str:
         """It is chosen at the first write, so that each worker's copy has its own."""
         return f"{time.time_ns()}-{secrets.token_hex(4)}"
 
-    def write(
-        self,
-        file: str,
-        number: int,
-        last: bool,
-        encoded: Sequence[Encoded],
-        notes: Notes,
-        file_notes: Notes,
-    ) -> int:
-        """Write one chunk, and return its number of tokens. `Chunk` explains the arguments."""
-        entries = self.encoder.entries(encoded)
+    def write(self, reading: Reading, number: int, batch: PieceBatch | None) -> int:
+        """Tokenize a batch as one chunk, and return its number of tokens. None ends the file."""
+        notes = Notes(most=_PLACES_A_CHUNK)
+        encoded = list(self._encoder.encode(list(batch(notes)), notes)) if batch else []
+        entries = self._encoder.entries(encoded)
         entries = entries.astype(entries.dtype.newbyteorder("<"), copy=False)
         places = itertools.accumulate((len(x.ids) for x in encoded), initial=0)
         firsts = (x.piece.first for x in encoded)
         starts = np.array(list(itertools.compress(places, firsts)), "<u4")
         content = entries.tobytes() + starts.tobytes()
         chunk = Chunk(
-            file,
+            reading.file.key,
             number,
-            last,
+            not batch,
             self._name,
             self._offset,
             zlib.crc32(content),
@@ -96,7 +100,7 @@ class ChunkWriter:
             sum(x.scored is not None for x in encoded),
             list(worst_id([(x.ids, x.piece.where) for x in encoded])),
             notes.entries(),
-            file_notes.entries(),
+            reading.notes.entries(),
         )
         line = json.dumps(chunk).encode()
         for suffix, data in (("bin", content), ("jsonl", b"%08x %s\n" % (zlib.crc32(line), line))):
@@ -106,24 +110,78 @@ class ChunkWriter:
         return len(entries)
 
 
-class Catalog:
-    """Lists a folder's chunks by file and number, without those known to be `damaged`."""
+def list_chunks(folder: Path, damaged: set[tuple[str, int]]) -> Catalog:
+    """List a folder's chunks, without those known to be `damaged`."""
+    chunks: Catalog = collections.defaultdict(dict)
+    for path in sorted(folder.glob("*.jsonl")):
+        with path.open("rb") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):  # A kill may have cut it short.
+                    if int(line[:8], 16) == zlib.crc32(line[9:-1]):
+                        chunk = Chunk(*json.loads(line[9:]))
+                        if not chunk.tokens or (chunk.writer, chunk.offset) not in damaged:
+                            chunks[chunk.file][chunk.number] = chunk
+    return chunks
 
-    def __init__(self, folder: Path, damaged: set[tuple[str, int]]) -> None:
-        self._chunks: dict[str, dict[int, Chunk]] = collections.defaultdict(dict)
-        for path in sorted(folder.glob("*.jsonl")):
-            with path.open("rb") as lines:
-                for line in lines:
-                    with contextlib.suppress(ValueError):  # A kill may have cut it short.
-                        if int(line[:8], 16) == zlib.crc32(line[9:-1]):
-                            chunk = Chunk(*json.loads(line[9:]))
-                            if not chunk.tokens or (chunk.writer, chunk.offset) not in damaged:
-                                self._chunks[chunk.file][chunk.number] = chunk
 
-    def numbers(self, file: str) -> set[int]:
-        return set(self._chunks[file])
+class DamagedChunks(Exception):
+    """Some chunks fail their checksums. The argument holds each one's writer and offset."""
 
-    def first_chunks(self, file: str) -> list[Chunk]:
-        """Return a file's chunks from its start, up to the first that is missing."""
-        own = self._chunks[file]
-        return [own[n] for n in itertools.takewhile(own.__contains__, itertools.count())]
+
+def join(
+    folder: Path,
+    files: Sequence[Sequence[Chunk]],
+    max_tokens: int | None,
+    progress: Callable[[int, float], None],
+) -> TokenCache:
+    """Join these files' chunks into a cache, up to `max_tokens`. Raises `DamagedChunks`."""
+    chunks, notes = _up_to(files, max_tokens)
+    total = sum(chunk.tokens for chunk in chunks)
+    dtype = np.result_type(*{chunk.dtype for chunk in chunks}, "u1").newbyteorder("<")
+    digest, damaged, extents = hashlib.sha256(), set(), []
+    blobs: dict[str, int] = {}
+    tokens = documents = conversations = masked = 0
+    for chunk in chunks:
+        if (content := chunk.read(folder)) is None:
+            damaged.add((chunk.writer, chunk.offset))
+            continue
+        entries, starts = content
+        if max_tokens and (room := max_tokens - tokens) < len(entries):
+            stop = starts[starts <= room].max(initial=0) if chunk.masked else room  # Cut no chat.
+            entries, starts = entries[:stop], starts[starts < stop]
+        digest.update(entries.astype(dtype, copy=False).data)
+        tokens, documents = tokens + len(entries), documents + len(starts)
+        conversations += min(chunk.conversations, len(starts))
+        masked += min(chunk.masked, len(starts))
+        blob = blobs.setdefault(f"{chunk.writer}.bin", len(blobs))
+        extents.append((tokens, chunk.offset, blob, entries.itemsize))
+        progress(tokens, tokens / total)
+    if damaged:
+        raise DamagedChunks(damaged)
+    manifest = CacheManifest(
+        tokens,
+        documents,
+        notes.count(NO_TEXT),
+        dtype.str,
+        digest.hexdigest(),
+        conversations,
+        masked,
+        max((chunk.largest for chunk in chunks), default=[0, ""]),
+        notes.entries(),
+    )
+    return TokenCache(folder, manifest, list(blobs), np.array(extents, EXTENT))
+
+
+def _up_to(files: Sequence[Sequence[Chunk]], max_tokens: int | None) -> tuple[list[Chunk], Notes]:
+    """Return the chunks with tokens, up to `max_tokens` in all, and their notes."""
+    chunks, notes, tokens = [], Notes(), 0
+    for file in files:
+        file_notes = []
+        for chunk in file:
+            if max_tokens and tokens >= max_tokens:
+                break
+            chunks += [chunk] * bool(chunk.tokens)
+            tokens, file_notes = tokens + chunk.tokens, chunk.file_notes
+            notes.extend(chunk.notes)
+        notes.extend(file_notes)
+    return chunks, notes

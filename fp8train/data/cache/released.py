@@ -31,15 +31,12 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e).*|(dataset_(infos?|dict)|state)\.j
 
 def open_released(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
     """Open an earlier release's cache of the source's present files, if it is whole."""
-    return _of_version_2(reader, encoder, root) or _of_version_1(reader, encoder, root)
-
-
-def _of_version_2(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:
-    """Open a cache of commit 36fe5a4, which read all of a folder, whatever its splits."""
+    # Commit 36fe5a4 read all of a folder, whatever its splits.
     files, max_tokens = reader.fingerprint()
     files = files if reader.on_hub else [file.key for file in reader.found]
     folder = root / "tokens" / key_of(2, reader.home(), encoder.fingerprint)
-    return TokenCache.open(folder / f"{key_of([files, max_tokens])}.json")
+    cache = TokenCache.open(folder / f"{key_of([files, max_tokens])}.json")
+    return cache or _of_version_1(reader, encoder, root)
 
 
 def _of_version_1(reader: Reader, encoder: Encoder, root: Path) -> TokenCache | None:

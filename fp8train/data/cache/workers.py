@@ -5,14 +5,12 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
-import subprocess
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 from fp8train.children import child, line_to_parent
-from fp8train.data.tokenizer import use_one_thread
 from fp8train.errors import Failure
 
 
@@ -31,8 +29,9 @@ def run_in_workers(
             yield index, None
         return
     with contextlib.ExitStack() as stack:
-        # One thread each: NumPy's would otherwise be as many as there are cores, in every worker.
-        started = (child(serve, {"OMP_NUM_THREADS": "1"}) for _ in range(workers))
+        # One thread each: there would otherwise be as many as there are cores, in every worker.
+        alone = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        started = (child(serve, alone) for _ in range(workers))
         processes = dict(map(stack.enter_context, started))
         busy: dict[Any, int] = {}
 
@@ -56,7 +55,14 @@ def run_in_workers(
                         del busy[line]
                         assign(line)
         except (EOFError, BrokenPipeError, ConnectionResetError):
-            raise _death(processes[line]) from None
+            code = processes[line].wait()
+            how = f"exited with code {code}"
+            if code < 0:
+                how = f"was killed by {signal.Signals(-code).name}"
+            raise Failure(
+                f"a worker that tokenizes {how}. What is done is kept, so run the command again. "
+                "If memory ran out, lower data.workers."
+            ) from None
 
 
 def available_cores() -> int:
@@ -65,8 +71,11 @@ def available_cores() -> int:
 
 def serve() -> None:
     """Be a worker: take the function from the parent, and then the arguments of each call."""
+    import tokenizers
+
     line = line_to_parent()
-    use_one_thread()
+    if hasattr(tokenizers, "set_max_threads"):  # from version 1.0 on
+        tokenizers.set_max_threads(1)
     with contextlib.suppress(EOFError, OSError):  # The command has ended.
         try:
             work = line.recv()
@@ -77,12 +86,3 @@ def serve() -> None:
         except Exception as error:
             error.add_note(f"In a worker:\n{traceback.format_exc()}")
             line.send(error)
-
-
-def _death(process: subprocess.Popen[bytes]) -> Failure:
-    code = process.wait()
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    return Failure(
-        f"a worker that tokenizes {how}. What is done is kept, so run the command again. If memory "
-        "ran out, lower data.workers."
-    )

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fp8train.data.chat.bounds import Exceeded
 from fp8train.data.chat.messages import REASONING, function_of, with_function
+from fp8train.data.chat.sandbox import Exceeded
 from fp8train.data.chat.template import ANSWER, QUESTION, ChatTemplate, Turns
 from fp8train.errors import UsageError
 
@@ -122,7 +122,9 @@ class AnswerFinder:
                     floor = found + len(content.strip())
                 if not (present or _shows(text[floor:first], content)):
                     notes.add(_LEFT_OUT.format(f"a {role} message"))
-            start = self._start(text, floor, first)
+            # An answer starts just after its turn's opening.
+            opened = ((text.rfind(x, floor, first + len(x) - 1), len(x)) for x in self._openings)
+            start = next((at + length for at, length in opened if at >= 0), first)
             floor, following = max(at for _, at in parts), turn + 1
             if not learned[turn]:
                 continue
@@ -144,13 +146,6 @@ class AnswerFinder:
                 if quoted and quoted in own:
                     notes.add(_QUOTED)
 
-    def _start(self, text: str, floor: int, first: int) -> int:
-        """Find the start of the answer whose text is at `first`: just after its turn's opening."""
-        for opening in self._openings:
-            if (found := text.rfind(opening, floor, first + len(opening) - 1)) >= 0:
-                return found + len(opening)
-        return first
-
     def _probe(self, turns: Turns, *, prompt: bool = False) -> str:
         try:
             return self.template.render(turns, prompt=prompt)
@@ -169,21 +164,22 @@ def _marked(turns: Turns, *, blanks: bool) -> tuple[Turns, list[_AnswerPart]]:
         bare = text.rstrip()  # A template may trim the text.
         return f"{bare}\ud800{len(parts) - 1}\ud801{text[len(bare) :]}"
 
-    def call_marked(turn: int, call: dict[str, Any]) -> dict[str, Any]:
-        return with_function(call, name=mark(turn, "a tool's call", function_of(call)["name"]))
-
-    def answer(turn: int, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        own, before = dict(given), len(parts)
-        if reasoning := given.get(REASONING[0]):
+    marked = [dict(turn) for turn in turns]
+    for turn, own in enumerate(marked):
+        if own["role"] != "assistant":
+            continue
+        before = len(parts)
+        if reasoning := own.get(REASONING[0]):
             own |= dict.fromkeys(REASONING, mark(turn, "the reasoning", reasoning))
-        if calls := given.get("tool_calls"):
-            own["tool_calls"] = [call_marked(turn, call) for call in calls]
-        content = given.get("content") or ""
+        if calls := own.get("tool_calls"):
+            own["tool_calls"] = [
+                with_function(call, name=mark(turn, "a tool's call", function_of(call)["name"]))
+                for call in calls
+            ]
+        content = own.get("content") or ""
         if content.strip() or (blanks and len(parts) == before):
             own["content"] = mark(turn, "an answer's text", content)
-        return own
-
-    return [answer(n, x) if x["role"] == "assistant" else x for n, x in enumerate(turns)], parts
+    return marked, parts
 
 
 def _shows(text: str, part: Any) -> bool:

@@ -61,7 +61,10 @@ def from_row(row: Row, fields: tuple[str, ...], where: str, notes: Notes) -> Pie
         messages = read_messages(row.pop(fields[0], None))
     else:
         messages = _asked(row, fields[0]) + _answer(row, answer)
-    found = _piece(row, _greeting_as_context(messages), where)
+    # The assistant's opening messages answer nothing, so they are not scored.
+    first = next((n for n, x in enumerate(messages) if x.role != "assistant"), len(messages))
+    messages[:first] = [x._replace(scored=False) for x in messages[:first]]
+    found = _piece(row, messages, where)
     if not any(map(_teaches, found.messages)) or unanswered:
         notes.add(_NO_ANSWER, where)
         return None
@@ -188,12 +191,6 @@ def _history(value: Any) -> list[Message]:
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _greeting_as_context(messages: list[Message]) -> list[Message]:
-    """Unscore the assistant's opening messages, since they answer nothing."""
-    first = next((n for n, x in enumerate(messages) if x.role != "assistant"), len(messages))
-    return [x._replace(scored=False) for x in messages[:first]] + messages[first:]
 
 
 def _teaches(message: Message) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fp8train.data.chat.answers import AnswerFinder, Rendered
-from fp8train.data.chat.bounds import Exceeded
 from fp8train.data.chat.messages import function_of, with_function
+from fp8train.data.chat.sandbox import Exceeded
 from fp8train.data.chat.special_text import has_escaped_token, protected
 from fp8train.data.chat.template import ChatTemplate, Turns
 from fp8train.data.notes import Notes
 from fp8train.data.readers.fields import as_text, map_text, parsed
-from fp8train.data.readers.piece import Message, Piece
+from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError
 
 _AS_TEXT = "in # row(s), a special token's text is read as text (data.special_tokens changes that)"
@@ -29,7 +29,10 @@ class ChatEncoder:
 
     def encode(self, piece: Piece, notes: Notes) -> tuple[np.ndarray, np.ndarray]:
         """Return the tokens, and which of them are scored: the answers, and what ends each."""
-        finder = self._finder("tools" in piece.variables)
+        if (tools := "tools" in piece.variables) not in self._finders:
+            template = self.template.for_tools() if tools else self.template
+            self._finders[tools] = AnswerFinder(template)
+        finder = self._finders[tools]
         special = finder.template.special
         learned = [message.scored for message in piece.messages]
         try:
@@ -56,25 +59,18 @@ class ChatEncoder:
             raise UsageError(f"{piece.where}: {error}. Change the prompt.") from error
         return template.special.ids(text).tolist()
 
-    def _finder(self, tools: bool) -> AnswerFinder:
-        if tools not in self._finders:
-            template = self.template.for_tools() if tools else self.template
-            self._finders[tools] = AnswerFinder(template)
-        return self._finders[tools]
-
     def _escaped(self, piece: Piece, escape: Callable[[str], str]) -> tuple[Turns, dict[str, Any]]:
         """Return a piece's turns and variables for the template, with all their text escaped."""
-        turns = [self._turn(x, first=not n) for n, x in enumerate(piece.messages)]
+        turns, tokenizer, end = [], self.template.tokenizer, self.template.end
+        for message in piece.messages:
+            content = message.content
+            if not self._literal and isinstance(content, str):  # The template adds these itself.
+                if not turns:
+                    content = content.removeprefix(tokenizer.spelling(tokenizer.start))
+                if content.rstrip().endswith(end):
+                    content = content.rstrip().removesuffix(end)
+            turns.append({"role": message.role, "content": content, **message.others})
         return map_text(escape, turns), map_text(escape, dict(piece.variables))
-
-    def _turn(self, message: Message, *, first: bool) -> dict[str, Any]:
-        content, template = message.content, self.template
-        if not self._literal and isinstance(content, str):  # The template adds these itself.
-            start = template.tokenizer.spelling(template.tokenizer.start)
-            content = content.removeprefix(start) if first else content
-            if content.rstrip().endswith(template.end):
-                content = content.rstrip().removesuffix(template.end)
-        return {"role": message.role, "content": content, **message.others}
 
 
 def _render(finder: AnswerFinder, turns: Turns, learned: list[bool], variables: Any) -> Rendered:

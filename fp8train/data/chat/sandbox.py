@@ -1,7 +1,16 @@
-"""Defines the Jinja environment in which chat templates run."""
+"""Confines chat templates: their Jinja environment, and their limits of time and memory.
 
+A template has too many ways to loop or to grow for Jinja's sandbox to list, so the system counts.
+"""
+
+import contextlib
 import datetime
 import json
+import resource
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -13,6 +22,10 @@ _OF_A_DICT = frozenset(dir(dict))
 
 # Some templates write today's date. The real one would change a run's tokens overnight.
 _DATE = datetime.datetime(2024, 7, 26)
+# Each limit is a base, and an allowance for each byte of the conversation.
+SECONDS = (3.0, 2e-5)
+MEMORY = (2**28, 64)
+CHARACTERS = (2**20, 32)
 
 
 class _Generation(jinja2.ext.Extension):
@@ -56,3 +69,43 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+class Exceeded(Exception):
+    """A template has gone past a limit. Unlike its other faults, that is not worth another try."""
+
+
+def allowed(limit: tuple[float, float], size: int) -> float:
+    return limit[0] + limit[1] * size
+
+
+@contextlib.contextmanager
+def bounded(size: int) -> Iterator[None]:
+    """Raise `Exceeded` if the block takes more than a conversation of `size` bytes may."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    timed = threading.current_thread() is threading.main_thread()  # No other gets signals.
+    handler = signal.signal(signal.SIGVTALRM, _expired) if timed else None
+    try:
+        with contextlib.suppress(OSError, ValueError):  # Only Linux has and enforces these.
+            pages = int(Path("/proc/self/statm").read_bytes().split()[0])  # that are mapped
+            most = pages * resource.getpagesize() + int(allowed(MEMORY, size))
+            if before[0] == resource.RLIM_INFINITY or most < before[0]:
+                resource.setrlimit(resource.RLIMIT_AS, (most, before[1]))
+        if timed:
+            signal.setitimer(signal.ITIMER_VIRTUAL, allowed(SECONDS, size))
+        yield
+    except MemoryError:
+        raise Exceeded(
+            f"the chat template takes over {allowed(MEMORY, size) / 2**20:,.0f} MiB of memory"
+        ) from None
+    finally:
+        if timed:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, handler or signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def _expired(*_: Any) -> NoReturn:
+    # Jinja may catch one error, as where it tries to fold a constant.
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+    raise Exceeded(f"the chat template runs for over {SECONDS[0]:g} seconds")

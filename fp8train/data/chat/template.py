@@ -7,8 +7,7 @@ from typing import Any
 
 import jinja2
 
-from fp8train.data.chat.bounds import CHARACTERS, Exceeded, allowed, bounded
-from fp8train.data.chat.sandbox import Sandbox
+from fp8train.data.chat.sandbox import CHARACTERS, Exceeded, Sandbox, allowed, bounded
 from fp8train.data.chat.special_text import SpecialText
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError, first_line

@@ -40,15 +40,6 @@ def read_rows(reading: Reading) -> Iterator[tuple[int, Any]]:
     return itertools.chain.from_iterable(row_batches(reading))
 
 
-def count_rows(reading: Reading, enough: int) -> int:
-    """Count a file's rows. It may stop at `enough`."""
-    if reading.file.kind == "parquet":
-        return columnar_rows.count_parquet_rows(reading)
-    if reading.file.kind == "text":
-        return 1
-    return sum(1 for _ in itertools.islice(read_rows(reading), enough))
-
-
 def row_batches(reading: Reading) -> Iterator[RowBatch]:
     """Yield a file's numbered rows in batches, with the reader for its kind."""
     batches = {
@@ -106,13 +97,9 @@ def text_pieces(chunks: Iterator[str]) -> Iterator[Piece]:
     pending, first = "", True
     for chunk in chunks:
         if len(pending) > _SEARCH_CHARS:
-            cut = _last_cut(pending)
+            found = (pattern.match(pending, len(pending) - _SEARCH_CHARS) for pattern in _CUTS)
+            cut = next((match.end() for match in found if match), len(pending) - 1)
             yield Piece(pending[:cut], first, last=False)
             pending, first = pending[cut:], False
         pending += chunk
     yield Piece("" if first and pending.isspace() else pending, first)
-
-
-def _last_cut(text: str) -> int:
-    found = (pattern.match(text, len(text) - _SEARCH_CHARS) for pattern in _CUTS)
-    return next((match.end() for match in found if match), len(text) - 1)

@@ -99,16 +99,6 @@ def read_lines(reading: Reading) -> Iterator[str]:
         yield last
 
 
-def check_encoding(name: str) -> None:
-    """Refuse a `data.encoding` that is not known, or that gives no text, such as "zip"."""
-    try:
-        b"x".decode(name, "ignore")
-    except LookupError:
-        raise UsageError(
-            f"data.encoding={name} is not known. Use a name such as utf-8, cp1251 or shift_jis."
-        ) from None
-
-
 def _encoding(reading: Reading, chunk: bytes, *, start: bool) -> str:
     """Detect a file's encoding from its `start`, or from its first chunk that is not ASCII."""
     name = reading.file.name

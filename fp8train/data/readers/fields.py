@@ -39,6 +39,11 @@ def is_blank(value: Any) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, float) and value != value)
 
 
+def is_list_of(value: Any, kind: Any) -> bool:
+    """Whether a value is a list that starts with an item of this kind."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
+
+
 def is_prose(value: Any) -> bool:
     """Whether a value is words, rather than a label, an id or a number.
 

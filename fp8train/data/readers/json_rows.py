@@ -13,7 +13,7 @@ from typing import Any
 from fp8train.data.readers import data_file
 from fp8train.data.readers.data_file import Reading, RowBatch, in_batches
 from fp8train.data.readers.decoding import read_text
-from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold
+from fp8train.data.readers.fields import TOKEN_FIELD, chat_fields, fold, is_list_of
 from fp8train.data.readers.piece import MAX_RECORD_CHARS
 from fp8train.errors import UsageError
 
@@ -46,19 +46,15 @@ def _unwrap(document: dict[str, Any], reading: Reading) -> list[Any]:
                 return _conversations(document, (fold(name),))
             column = list(value.values()) if isinstance(value, dict) else value
             is_column = isinstance(column, list) and not any(isinstance(x, dict) for x in column)
-            return column if is_column and not _are_ids(column) else [document]
+            return column if is_column and not is_list_of(column, int) else [document]
     if chat := chat_fields(document):
         return _conversations(document, chat)
     ids = document.get(TOKEN_FIELD)
-    if isinstance(ids, list) and ids and not _are_ids(ids):
+    if isinstance(ids, list) and ids and not is_list_of(ids, int):
         columns = {k: v for k, v in document.items() if isinstance(v, list) and len(v) == len(ids)}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    lists = [v for v in document.values() if is_list_of(v, dict)]
     return lists[0] if len(lists) == 1 else [document]
-
-
-def _are_ids(values: list[Any]) -> bool:
-    return bool(values) and isinstance(values[0], int)
 
 
 def _conversations(document: dict[str, Any], fields: tuple[str, ...]) -> list[Any]:
@@ -67,10 +63,9 @@ def _conversations(document: dict[str, Any], fields: tuple[str, ...]) -> list[An
         fold(name): list(x.values()) if isinstance(x, dict) else x for name, x in document.items()
     }
     own = columns[fields[0]]
-    first = own[0] if isinstance(own, list) and own else None
-    if isinstance(first, dict) and chat_fields(first):
+    if is_list_of(own, dict) and chat_fields(own[0]):
         return own
-    if isinstance(first, str | list) and all(isinstance(columns[name], list) for name in fields):
+    if is_list_of(own, str | list) and all(isinstance(columns[name], list) for name in fields):
         lists = {
             name: x
             for name, x in columns.items()

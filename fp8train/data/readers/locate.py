@@ -55,12 +55,6 @@ def expanded(path: str | None) -> Path:
     return local_path(path or sysconfig.get_path("stdlib"))
 
 
-def home_of(path: str | None) -> Path:
-    """Return the deepest folder that holds all that `path` names."""
-    named = expanded(path).absolute()
-    return next(folder for folder in (named, *named.parents) if folder.is_dir()).resolve()
-
-
 def find_files(path: str | None, notes: Notes | None = None) -> list[Path]:
     """List the files of a file, folder or glob, in a fixed order. `notes` gets those left out."""
     named, notes = expanded(path), notes or Notes()
@@ -78,54 +72,47 @@ def find_files(path: str | None, notes: Notes | None = None) -> list[Path]:
     else:
         files = []
         for match in map(Path, sorted(glob.glob(str(named), recursive=True))):  # noqa: PTH207
-            files += sorted(_walk(match, notes, set())) if match.is_dir() else _file(match, notes)
+            files += sorted(_walk(match, notes, set()))
     if not files:
         cause = "holds no files" if named.is_dir() else "does not exist"
         raise UsageError(
             f"{path} {cause}. Give a file, a folder, a glob, or a Hub data set as OWNER/NAME."
         )
-    return list(dict.fromkeys(map(_tokens_of_index, files)))
+    # Megatron's NAME.idx stands for its NAME.bin.
+    indices = {x for x in files if x.suffix == ".idx" and x.with_suffix(".bin").is_file()}
+    return list(dict.fromkeys(x.with_suffix(".bin") if x in indices else x for x in files))
 
 
 def _walk(
-    folder: Path, notes: Notes, seen: set[Path], unwanted: re.Pattern[str] = _LITTER
+    path: Path, notes: Notes, seen: set[Path], unwanted: re.Pattern[str] = _LITTER
 ) -> Iterator[Path]:
-    """Yield the files under `folder`. It follows links, and reads each folder once."""
-    if (real := folder.resolve()) in seen:
-        notes.add("skipped # link(s) to a folder that is read already", str(folder))
+    """Yield the files at or under `path`. It follows links, and reads each folder once."""
+    if path.is_file():
+        yield path
+        return
+    if not path.is_dir():
+        notes.add("skipped # broken link(s), pipe(s) or device(s)", str(path))
+        return
+    if (real := path.resolve()) in seen:
+        notes.add("skipped # link(s) to a folder that is read already", str(path))
         return
     seen.add(real)
     try:
         # A folder is read under its own name, rather than under that of a link to it.
-        entries = sorted(folder.iterdir(), key=lambda entry: (entry.is_symlink(), entry.name))
+        entries = sorted(path.iterdir(), key=lambda entry: (entry.is_symlink(), entry.name))
     except OSError as error:
-        notes.add(f"skipped # folder(s) that cannot be read ({error.strerror})", str(folder))
+        notes.add(f"skipped # folder(s) that cannot be read ({error.strerror})", str(path))
         return
     # A run may write its cache and its logs inside the folder that it trains on.
     names = {entry.name for entry in entries}
     if "CACHEDIR.TAG" in names or {"config.yaml", "metrics.jsonl"} <= names:
-        notes.add("skipped # folder(s) of a cache or a run", str(folder))
+        notes.add("skipped # folder(s) of a cache or a run", str(path))
         return
     for entry in entries:
         if _LITTER.fullmatch(entry.name) or unwanted.fullmatch(entry.name):
             notes.add("skipped # hidden or temporary file(s) or folder(s)", str(entry))
-        elif entry.is_dir():
-            yield from _walk(entry, notes, seen, unwanted)
         else:
-            yield from _file(entry, notes)
-
-
-def _file(path: Path, notes: Notes) -> list[Path]:
-    if path.is_file():
-        return [path]
-    notes.add("skipped # broken link(s), pipe(s) or device(s)", str(path))
-    return []
-
-
-def _tokens_of_index(file: Path) -> Path:
-    """Replace Megatron's NAME.idx with its NAME.bin, and leave any other file alone."""
-    is_index = file.suffix == ".idx" and file.with_suffix(".bin").is_file()
-    return file.with_suffix(".bin") if is_index else file
+            yield from _walk(entry, notes, seen, unwanted)
 
 
 def _without_paperwork(files: list[Path], notes: Notes) -> list[Path]:

@@ -1,7 +1,6 @@
 """Reads a file of prompts, as training reads rows."""
 
 from pathlib import Path
-from typing import Any
 
 from fp8train.data.chat.conversation import prompt_of
 from fp8train.data.readers.batches import read_rows
@@ -10,6 +9,8 @@ from fp8train.data.readers.fields import clean, fold, is_blank
 from fp8train.data.readers.locate import kind_of
 from fp8train.data.readers.piece import Piece
 from fp8train.errors import UsageError
+
+_NO_PROMPT = 'it is not text. Give a string, or a row with a "prompt" or "messages".'
 
 
 def read_prompts(path: Path) -> list[Piece]:
@@ -20,23 +21,18 @@ def read_prompts(path: Path) -> list[Piece]:
     reading, prompts = Reading(DataFile.local(path, kind), prompts=True), []
     for line, row in read_rows(reading):
         where = f"the prompt in {path}, line {line}"
+        named = {fold(name): x for name, x in row.items()} if isinstance(row, dict) else {}
+        blank = any(is_blank(named[name]) for name in named.keys() & {"prompt", "text"})
         try:
-            prompts += _prompt(row, where)
+            if isinstance(row, str):
+                prompts += [Piece.asking(clean(row), where)] if row.strip() else []
+            elif found := prompt_of(named, where):
+                prompts.append(found)
+            elif not blank:
+                raise ValueError(_NO_PROMPT)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{where}: {error}") from None
     reading.notes.tell()
     if not prompts:
         raise UsageError(f"{path} holds no prompt. Put one on each line.")
     return prompts
-
-
-def _prompt(row: Any, where: str) -> list[Piece]:
-    if isinstance(row, str):
-        return [Piece.asking(clean(row), where)] if row.strip() else []
-    named = {fold(name): x for name, x in row.items()} if isinstance(row, dict) else {}
-    blank = any(is_blank(named[name]) for name in named.keys() & {"prompt", "text"})
-    if found := prompt_of(named, where):
-        return [found]
-    if blank:
-        return []
-    raise ValueError('it is not text. Give a string, or a row with a "prompt" or "messages".')

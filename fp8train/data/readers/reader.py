@@ -2,17 +2,19 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 from fp8train.config.data import DataSource
 from fp8train.data.notes import Notes
-from fp8train.data.readers.batches import BINARY, count_rows, read_batches
+from fp8train.data.readers.batches import BINARY, read_batches, read_rows
+from fp8train.data.readers.columnar_rows import count_parquet_rows
 from fp8train.data.readers.data_file import DataFile, Reading
-from fp8train.data.readers.decoding import BinaryFile, check_encoding
+from fp8train.data.readers.decoding import BinaryFile
 from fp8train.data.readers.hub_datasets import list_split
-from fp8train.data.readers.locate import expanded, find_files, home_of, is_hub_name, kind_of
+from fp8train.data.readers.locate import expanded, find_files, is_hub_name, kind_of
 from fp8train.data.readers.piece import Piece
 from fp8train.data.readers.records import NO_TEXT
 from fp8train.data.readers.splits import files_of_split, splits_in
@@ -26,8 +28,13 @@ class Reader:
         self.source, self.notes = source, Notes()  # of the files that are left out
         self.on_hub = source.path is not None and is_hub_name(source.path)
         self.label = source.path or "Python's standard library"
-        if source.encoding:
-            check_encoding(source.encoding)
+        try:  # This also refuses a codec that gives no text, such as "zip".
+            b"x".decode(source.encoding or "utf-8", "ignore")
+        except LookupError:
+            raise UsageError(
+                f"data.encoding={source.encoding} is not known. Use a name such as utf-8, cp1251 "
+                "or shift_jis."
+            ) from None
         if self.on_hub:
             if source.format == "megatron":
                 raise UsageError(f"format=megatron is for local files. Download {source.path}.")
@@ -66,8 +73,10 @@ class Reader:
 
     def home(self) -> list[Any]:
         """Return the source's place and how it is read. Sources with one home share a cache."""
-        source = self.source
-        place = source.path if self.on_hub else str(home_of(source.path))
+        source, place = self.source, self.source.path
+        if not self.on_hub:  # It is the deepest folder that holds all that the path names.
+            named = expanded(source.path).absolute()
+            place = str(next(x for x in (named, *named.parents) if x.is_dir()).resolve())
         return [place, source.text_field, source.encoding]
 
     def fingerprint(self) -> list[Any]:
@@ -103,7 +112,14 @@ class Reader:
         )
 
     def _count(self, file: DataFile, enough: int) -> int:
-        return count_rows(self.reading(file), enough)
+        """Count a file's rows. It may stop at `enough`."""
+        if file.kind == "megatron":
+            raise UsageError(f"a split cannot slice Megatron's {file.name}. Use max_tokens.")
+        if file.kind == "parquet":
+            return count_parquet_rows(self.reading(file))
+        if file.kind in ("text", "untold"):
+            return 1
+        return sum(1 for _ in itertools.islice(read_rows(self.reading(file)), enough))
 
     def _local_split(self) -> list[DataFile]:
         """List the files of `source.split`: by default "train", or else the only split."""

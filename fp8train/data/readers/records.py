@@ -20,6 +20,7 @@ from fp8train.data.readers.fields import (
     clean,
     fold,
     is_blank,
+    is_list_of,
     is_prose,
     parsed,
 )
@@ -103,7 +104,7 @@ class RowReader:
         elif field or (not self._text_field and named.get(TOKEN_FIELD)):
             field = field or TOKEN_FIELD
             value, used = named[field], (field, *token_rows.FIELDS)
-            if field == TOKEN_FIELD or (self._text_field and _holds(value, int)):
+            if field == TOKEN_FIELD or (self._text_field and is_list_of(value, int)):
                 found = token_rows.from_tokens(named, field, where)
             else:
                 found = _text(value, field)
@@ -123,7 +124,7 @@ class RowReader:
         if self._text_field:
             value = named.get(field := self._wanted[0])
             value = parsed(value) if field in MESSAGE_FIELDS else value
-            held = _holds(value, dict) or (_holds(value, str) and field in MESSAGE_FIELDS)
+            held = is_list_of(value, dict) or (is_list_of(value, str) and field in MESSAGE_FIELDS)
             return (field,) if held or (self._chat and named) else ()
         marks = {
             name for name in named.keys() & set(PREFERENCE) if conversation.is_verdict(named[name])
@@ -191,10 +192,6 @@ def _fold_names(
                 )
             folded[field] = own
     return folded, tuple(name for name in folded if name in _MEANINGFUL)
-
-
-def _holds(value: Any, kind: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
 
 
 def _text(value: Any, field: str) -> list[Piece] | None:

@@ -118,7 +118,8 @@ def _find_header(reading: Reading, head: list[str]) -> _Header:
     first, *body = (line for line in lines if (line.separator, len(line.names)) == usual)
     # A title may be "Text", and so may a label in a row of data.
     above = named and named[0].line < first.line and len(named[0].names) == 1
-    below = named and named[0].line > first.line and first.all_names and _is_data(named[0])
+    is_data = named and any(len(cell.split()) > 2 for cell in named[0].names)
+    below = is_data and named[0].line > first.line and first.all_names
     header = first if not named or below or (above and first in named[1:]) else named[0]
     if header in named:
         for wanted in set(reading.wanted):
@@ -152,10 +153,6 @@ def _names_a_field(line: _Header, reading: Reading) -> bool:
     names = set(map(fold, line.names))
     others = not reading.text_field and (chat_fields(names) or TOKEN_FIELD in names)
     return bool(others or names.intersection(reading.wanted))
-
-
-def _is_data(line: _Header) -> bool:
-    return any(len(cell.split()) > 2 for cell in line.names)
 
 
 def _separator(line: str) -> str:
