@@ -51,10 +51,8 @@ def default_cache_dir() -> Path:
 def write_atomically(path: Path, text: str) -> None:
     """Replace `path`; a reader finds either the old text or the new."""
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    partial.write_text(text, "utf-8")
+    flush(partial)
     partial.replace(path)
 
 

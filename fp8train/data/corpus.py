@@ -121,15 +121,14 @@ class Corpus:
         draws = []
         for _ in range(size):
             name = min(self.parts, key=lead)  # The one that is furthest behind its share.
-            draws.append((name, given[name], fork.shuffled_as.get(name, name)))
+            draws.append((name, given[name]))
             given[name] += 1
-        wanted = range(size) if only is None else only
-        return np.stack([self._row(*draws[nth]) for nth in wanted]), given
-
-    def _row(self, name: str, drawn: int, key: str) -> np.ndarray:
-        part = self.parts[name]
-        epoch, index = divmod(drawn, part.rows)
-        return part.train_rows[shuffled(index, part.rows, f"{self.seed}/{key}/{epoch}")]
+        rows = []
+        for name, drawn in draws if only is None else (draws[nth] for nth in only):
+            part, key = self.parts[name], fork.shuffled_as.get(name, name)
+            epoch, index = divmod(drawn, part.rows)
+            rows.append(part.train_rows[shuffled(index, part.rows, f"{self.seed}/{key}/{epoch}")])
+        return np.stack(rows), given
 
     def held_out_batches(
         self, name: str, size: int, max_tokens: int | None

@@ -121,15 +121,12 @@ def without_copies(
         found = {n: _apart(searched[n], documents, chosen[n], held, labels[n]) for n in changing}
         if sum(cache.manifest.documents for cache in caches) >= _STORED_FROM:
             keep_if_possible(path, [json.dumps(found).encode()])
-    return {name: _applied(split, found.get(name, {})) for name, split in splits.items()}
-
-
-def _applied(split: HeldOutSplit, change: dict[str, Any]) -> HeldOutSplit:
-    train, held_out = (
-        split.train.cache.only(np.array(change[key], int)) if key in change else getattr(split, key)
-        for key in ("train", "held_out")
-    )
-    return HeldOutSplit(train, held_out, change.get("copies", 0))
+    result = dict(splits)
+    for name, change in found.items():
+        only = splits[name].train.cache.only
+        parts = {key: only(np.array(x, int)) for key, x in change.items() if key != "copies"}
+        result[name] = splits[name]._replace(**change | parts)
+    return result
 
 
 def _is_searched(cache: TokenCache) -> bool:

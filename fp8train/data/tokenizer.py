@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fp8train.data.readers.piece import Piece
-from fp8train.data.tokenizer_files import TokenizerFiles, content_of
+from fp8train.data.tokenizer_files import content_of, read_tokenizer
 from fp8train.errors import UsageError, first_line, warn
 from fp8train.hub import Unavailable
 
@@ -176,10 +176,9 @@ def load_tokenizer(name: str, begun_with: str | None = None) -> Tokenizer:
     if name == "bytes":
         return ByteTokenizer()
     try:
-        files = TokenizerFiles(name)
-        tokenizer = Tokenizer(*files.completed())
+        tokenizer = Tokenizer(*read_tokenizer(name))
         if begun_with not in (None, tokenizer.fingerprint):
-            earlier = Tokenizer(files.definition, files.settings)
+            earlier = Tokenizer(*read_tokenizer(name, completed=False))
             tokenizer = earlier if earlier.fingerprint == begun_with else tokenizer
     except Unavailable:
         raise

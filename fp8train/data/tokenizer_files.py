@@ -1,6 +1,5 @@
 """Gathers a tokenizer from all the files in which `transformers` looks for its parts."""
 
-from pathlib import Path
 from typing import Any
 
 from fp8train.hub import ModelFiles, local_path, read_json
@@ -18,63 +17,63 @@ _LISTS = ("additional_special_tokens", "extra_special_tokens")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-class TokenizerFiles:
-    """Reads a tokenizer's `definition` (tokenizer.json) and `settings`, with its chat template."""
+def read_tokenizer(name: str, *, completed: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Read a tokenizer's definition (tokenizer.json), and its settings with its chat template.
 
-    def __init__(self, name: str) -> None:
-        local = local_path(name)
-        if name.endswith(".json") and not local.exists():
-            raise FileNotFoundError("there is no such file")
-        self._files = files = ModelFiles(str(local.parent) if local.is_file() else name)
-        definition: Path | None = local if local.is_file() else files.find(DEFINITION)
-        self.settings = files.json(SETTINGS)
-        self.definition = read_json(definition) if definition else self._from_merges()
-        if path := files.find_optional(TEMPLATE):
-            self.settings["chat_template"] = path.read_text("utf-8-sig")
-
-    def completed(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return the definition and the settings, with the tokens that only other files name."""
-        settings = dict(self.settings)
-        listed = settings.get("added_tokens_decoder")
-        if listed is None:
-            settings |= self._files.json("special_tokens_map.json", optional=True)
-        specials = _special_tokens(settings)
-        if listed is None:
-            known = {x["content"] for x in self.definition.get("added_tokens") or []}
-            listed = {
-                index: {"content": text, "special": text in specials}
-                for text, index in self._files.json("added_tokens.json", optional=True).items()
-                if text not in known
-            }
-        in_order = [listed[index] for index in sorted(listed, key=int)]
-        usual = settings.get("chat_template")
-        if isinstance(usual, str) and (path := self._files.find_optional(_TOOL_TEMPLATE)):
-            named = {"default": usual, "tool_use": path.read_text("utf-8-sig")}
-            settings["chat_template"] = [{"name": k, "template": x} for k, x in named.items()]
-        return _with_tokens(self.definition, in_order, specials), settings
-
-    def _from_merges(self) -> dict[str, Any]:
-        """Build the definition of a byte-level BPE that is saved as vocab.json and merges.txt."""
-        kind = str(self.settings.get("tokenizer_class")).removesuffix("Fast")
-        merges = self._files.find("merges.txt") if kind in _OF_MERGES else None
-        if not (merges and (vocab := self._files.json("vocab.json", optional=True))):
-            raise FileNotFoundError(
-                f"it has no {DEFINITION}. If `transformers` loads it, save_pretrained writes one"
-            )
-        lines = merges.read_text("utf-8-sig").splitlines()
-        pairs = [line for line in lines if line and not line.startswith("#version")]
-        qwen, prefix = kind.startswith("Qwen"), bool(self.settings.get("add_prefix_space"))
-        coder = {"type": "ByteLevel", "trim_offsets": True, "use_regex": not qwen}
-        coder["add_prefix_space"] = prefix
-        words = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated"}
-        both = {"type": "Sequence", "pretokenizers": [words | {"invert": False}, coder]}
-        return {
-            "version": "1.0",
-            "normalizer": {"type": "NFC"} if qwen else None,
-            "pre_tokenizer": both if qwen else coder,
-            "decoder": coder,
-            "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
+    If `completed`, they have the tokens and the template that only other files name.
+    """
+    local = local_path(name)
+    if name.endswith(".json") and not local.exists():
+        raise FileNotFoundError("there is no such file")
+    files = ModelFiles(str(local.parent) if local.is_file() else name)
+    path = local if local.is_file() else files.find(DEFINITION)
+    settings = files.json(SETTINGS)
+    definition = read_json(path) if path else _from_merges(files, settings)
+    if path := files.find_optional(TEMPLATE):
+        settings["chat_template"] = path.read_text("utf-8-sig")
+    if not completed:
+        return definition, settings
+    listed = settings.get("added_tokens_decoder")
+    if listed is None:
+        settings |= files.json("special_tokens_map.json", optional=True)
+    specials = _special_tokens(settings)
+    if listed is None:
+        known = {x["content"] for x in definition.get("added_tokens") or []}
+        listed = {
+            index: {"content": text, "special": text in specials}
+            for text, index in files.json("added_tokens.json", optional=True).items()
+            if text not in known
         }
+    in_order = [listed[index] for index in sorted(listed, key=int)]
+    usual = settings.get("chat_template")
+    if isinstance(usual, str) and (path := files.find_optional(_TOOL_TEMPLATE)):
+        named = {"default": usual, "tool_use": path.read_text("utf-8-sig")}
+        settings["chat_template"] = [{"name": k, "template": x} for k, x in named.items()]
+    return _with_tokens(definition, in_order, specials), settings
+
+
+def _from_merges(files: ModelFiles, settings: dict[str, Any]) -> dict[str, Any]:
+    """Build the definition of a byte-level BPE that is saved as vocab.json and merges.txt."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    merges = files.find("merges.txt") if kind in _OF_MERGES else None
+    if not (merges and (vocab := files.json("vocab.json", optional=True))):
+        raise FileNotFoundError(
+            f"it has no {DEFINITION}. If `transformers` loads it, save_pretrained writes one"
+        )
+    lines = merges.read_text("utf-8-sig").splitlines()
+    pairs = [line for line in lines if line and not line.startswith("#version")]
+    qwen, prefix = kind.startswith("Qwen"), bool(settings.get("add_prefix_space"))
+    coder = {"type": "ByteLevel", "trim_offsets": True, "use_regex": not qwen}
+    coder["add_prefix_space"] = prefix
+    words = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated"}
+    both = {"type": "Sequence", "pretokenizers": [words | {"invert": False}, coder]}
+    return {
+        "version": "1.0",
+        "normalizer": {"type": "NFC"} if qwen else None,
+        "pre_tokenizer": both if qwen else coder,
+        "decoder": coder,
+        "model": {"type": "BPE", "vocab": vocab, "merges": pairs},
+    }
 
 
 def content_of(token: Any) -> str | None:

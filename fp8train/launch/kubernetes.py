@@ -95,14 +95,12 @@ def service(options: argparse.Namespace) -> Resource:
 
 
 def job(options: argparse.Namespace, overrides: list[str]) -> Resource:
-    def on_exit(action: str, *codes: int) -> Resource:
-        return {"action": action, "onExitCodes": {"operator": "In", "values": list(codes)}}
-
     rules = [
         # An eviction, and the peers that saved and stopped with it, use up no restart.
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        on_exit("Ignore", 143),
-        on_exit("FailJob", 2, 3),  # Wrong input and divergence would only happen again.
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [143]}},
+        # Wrong input and divergence would only happen again.
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3]}},
     ]
     metadata = {"labels": labels(options.name)}
     if options.annotation:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from fp8train.data.readers import data_file, megatron
+from fp8train.data.readers import data_file, token_rows
 from tests.data.helpers import corpus_of, show, tokens, write_lines
 from tests.inference.test_bad_input import refused
 
@@ -73,7 +73,7 @@ def write_megatron(prefix, documents, dtype="<u2"):
 @pytest.mark.parametrize("path", ["d/a_text", "d/a_text.bin", "d/a_text.idx", "d", "d/*"])
 @pytest.mark.parametrize("dtype", ["<u2", "<i4"])
 def test_megatrons_pair(cli, monkeypatch, path, dtype):
-    monkeypatch.setattr(megatron, "_WINDOW", 3)
+    monkeypatch.setattr(token_rows, "_WINDOW", 3)
     monkeypatch.setattr(data_file, "BATCH_CHARS", 12)
     Path("d").mkdir()
     write_megatron("d/a_text", [[ABCD[:2], ABCD[2:]], [[101, 255]]] * 4, dtype)

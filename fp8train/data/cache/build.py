@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from fp8train.data.cache.assignments import Assignment, carry_out, next_assignments
-from fp8train.data.cache.chunks import Catalog, Chunk, ChunkWriter, DamagedChunks, join, list_chunks
+from fp8train.data.cache.chunks import Catalog, Chunk, ChunkWriter, join, list_chunks
 from fp8train.data.cache.tokens import TokenCache
 from fp8train.data.cache.workers import available_cores, run_in_workers
 from fp8train.data.encoders import Encoder, NeedsPacking
@@ -92,12 +92,11 @@ class CacheBuilder:
         label, most = self.reader.label, self.reader.source.max_tokens
         progress = functools.partial(self.progress, f"checking {label}")
         for _ in range(2):
-            try:
-                cache = join(self._folder, self._tokenize(Group()), most, progress)
+            cache = join(self._folder, self._tokenize(Group()), most, progress)
+            if isinstance(cache, TokenCache):
                 break
-            except DamagedChunks as error:
-                warn(f"part of the token cache of {label} is damaged; building it again.")
-                self._damaged |= error.args[0]
+            warn(f"part of the token cache of {label} is damaged; building it again.")
+            self._damaged |= cache
         else:
             raise Failure(
                 f"{self._folder} does not give back what is written there. Check the disk."

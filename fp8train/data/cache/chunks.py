@@ -124,17 +124,13 @@ def list_chunks(folder: Path, damaged: set[tuple[str, int]]) -> Catalog:
     return chunks
 
 
-class DamagedChunks(Exception):
-    """Some chunks fail their checksums. The argument holds each one's writer and offset."""
-
-
 def join(
     folder: Path,
     files: Sequence[Sequence[Chunk]],
     max_tokens: int | None,
     progress: Callable[[int, float], None],
-) -> TokenCache:
-    """Join these files' chunks into a cache, up to `max_tokens`. Raises `DamagedChunks`."""
+) -> TokenCache | set[tuple[str, int]]:
+    """Join the chunks into a cache, up to `max_tokens`; or return the places of damaged ones."""
     chunks, notes = _up_to(files, max_tokens)
     total = sum(chunk.tokens for chunk in chunks)
     dtype = np.result_type(*{chunk.dtype for chunk in chunks}, "u1").newbyteorder("<")
@@ -157,7 +153,7 @@ def join(
         extents.append((tokens, chunk.offset, blob, entries.itemsize))
         progress(tokens, tokens / total)
     if damaged:
-        raise DamagedChunks(damaged)
+        return damaged
     manifest = CacheManifest(
         tokens,
         documents,

@@ -59,12 +59,10 @@ class TokenCache:
                 return None
             manifest, extents = CacheManifest(**stored["manifest"]), np.frombuffer(table, EXTENT)
             cache = cls(index.parent, manifest, list(stored["blobs"]), extents)
-            whole = cache.stamps() == stored["blobs"] and not (
-                cache.is_small and cache.has_changed()
-            )
+            changed = cache.stamps() != stored["blobs"] or (cache.is_small and cache.has_changed())
         except (OSError, ValueError, KeyError, AttributeError, Failure):
             return None
-        return cache if whole else None
+        return None if changed else cache
 
     def save(self, index: Path) -> None:
         """Put the tokens on the disk, and then write their index."""

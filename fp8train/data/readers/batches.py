@@ -13,10 +13,10 @@ from fp8train.data.readers.data_file import Reading, RowBatch, in_batches
 from fp8train.data.readers.decoding import BinaryFile, read_lines, read_text
 from fp8train.data.readers.hub_datasets import datasets_batches
 from fp8train.data.readers.json_rows import json_batches
-from fp8train.data.readers.megatron import megatron_batches
 from fp8train.data.readers.piece import Piece
 from fp8train.data.readers.records import NO_TEXT, RowReader
 from fp8train.data.readers.table_rows import table_batches
+from fp8train.data.readers.token_rows import megatron_batches
 
 BINARY = "skipped # binary file(s)"
 _JSON_LINES = re.compile(r'(\{"[^\n]*\}\n){2}|\{"(text|messages)":')

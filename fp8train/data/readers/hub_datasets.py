@@ -61,7 +61,25 @@ def hub_images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _list_split(source: DataSource, split: str) -> tuple[list[DataFile], int | None]:
     with _quiet_datasets() as datasets, remote.hub_errors(str(source.path)):
-        builder = _load_builder(datasets, source, split)
+        files = {split: source.files} if source.files else None
+        try:
+            builder = datasets.load_dataset_builder(
+                source.path, source.subset, data_files=files, revision=source.revision
+            )
+        except Exception as error:  # The Hub's client and the loaders share no base class.
+            kinds = remote.error_kinds(error)
+            if kinds & {"ConnectError", "ConnectTimeout", "OfflineModeIsEnabled"}:
+                cause = "the Hub was not reached"  # The name may well be a misspelt path.
+            elif remote.is_gated(error) or remote.transient_cause(error):
+                raise
+            elif files and type(error).__name__ in ("FileNotFoundError", "DataFilesNotFoundError"):
+                cause = f"none of its files matches {source.files}"
+            else:
+                cause = first_line(error)
+            raise UsageError(
+                f"{source.path} is no file or folder here, and it did not load as a Hub data set: "
+                f"{cause}. Check the path, or the name, subset, revision and network."
+            ) from error
         if split not in (splits := builder.config.data_files):
             raise UsageError(
                 f'{source.path} has no split "{split}". {suggest(split, map(str, splits))}'
@@ -69,28 +87,6 @@ def _list_split(source: DataSource, split: str) -> tuple[list[DataFile], int | N
         described = not source.files and (builder.info.splits or {}).get(split)
         rows = described.num_examples if described else None
         return list(_data_files(source, builder, splits[split])), rows
-
-
-def _load_builder(datasets: Any, source: DataSource, split: str) -> Any:
-    files = {split: source.files} if source.files else None
-    try:
-        return datasets.load_dataset_builder(
-            source.path, source.subset, data_files=files, revision=source.revision
-        )
-    except Exception as error:  # The Hub's client and the loaders share no base class.
-        kinds = remote.error_kinds(error)
-        if kinds & {"ConnectError", "ConnectTimeout", "OfflineModeIsEnabled"}:
-            cause = "the Hub was not reached"  # The name may well be a misspelt path.
-        elif remote.is_gated(error) or remote.transient_cause(error):
-            raise
-        elif files and type(error).__name__ in ("FileNotFoundError", "DataFilesNotFoundError"):
-            cause = f"none of its files matches {source.files}"
-        else:
-            cause = first_line(error)
-        raise UsageError(
-            f"{source.path} is no file or folder here, and it did not load as a Hub data set: "
-            f"{cause}. Check the path, or the name, subset, revision and network."
-        ) from error
 
 
 def _data_files(source: DataSource, builder: Any, urls: list[str]) -> Iterator[DataFile]:
