@@ -62,7 +62,7 @@ def _show(config: Config, count: int, parser: Command) -> None:
         raise UsageError("--show is for text, and model=mlp reads images. Drop it.")
     tokenizer = load_tokenizer(config.data.tokenizer)
     rows = config.model.resolved(tokenizer.rows_needed(config.model)).vocab_size or 0
-    sources = Sources(config.data, tokenizer, max(rows, tokenizer.size))  # A run may add rows.
+    sources = Sources(config.data, tokenizer, max(rows, tokenizer.size * config.adds_rows))
     longest = (
         (config.model.longest or sys.maxsize) if "seq_len" in config.blanks else config.seq_len
     )

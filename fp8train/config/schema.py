@@ -243,6 +243,12 @@ class Config:
         return each * (1 + moments), 0
 
     @property
+    def adds_rows(self) -> bool:
+        """Whether an imported embedding may gain rows for the tokens that it lacks."""
+        source = self.model.source if isinstance(self.model, ModelConfig) else None
+        return bool(self.lora.rank) or self.data.tokenizer != source
+
+    @property
     def lighter(self) -> list[str]:
         """The overrides with which this model's state would take less memory."""
         return ["lora.rank=16"] * (isinstance(self.model, ModelConfig) and not self.lora.rank)

@@ -149,7 +149,7 @@ class Objective(abc.ABC):
         config, rows = self.config, self.classes or tokenizer.size
         imports = self._model.pretrained and not (config.init_from or config.branch_from)
         extended = config.data.tokenizer != self._model.source
-        may_grow = imports and rows < tokenizer.size and (config.lora.rank or extended)
+        may_grow = imports and rows < tokenizer.size and config.adds_rows
         with tokenizing() as progress:
             sources = Sources(config.data, tokenizer, None if may_grow else self.classes, progress)
             caches = sources.open(begun)[1].values()

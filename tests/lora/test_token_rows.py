@@ -46,7 +46,10 @@ def test_a_token_past_the_embedding_is_refused_only_where_it_is_used(cli):
     assert open_source("model").model.vocab_size == 256
     Path("a.txt").write_text("plain text " * 99)
     assert cli("prepare", "model.pretrained=model", "data.path=a.txt").code == 0
-    refused(cli("prepare", "model.pretrained=model", "data.path=a.jsonl"), "<|stop|>", "no row")
+    chats = ["prepare", "model.pretrained=model", "data.path=a.jsonl"]
+    refused(cli(*chats), "<|stop|>", "no row")
+    refused(cli(*chats, "--show", "1"), "<|stop|>", "no row")
+    assert cli(*chats, "lora.rank=16", "--show", "1").code == 0
     refused(cli("generate", "model", "--prompt", "a<|stop|>"), "<|stop|>", "no row")
 
 
