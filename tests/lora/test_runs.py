@@ -191,4 +191,4 @@ def test_compare_has_a_wide_baseline_and_the_report_names_the_rank(cli, adapting
     assert (
         outcome.err.count("projections in FP8") == outcome.err.count("projections in bfloat16") == 3
     )
-    assert "<td>lora.rank<td>4" in Path("pairs/report.html").read_text()
+    assert "LoRA of rank 4" in Path("pairs/report.html").read_text()
