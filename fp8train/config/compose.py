@@ -71,6 +71,14 @@ def explain_hydra_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_explain(error)) from error
+    except ValueError as error:  # Hydra gives this one no class of its own, and names no group.
+        if not (kind := re.fullmatch(r"Config group override must be .* Got (\w+)", str(error))):
+            raise
+        value = {"NoneType": "null", "bool": "true or false"}.get(kind[1], "a number")
+        raise UsageError(
+            f"a group such as model= or experiment= was given {value}, but takes the name of a "
+            "YAML file. Write it like model=tiny, or drop it."
+        ) from error
 
 
 def _explain(error: Exception) -> str:

@@ -41,6 +41,14 @@ def test_an_unknown_key_gets_the_few_nearest(key):
     assert len(str(error.value)) < 200
 
 
+@pytest.mark.parametrize(
+    ("override", "got"), [("model=3", "a number"), ("experiment=null", "null")]
+)
+def test_a_group_takes_only_a_name(override, got):
+    with pytest.raises(UsageError, match=f"was given {got}, but takes the name"):
+        load_config([override])
+
+
 def test_a_mesh_may_be_a_mapping_in_yaml_and_an_override_replaces_it_whole(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text(
