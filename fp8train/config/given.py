@@ -23,8 +23,9 @@ class Given:
     """Dotted keys and group names, by who wrote them. `key in given` leaves out the presets'."""
 
     own: set[str] = field(default_factory=set)  # in overrides, or in the user's own files
-    experiment: set[str] = field(default_factory=set)  # in an experiment that ships
+    experiment: set[str] = field(default_factory=set)  # in the experiment, whoever wrote it
     preset: set[str] = field(default_factory=set)  # in another model or recipe than the default
+    choices: dict[str, Any] = field(default_factory=dict)  # the name of each group's file
 
     def __contains__(self, key: str) -> bool:
         return key in self.own or key in self.experiment
@@ -32,25 +33,26 @@ class Given:
 
 def read_given(overrides: Sequence[str], launch: Any, shipped: Path) -> Given:
     """Read the overrides, and the files that Hydra chose for them. `launch` is its own config."""
-    given = Given()
+    given = Given(choices=dict(launch.runtime.choices))
     for override in OverridesParser.create().parse_overrides(list(overrides)):
         given.own |= _with_sections(flatten({override.key_or_group: override.value()}))
     folders = [Path(x.path) for x in launch.runtime.config_sources if x.schema == "file"]
-    for group, name in [("", launch.job.config_name), *launch.runtime.choices.items()]:
+    for group, name in [("", launch.job.config_name), *given.choices.items()]:
         chosen = _find_file(group, str(name), folders)
         if not chosen or _holds_defaults(chosen, shipped):
             continue
         for path, values in _with_includes(group, chosen, folders, set()):
             is_global = re.match(r"\s*#\s*@package\s+_global_", path.read_text("utf-8"))
             prefix = "" if is_global or group in ("", "experiment") else f"{group}."
-            # In a file, null asks for the default.
-            keys = _with_sections(k for k, x in flatten(values, prefix).items() if x is not None)
+            # In a file, null asks for the default. For a rule, it asks for no split.
+            flat = flatten(values, prefix)
+            keys = _with_sections(k for k in flat if flat[k] is not None or k.startswith("rules."))
             keys |= {str(key).rpartition("/")[2] for key, _ in _chosen_groups(values)}
+            if group == "experiment":
+                given.experiment |= keys
             if not path.is_relative_to(shipped):
                 given.own |= keys
-            elif group == "experiment":
-                given.experiment |= keys
-            elif not _holds_defaults(path, shipped):
+            elif group != "experiment" and not _holds_defaults(path, shipped):
                 given.preset |= keys
     return given
 

@@ -95,14 +95,14 @@ class _Fuser:
                 continue
             together = node.name == "reduce"  # All its results come from one pass.
             for value in node.outputs[:1] if together else node.outputs:
+                parts = _totals(reads := self._reads(node, value))
                 if _is_fusible(node) and value not in stored:
-                    reads = self._reads(node, value)
-                    read = sum(leaf.nbytes * part for leaf, part in _totals(reads).items())
+                    read = sum(leaf.nbytes * part for leaf, part in parts.items())
                     count = len(readers.get(value, ()))
                     if (count - 1) * read <= (count + 1) * value.nbytes:
                         self.inlined[value] = node, reads
                         continue
-                parts, writes = _totals(self._reads(node, value)), {value: traffic_of(node)[1][0]}
+                writes = {value: traffic_of(node)[1][0]}
                 writes |= dict.fromkeys(node.outputs * together, 1.0)
                 kernels.append(Fusion(node, self._claim(node), parts, writes, list(parts)))
         return Schedule(self.graph.inputs, _merge_siblings(kernels), outputs)

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
+from fp8train.config.compose import shipped
 from fp8train.config.memory import users_share
 from fp8train.errors import warn
 from fp8train.precision.recipe import build_recipe
@@ -65,7 +66,7 @@ def plan(
         "environment": users_share(),
         "parts": [{"region": region, "kind": kind, **vars(x)} for (region, kind), x in parts],
         "waiting_seconds": best.timing.waiting,
-        "fp8": _fp8_against_bf16(request, best),
+        "fp8": _fp8_against_bf16(space, best),
         "steps": steps,
         "run_seconds": seconds,
         "run_cost": seconds / 3600 * request.devices * price if seconds and price else None,
@@ -96,12 +97,11 @@ def _candidate(space: Space, found: Estimate, useful: float) -> dict[str, Any]:
     }
 
 
-def _fp8_against_bf16(request: PlanRequest, best: Estimate) -> dict[str, Any]:
+def _fp8_against_bf16(space: Space, best: Estimate) -> dict[str, Any]:
     """Compare FP8 with bf16 on the best candidate. For a wide config, `fp8` stands in."""
-    space = request.space
 
     def under(name: str) -> Estimate:
-        recipe = request.recipes[name]
+        recipe = shipped("precision")[name]
         same = recipe == space.config.precision
         return best if same else estimate(space.with_precision(recipe), best.candidate)
 

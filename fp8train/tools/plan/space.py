@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -64,9 +63,8 @@ class Space:
 
     def with_override(self, override: str) -> "Space":
         """Return this space with one setting changed, which is given as SECTION.KEY=VALUE."""
-        name, key, text = re.split("[.=]", override)
-        section = replace(getattr(self.config, name), **{key: yaml.safe_load(text)})
-        return replace(self, config=replace(self.config, **{name: section}))
+        key, _, text = override.partition("=")
+        return replace(self, config=self.config.having({key: yaml.safe_load(text)}))
 
     def with_precision(self, section: dict[str, Any]) -> "Space":
         """Return this space under another recipe, in whose type any frozen weights are held."""
@@ -75,16 +73,9 @@ class Space:
 
     def configure(self, candidate: Candidate) -> Config:
         """Return the config with the candidate's settings."""
-        model = self.config.model
-        if self.remats:
-            model = replace(model, remat=candidate.remat)  # type: ignore[arg-type]
-        return replace(
-            self.config,
-            model=model,
-            mesh=str(candidate.shape),
-            rules=self.rules[candidate.rules],
-            accumulate=candidate.accumulate,
-        )
+        values = {"mesh": str(candidate.shape), "accumulate": candidate.accumulate}
+        remat = {"model.remat": candidate.remat} if self.remats else {}
+        return self.config.having({**values, **remat, "rules": self.rules[candidate.rules]})
 
     def splits(self, candidate: Candidate) -> dict[str, tuple[str, ...]]:
         """Return the mesh axes that really split each logical axis: as many as divide it."""
