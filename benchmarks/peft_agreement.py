@@ -18,7 +18,7 @@ import transformers
 
 from benchmarks import reference
 from fp8train.data.readers.piece import Piece
-from fp8train.inference.complete import Job, Options
+from fp8train.inference.complete import Job
 from fp8train.inference.export import export
 from fp8train.inference.peft import PeftExport
 from fp8train.inference.runner import Runner
@@ -76,7 +76,7 @@ def agreement(run: Path, text: str, new_tokens: int, scratch: Path) -> dict[str,
     if grads.keys() != slopes.keys():
         raise ValueError(f"only one side has {sorted(grads.keys() ^ slopes.keys())[0]}")
     errors = optax.tree.sub(grads, slopes)
-    job = Job(Runner(source, "fp32"), [Piece.asking(text, "the text")], Options(new_tokens))
+    job = Job(Runner(source, "fp32"), [Piece.asking(text, "the text")], new_tokens)
     job.run()
     ids = torch.tensor([tokens])
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": new_tokens}

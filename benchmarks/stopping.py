@@ -12,7 +12,7 @@ import transformers
 from benchmarks import reference
 from fp8train.data.readers.piece import Piece
 from fp8train.decoding.sampling import Sampling
-from fp8train.inference.complete import Job, Options
+from fp8train.inference.complete import Job
 from fp8train.inference.export import export
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source
@@ -21,8 +21,8 @@ TEMPERATURE, MOST_TOKENS = 0.7, 32
 
 
 def stops_here(run: str, prompts: list[str]) -> int:
-    options = Options(MOST_TOKENS, Sampling(TEMPERATURE), chat=True, slots=len(prompts))
-    job = Job(Runner(open_source(run)), [Piece.asking(text, text) for text in prompts], options)
+    runner, pieces = Runner(open_source(run)), [Piece.asking(text, text) for text in prompts]
+    job = Job(runner, pieces, MOST_TOKENS, Sampling(TEMPERATURE), chat=True, slots=len(prompts))
     job.run()
     return sum(completion.stopped for completion in job.completions)
 

@@ -121,12 +121,12 @@ class Model:
             raise UsageError("--stop is empty, so it would end every text at once. Give some text.")
 
         from fp8train.decoding.sampling import Sampling
-        from fp8train.inference.complete import Job, Options
+        from fp8train.inference.complete import Job
 
         temperature = float(bool(top_k or top_p)) if temperature is None else temperature
         sampling = Sampling(temperature, top_k, top_p or 1.0)
-        options = Options(max_tokens, sampling, seed, chat, stop, ignore_eos, cache, slots)
-        job = Job(self._runner(), pieces, options)
+        runner = self._runner()
+        job = Job(runner, pieces, max_tokens, sampling, seed, chat, stop, ignore_eos, cache, slots)
         job.run(on_step)
         return [completion.text for completion in job.completions]
 
@@ -219,12 +219,11 @@ class Model:
         """Return the model on its mesh. A larger CPU mesh may have replaced JAX's devices since."""
         import jax
 
-        from fp8train.inference.complete import KeepingRunner
         from fp8train.inference.runner import Runner
 
         if not self._kept or self._kept.layout.mesh.devices.flat[0] not in jax.devices():
-            kind = Runner if in_command.get() else KeepingRunner  # A command makes one call.
-            self._kept = kind(self._source, self._precision, self._mesh)
+            keep = not in_command.get()  # A command makes one call.
+            self._kept = Runner(self._source, self._precision, self._mesh, keep=keep)
         return self._kept
 
 

@@ -1,10 +1,7 @@
 """Completes a list of prompts with a model."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from fp8train.data.readers.fields import as_text
 from fp8train.data.readers.piece import Piece
@@ -12,61 +9,44 @@ from fp8train.decoding.sampling import Sampling
 from fp8train.decoding.scheduler import compile_for, decode
 from fp8train.errors import warn
 from fp8train.inference.runner import Runner
-from fp8train.inference.text import CAPACITY_STEP, Completion, prompt_ids
+from fp8train.inference.text import Completion, prompt_ids
 
 SLOTS = 8  # unless the caller says
-
-
-@dataclass(frozen=True)
-class Options:
-    """The settings of one call of `generate`."""
-
-    max_tokens: int
-    sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
-    seed: int = 0
-    chat: bool = False
-    stop: Sequence[str] = ()  # texts, or special tokens
-    ignore_eos: bool = False
-    cache: str | None = None
-    slots: int | None = None
-
-
-class KeepingRunner(Runner):
-    """A `Runner` for several calls: it keeps its weights, and the engines of the last few."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.load = functools.cache(super().load)  # type: ignore[method-assign]
-        self._engine = functools.lru_cache(2)(super().engine)  # Each has a copy of the weights.
-
-    def engine(self, slots: int, longest: int, cache: str | None, **options: Any) -> Any:
-        return self._engine(slots, longest + -longest % CAPACITY_STEP, cache, **options)
 
 
 class Job:
     """Some prompts and their completions. Making one checks them, loads the model and compiles."""
 
-    def __init__(self, runner: Runner, prompts: Sequence[Piece], options: Options) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        prompts: Sequence[Piece],
+        max_tokens: int,
+        sampling: Sampling = Sampling(),  # noqa: B008 (it is frozen)
+        seed: int = 0,
+        chat: bool = False,
+        stop: Sequence[str] = (),  # texts, or special tokens
+        ignore_eos: bool = False,
+        cache: str | None = None,
+        slots: int | None = None,
+    ) -> None:
         source, tokenizer = runner.source, runner.source.text.tokenizer
-        template = source.text.template() if options.chat else None
+        template = source.text.template() if chat else None
         if template and not tokenizer.settings.get("chat_template"):
             warn(f"this model has no chat template, so --chat uses {template.label}.")
         if source.chatted and not template:
             warn("this run learned conversations. --chat asks it as it was trained.")
         encoded = [prompt_ids(prompt, tokenizer, template, source.model) for prompt in prompts]
 
-        stop_ids = set(() if options.ignore_eos else source.text.stop_ids(template))
-        stop_ids |= {tokenizer.special[x] for x in options.stop if x in tokenizer.special}
-        stop_texts = [x for x in options.stop if x not in tokenizer.special]
+        stop_ids = set(() if ignore_eos else source.text.stop_ids(template))
+        stop_ids |= {tokenizer.special[x] for x in stop if x in tokenizer.special}
+        stop_texts = [x for x in stop if x not in tokenizer.special]
         self.completions = [
-            Completion(tokenizer, ids, options.max_tokens, stop_ids, stop_texts) for ids in encoded
+            Completion(tokenizer, ids, max_tokens, stop_ids, stop_texts) for ids in encoded
         ]
+        slots, longest = min(slots or SLOTS, len(prompts)), max(map(len, encoded)) + max_tokens
         self.engine, self._weights = runner.engine(
-            min(options.slots or SLOTS, len(prompts)),
-            max(map(len, encoded)) + options.max_tokens,
-            options.cache,
-            sampling=options.sampling,
-            seed=options.seed,
+            slots, longest, cache, sampling=sampling, seed=seed
         )
         self.prompts = [as_text(prompt.messages[-1].content) for prompt in prompts]
         self._context = source.model.longest

@@ -155,8 +155,7 @@ def _write_weights(folder: Path, shards: Iterator[Shard], single: str) -> dict[s
         (folder / str(number)).rename(folder / name)
         places |= dict.fromkeys(names, name)
     if count > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        _write_json(folder / INDEX, index)
+        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
     return {"dtype": dtype, "parameters": parameters, "bytes": size}
 
 
@@ -167,24 +166,19 @@ def _listing(folder: Path) -> dict[str, list[int]]:
 
 def _check_not_needed(target: Path, source: Source) -> None:
     """Refuse a target that holds what the source is made from, even if only a link leads there."""
-    for path in map(local_path, (*source.needs, *_read_to_resume(source.run))):
+    needs = list(source.needs)
+    if source.run:  # To resume, it reads the model, the template and the tokenizer that it names.
+        with contextlib.suppress(UsageError):  # Its checkpoints open without a config.
+            config = read_config(source.run)
+            names = [config["model"].get("pretrained"), config["data"].get("chat_template")]
+            needs += [*filter(None, names), *{config["data"]["tokenizer"]} - {"bytes"}]
+    for path in map(local_path, needs):
         files = filter(Path.is_file, path.iterdir()) if path.is_dir() else ()
         if any(lies_in(own, target) for own in (path, *files)):
             raise UsageError(
                 f"--out {target} would replace the files of {path}, which this export's source "
                 "needs. Name another folder."
             )
-
-
-def _read_to_resume(run: Path | None) -> list[str]:
-    """List the pretrained model, the chat template and the tokenizer that a run names."""
-    if run is None:
-        return []
-    with contextlib.suppress(UsageError):  # Its checkpoints open without a config.
-        config = read_config(run)
-        names = [config["model"].get("pretrained"), config["data"].get("chat_template")]
-        return [*filter(None, names), *{config["data"]["tokenizer"]} - {"bytes"}]
-    return []
 
 
 def _check_replaceable(target: Path) -> None:

@@ -17,7 +17,7 @@ from fp8train.inference.text import capacity_for
 from fp8train.models import ring
 from fp8train.models.base import Freezing, load_base
 from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import Arrays, Read, stack
+from fp8train.models.stored import Arrays, stack
 from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.compile_cache import keep_compiles
 from fp8train.parallel.devices import local_mesh
@@ -32,10 +32,13 @@ CACHES = {None: None, "bf16": ring.BF16, "fp8": ring.FP8}
 
 
 class Runner:
-    """Holds a source with the recipe and the mesh that it is to run in."""
+    """Holds a source with the recipe and the mesh that it is to run in.
+
+    With `keep` it serves several calls: it keeps its weights, and the engines of the last few.
+    """
 
     def __init__(
-        self, source: Source, precision: str | None = None, mesh: str | None = None
+        self, source: Source, precision: str | None = None, mesh: Any = None, *, keep: bool = False
     ) -> None:
         self.source, section, tuning = source, source.precision(precision), source.tuning
         with naming_plugins(source.run):
@@ -46,7 +49,6 @@ class Runner:
         if precision and isinstance(tuning, Freezing):  # The base then follows that recipe.
             tuning = replace(tuning, held=None)
         self.blueprint = TransformerBlueprint(source.model, self.recipe, tuning)
-        self._scaled = section == source.trained_in  # Scales suit only their own recipe.
         keep_compiles()
         devices = 1 if jax.default_backend() == "cpu" else jax.device_count()
         across = math.gcd(devices, source.model.experts or 1)  # Experts stay where they are.
@@ -54,9 +56,11 @@ class Runner:
         shape = shape if mesh is None else MeshShape.parse(mesh)
         shape.check_experts(source.model.experts)
         self.layout = Layout(local_mesh(shape), RULES)
-
-    def load(self) -> tuple[Read, Arrays]:
-        return self.source.load(self.layout, self._scaled)
+        scaled = section == source.trained_in  # Scales suit only their own recipe.
+        load = functools.partial(source.load, self.layout, scaled)
+        self.load = functools.cache(load) if keep else load
+        if keep:  # Each engine has a copy of the weights.
+            self._engine = functools.lru_cache(2)(self._engine)  # type: ignore[method-assign]
 
     def rows(self, wanted: int) -> int:
         """Round a count of rows up to one that splits over the mesh."""
@@ -91,13 +95,11 @@ class Runner:
     ) -> tuple[Engine, DecoderWeights]:
         """Build an engine and load its weights, for texts of at most `longest` tokens."""
         model = self.source.model
-        slots = 1 if self.recipe.wraps_step else slots  # Its scales span all that runs at once.
-        engine = Engine(
-            self.blueprint,
-            self.layout.mesh,
-            slots=self.rows(slots),
-            capacity=capacity_for(model, model.longest, longest),
-            cache_dtype=CACHES[cache],
-            **options,
-        )
+        # A recipe that wraps the step has scales that span all that runs at once.
+        slots = self.rows(1 if self.recipe.wraps_step else slots)
+        capacity = capacity_for(model, model.longest, longest)
+        return self._engine(slots=slots, capacity=capacity, cache_dtype=CACHES[cache], **options)
+
+    def _engine(self, **options: Any) -> tuple[Engine, DecoderWeights]:
+        engine = Engine(self.blueprint, self.layout.mesh, **options)
         return engine, engine.decoder.load(*self.load())

@@ -62,7 +62,8 @@ def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
 def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | None) -> Totals:
     """Score each token from the KV cache, by the step that generates."""
     engine, weights = runner.engine(min(rows.count, _SLOTS), seq_len, cache)
-    documents = (document for row in _each(rows) for document in _documents(row))
+    pieces = (x for row in _each(rows) for x in np.split(row, np.flatnonzero(row & flags.FIRST)))
+    documents = (x for x in pieces if len(x) > 1)  # The others, such as padding, have no target.
     while group := list(itertools.islice(documents, 16 * _SLOTS)):
         requests = [
             Request(ids[:1], len(ids) - 1, forced=ids[1:])
@@ -78,8 +79,3 @@ def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | N
 
 def _each(rows: Rows) -> Iterator[np.ndarray]:
     return (rows[index] for index in range(rows.count))
-
-
-def _documents(row: np.ndarray) -> Iterator[np.ndarray]:
-    """Split a row into its documents, without padding or any other that has no target."""
-    return (x for x in np.split(row, np.flatnonzero(row & flags.FIRST)) if len(x) > 1)
