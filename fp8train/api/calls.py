@@ -41,26 +41,23 @@ def is_news(record: logging.LogRecord) -> bool:
 @contextlib.contextmanager
 def python_call() -> Iterator[None]:
     """Wrap a function of the API. A command owns its process, so there this does nothing."""
-    with contextlib.ExitStack() as undo:
-        if not in_command.get():
-            from fp8train.parallel.devices import sharing_jax
-
-            undo.enter_context(sharing_jax())
-            _borrow_logging(undo)
-            if _MEMORY_SHARE not in os.environ:  # A later `plan` would take ours for the user's.
-                undo.callback(os.environ.pop, _MEMORY_SHARE, None)
+    if in_command.get():
         yield
+        return
+    from fp8train.parallel.devices import sharing_jax
 
-
-def _borrow_logging(undo: contextlib.ExitStack) -> None:
-    ours, root = logging.getLogger("fp8train"), logging.getLogger()
-    if not ours.hasHandlers():  # Otherwise the caller has said where notices go.
-        undo.callback(setattr, ours, "propagate", ours.propagate)
-        undo.callback(ours.removeHandler, handler := Notices())
-        ours.handlers, ours.propagate = [handler], False
-    if not root.handlers and logging.lastResort:  # Orbax's logger would call `basicConfig`.
-        undo.callback(root.removeHandler, logging.lastResort)
-        root.addHandler(logging.lastResort)
-    for logger in map(logging.getLogger, ("absl", "jax._src.xla_bridge")):
-        undo.callback(setattr, logger, "filters", list(logger.filters))
-        logger.addFilter(is_news)
+    with sharing_jax(), contextlib.ExitStack() as undo:
+        ours, root = logging.getLogger("fp8train"), logging.getLogger()
+        if not ours.hasHandlers():  # Otherwise the caller has said where notices go.
+            undo.callback(setattr, ours, "propagate", ours.propagate)
+            undo.callback(ours.removeHandler, handler := Notices())
+            ours.handlers, ours.propagate = [handler], False
+        if not root.handlers and logging.lastResort:  # Orbax's logger would call `basicConfig`.
+            undo.callback(root.removeHandler, logging.lastResort)
+            root.addHandler(logging.lastResort)
+        for logger in map(logging.getLogger, ("absl", "jax._src.xla_bridge")):
+            undo.callback(setattr, logger, "filters", list(logger.filters))
+            logger.addFilter(is_news)
+        if _MEMORY_SHARE not in os.environ:  # A later `plan` would take ours for the user's.
+            undo.callback(os.environ.pop, _MEMORY_SHARE, None)
+        yield

@@ -27,10 +27,9 @@ def run(arguments: list[str]) -> int:
 
     from fp8train.tools.bench.report import bench, bench_rates
 
-    if options["rates"]:
-        parser.show(bench_rates(configs["bf16"], rounds, dim), show)
-    else:
-        parser.show(bench(configs, rounds, dim), show)
+    rates = options["rates"]
+    report = bench_rates(configs["bf16"], rounds, dim) if rates else bench(configs, rounds, dim)
+    parser.show(report, show)
     return 0
 
 

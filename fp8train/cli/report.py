@@ -18,24 +18,20 @@ def run(arguments: list[str]) -> int:
     options = parser.read(arguments)
     load_plugins(options["plugins"])
     named = options["runs"]
-    runs = [LoggedRun.read(path) for path in find_runs(named)]
+    runs = [LoggedRun(path) for path in find_runs(named)]
     first = Path(named[0]).expanduser()
     out = Path(options.get("out") or first / "report.html").expanduser().absolute()
 
     from fp8train.tools.report.page import write_report
 
-    _check(out)
+    if out.is_dir():
+        raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
+    # Only a report is overwritten: a forgotten word must not cost a file.
+    if out.exists() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out {out} exists, and is no web page. Name another file.")
+    make_folder(out.parent, "--out")
     verdict = read_object(first / COMPARISON).get("result") if len(named) == 1 else None
     write_report(runs, out, verdict)
     document = {"report": str(out), "runs": [str(run.path) for run in runs]}
     parser.show(document, lambda _: say(f"wrote {out}"))
     return 0
-
-
-def _check(out: Path) -> None:
-    """Refuse to overwrite what is no report: a forgotten word must not cost a file."""
-    if out.is_dir():
-        raise UsageError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
-    if out.exists() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"--out {out} exists, and is no web page. Name another file.")
-    make_folder(out.parent, "--out")

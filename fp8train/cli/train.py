@@ -109,21 +109,15 @@ def _branch_command(config: Config, arguments: list[str]) -> str:
 @contextlib.contextmanager
 def _hydra_command_line(arguments: list[str]) -> Iterator[None]:
     """Hand Hydra its arguments in `sys.argv`, and have it raise its errors, not print them."""
-    argv, sys.argv = sys.argv, ["fp8train train", *_overrides_first(arguments)]
+    overrides, flags = list[str](), list[str]()
+    for previous, argument in itertools.pairwise(["", *arguments]):
+        is_path = previous in ("--config-dir", "-cd", "--config-path", "-cp")
+        is_override = "=" in argument and not argument.startswith("-") and not is_path
+        (overrides if is_override else flags).append(argument)
+    # Hydra rejects overrides that stand on both sides of a flag.
+    argv, sys.argv = sys.argv, ["fp8train train", *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         yield
     finally:
         sys.argv = argv
-
-
-def _overrides_first(arguments: list[str]) -> list[str]:
-    """Put the overrides first: Hydra rejects ones that stand on both sides of a flag."""
-    takes_path = ("--config-dir", "-cd", "--config-path", "-cp")
-    before = ["", *arguments]
-    is_override = [
-        "=" in argument and not argument.startswith("-") and previous not in takes_path
-        for previous, argument in zip(before, arguments, strict=False)
-    ]
-    ordered = sorted(zip(is_override, arguments, strict=True), key=lambda pair: not pair[0])
-    return [argument for _, argument in ordered]

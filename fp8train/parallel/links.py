@@ -34,7 +34,9 @@ def check_links(mesh: Mesh, seconds: float) -> list[tuple[str, str]]:
     every = group.gather(own)
     rates = {axis: min(found[axis] for found in every) for axis in own}
     if platform == "gpu":
-        for notice in slow_links(rates, {axis: _leaves_a_process(mesh, axis) for axis in rates}):
+        owners = np.vectorize(lambda device: device.process_index)(mesh.devices)
+        between = {x: bool(np.ptp(owners, axis=n).any()) for n, x in enumerate(mesh.axis_names)}
+        for notice in slow_links(rates, between):
             warn(notice)
     line = ", ".join(f"{axis} {rate / 1e9:.3g} GB/s" for axis, rate in rates.items())
     return [("links", line + "; between processes, CPUs always use TCP" * (platform == "cpu"))]
@@ -66,11 +68,6 @@ def slow_links(rates: dict[str, float], between_processes: dict[str, bool]) -> l
         for axis, rate in rates.items()
         if rate < LIKE_TCP and between_processes[axis]
     ]
-
-
-def _leaves_a_process(mesh: Mesh, axis: str) -> bool:
-    owners = np.vectorize(lambda device: device.process_index)(mesh.devices)
-    return bool(np.ptp(owners, axis=mesh.axis_names.index(axis)).any())
 
 
 def _check_sums(mesh: Mesh) -> None:

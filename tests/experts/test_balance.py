@@ -84,5 +84,5 @@ def test_compare_names_the_expert_whose_tensor_overflows(tmp_path):
         window = {"layers.mlp.experts.down": Summary(ones, overflows, 0 * ones, 100 * ones, ones)}
         board.log(Record(step, {"loss": 1.0}, scale_statistics(window, {}, sites)))
     board.close()
-    (found,) = suspects([LoggedRun.read(tmp_path)], harmful=False)
+    (found,) = suspects([LoggedRun(tmp_path)], harmful=False)
     assert found.name == "mlp.experts.down/gradient/layer_01/expert_003"

@@ -43,13 +43,13 @@ def made_up(run, *overrides, underflow=0.5, loss=2.0):
 def test_the_history_is_what_was_logged_last(tmp_path):
     run = made_up(tmp_path / "run")
     log(run, range(11, 16), underflow=0.25)  # as a run does that resumes from step 10
-    history = LoggedRun.read(run).history
+    history = LoggedRun(run).history
     assert history.steps.tolist() == list(range(1, 16))
     assert history.tensors == [PLANTED._replace(layer=0), PLANTED]
     assert history.shares["underflow"][:, 1].tolist() == [0] * 5 + [0.5] * 5 + [0.25] * 5
     assert (history.diagnosed, history.outrun[PLANTED]) == (15, 2)
     assert history.exponents[PLANTED] == {-18: 1}
-    assert findings.standings(LoggedRun.read(run))[0] == (
+    assert findings.standings(LoggedRun(run))[0] == (
         PLANTED,
         "underflow",
         0.25,
@@ -62,7 +62,7 @@ def test_the_history_is_what_was_logged_last(tmp_path):
 
 def test_a_long_history_is_sampled_evenly(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "MOST_STEPS", 3)
-    history = LoggedRun.read(made_up(tmp_path / "run")).history
+    history = LoggedRun(made_up(tmp_path / "run")).history
     assert (history.steps.tolist(), history.logged) == ([1, 10, 20], 20)
 
 
@@ -73,7 +73,7 @@ def test_files_cut_anywhere_still_give_what_is_whole(tmp_path):
     for share in np.linspace(0, 0.99, 40):
         for path, content in whole.items():
             path.write_bytes(content[: int(share * len(content))])
-        cut = LoggedRun.read(run)
+        cut = LoggedRun(run)
         for steps in (cut.history.steps, cut.loss[0]):
             assert steps.tolist() == list(range(1, len(steps) + 1))
             assert abs(len(steps) - 20 * share) < 5

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,6 @@ from fp8train.training.run import train
 # Settings that may change while a comparison is under way: they leave what is judged as it is.
 _FREE = {"run_dir", "mesh", "rules", "hardware", "checkpoint"}
 _FREE |= {"profile", "compile_cache", "plugins", "trackers", "blanks"}
-
-
-@dataclass(frozen=True)
-class Pair:
-    """The two results of one seed."""
-
-    seed: int
-    baseline: float  # the final validation loss
-    recipe: float | None  # None if the run diverged
 
 
 def _judged(config: dict[str, Any], baseline: Any) -> dict[str, Any]:
@@ -70,8 +61,11 @@ class Comparison:
     def run_dir(self, arm: str, seed: int) -> Path:
         return self.folder / f"{arm}_seed{seed}"
 
-    def pair(self, index: int) -> Pair:
-        """Train one pair. It shares a seed, and so the first weights and the batches."""
+    def pair(self, index: int) -> dict[str, Any]:
+        """Train one pair, and return its final validation losses. A recipe that diverged has None.
+
+        A pair shares a seed, and so the first weights and the batches.
+        """
         config = replace(self.config, seed=self.config.seed + index)
         recipe = self._final_loss("recipe", config)  # First: a mistake in it shows at once.
         baseline = self._final_loss("baseline", replace(config, precision=self._baseline))
@@ -80,7 +74,7 @@ class Comparison:
                 f"the baseline diverged in {self.run_dir('baseline', config.seed)}, so there is "
                 "nothing to compare with. Lower optimizer.lr, and choose a new run_dir."
             )
-        return Pair(config.seed, baseline, recipe)
+        return {"seed": config.seed, "baseline": baseline, "recipe": recipe}
 
     def _final_loss(self, arm: str, config: Config) -> float | None:
         run = self.run_dir(arm, config.seed)

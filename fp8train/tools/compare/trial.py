@@ -4,14 +4,13 @@ import math
 import shlex
 import statistics
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError, warn
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.folder import claim
-from fp8train.tools.compare.pairs import Comparison, Pair
+from fp8train.tools.compare.pairs import Comparison
 from fp8train.tools.compare.suspects import remedy, suspects
 from fp8train.tools.compare.verdict import CONFIDENCE, FEWEST_SEEDS, Judgement, judge
 from fp8train.tools.report.page import write_report
@@ -43,12 +42,28 @@ def compare(
         pairs, judgement = _train_pairs(comparison, most, tolerance)
 
         runs = [
-            LoggedRun.read(comparison.run_dir(arm, pair.seed))
+            LoggedRun(comparison.run_dir(arm, pair["seed"]))
             for arm in ("baseline", "recipe")
             for pair in pairs
         ]
-        result = _result(config, pairs, judgement, runs[len(pairs) :])
-        result |= {"tolerance": tolerance, "most_seeds": most}
+        worse, finite = judgement.verdict == "worse", math.isfinite(judgement.gap)
+        found = suspects(runs[len(pairs) :], harmful=worse)
+        tensors, losses = runs[len(pairs)].history.tensors, [pair["baseline"] for pair in pairs]
+        noise = statistics.stdev(losses) / statistics.fmean(losses) if losses[1:] else None
+        result: dict[str, Any] = {
+            "verdict": judgement.verdict,
+            "gap": judgement.gap if finite else None,
+            "interval": list(judgement.interval) if finite else None,
+            "confidence": CONFIDENCE,
+            "seed_noise": noise,
+            "seeds": len(pairs),
+            "seeds_needed": judgement.seeds_needed,
+            "pairs": pairs,
+            "suspects": [{"tensor": x.name, "cause": x.cause, "share": x.mean} for x in found],
+            "override": remedy(config.precision, found, tensors) if worse else None,
+            "tolerance": tolerance,
+            "most_seeds": most,
+        }
         result["explanation"] = list(_explain(result))
         result["report"] = str(folder.path / "report.html")
         write_report(runs, folder.path / "report.html", result)
@@ -58,40 +73,19 @@ def compare(
 
 def _train_pairs(
     comparison: Comparison, most: int, tolerance: float
-) -> tuple[list[Pair], Judgement]:
+) -> tuple[list[dict[str, Any]], Judgement]:
     pairs, gaps = [], []
     for index in range(most):
-        pair = comparison.pair(index)
-        pairs.append(pair)
-        if pair.recipe is None:
+        pairs.append(pair := comparison.pair(index))
+        if pair["recipe"] is None:
             return pairs, Judgement("worse", math.inf, (math.inf, math.inf), None)
-        gaps.append(pair.recipe / pair.baseline - 1)
-        warn(f"seed {pair.seed}: the gap is {gaps[-1]:+.2%}.")
+        gaps.append(pair["recipe"] / pair["baseline"] - 1)
+        warn(f"seed {pair['seed']}: the gap is {gaps[-1]:+.2%}.")
         if len(gaps) >= FEWEST_SEEDS:
             judgement = judge(gaps, most, tolerance)
             if judgement.verdict != "inconclusive":
                 break
     return pairs, judgement
-
-
-def _result(
-    config: Config, pairs: list[Pair], judgement: Judgement, runs: list[LoggedRun]
-) -> dict[str, Any]:
-    worse, finite = judgement.verdict == "worse", math.isfinite(judgement.gap)
-    found = suspects(runs, harmful=worse)
-    losses = [pair.baseline for pair in pairs]
-    return {
-        "verdict": judgement.verdict,
-        "gap": judgement.gap if finite else None,
-        "interval": list(judgement.interval) if finite else None,
-        "confidence": CONFIDENCE,
-        "seed_noise": statistics.stdev(losses) / statistics.fmean(losses) if losses[1:] else None,
-        "seeds": len(pairs),
-        "seeds_needed": judgement.seeds_needed,
-        "pairs": list(map(asdict, pairs)),
-        "suspects": [{"tensor": x.name, "cause": x.cause, "share": x.mean} for x in found],
-        "override": remedy(config.precision, found, runs[0].history.tensors) if worse else None,
-    }
 
 
 def _explain(result: dict[str, Any]) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from fp8train.config.changes import flatten
 from fp8train.errors import UsageError
 from fp8train.files import read_object, read_steps
 from fp8train.runs.folder import read_config
-from fp8train.runs.journal import Entry, Journal
+from fp8train.runs.journal import Journal
 from fp8train.tools.report.events import History
 
 MOST_RUNS = 200
@@ -21,41 +20,20 @@ Curve = tuple[np.ndarray, np.ndarray]
 """Steps, and a value for each. NaN stands for one that was not finite."""
 
 
-@dataclass
 class LoggedRun:
     """All that the report shows of one run."""
 
-    path: Path
-    config: dict[str, Any]  # under dotted keys
-    summary: dict[str, Any]
-    loss: Curve
-    val_loss: Curve
-    history: History
-    guard: list[Entry]
-    samples: list[dict[str, Any]]
-    spent: dict[str, Curve]  # the "tokens" and the "seconds" of training up to each logged step
-    dropped: float = 0  # tokens past an expert's capacity
-
-    @classmethod
-    def read(cls, path: Path) -> "LoggedRun":
-        config = flatten(read_config(path))
+    def __init__(self, path: Path) -> None:
+        self.path, self.config = path, flatten(read_config(path))  # under dotted keys
+        self.summary = read_object(path / "summary.json")
+        self.status = str(self.summary.get("status", "running, or killed"))
         rows = list(read_steps(path / "metrics.jsonl"))
-        return cls(
-            path,
-            config,
-            read_object(path / "summary.json"),
-            _curve(rows, "loss"),
-            _curve(rows, "val_loss"),
-            History(path / "tensorboard"),
-            Journal(path).entries,
-            list(read_steps(path / "samples.jsonl")),
-            _spent(rows),
-            float(np.nansum(_curve(rows, "dropped_tokens")[1])),
-        )
-
-    @property
-    def status(self) -> str:
-        return str(self.summary.get("status", "running, or killed"))
+        self.loss, self.val_loss = _curve(rows, "loss"), _curve(rows, "val_loss")
+        self.spent = _spent(rows)  # the "tokens" and the "seconds" up to each logged step
+        self.dropped = float(np.nansum(_curve(rows, "dropped_tokens")[1]))  # past experts' capacity
+        self.history = History(path / "tensorboard")
+        self.guard = Journal(path).entries
+        self.samples = list(read_steps(path / "samples.jsonl"))
 
 
 def find_runs(given: Sequence[str]) -> list[Path]:

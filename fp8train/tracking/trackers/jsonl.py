@@ -23,9 +23,8 @@ class JsonLines(Tracker):
 
     def log(self, record: Record) -> None:
         # JSON has no NaN or infinity, so they are written as null.
-        self._append(
-            METRICS, {k: x if math.isfinite(x) else None for k, x in record.metrics.items()}
-        )
+        row = {key: x if math.isfinite(x) else None for key, x in record.metrics.items()}
+        self._append(METRICS, row)
 
     def log_sample(self, step: int, prompt: str, text: str) -> None:
         self._append(SAMPLES, {"step": step, "prompt": prompt, "text": text})
