@@ -15,6 +15,10 @@ PathLike = str | os.PathLike[str]
 _MEMORY_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
+def folder_name(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
 class Notices(logging.Handler):
     """Prints each notice on standard error. One that is marked `once` is not repeated."""
 

@@ -71,7 +71,7 @@ class Model:
     ) -> None:
         if step not in (None, "best") and not str(step).isdecimal():
             raise UsageError(f"--step {step} is no step. Give a whole number, or best.")
-        self._name, self._base = _text(source, "SOURCE"), base and _text(base, "--base")
+        self._name, self._base = _text(source, "SOURCE"), _text(base, "--base") if base else None
         self._step = step if step in (None, "best") else int(str(step))
         self._precision, self._mesh = precision, mesh
         self._kept: Runner | None = None
@@ -204,7 +204,9 @@ class Model:
         from fp8train.inference.export import export
         from fp8train.inference.shift import Shifts
 
-        shifts = Shifts(self._source, data and _text(data, "--data"), served=dtype == "fp8")
+        shifts = Shifts(
+            self._source, None if data is None else _text(data, "--data"), served=dtype == "fp8"
+        )
         written = export(self._source, out, dtype and DTYPES.get(dtype, dtype), adapter=adapter)
         on_written(written)
         return written | shifts.measure(written["out"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fp8train.api.calls import PathLike, python_call
+from fp8train.api.calls import PathLike, folder_name, python_call
 from fp8train.config.keywords import as_overrides
 from fp8train.config.parse import Count, Positive, convert
 from fp8train.errors import UsageError
@@ -61,7 +61,7 @@ def search(
         )
     devices, overrides = _take_number(overrides, "devices", Count)
     price, overrides = _take_number(overrides, "price", Positive)
-    request = read_request(overrides, devices, config_dir and os.fspath(config_dir))
+    request = read_request(overrides, devices, folder_name(config_dir))
 
     with contextlib.ExitStack() as stack:
         if gc.isenabled():  # Traces are many small objects, and scanning them is slow.
@@ -97,7 +97,7 @@ def verify(
 
         assert not fp8train.verify(precision="fp8", mesh="4x2")["failures"]
     """
-    config = load_config(as_overrides(overrides, settings), config_dir and os.fspath(config_dir))
+    config = load_config(as_overrides(overrides, settings), folder_name(config_dir))
     if hlo:
         _check_replaceable(Path(hlo))
 
@@ -141,7 +141,7 @@ def compare(
         share = math.nan
     if not 0 < share < 1:
         raise UsageError(f"--tolerance {text} is no share. Write it as 0.5% or as 0.005.")
-    folder = config_dir and os.fspath(config_dir)
+    folder = folder_name(config_dir)
     config = load_config(as_overrides(overrides, settings), folder)
     theirs = load_config([f"precision={baseline}"], folder).precision
 

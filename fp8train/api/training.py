@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fp8train.api.calls import PathLike, python_call
+from fp8train.api.calls import PathLike, folder_name, python_call
 from fp8train.config.keywords import as_overrides
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
@@ -65,7 +65,7 @@ def train(*overrides: str, config_dir: PathLike | None = None, **settings: Any) 
             f"this is one of {place.count} processes, and from Python a run has one. Start the "
             f"command `fp8train train` on each, or set {COUNT}=1 to train alone."
         )
-    config = load_config(as_overrides(overrides, settings), config_dir and os.fspath(config_dir))
+    config = load_config(as_overrides(overrides, settings), folder_name(config_dir))
     path = train_config(config)
     return Run(path, read_object(path / "summary.json"), list(read_steps(path / METRICS)))
 

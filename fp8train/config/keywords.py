@@ -23,7 +23,7 @@ def as_overrides(given: Sequence[str], keywords: Mapping[str, Any]) -> list[str]
     for override in given:
         if not isinstance(override, str):
             raise UsageError(f'{override!r} is no override. Pass each as "KEY=VALUE", or by name.')
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in keywords.items():
         if isinstance(value, Mapping) and "." not in key and key != "mesh":
             settings |= {f"{key}.{name}": x for name, x in value.items()}

@@ -120,7 +120,8 @@ def roofline_and_grad(
     @functools.wraps(function)
     def costed(*args: Any, **kwargs: Any) -> tuple[Any, Cost, Cost]:
         chosen = range(len(args)) if argnums is None else np.atleast_1d(argnums) % len(args)
-        specs = jax.tree.structure(args).unflatten(_for_each_leaf(in_specs, args, "in_specs"))
+        leaves = _for_each_leaf(in_specs, args, "in_specs")
+        specs = jax.tree.unflatten(jax.tree.structure(args), leaves)
 
         def both(*args: Any, **kwargs: Any) -> Any:
             def of_chosen(*some: Any) -> Any:
@@ -214,7 +215,7 @@ def _for_each_leaf(specs: Any, tree: Any, name: str) -> list[Any]:
         spread = jax.tree.broadcast(prefix, tree, is_leaf=lambda x: x is None)
     except ValueError:
         raise ValueError(f"{name}={specs} is no prefix of {jax.tree.structure(tree)}.") from None
-    return jax.tree.structure(tree).flatten_up_to(spread)
+    return jax.tree.structure(tree).flatten_up_to(spread)  # type: ignore[attr-defined]
 
 
 def _spec(reader: JaxprReader, spec: Any, array: Any) -> Any:

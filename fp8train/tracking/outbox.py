@@ -55,7 +55,7 @@ class Outbox(Tracker):
 
     name: ClassVar[str]  # of the tracker, of its client's package and of its extra
     advice: ClassVar[str]  # for when it cannot send
-    client: ClassVar[Callable[[Mailbox], Client]]  # opens the tracked run, or makes it
+    client: ClassVar[Callable[..., Client]]  # Given the mailbox, it opens or makes the tracked run.
 
     @classmethod
     def check(cls) -> None:

@@ -61,7 +61,7 @@ class ChatEncoder:
 
     def _escaped(self, piece: Piece, escape: Callable[[str], str]) -> tuple[Turns, dict[str, Any]]:
         """Return a piece's turns and variables for the template, with all their text escaped."""
-        turns, tokenizer, end = [], self.template.tokenizer, self.template.end
+        turns, tokenizer, end = list[dict[str, Any]](), self.template.tokenizer, self.template.end
         for message in piece.messages:
             content = message.content
             if not self._literal and isinstance(content, str):  # The template adds these itself.
