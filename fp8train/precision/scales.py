@@ -65,7 +65,8 @@ def update_scales(model: nnx.Module, observations: Observations) -> None:
     layers = linears(model)
     for name, seen in observations.items():
         layer = layers[name]
-        for key, x in layer.recipe.update(layer.scale_state(), seen).items():
+        new = layer.recipe.update(layer.scale_state(), layer.matmul().for_update(seen))
+        for key, x in new.items():
             layer.scales[key][...] = x
 
 

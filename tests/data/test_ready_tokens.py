@@ -96,3 +96,9 @@ def test_a_damaged_pair(cli, name, change, cause):
     write_megatron("a", [[ABCD]] * 2)
     Path(name).write_bytes(change(Path(name).read_bytes()))
     refused(cli("prepare", "data.path=a"), cause)
+
+
+def test_a_pair_cannot_be_sliced(cli):
+    Path("d").mkdir()
+    write_megatron("d/a", [[ABCD]] * 4)
+    refused(cli("prepare", "data.path=d", "data.split=train[:2]"), "cannot slice", "max_tokens")

@@ -13,6 +13,7 @@ import fp8train
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics import diagnosis
 from fp8train.numerics.formats import E4M3
+from fp8train.numerics.observation import measure, observe
 from fp8train.precision.recipe import Role, build_recipe
 from tests import reference
 from tests.precision.test_linear import three_matmuls
@@ -111,3 +112,16 @@ def test_a_diagnosis_holds_the_error_the_exponents_and_the_outrun(scatter):
     assert 1 < levels.max() <= found.outrun < levels.max() * 2 ** (1 / 16)
     exponents = np.clip(np.ceil(np.log2(levels)), -39, 8)
     assert found.histogram.tolist() == [(exponents == e).sum() for e in range(-39, 9)]
+
+
+def test_a_delayed_scale_suits_the_format_that_a_subclass_gives():
+    class AllE4M3(fp8train.DelayedScaling):
+        def format(self, role):
+            return E4M3
+
+    @jax.jit
+    def updated(x):
+        seen = observe([measure(x, x[0], E4M3)] * len(Role))
+        return AllE4M3().update(AllE4M3().init(), seen)
+
+    np.testing.assert_allclose(updated(np.float32([1, -2]))["scale"], 448 / 2, rtol=1e-6)
