@@ -23,7 +23,7 @@ from fp8train.inference.export import export
 from fp8train.inference.peft import PeftExport
 from fp8train.inference.runner import Runner
 from fp8train.inference.source import Source, open_source
-from fp8train.models.family import FAMILIES
+from fp8train.models.stored import reader
 
 Passes = tuple[np.ndarray, dict[str, np.ndarray]]
 """The logits, and each adapter matrix's gradient under PEFT's name."""
@@ -43,9 +43,8 @@ def ours(source: Source, tokens: Sequence[int]) -> Passes:
 
     trained = {name: weights.pop(name) for name in skeleton.parameters}
     logits, grads = jax.device_get(passes(trained, weights))
-    family = FAMILIES.find(str(source.model.family), "model.family")
-    named = PeftExport(source).tensors(family)
-    return logits, {x.name: x.theirs(x.among(grads[x.part.name][x.layer])) for x in named}
+    named = PeftExport(source, source.model).tensors(reader(grads, runner.load()[0]))
+    return logits, {name: x for name, x in named if ".lora_" in name}
 
 
 def load_adapter(folder: Path) -> Any:

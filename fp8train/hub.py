@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import re
@@ -11,6 +12,8 @@ from typing import Any
 from fp8train.errors import Failure, UsageError, first_line
 
 MAX_JSON_BYTES = 2**27
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
@@ -49,6 +52,25 @@ class ModelFiles:
         if self.folder:
             return str(self.folder.absolute())
         return f"{self._repository}@{self._revision}" if self._snapshot else self.name
+
+    @functools.cached_property
+    def base(self) -> "ModelFiles | None":
+        """The model under a PEFT adapter. None if these files are a model of their own."""
+        whole = any(map(self.has, (SINGLE, INDEX))) if self.folder else self.find("config.json")
+        if whole or not (config := self.json(ADAPTER_CONFIG, optional=True)):
+            return None
+        name, revision = (config.get(key) for key in ("base_model_name_or_path", "revision"))
+        try:
+            if not (name and isinstance(name, str)):
+                raise UsageError("it names none.")
+            return ModelFiles(
+                f"{name}@{revision}" if revision and not local_path(name).is_dir() else name
+            )
+        except UsageError as error:
+            raise UsageError(
+                f"the base of the adapter {self.name} did not open: {error} It is "
+                f"base_model_name_or_path, in {ADAPTER_CONFIG}."
+            ) from error
 
     def find(self, filename: str) -> Path | None:
         """Return the file's path, fetching it if need be; or None if the model lacks it."""

@@ -30,7 +30,8 @@ def attention(setting: Setting) -> Rows:
 
     def run(form: Kernel, documents: int | None) -> Callable[[], Any]:
         def passes(q: Any, k: Any, v: Any, g: Any, reach: Any) -> Any:
-            y, pullback = jax.vjp(lambda *x: kernels.run(form, *x, reach, window=None), q, k, v)
+            attend = functools.partial(kernels.run, form, window=None)
+            y, pullback = jax.vjp(lambda *x: attend(*x, None, reach), q, k, v)
             return y, pullback(g)
 
         places = jnp.broadcast_to(jnp.arange(shape[1]), shape[:2])

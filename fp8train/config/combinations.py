@@ -32,6 +32,13 @@ _FOR_TEXT = (
     *(f"data.{k}!={x}" for k, x in asdict(DataConfig()).items() if k not in ("path", "cache_dir")),
     *("seq_len!=1", "eval.prompt", "unroll", "tokens", "kernels=pallas", "precision.fp8_head"),
 )
+_BEYOND_SCALIFY = {
+    "model.deltanet_heads": "DeltaNet's state",
+    "model.kv_rank": "latent attention",
+    "model.attention_sinks": "attention sinks",
+    "model.shared_kv_layers": "keys and values that layers share",
+    "model.layer_embedding_width": "the layers' own embeddings",
+}
 _NO_RULE = (
     "{} cannot work: scalify transforms the whole step, so it is no recipe for a layer, and under "
     "it a layer can only be made wide. Use precision:bf16 in the rule."
@@ -46,7 +53,10 @@ REFUSALS: dict[tuple[str | Trait, str | Trait], str] = {
         (_MLP, x): f"{x.partition('!')[0]} is for text, and model=mlp reads images. Drop it."
         for x in _FOR_TEXT
     },
-    ("model.experts", "model.mlp_bias"): "model.mlp_bias is not implemented for experts. Drop it.",
+    **{
+        (key, Trait.TRANSFORMS_STEP): f"{{}} has no scales for {what}. Use precision=fp8."
+        for key, what in _BEYOND_SCALIFY.items()
+    },
     ("model.experts", Trait.TRANSFORMS_STEP): (
         "the recipe {} cannot serve experts, which need scales of their own. Use precision=fp8, "
         "fp8_block or bf16."

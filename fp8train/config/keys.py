@@ -40,6 +40,13 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class OfMixers:
+    """The key of `model` has no effect unless some layer has one of these mixers."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Formerly:
     """The key's default in earlier releases. A run that began with it keeps it."""
 

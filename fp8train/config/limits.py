@@ -5,7 +5,8 @@ from typing import Annotated
 from fp8train.config.parse import between
 from fp8train.errors import UsageError
 
-Layers = Annotated[int, between(1, 2**12)]
+MOST_LAYERS = 2**12
+Layers = Annotated[int, between(1, MOST_LAYERS)]
 Heads = Annotated[int, between(1, 2**12)]
 Width = Annotated[int, between(1, 2**16)]
 Features = Annotated[int, between(1, 2**20)]  # inside an MLP, or of an image

@@ -8,17 +8,22 @@ from fp8train.config.keys import BY_EFFECT, PER_HOST, Needs, check_needs, select
 from fp8train.config.parse import CountOrZero, Positive, between
 from fp8train.errors import UsageError, suggest
 
+_QKV = ("qkv_proj", "in_proj_qkv", "attention.qkv")
 SITES = {
-    "attention.q": ("q_proj", "attention.qkv"),
-    "attention.k": ("k_proj", "attention.qkv"),
-    "attention.v": ("v_proj", "attention.qkv"),
-    "attention.out": ("o_proj",),
-    "mlp.gate": ("gate_proj", "mlp.gate_up"),
-    "mlp.up": ("up_proj", "mlp.gate_up"),
+    "attention.q": ("q_proj", "q_a_proj", "q_b_proj", *_QKV),
+    "attention.k": ("k_proj", "kv_a_proj_with_mqa", "kv_b_proj", *_QKV),
+    "attention.v": ("v_proj", "in_proj_z", *_QKV),
+    "attention.out": ("o_proj", "out_proj"),
+    "mlp.gate": ("gate_proj", "gate_up_proj", "mlp.gate_up"),
+    "mlp.up": ("up_proj", "gate_up_proj", "mlp.gate_up"),
     "mlp.down": ("down_proj",),
 }
 """Each projection that can have an adapter, with its other names: PEFT's, and its fused site's."""
 
+# The other mixers' projections go with the part of attention that is most like them.
+_MIXERS = ("attention", "global_attention", "latent", "deltanet")
+_LIKE = {"query": "q", "q_down": "q", "q_up": "q", "kv_down": "kv", "kv_up": "kv", "z": "v"}
+Rank = Annotated[int, between(1, 2**12)]
 _RANKED = Needs("rank", "Pass lora.rank=16.")
 
 
@@ -26,7 +31,7 @@ _RANKED = Needs("rank", "Pass lora.rank=16.")
 class LoraConfig:
     """Low-rank adapters over frozen weights. A `rank` turns them on."""
 
-    rank: Annotated[int, between(1, 2**12)] | None = None
+    rank: Rank | None = None
     alpha: Annotated[Positive | None, _RANKED] = None  # the product is scaled by alpha / rank
     sites: Annotated[tuple[str, ...] | None, _RANKED] = None
     base: Annotated[Literal["fp8", "bf16"] | None, _RANKED] = None  # how frozen weights are held
@@ -51,8 +56,11 @@ class LoraConfig:
         >>> LoraConfig(8, sites=("down",)).adapts("mlp.experts.down")
         True
         """
-        parts = name.split(".")
-        return self.adapts_all or f"{parts[0]}.{parts[-1]}" in self.adapted
+        module, *_, part = name.split(".")
+        sites = [f"{module}.{part}"]
+        if module in _MIXERS:
+            sites = [f"attention.{like}" for like in _LIKE.get(part, [part])]
+        return self.adapts_all or any(site in self.adapted for site in sites)
 
     @property
     def adapts_all(self) -> bool:

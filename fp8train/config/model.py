@@ -1,6 +1,7 @@
 """The config's `model` section. `configs/model/tiny.yaml` says what each key means."""
 
 import itertools
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,12 +15,14 @@ from fp8train.config.keys import (
     PER_HOST,
     Formerly,
     Needs,
+    OfMixers,
     check_needs,
     marked,
     without,
 )
 from fp8train.config.limits import ExpertCount, Features, Heads, Layers, Vocabulary, Width
-from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive
+from fp8train.config.model_size import matrix_parameters
+from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, between
 from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
 
@@ -28,6 +31,17 @@ _T = TypeVar("_T")
 _OfExperts = Annotated[_T, Needs("experts")]
 _OfTraining = Annotated[_T, NOT_IDENTITY, ADJUSTABLE]
 _OfBalance = _OfExperts[_OfTraining[_T]]
+_OfAttention = Annotated[_T, OfMixers(("attention", "global_attention"))]
+_OfGlobal = Annotated[_T, OfMixers(("global_attention",))]
+_OfLatent = Annotated[_T, OfMixers(("latent",))]
+_OfDeltaNet = Annotated[_T, OfMixers(("deltanet",))]
+_LayerList = tuple[CountOrZero, ...]
+_DIVISORS = {
+    "kv_heads": "heads",
+    "global_kv_heads": "heads",
+    "deltanet_heads": "deltanet_value_heads",
+    "expert_groups": "experts",
+}
 
 
 @dataclass(frozen=True)
@@ -51,14 +65,14 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     sliding_window: Count | None = None
-    full_attention_layers: tuple[CountOrZero, ...] = ()
+    full_attention_layers: _LayerList = ()
     rope_scaling: Annotated[RopeScaling | None, ADJUSTABLE] = None
     context: Annotated[Count | None, ADJUSTABLE] = None
     family: Annotated[str | None, ADJUSTABLE] = None
     pretrained: Annotated[str | None, NOT_IDENTITY, BY_EFFECT, PER_HOST] = None
     revision: Annotated[str | None, NOT_IDENTITY, BY_EFFECT, Needs("pretrained")] = None
     z_loss: _OfTraining[NonNegative] = 0.0
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Literal["silu", "gelu_tanh", "clamped_swiglu"] = "silu"
     post_norms: bool = False
     norm_offset: bool = False
     scale_embedding: bool = False
@@ -72,29 +86,68 @@ class ModelConfig:
     balance_loss: Annotated[_OfBalance[NonNegative | None], Formerly(None)] = None
     balance_pooled: _OfBalance[bool] = False
     router_bias: _OfExperts[bool] = False
-    bias_rate: Annotated[_OfBalance[Positive | None], Needs("router_bias")] = None
+    bias_rate: Annotated[_OfBalance[NonNegative | None], Needs("router_bias")] = None
     expert_capacity: _OfBalance[Positive | None] = None
     mixers: tuple[str, ...] = ()
+    swiglu_limit: Positive | None = None
+    swiglu_alpha: Positive | None = None
+    post_norms_only: Annotated[bool, Needs("post_norms")] = False
+    layer_scale: bool = False
+    layer_embedding_width: Width | None = None
+    logit_cap: Positive | None = None
+    rope_dims: Width | None = None
+    no_rope_layers: _LayerList = ()
+    query_growth: Annotated[_OfAttention[Positive | None], Needs("query_growth_span")] = None
+    query_growth_span: Annotated[Count | None, Needs("query_growth")] = None
+    attention_sinks: _OfAttention[bool] = False
+    attention_gate: _OfAttention[bool] = False
+    qk_norm_whole: Annotated[_OfAttention[bool], Needs("qk_norm")] = False
+    value_norm: _OfAttention[bool] = False
+    shared_kv_layers: _OfAttention[Layers | None] = None
+    shared_kv_double_mlp: Annotated[bool, Needs("shared_kv_layers")] = False
+    global_kv_heads: _OfGlobal[Heads | None] = None
+    global_head_dim: _OfGlobal[Width | None] = None
+    global_keys_as_values: _OfGlobal[bool] = False
+    kv_rank: _OfLatent[Width | None] = None
+    q_rank: _OfLatent[Width | None] = None
+    value_dim: _OfLatent[Width | None] = None
+    rope_interleaved: _OfLatent[bool] = False
+    deltanet_heads: _OfDeltaNet[Heads | None] = None
+    deltanet_value_heads: _OfDeltaNet[Heads | None] = None
+    deltanet_dim: _OfDeltaNet[Width | None] = None
+    deltanet_value_dim: _OfDeltaNet[Width | None] = None
+    deltanet_conv: _OfDeltaNet[Annotated[int, between(1, 64)] | None] = None
+    dense_layers: _OfExperts[_LayerList] = ()
+    dense_width: Annotated[_OfExperts[Features | None], Needs("dense_layers")] = None
+    sigmoid_router: _OfExperts[bool] = False
+    expert_groups: Annotated[_OfExperts[ExpertCount | None], Needs("groups_per_token")] = None
+    groups_per_token: Annotated[_OfExperts[ExpertCount | None], Needs("expert_groups")] = None
+    gate_scale: _OfExperts[Positive | None] = None
+    shared_gate: Annotated[_OfExperts[bool], Needs("shared_width")] = False
+    expert_norms: Annotated[_OfExperts[bool], Needs("shared_width")] = False
 
     def __post_init__(self) -> None:
-        if self.kv_heads and self.heads % self.kv_heads:
-            divisors = [n for n in range(1, min(self.heads, 1024) + 1) if self.heads % n == 0]
-            raise UsageError(
-                f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. "
-                f"Use one of {', '.join(map(str, divisors))}."
-            )
+        for part, whole in _DIVISORS.items():
+            if (count := getattr(self, part)) and (total := getattr(self, whole) or 0) % count:
+                divisors = [n for n in range(1, min(total, 1024) + 1) if total % n == 0]
+                raise UsageError(
+                    f"model.{part}={count} does not divide model.{whole}={total}. "
+                    f"Use one of {', '.join(map(str, divisors))}."
+                )
         if self.head_dim is None and self.width < 2 * self.heads:
             raise UsageError(
                 f"model.width={self.width} leaves under 2 features for each of "
                 f"model.heads={self.heads}. Use fewer heads, or set model.head_dim."
             )
-        if outside := [n for n in self.full_attention_layers if n >= self.layers]:
-            raise UsageError(
-                f"model.full_attention_layers names layer {outside[0]}, but the layers run from "
-                f"0 to {self.layers - 1}. Drop it."
-            )
+        for key in ("full_attention_layers", "no_rope_layers", "dense_layers"):
+            if outside := [n for n in getattr(self, key) if n >= self.layers]:
+                raise UsageError(
+                    f"model.{key} names layer {outside[0]}, but the layers run from "
+                    f"0 to {self.layers - 1}. Drop it."
+                )
         if not self.awaits_sizes:
             check_needs(self, "model")
+            self._check_mixers()
         if self.rope_scaling and self.rope_scaling.kind == "yarn" and self.rope_theta <= 1:
             raise UsageError(f"YaRN needs a rope_theta above 1, and it is {self.rope_theta}.")
         if self.experts and not 0 < (self.experts_per_token or 0) <= self.experts:
@@ -102,7 +155,50 @@ class ModelConfig:
                 f"model.experts_per_token={self.experts_per_token or 'null'} cannot work with "
                 f"model.experts={self.experts}. Use a number from 1 to {self.experts}."
             )
+        if self.experts:
+            self._check_experts(self.experts)
         _check_size(self.matrix_parameters)
+
+    def _check_mixers(self) -> None:
+        mixers, dim = self.layer_mixers, self._head_dim
+        for key, mark in marked(ModelConfig, OfMixers).items():
+            if getattr(self, key) and not set(mark.names) & set(mixers):
+                raise UsageError(
+                    f"model.{key} has no effect unless model.mixers has {mark.names[0]}. Drop it."
+                )
+        for key in ("swiglu_limit", "swiglu_alpha"):
+            if getattr(self, key) and self.activation != "clamped_swiglu":
+                raise UsageError(f"model.{key} needs model.activation=clamped_swiglu. Set both.")
+        if self.rope_dims and (self.rope_dims % 2 or self.rope_dims > dim):
+            raise UsageError(
+                f"model.rope_dims={self.rope_dims} cannot work with heads of {dim} features. Use "
+                f"an even number, up to {dim}."
+            )
+        if self.rope_scaling and self.rope_scaling.kind == "longrope":
+            pairs, own = (self.rope_dims or dim) // 2, self.rope_scaling
+            if {len(own.short_factor or ()), len(own.long_factor or ())} != {pairs}:
+                raise UsageError(f"RoPE's short_factor and long_factor need {pairs} entries each.")
+        if self.shared_kv_layers:
+            first = max(self.layers - self.shared_kv_layers, 0)
+            lenders = {"attention", "global_attention"}.intersection(mixers[:first])
+            if lacking := set(mixers[first:]) - lenders:
+                raise UsageError(
+                    f"model.shared_kv_layers={self.shared_kv_layers} takes in a layer of "
+                    f"{min(lacking)}, for which no earlier layer has keys and values. Lower it."
+                )
+
+    def _check_experts(self, experts: int) -> None:
+        if len(set(self.dense_layers)) == self.layers:
+            raise UsageError("model.dense_layers names every layer. Drop it, and model.experts.")
+        if self.shared_kv_double_mlp:
+            raise UsageError("model.shared_kv_double_mlp is not implemented for experts. Drop it.")
+        if (groups := self.expert_groups) and (kept := self.groups_per_token):
+            size = experts // groups
+            if size < 2 or kept > groups or kept * size < (self.experts_per_token or 0):
+                raise UsageError(
+                    f"model.groups_per_token={kept} of model.expert_groups={groups} cannot work. A "
+                    "group needs two experts, and those chosen must hold model.experts_per_token."
+                )
 
     @property
     def awaits_sizes(self) -> bool:
@@ -115,7 +211,8 @@ class ModelConfig:
 
     @property
     def bias_step(self) -> float:
-        return self.bias_rate or 0.01
+        usual = 0.001 if self.sigmoid_router else 0.01  # The first moves a score, and not a logit.
+        return usual if self.bias_rate is None else self.bias_rate
 
     def dense(self) -> "ModelConfig":
         """This resolved model, with each layer's experts replaced by one MLP of a token's cost."""
@@ -144,17 +241,22 @@ class ModelConfig:
     @property
     def ropes(self) -> list[Rope]:
         """Each layer's RoPE."""
-        usual = Rope(self.rope_theta, self.rope_scaling)
-        local = Rope(self.local_rope_theta) if self.local_rope_theta else usual
-        return [local if slides else usual for slides in self.slides]
+        usual = Rope(self.rope_theta, self.rope_scaling, self.rope_dims)
+        local = Rope(self.local_rope_theta, None, usual.dims) if self.local_rope_theta else usual
+        ropes = [local if slides else usual for slides in self.slides]
+        return [x._replace(dims=0) if n in self.no_rope_layers else x for n, x in enumerate(ropes)]
+
+    @property
+    def head_sizes(self) -> set[int]:
+        """The sizes of the heads that a resolved model's attention has."""
+        latent = max(self._head_dim, self.value_dim or 0)
+        own = {"global_attention": self.global_head_dim, "latent": latent}
+        return {own.get(mixer) or self._head_dim for mixer in self.layer_mixers}
 
     @property
     def matrix_parameters(self) -> int:
         """How many parameters its matrices hold, for a check of its size before JAX loads."""
-        heads = 2 * (self.heads + (self.kv_heads or self.heads)) * self._head_dim
-        features = (self.experts or 1) * self._mlp_width + (self.shared_width or 0)
-        tables = (self.vocab_size or 0) * (1 if self.tie_embeddings else 2)
-        return self.width * (self.layers * (heads + 3 * features) + tables)
+        return matrix_parameters(vars(self) | self._sizes(), self.layer_mixers)
 
     @property
     def _head_dim(self) -> int:
@@ -162,18 +264,44 @@ class ModelConfig:
 
     @property
     def _mlp_width(self) -> int:
-        return self.expert_width or self.mlp_width or -(-self.width // 12) * 32
+        return self.expert_width or self.mlp_width or _usual_mlp_width(self.width)
+
+    def _sizes(self) -> dict[str, Any]:
+        """Each size that its layers need, with the default of any that is null."""
+        dim, mixers = self._head_dim, self.layer_mixers
+        usual: dict[str, Any] = {"kv_heads": self.heads, "head_dim": dim}
+        if self.activation == "clamped_swiglu":
+            usual |= {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+        if self.dense_layers:
+            usual["dense_width"] = _usual_mlp_width(self.width)
+        if "global_attention" in mixers:
+            usual |= {"global_kv_heads": self.kv_heads or self.heads, "global_head_dim": dim}
+        if "latent" in mixers:
+            usual |= {"kv_rank": -(-self.width // 64) * 16, "value_dim": dim}
+            usual["rope_dims"] = max(dim // 4, 1) * 2
+        if "deltanet" in mixers:
+            values = self.deltanet_value_heads
+            usual["deltanet_value_heads"] = self.deltanet_heads or self.heads
+            usual |= {"deltanet_heads": values or self.heads, "deltanet_conv": 4}
+            usual |= {"deltanet_dim": dim, "deltanet_value_dim": self.deltanet_dim or dim}
+        widths = {"mlp_width": self._mlp_width, "expert_width": self.experts and self._mlp_width}
+        return {key: getattr(self, key) or x for key, x in usual.items()} | widths
 
     @property
     def slides(self) -> list[bool]:
         """Whether each layer has the sliding window."""
-        full = self.full_attention_layers
+        full = {n for n, mixer in enumerate(self.layer_mixers) if mixer == "global_attention"}
+        full.update(self.full_attention_layers)
         return [bool(self.sliding_window) and layer not in full for layer in range(self.layers)]
 
     @property
     def axis_sizes(self) -> dict[str, Any]:
-        """The size of each logical axis that is not the model's width."""
-        return {"heads": self.kv_heads, "mlp": self.mlp_width, "vocab": self.vocab_size}
+        """For each logical axis that is not the model's width, what divides all of its sizes."""
+        own = {"global_attention": self.global_kv_heads, "deltanet": self.deltanet_heads}
+        heads = [(own | {"latent": self.heads}).get(x, self.kv_heads) for x in self.layer_mixers]
+        widths = (self.mlp_width, self.dense_width, self.shared_width)
+        common = [math.gcd(*filter(None, sizes)) for sizes in (heads, widths)]
+        return {"heads": common[0], "mlp": common[1], "vocab": self.vocab_size}
 
     def reaches(self, length: int) -> list[int]:
         """How many earlier tokens each layer attends to, at most, in a text of `length`."""
@@ -195,14 +323,7 @@ class ModelConfig:
                 else f"model.vocab_size={self.vocab_size} is too small for the tokenizer's "
                 f"{tokenizer_size} tokens. Raise it, or pass model.vocab_size=null."
             )
-        return replace(
-            self,
-            kv_heads=self.kv_heads or self.heads,
-            head_dim=self._head_dim,
-            mlp_width=self._mlp_width,
-            expert_width=self.experts and self._mlp_width,
-            vocab_size=self.vocab_size or tokenizer_size,
-        )
+        return replace(self, **self._sizes(), vocab_size=self.vocab_size or tokenizer_size)
 
 
 @dataclass(frozen=True)
@@ -233,6 +354,10 @@ class MLPConfig:
 
     def resolved(self, tokenizer_size: int) -> "MLPConfig":
         return self
+
+
+def _usual_mlp_width(width: int) -> int:
+    return -(-width // 12) * 32
 
 
 def _check_size(parameters: int) -> None:

@@ -86,4 +86,7 @@ def _generation(files: ModelFiles) -> dict[str, Any]:
     config = files.json("config.json")  # First, since it ties a name on the Hub to a commit.
     if files.find_optional(GENERATION):
         return files.json(GENERATION)
-    return {key: config.get(key) for key in _TOKEN_KEYS}
+    if files.base:
+        return _generation(files.base)
+    nested = inner if isinstance(inner := config.get("text_config"), dict) else {}
+    return {key: config.get(key, nested.get(key)) for key in _TOKEN_KEYS}

@@ -28,6 +28,9 @@ def read_tokenizer(name: str, *, completed: bool = True) -> tuple[dict[str, Any]
     files = ModelFiles(str(local.parent) if local.is_file() else name)
     path = local if local.is_file() else files.find(DEFINITION)
     settings = files.json(SETTINGS)
+    if not (path or settings) and files.base:  # An adapter need not have a tokenizer of its own.
+        files = files.base
+        path, settings = files.find(DEFINITION), files.json(SETTINGS)
     definition = read_json(path) if path else _from_merges(files, settings)
     if path := files.find_optional(TEMPLATE):
         settings["chat_template"] = path.read_text("utf-8-sig")

@@ -91,11 +91,15 @@ class Decoder:
         self, weights: DecoderWeights, tokens: Int[Array, "batch seq"], places: Places, mix: Mix
     ) -> Stream:
         """Return what the last layer gives for these tokens."""
-        x = self._ends(_head_transposed(weights.ends)).embed(tokens, places, decoding=True)
+        ends, lent = self._ends(_head_transposed(weights.ends)), dict[str, Any]()
+        x = ends.embed(tokens, places, decoding=True)
+        by_layer = ends.embed_by_layer(tokens, x, decoding=True)
         for index, (kind, layer) in enumerate(zip(self.kinds, weights.layers, strict=True)):
-            projected = as_array(kind.begin(layer, x, places))
-            mixed = mix(index, kind.block(as_array(layer)).mixer, projected)
-            x = kind.finish(layer, x, places.blank(mixed), places)
+            block = kind.block(as_array(layer))
+            projected = as_array(kind.begin(layer, x, places, lent))
+            mixed, lent = mix(index, block.mixer, projected), lent | block.lends(projected)
+            embedded = None if by_layer is None else by_layer[index]
+            x = kind.finish(layer, x, places.blank(mixed), places, embedded)
         return as_array(x, jnp.float32)
 
     def logits(self, weights: DecoderWeights, x: Float[Array, "batch width"]) -> Array:
@@ -156,7 +160,7 @@ def _narrow_dots_run(config: ModelConfig, recipe: Recipe, layout: Layout, rows: 
     """Return whether bfloat16 dots run, and pay, on this CPU. One row is faster in float32."""
     assert config.mlp_width and config.head_dim
     size = min(config.width, config.mlp_width, config.heads * config.head_dim)
-    if config.experts:  # A tile's dots are too small.
+    if config.experts or config.kv_rank or config.layer_embedding_width:  # Some dots are too small.
         return False
     if rows == 1 or size < _NARROW_FROM or layout.mesh.size > 1 or recipe.dtype != "bfloat16":
         return False

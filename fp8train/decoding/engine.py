@@ -68,7 +68,9 @@ class Engine:
         seed: int = 0,
         rules: Rules = RULES,
     ) -> None:
-        self.slots, self.capacity = slots, capacity
+        self.slots, self.capacity, scaling = slots, capacity, blueprint.config.rope_scaling
+        # Under LongRoPE, the position at which all of a text turns otherwise, and is read again.
+        self.turning_point = scaling.original_context if scaling and scaling.long_factor else None
         wide = "float32" if blueprint.recipe.dtype == "float32" else "bfloat16"
         self._dtype, self._sampling, self._seed = jnp.dtype(cache_dtype or wide), sampling, seed
         self.layout = layout = Layout(mesh, rules)
@@ -113,7 +115,8 @@ class Engine:
     ) -> list[Any]:
         """Return each layer's cache of a prompt of `length`, which is padded on the left."""
         positions = (jnp.arange(len(tokens)) - (len(tokens) - length))[None]
-        places, layers = Places(jnp.maximum(positions, 0), positions >= 0), []
+        lengths, layers = jnp.reshape(length + 1, (1, 1)), []  # The next step's token counts too.
+        places = Places(jnp.maximum(positions, 0), positions >= 0, lengths=lengths)
 
         def mix(index: int, mixer: Mixer, projected: Any) -> Array:
             empty = mixer.new_cache(1, self.capacity, self._dtype)

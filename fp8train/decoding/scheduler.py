@@ -58,6 +58,8 @@ def decode(engine: Engine, weights: DecoderWeights, requests: Sequence[Request])
             feed.positions[slot] = IDLE if request.done else feed.positions[slot] + 1
             if request.done:
                 del running[slot]
+            elif feed.positions[slot] == engine.turning_point:
+                state = engine.admit(weights, state, [*request.prompt, *request.tokens], slot)
         yield
 
 

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import json
-import math
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,21 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from fp8train.config.model import ModelConfig
+from fp8train.data.tokenizer_files import TEMPLATE
 from fp8train.errors import Failure, UsageError, first_line, warn
 from fp8train.files import lies_in, make_folder, read_object, write_atomically
-from fp8train.hub import local_path
-from fp8train.inference import peft
+from fp8train.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, SINGLE, local_path
+from fp8train.inference.peft import PeftExport
 from fp8train.inference.runner import Runner
 from fp8train.inference.served import quantize_rows
 from fp8train.inference.source import Source
 from fp8train.models import quantized
+from fp8train.models.carried import Carried, Naming
+from fp8train.models.experts import ROUTER_BIAS
 from fp8train.models.hub_config import family_of, to_config_json
-from fp8train.models.huggingface import HubTensor, tensors
+from fp8train.models.hub_tensors import HubTensor, tensors
 from fp8train.models.stored import Read
-from fp8train.models.weight_files import INDEX, SINGLE
 from fp8train.runs.folder import read_config
 from fp8train.runs.needs import naming_plugins
 
@@ -36,6 +39,7 @@ SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
 RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it
 
 Shard = dict[str, np.ndarray]
+Settings = dict[str, Any]
 
 
 def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False) -> dict[str, Any]:
@@ -44,12 +48,14 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     The `dtype` "fp8" is that of the layers' projections. The other tensors are then bfloat16.
     Any adapters are merged into their wide base, unless only the `adapter` is asked for.
     """
-    adapters = peft.PeftExport(source) if adapter else None
+    if adapter and not source.base:
+        raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
     with naming_plugins(source.run):
         # A server takes the context as it stands, even where YaRN stretches it.
         model = replace(source.model, context=source.model.longest or None)
         config = to_config_json(model) | source.text.token_ids()
-    _, family = family_of(config)
+    name, family = family_of(config)
+    model = replace(model, family=name)
     if fault := family.serving_fault(model):
         if dtype == "fp8":
             raise UsageError(
@@ -74,20 +80,15 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     try:
         folder = scratch / "new"
         folder.mkdir()
-        if adapters:
-            shards = _shards(adapters.tensors(family), adapters.reader(read), dtype, math.inf)
-            written = _write_weights(folder, shards, peft.WEIGHTS)
-            _write_json(folder / peft.CONFIG, adapters.config(family))
+        if adapter:
+            adapters = PeftExport(source, model)
+            _write_json(folder / ADAPTER_CONFIG, adapters.config())
+            own = {name: _in_type(name, x, dtype) for name, x in adapters.tensors(read)}
+            written = _write_weights(folder, [own], ADAPTER_WEIGHTS)
+            source.text.write(folder, ends_with_answer=source.chatted)
         else:
             read = source.tuning.merged(source.model, read)
-            shards = _shards(tensors(source.model, family), read, dtype, SHARD_BYTES)
-            written = _write_weights(folder, shards, SINGLE)
-            config |= dict.fromkeys(("dtype", "torch_dtype"), written["dtype"])
-            if dtype == "fp8":
-                served = quantized.served(routers=bool(source.model.experts))
-                config["quantization_config"], written["dtype"] = served, dtype
-            _write_json(folder / "config.json", config)
-        source.text.write(folder, ends_with_answer=adapter and source.chatted)
+            config, written = _write_model(folder, source, model, config, read, dtype)
         files = _listing(folder)
         write_atomically(folder / RECEIPT, json.dumps(files))
         _check_replaceable(target)
@@ -102,36 +103,93 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(values, indent=2) + "\n")
 
 
-def _shards(
-    wanted: Iterator[HubTensor], read: Read, dtype: str | None, most: float
-) -> Iterator[Shard]:
+def _write_model(
+    folder: Path,
+    source: Source,
+    model: ModelConfig,
+    config: Settings,
+    read: Read,
+    dtype: str | None,
+) -> tuple[Settings, Settings]:
+    """Write a whole model, with what it carries. Returns its config.json, and its description."""
+    carried = source.carried()
+    carried = carried if carried and carried.model_type == config["model_type"] else None
+    naming = carried.naming if carried else Naming()
+    wanted = list(tensors(model, stacked=naming.stacked and dtype != "fp8"))
+    whole = functools.lru_cache(3)(lambda *which: np.asarray(read(*which)))  # for all its experts
+    wide = (
+        "bfloat16" if dtype == "fp8" else dtype or whole(wanted[0].parts[0].name, None).dtype.name
+    )
+
+    def converted() -> Iterator[Shard]:
+        for tensor in wanted:
+            array = tensor.theirs([whole(part.name, tensor.layer) for part in tensor.parts])
+            if dtype == "fp8" and tensor.is_projection and not tensor.experts:
+                yield _in_fp8(naming(tensor.name), array)
+            else:  # A router's bias is large beside its differences, so it is never narrowed.
+                exact = tensor.parts[0].name == ROUTER_BIAS and array.dtype == np.float32
+                yield {
+                    naming(tensor.name): array
+                    if exact
+                    else _in_type(tensor.name, array, dtype and wide)
+                }
+        yield from ({name: x} for name, x in (carried.tensors(jnp.dtype(wide)) if carried else ()))
+
+    written = _write_weights(folder, _shards(converted(), SHARD_BYTES), SINGLE)
+    config, written["dtype"] = config | dict.fromkeys(("dtype", "torch_dtype"), wide), dtype or wide
+    if dtype == "fp8":
+        config["quantization_config"] = quantized.served(_left_wide(wanted, carried))
+    config = carried.around(config) if carried else config
+    _write_json(folder / "config.json", config)
+    source.text.write(folder)
+    if carried:
+        carried.copy_processor(folder, template=not (folder / TEMPLATE).exists())
+    return config, written
+
+
+def _left_wide(wanted: list[HubTensor], carried: Carried | None) -> list[str]:
+    """Return a pattern for each kind of module that an FP8 export has in a wide type."""
+    gates = (x for x in wanted if x.parts[0].role in ("router", "table"))
+    names = {x.module.rpartition(".")[2] for x in gates if x.parts[0].layers or x.parts[0].inputs}
+    patterns = [rf".*\.{name}$" for name in sorted(names - {"lm_head"})]
+    if any(x.experts for x in wanted):
+        warn("the experts stay in bfloat16: this family stores them together, with no scales.")
+        patterns.append(r".*\.experts\b")
+    return patterns + [rf"(.*\.)?{re.escape(x)}\." for x in (carried.modules() if carried else ())]
+
+
+def _shards(groups: Iterable[Shard], most: float) -> Iterator[Shard]:
+    """Gather groups of tensors into shards of at most so many bytes, or of one group."""
     shard: Shard = {}
-    whole = functools.lru_cache(1)(lambda *which: np.asarray(read(*which)))  # for all its experts
-    for tensor in wanted:
-        arrays = _converted(tensor, tensor.among(whole(tensor.part.name, tensor.layer)), dtype)
-        if shard and sum(x.nbytes for x in (*shard.values(), *arrays.values())) > most:
+    size = 0
+    for arrays in groups:
+        if shard and size + sum(x.nbytes for x in arrays.values()) > most:
             yield shard
             shard.clear()
+            size = 0
         shard |= arrays
+        size += sum(x.nbytes for x in arrays.values())
     yield shard
 
 
-def _converted(tensor: HubTensor, stored: np.ndarray, dtype: str | None) -> Shard:
-    """Convert a tensor to the export's type. In FP8 it comes with its scales."""
-    if dtype == "fp8" and tensor.part.inputs and tensor.part.layers:
-        if not np.isfinite(stored).all():
-            raise UsageError(f"{tensor.name} is not finite, so it has no scale. Use another step.")
-        values, scales = map(np.asarray, quantize_rows(tensor.theirs(stored)))
-        return {tensor.name: values, tensor.name + quantized.SCALES[0]: scales}
-    wide = "bfloat16" if dtype == "fp8" else dtype or stored.dtype
+def _in_fp8(name: str, array: np.ndarray) -> Shard:
+    if not np.isfinite(array).all():
+        raise UsageError(f"{name} is not finite, so it has no scale. Use another step.")
+    values, scales = map(np.asarray, quantize_rows(array))
+    return {name: values, name + quantized.SCALES[0]: scales}
+
+
+def _in_type(name: str, array: np.ndarray, dtype: str | None) -> np.ndarray:
     with np.errstate(over="ignore"):
-        array = tensor.theirs(stored.astype(jnp.dtype(wide), copy=False))
+        array = array.astype(
+            jnp.dtype("bfloat16" if dtype == "fp8" else dtype or array.dtype), copy=False
+        )
     if dtype == "float16" and not np.isfinite(array).all():
-        raise UsageError(f"{tensor.name} does not fit float16. Use --dtype bfloat16.")
-    return {tensor.name: array}
+        raise UsageError(f"{name} does not fit float16. Use --dtype bfloat16.")
+    return np.ascontiguousarray(array)
 
 
-def _write_weights(folder: Path, shards: Iterator[Shard], single: str) -> dict[str, Any]:
+def _write_weights(folder: Path, shards: Iterable[Shard], single: str) -> dict[str, Any]:
     """Write the shards and their index. A shard's name holds their count, so it comes last."""
     contents: list[list[str]] = []
     dtype, parameters, size = None, 0, 0
@@ -146,7 +204,7 @@ def _write_weights(folder: Path, shards: Iterator[Shard], single: str) -> dict[s
             os.fsync(file.fileno())
         contents.append(list(shard))
         dtype = dtype or next(iter(shard.values())).dtype.name
-        parameters += sum(x.size for n, x in shard.items() if not n.endswith(quantized.SCALES))
+        parameters += sum(x.size for n, x in shard.items() if not n.endswith(".weight_scale"))
         size += sum(x.nbytes for x in shard.values())
     count = len(contents)
     places: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """A command's SOURCE: a run folder, a Hugging Face model folder or a Hub name."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +18,9 @@ from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
 from fp8train.hub import ModelFiles, local_path
 from fp8train.models import quantized
+from fp8train.models.carried import Carried
 from fp8train.models.hub_config import pretrained_model
+from fp8train.models.hub_tensors import tensors
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.lora import Lora, tuning_of
 from fp8train.models.stored import Arrays, Read, reader
@@ -29,7 +32,7 @@ from fp8train.runs.base import Base, lora_of, moved
 from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Damaged, read_manifest
 from fp8train.runs.checkpoint.store import Step, choose, split_step
-from fp8train.runs.folder import TEXT_FILES, read_config
+from fp8train.runs.folder import CARRIED, TEXT_FILES, read_config
 from fp8train.runs.needs import naming_plugins
 
 SEQ_LEN = 1024  # of an imported model's evaluation
@@ -55,6 +58,7 @@ class Source:
     base_is_named: bool = False  # by the command, and so is yet to be checked
     rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
     needs: tuple[str, ...] = ()  # the model itself; or a run's base, where it lay and where it lies
+    carried: Callable[[], Carried | None] = lambda: None  # opens what it has beside the text model
 
     def precision(self, name: str | None) -> dict[str, Any]:
         """Return the section that `--precision` names: by default a run's own, or else bf16."""
@@ -97,9 +101,20 @@ def open_source(name: str, step: Step = None, base: str | None = None) -> Source
     model, text = pretrained_model(files), TextFormat.of_files(files)
     model = model.resolved(text.tokenizer.rows_needed(model))
     seq_len = min(model.context or SEQ_LEN, SEQ_LEN)
-    declared = quantized.declared(files)
-    source = Source(model, text, lambda layout, scaled: (Safetensors(files, model), {}), seq_len)
-    return replace(source, rounds_inputs=quantized.rounds_inputs(declared), needs=(name,))
+    weights = functools.cache(lambda: Safetensors(files, model))
+
+    def projections() -> Iterator[str]:
+        return (x.module for x in tensors(model) if x.is_projection and not x.experts)
+
+    return Source(
+        model,
+        text,
+        lambda layout, scaled: (weights(), {}),
+        seq_len,
+        rounds_inputs=quantized.rounds_inputs(quantized.declared(files), projections),
+        needs=(name, *([files.base.name] if files.base else [])),
+        carried=lambda: weights().carried,
+    )
 
 
 def _refuse_base(name: Any, base: str | None) -> None:
@@ -146,6 +161,7 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
         base=base,
         base_is_named=place is not None,
         needs=tuple(filter(None, [place, (manifest.base or {}).get("pretrained")])),
+        carried=base.carried if base else lambda: Carried.kept_in(run / CARRIED, model),
     )
 
 

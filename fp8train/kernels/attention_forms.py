@@ -1,7 +1,7 @@
 """The fast implementations (*forms*) of attention, and which of them a device can run.
 
-Each takes queries, keys, values and a `Reach`, which is None unless rows are packed. The option
-`window` is the length of a sliding window. `blockwise_attention` is their reference.
+Each takes queries, keys, values, any sinks, and a `Reach`, which is None unless rows are packed.
+The option `window` is the length of a sliding window. `blockwise_attention` is their reference.
 """
 
 import functools
@@ -16,7 +16,15 @@ from jax.extend.core import Primitive
 from jaxtyping import Array
 
 from fp8train.kernels import flash
-from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention, visible_keys
+from fp8train.kernels.attention import (
+    Keys,
+    Queries,
+    Reach,
+    Sinks,
+    blockwise_attention,
+    in_blocks,
+    within,
+)
 from fp8train.kernels.choice import HOPPER, Kernels
 from fp8train.kernels.kernel import Kernel, TrialInputs
 from fp8train.kernels.lowering import Lowering
@@ -24,27 +32,33 @@ from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.layout import Axes
 from fp8train.parallel.manual import per_shard
 
+MASKED_BLOCK = 2048  # queries whose mask is held at one time
+
 _KEYS: Axes = ("batch", None, "heads", None)
-_AXES: tuple[Axes, ...] = ((*_KEYS, None), _KEYS, _KEYS, _KEYS[:2])  # of q, k, v and the reach
+# Of q, k, v, the sinks and the reach.
+_AXES: tuple[Axes, ...] = ((*_KEYS, None), _KEYS, _KEYS, _KEYS[2:], _KEYS[:2])
 
 
 def _cudnn(q: Array, k: Array, v: Array, mask: Array | None, window: int | None) -> Array:
-    sides = None if window is None or mask is not None else (window, 0)
+    sides = None if window is None else (window, 0)
+    causal = q.shape[1] == k.shape[1]  # A later block of queries has only its mask to go by.
     return jax.nn.dot_product_attention(
-        q, k, v, mask=mask, is_causal=True, local_window_size=sides, implementation="cudnn"
+        q, k, v, mask=mask, is_causal=causal, local_window_size=sides, implementation="cudnn"
     )
 
 
 def cudnn_attention(
     *arrays: Any, window: int | None = None, attend: Callable[..., Array] = _cudnn, **_: Any
 ) -> Queries:
-    """Compute attention with cuDNN. A reach costs each row a length x length mask."""
+    """Compute attention with cuDNN. A reach takes a mask, so the queries then go in blocks."""
 
-    def local(q: Array, k: Array, v: Array, reach: Reach = None) -> Array:
+    def masked(q: Array, k: Array, v: Array, visible: Array) -> Array:
+        return attend(q, k, v, visible[:, None], None)
+
+    def local(q: Array, k: Array, v: Array, sinks: None, reach: Reach) -> Array:
         if reach is None:
             return attend(q, k, v, None, window)
-        mask = visible_keys(0, q.shape[1], q.shape[1], within(reach, window, q))
-        return attend(q, k, v, mask[:, None], window)
+        return in_blocks(masked, MASKED_BLOCK, q, k, v, reach, window)
 
     return _on_each_device(local, *arrays)
 
@@ -52,36 +66,40 @@ def cudnn_attention(
 def _pallas_attention(
     *arrays: Any, window: int | None, interpret: Any, attend: Any = flash.attention
 ) -> Queries:
-    q, k, v, reach = arrays
+    def local(q: Array, k: Array, v: Array, sinks: Sinks, reach: Array) -> Array:
+        return attend(q, k, v, reach, interpret, None if sinks is None else sinks.ravel())
+
+    q, k, v, sinks, reach = arrays
     reach = within(reach, q.shape[1] if window is None else window, q)
-    return _on_each_device(lambda *own: attend(*own, interpret), q, k, v, reach)
+    return _on_each_device(local, q, k, v, sinks, reach)
 
 
 def abstract_form(form: Kernel) -> Kernel:
     """Return `form` with a stand-in for its kernel, for programs that are traced and never run.
 
-    The stand-in has the operands, results and residuals of cuDNN's causal attention, which needs
-    cuDNN even to be traced. `ours` tells the cost model that it stands for our Pallas kernel.
+    The stand-in has the operands, results and residuals of cuDNN's attention, which needs cuDNN
+    even to be traced. `ours` tells the cost model that it stands for our Pallas kernel.
     """
     ours = form is PALLAS
 
-    def attend(q: Array, k: Array, v: Array, mask: Array | None, _: Any) -> Array:
+    def attend(q: Array, k: Array, v: Array, mask: Any, _: Any, sinks: Any = None) -> Array:
         bias = [] if ours or mask is None else [jnp.where(mask, 0, -jnp.inf).astype(q.dtype)]
-        return _attention(ours, q, k, v, bias)
+        mixed = _attention(ours, "CAUSAL" if q.shape[1] == k.shape[1] else "NO_MASK", q, k, v, bias)
+        return mixed if sinks is None else mixed * sinks.astype(q.dtype)[None, None, :, None]
 
     return replace(form, fast=functools.partial(form.fast, attend=attend))
 
 
-def _forward(ours: bool, q: Array, k: Array, v: Array, bias: Any) -> Any:
-    mixed, log_sums = _forward_p.bind(q, k, v, *bias, mask_type="CAUSAL", ours=ours)
+def _forward(ours: bool, kind: str, q: Array, k: Array, v: Array, bias: Any) -> Any:
+    mixed, log_sums = _forward_p.bind(q, k, v, *bias, mask_type=kind, ours=ours)
     return mixed, (q, k, v, *bias, mixed, log_sums)
 
 
-def _backward(ours: bool, kept: Any, g: Array) -> Any:
-    return *_backward_p.bind(*kept, g, mask_type="CAUSAL", ours=ours), None
+def _backward(ours: bool, kind: str, kept: Any, g: Array) -> Any:
+    return *_backward_p.bind(*kept, g, mask_type=kind, ours=ours), None
 
 
-_attention = jax.custom_vjp(lambda *args: _forward(*args)[0], nondiff_argnums=(0,))
+_attention = jax.custom_vjp(lambda *args: _forward(*args)[0], nondiff_argnums=(0, 1))
 _attention.defvjp(_forward, _backward)
 
 _forward_p, _backward_p = Primitive("fp8train_attention"), Primitive("fp8train_attention_backward")
@@ -92,40 +110,46 @@ _forward_p.def_abstract_eval(
 _backward_p.def_abstract_eval(lambda q, k, v, *_, **__: (q, k, v))
 
 
-def within(reach: Reach, window: int | None, q: Array) -> Reach:
-    """Limit `reach` to `window`."""
-    if window is None:
-        return reach
-    return jnp.full(q.shape[:2], window) if reach is None else jnp.minimum(reach, window)
-
-
 @jax.named_scope("flash")
 def _on_each_device(
-    function: Callable[..., Array], q: Queries, k: Keys, v: Keys, reach: Reach = None
+    function: Callable[..., Array], q: Queries, k: Keys, v: Keys, *optional: Array | None
 ) -> Queries:
-    """Run `function` on each device's shards, with the queries' heads on one axis."""
+    """Run `function` on each device's shards, with the queries' heads on one axis.
 
-    def local(q: Array, *others: Array) -> tuple[Array]:
-        return (function(jax.lax.collapse(q, 2, 4), *others).reshape(q.shape),)
+    The kernels take heads of one size, so zeros fill the smaller: the values, or the other two.
+    """
+    dim, shape = max(q.shape[-1], v.shape[-1]), (*q.shape[:-1], v.shape[-1])
 
-    arguments = [
-        (x, axes) for x, axes in zip((q, k, v, reach), _AXES, strict=True) if x is not None
-    ]
-    return per_shard(local, arguments, [(q.shape, _AXES[0])])[0]
+    def filled(x: Array) -> Array:
+        spare = dim - x.shape[-1]
+        return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, spare)]) if spare else x
+
+    def local(q: Array, k: Array, v: Array, *present: Array) -> tuple[Array]:
+        rest = iter(present)
+        others = [None if x is None else next(rest) for x in optional]
+        own = q if q.shape[-1] == dim else q * (dim / q.shape[-1]) ** 0.5
+        mixed = function(filled(jax.lax.collapse(own, 2, 4)), filled(k), filled(v), *others)
+        return (mixed[..., : shape[-1]].reshape(*q.shape[:-1], -1),)
+
+    arrays = zip((q, k, v, *optional), _AXES, strict=True)
+    arguments = [(x, axes) for x, axes in arrays if x is not None]
+    return per_shard(local, arguments, [(shape, _AXES[0])])[0]
 
 
 def _plain(lowering: Lowering, *arrays: Any, window: int | None) -> Queries:
-    q, k, v, reach = arrays
-    return blockwise_attention(q, k, v, lowering, within(reach, window, q))
+    q, k, v, sinks, reach = arrays
+    return blockwise_attention(q, k, v, lowering, reach, window, sinks)
 
 
-def _trial_inputs(most: int, q: Any, k: Any, v: Any, reach: Any, window: Any) -> TrialInputs:
+def _trial_inputs(most: int, *given: Any, window: Any) -> TrialInputs:
     """Pack documents of many lengths. Rows that must be shortened keep their last partial tile."""
+    q, k, v, sinks, reach = given
     rows, length, heads = q.shape[:3]
     if rows * length > most:
         rows, length, heads = 2, min(length, 2 * most + length % 128), min(heads, 2)
         window = None if window is None else min(window, length // 3)
     arrays = [x.update(shape=(rows, length, heads, *x.shape[3:])) for x in (q, k, v)]
+    arrays.append(None if sinks is None else sinks.update(shape=(heads, sinks.shape[1])))
     index = np.arange(length, dtype=np.int32)
     starts = [np.isin(index, firsts) for firsts in ([1, 3, length // 2], [length // 7, length - 2])]
     positions = index - np.maximum.accumulate(np.where(starts, index, 0), axis=1)
@@ -140,20 +164,31 @@ def _form(name: str, function: Callable[..., Any]) -> Kernel:
         functools.partial(_plain, Lowering.CPU),  # Every device has float32 dots.
         _trial_inputs,
         tolerance=3e-2,
-        differentiated=3,
+        differentiated=4,
         local=False,
         axes=_AXES,
         fallback=functools.partial(_plain, Lowering.NATIVE),
     )
 
 
+def _textbook(q: Queries, k: Keys, v: Keys, *_: Any, **__: Any) -> Queries:
+    """Stand in for causal attention whose work is just that of heads of these sizes."""
+    dim, shape = (q.shape[-1] + v.shape[-1]) // 2, (*q.shape[:-1], v.shape[-1])
+    own = (jnp.zeros((*x.shape[:3], dim), x.dtype) for x in (jax.lax.collapse(q, 2, 4), k, v))
+    mixed = _attention(
+        False, "CAUSAL", *(x + y.sum() for x, y in zip(own, (q, k, v), strict=True)), []
+    )
+    return jnp.broadcast_to(mixed.sum(), shape)
+
+
+TEXTBOOK = _form("a count of FLOPs", _textbook)
 CUDNN = _form("cuDNN", cudnn_attention)
-MASKED_CUDNN = _form("cuDNN, with a length x length mask", cudnn_attention)
+MASKED_CUDNN = _form("cuDNN, masked in blocks", cudnn_attention)
 PALLAS = _form("Pallas", _pallas_attention)
 
 
 def forms_for(
-    device: Any, kernels: Kernels, dim: int, dtype: str, *, packed: bool
+    device: Any, kernels: Kernels, dim: int, dtype: str, *, packed: bool, sinks: bool = False
 ) -> tuple[Kernel, ...]:
     """Return the forms that can run such heads on this device, the best first."""
     ours = (PALLAS,) * (kernels.fused and dim <= flash.LARGEST_HEAD)
@@ -164,5 +199,5 @@ def forms_for(
     capability = compute_capability(device)
     # JAX's conditions for cuDNN. Our kernel uses instructions that only one generation has.
     cudnn = capability >= (8, 0) and dim % 8 == 0 and dim <= (256 if capability >= HOPPER else 128)
-    ours *= capability == HOPPER
+    cudnn, ours = cudnn and not sinks, ours * (capability == HOPPER)
     return ours + (MASKED_CUDNN,) * cudnn if packed else (CUDNN,) * cudnn + ours

@@ -44,15 +44,17 @@ def attention(
     v: Float[Array, "batch seq kv_heads dim"],
     reach: Int[Array, "batch seq"],
     interpret: Any,
+    sinks: Float[Array, "heads"] | None = None,
 ) -> Array:
-    """Let each query attend to itself and to the `reach` tokens before it."""
+    """Let each query attend to itself and to the `reach` tokens before it, and to any sink."""
     _, length, heads, dim = q.shape
     # Zeros fill the tiles. A query that is added so sees only itself.
     spare = [(0, 0), (0, -length % TILE), (0, 0), (0, -dim % _SQUARE)]
     q, k, v = (jnp.pad(x, spare) for x in (q, k, v))
     first = jnp.maximum(jnp.arange(q.shape[1])[None] - jnp.pad(reach, spare[:2]), 0)
     sizes = _Sizes(heads, heads // k.shape[2], q.shape[3], dim**-0.5, interpret)
-    mixed = _attention(sizes, *(lax.collapse(x, 2) for x in (q, k, v)), first)
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    mixed = _attention(sizes, *(lax.collapse(x, 2) for x in (q, k, v)), first, sinks)
     return mixed.reshape(q.shape)[:, :length, :, :dim]
 
 
@@ -88,7 +90,9 @@ def _roles(tile: Callable[..., Any]) -> tuple[Callable[..., None], ...]:
     )
 
 
-def _forward(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array) -> tuple[Array, Any]:
+def _forward(
+    sizes: _Sizes, q: Array, k: Array, v: Array, first: Array, sinks: Array | None
+) -> tuple[Array, Any]:
     team, tiles = team_for(sizes.interpret), q.shape[1] // TILE
     grid, tile = (len(q), tiles, sizes.heads), [((TILE, sizes.dim), q.dtype)]
     # The pace is that of one long document. The first tile of keys is outside the loop.
@@ -101,7 +105,17 @@ def _forward(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array) -> tuple
         pipelines={"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
         turns=team.barrier(num_arrivals=1, num_barriers=CONSUMERS),
     )
-    return mixed, (q, k, v, first, mixed, log_sums)
+    if sinks is not None:
+        # A sink is a key whose value is zero. It only adds to the sums, so no kernel knows of it.
+        without, log_sums = log_sums, jnp.logaddexp2(log_sums, _exponents(sinks))
+        left = jnp.exp2(without - log_sums).swapaxes(1, 2)[..., None]
+        by_head = mixed.reshape(*left.shape[:3], -1).astype(jnp.float32)
+        mixed = (by_head * left).astype(q.dtype).reshape(q.shape)
+    return mixed, (q, k, v, first, sinks, mixed, log_sums)
+
+
+def _exponents(sinks: Array) -> Float[Array, "1 heads 1"]:
+    return sinks[None, :, None] * math.log2(math.e)
 
 
 class _QueryTile:
@@ -210,8 +224,8 @@ class _QueryTile:
         return weights, new, total * decay + weights.sum(axis=1), decay
 
 
-def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, None]:
-    q, k, v, first, mixed, log_sums = kept
+def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, None, Any]:
+    q, k, v, first, sinks, mixed, log_sums = kept
     products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
     deltas = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
     team, span = team_for(sizes.interpret), sizes.span
@@ -234,7 +248,9 @@ def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, 
         staged=team.slabs(_SQUARE, _SQUARE),
     )
     dq = jnp.moveaxis(dq.reshape(*slabs[:3], -1, SLAB), 3, 1).reshape(q.shape)
-    return (dq * sizes.scale).astype(q.dtype), dk, dv, None
+    if sinks is not None:
+        sinks = -(jnp.exp2(_exponents(sinks) - log_sums) * deltas).sum((0, 2))
+    return (dq * sizes.scale).astype(q.dtype), dk, dv, None, sinks
 
 
 class _KeyTile:
@@ -372,8 +388,8 @@ def _stops(earliest: Int[Array, "batch spans"], tiles: int) -> Int[Array, "batch
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array) -> Array:
-    return _forward(sizes, q, k, v, first)[0]
+def _attention(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array, sinks: Any) -> Array:
+    return _forward(sizes, q, k, v, first, sinks)[0]
 
 
 _attention.defvjp(_forward, _backward)

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.model import ModelConfig
+from fp8train.models.layer_embedding import ByLayer, LayerEmbedding
 from fp8train.models.layers import RMSNorm
 from fp8train.models.loss import Head, HeadWeight
 from fp8train.models.mixer import STREAM
@@ -77,6 +78,10 @@ class Ends(nnx.Module):
         kernel = normal(head_key, (config.width, config.vocab_size))
         head = nnx.Param(kernel, role="table", axes=("hidden", "vocab"), stored=Stored(inputs=1))
         self.head = nnx.data(None if config.tie_embeddings else head)
+        own = config.layer_embedding_width and LayerEmbedding(
+            config, jax.random.fold_in(head_key, 1)
+        )
+        self.layer_embedding = nnx.data(own)
 
     @jax.named_scope("embedding")
     def embed(self, tokens: Tokens, places: Places, *, decoding: bool = False) -> Stream:
@@ -87,6 +92,18 @@ class Ends(nnx.Module):
             x *= jnp.asarray(self.config.width**0.5, dtype)
         return places.blank(constrain(x, STREAM))
 
+    @jax.named_scope("embedding")
+    def embed_by_layer(
+        self, tokens: Tokens, x: Stream, *, decoding: bool = False
+    ) -> ByLayer | None:
+        """Return the layers' own embeddings, if they have any. `x` is what `embed` gave."""
+
+        def rows(table: nnx.Variable) -> Array:
+            return table[...][tokens].astype(x.dtype) if decoding else self._look_up(table, tokens)
+
+        lowering = self.backend.for_small_dots().lowering
+        return self.layer_embedding and self.layer_embedding(x, rows, lowering)
+
     def logits(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
         """Return all logits of a few tokens, from what the last layer gives."""
         head, kernel, _ = self.output_head()
@@ -96,10 +113,15 @@ class Ends(nnx.Module):
         """Return the head, its kernel, and any rows that train though the kernel is frozen."""
         frozen = isinstance(self.embedding, Frozen)
         kernel = self.embedding[...].T if self.head is None else self.head[...]
-        return Head(self.recipe, self.backend, self.config.z_loss, frozen), kernel, None
+        head = Head(
+            self.recipe, self.backend, self.config.z_loss, frozen, cap=self.config.logit_cap
+        )
+        return head, kernel, None
 
     def _rows(self, tokens: Tokens) -> Stream:
-        table, dtype = self.embedding[...], self.recipe.dtype
-        if isinstance(self.embedding, Frozen):
-            return look_up(table, tokens).astype(dtype)
-        return _embed(dtype, table.astype(jnp.float32), tokens)
+        return self._look_up(self.embedding, tokens)
+
+    def _look_up(self, table: nnx.Variable, tokens: Tokens) -> Array:
+        if isinstance(table, Frozen):
+            return look_up(table[...], tokens).astype(self.recipe.dtype)
+        return _embed(self.recipe.dtype, table[...].astype(jnp.float32), tokens)

@@ -9,12 +9,20 @@ from fp8train.config.parse import parse
 from fp8train.errors import UsageError
 from fp8train.hub import ModelFiles, read_json
 from fp8train.models.family import FAMILIES, Family, Values
+from fp8train.models.peft_files import PeftFiles
 from fp8train.models.quantized import block_sizes
 from fp8train.models.weight_files import has_own_head
 
 
 def pretrained_model(files: ModelFiles) -> ModelConfig:
     """Return the model that `files` describe. One that we would only approximate is refused."""
+    if files.base:
+        model = PeftFiles(files).around(_whole_model(files.base))
+        return replace(model, pretrained=files.name)
+    return _whole_model(files)
+
+
+def _whole_model(files: ModelFiles) -> ModelConfig:
     path = files.find("config.json")
     if path is None:
         raise UsageError(
@@ -38,11 +46,31 @@ def pretrained_model(files: ModelFiles) -> ModelConfig:
 
 def from_config_json(given: Values) -> ModelConfig:
     """Return the resolved model that a config.json describes."""
-    name, family = family_of(given)
     quantization = given.get("quantization_config") or given.get("compression_config")
+    name, family = family_of(given := text_config(given))
     block_sizes(quantization)  # It refuses a format that we cannot read.
     values = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **family.defaults, **given}
     return parse(ModelConfig, family.read(values) | {"family": name}, "model").resolved(0)
+
+
+def text_config(values: Values) -> Values:
+    """Return the config of the text model that a config.json nests, or else that config itself."""
+    kind, text = str(values.get("model_type")), values.get("text_config")
+    if not isinstance(text, dict):
+        return values
+    for family in (FAMILIES.find(name, "model.family") for name in FAMILIES.names()):
+        around = kind in family.towers and values.get("architectures") in (
+            None,
+            [family.towers[kind]],
+        )
+        # `transformers` takes a Mistral 3's text model for a Mistral, unless it says otherwise.
+        inner = text.get("model_type", "mistral" if kind == "mistral3" else family.model_type)
+        if around and inner == family.model_type:
+            outer = {
+                key: values[key] for key in ("tie_word_embeddings", "auto_map") if key in values
+            }
+            return text | outer | {"model_type": inner, "architectures": None}
+    return values
 
 
 def to_config_json(model: ModelConfig) -> dict[str, Any]:
@@ -74,7 +102,10 @@ def family_of(values: Values) -> tuple[str, Family]:
         stem = family.architecture.removesuffix("ForCausalLM")
         saved_as = ([family.architecture], [f"{stem}Model"], [f"{stem}TextModel"])
         if kind == family.model_type and (not named or named in saved_as):
-            if "AutoModel" in str(values.get("auto_map")):
+            remote = str(values.get("auto_map"))
+            if "AutoModel" in remote and not (
+                family.once_remote and f".{family.architecture}'" in remote
+            ):
                 raise UsageError(
                     "its auto_map asks for the model's own remote code, which is never run. If it "
                     f"is a plain {family.architecture}, remove auto_map from a copy."

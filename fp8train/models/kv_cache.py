@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
-from fp8train.kernels.attention import Keys, Queries
+from fp8train.kernels.attention import Keys, Queries, Sinks, attention_weights
 from fp8train.kernels.lowering import Lowering
+from fp8train.models import ring
 from fp8train.models.ring import CPU_HOLDERS, FP8
 from fp8train.numerics.formats import E4M3
 from fp8train.numerics.quantize import quantize, scale_for
@@ -66,7 +67,25 @@ class KVCache(NamedTuple):
     def dtype(self) -> np.dtype:
         return _FROM_BITS.get(self.keys.data.dtype, self.keys.data.dtype)
 
-    def attend(self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering) -> Queries:
+    def reach(self, positions: Array | None, window: int | None) -> Array:
+        """Return how many earlier tokens those at `positions` attend to."""
+        assert positions is not None
+        return jnp.minimum(positions, min(window or self.capacity, self.capacity) - 1)
+
+    def with_prompt(self, prompt: "KVCache", slot: Array, cursor: Array) -> "KVCache":
+        """Write the cache of one prompt into a slot."""
+        return jax.tree.map(
+            lambda x, own: ring.insert_prompt(x, own[0], slot, cursor), self, prompt
+        )
+
+    def with_token(self, k: Keys, v: Keys, cursor: Array, lowering: Lowering) -> "KVCache":
+        """Write one new token of each slot."""
+        token = KVCache.of(k, v, self.dtype, lowering)
+        return jax.tree.map(lambda x, own: ring.write_token(x, own, cursor), self, token)
+
+    def attend(
+        self, q: Queries, visible: Bool[Array, "batch seq"], lowering: Lowering, sinks: Sinks = None
+    ) -> Queries:
         """Attend to the `visible` tokens with one query a slot. The softmax is in float32."""
         keys, values = self.keys.numbers(), self.values.numbers()
         # A GEMM would first store a wide copy of an FP8 cache. A sum widens it as it reads.
@@ -84,7 +103,7 @@ class KVCache(NamedTuple):
         else:
             scores = dot("bhgd,bhkd->bhgk", queries, keys)
         scores = self.keys.unscaled(scores) * q.shape[-1] ** -0.5
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf))
+        weights = attention_weights(jnp.where(visible[:, None, None], scores, -jnp.inf), sinks)
         weights = self.values.unscaled(weights).astype(dtype)
         if by_sums:  # One for each query of a group: for a single sum, XLA transposes the cache.
             each = jnp.unstack(weights, axis=2)

@@ -1,17 +1,19 @@
-"""RMSNorm's weight, RoPE, and the gate of a GELU MLP."""
+"""The small wide parts of a layer: norms, gates' dots, and the activations of a gated MLP."""
 
 import functools
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from fp8train.config.model import ModelConfig
-from fp8train.config.rope import Rope, RopeScaling
+from fp8train.kernels import swiglu
 from fp8train.precision.prologue import Norm
+
+Halves = Float[Array, "batch seq 2 mlp"]
 
 
 class RMSNorm(nnx.Module):
@@ -30,66 +32,56 @@ class RMSNorm(nnx.Module):
         return self.prologue.reference(x, self.gain)
 
 
+class NoNorm(RMSNorm):
+    """Stands in for the norm before a branch that has none."""
+
+    def __init__(self) -> None:
+        self.prologue = None  # type: ignore[assignment]
+
+    @property
+    def gain(self) -> None:  # type: ignore[override]
+        return None
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=(1, 2))
+def normalized(x: Array, eps: float, axes: int) -> Array:
+    """Divide `x` by the root of its mean square over its last `axes`, in float32."""
+    wide = x.astype(jnp.float32)
+    squares = jnp.square(wide).mean(tuple(range(-axes, 0)), keepdims=True)
+    return wide * jax.lax.rsqrt(squares + eps)
+
+
 @functools.partial(jax.checkpoint, prevent_cse=False)  # Only the narrow input is saved.
-def geglu(gate_up: Float[Array, "batch seq 2 mlp"]) -> Float[Array, "batch seq mlp"]:
+def wide_dot(x: Float[Array, "batch seq width"], rows: Float[Array, "count width"]) -> Array:
+    """Multiply by a router's or a gate's few rows, in float32."""
+    return jnp.einsum("bsw,ew->bse", x.astype(jnp.float32), rows, precision="highest")
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Only the narrow input is saved.
+def geglu(gate_up: Halves) -> Float[Array, "batch seq mlp"]:
     """Multiply the gate's GELU, in its tanh approximation, by the other half."""
     gate, up = jnp.unstack(gate_up.astype(jnp.float32), axis=2)
     return (jax.nn.gelu(gate, approximate=True) * up).astype(gate_up.dtype)
 
 
-def rotations(
-    positions: Int[Array, "batch seq"], dim: int, rope: Rope, gain: float = 1.0
-) -> tuple[Float[Array, "batch seq half"], Float[Array, "batch seq half"]]:
-    """Return the cosine and sine of each token's angle for each pair of features, times `gain`."""
-    frequencies = jnp.asarray(_frequencies(dim // 2, *rope), jnp.float32)
-    angles = jnp.outer(positions.astype(jnp.float32), frequencies)
-    angles = angles.reshape(*positions.shape, dim // 2)
-    gain *= rope.scaling.gain if rope.scaling else 1
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation: both halves are clamped, and 1 is added to the one that is gated."""
+
+    limit: float
+    alpha: float
+
+    def __call__(self, gate_up: Halves) -> Float[Array, "batch seq mlp"]:
+        gate, up = jnp.unstack(gate_up.astype(jnp.float32), axis=2)
+        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return (gate * jax.nn.sigmoid(self.alpha * gate) * (up + 1)).astype(gate_up.dtype)
 
 
-def rotate(
-    x: Float[Array, "batch seq *heads dim"],
-    positions: Int[Array, "#batch seq"],
-    rope: Rope,
-    gain: float = 1.0,
-) -> Array:
-    """Rotate feature i with feature i + dim // 2, as Hugging Face's Llama does, and apply `gain`.
-
-    The last feature of an odd `dim` has no partner, and is not rotated.
-    """
-    half = x.shape[-1] // 2
-    tables = rotations(positions, x.shape[-1], rope, gain)
-    cos, sin = (jnp.expand_dims(table, range(2, x.ndim - 1)) for table in tables)
-    a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
-    rest = rest if gain == 1 else rest * gain
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
-
-
-def _frequencies(count: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:
-    """Return the speed at which each pair of features turns, in radians a token."""
-    plain = theta ** (-np.arange(count) / max(count, 1))
-    if scaling is None:
-        return plain
-    kept = np.zeros(count)  # the share of each speed that is not slowed
-    if scaling.kind == "llama3":
-        turns = (scaling.original_context or 0) * plain / (2 * np.pi)
-        bounds = np.array([scaling.low_freq_factor, scaling.high_freq_factor])
-        kept = np.interp(turns, bounds, [0, 1])
-    elif scaling.kind == "yarn":
-        kept = _kept_by_yarn(count, theta, scaling)
-    return plain * (kept + (1 - kept) / scaling.factor)
-
-
-def _kept_by_yarn(count: int, theta: float, scaling: RopeScaling) -> np.ndarray:
-    """Return the share of each pair's speed that YaRN keeps, with the bounds of `transformers`."""
-
-    def pair_that_makes(turns: float) -> float:
-        return count * math.log((scaling.original_context or 0) / (2 * math.pi * turns), theta)
-
-    first, last = pair_that_makes(scaling.beta_fast or 32), pair_that_makes(scaling.beta_slow or 1)
-    if scaling.truncate is not False:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * count - 1)
-    return 1 - np.clip((np.arange(count) - first) / (last - first or 1e-3), 0, 1)
+def activation_of(config: ModelConfig) -> Callable[[Halves], Array]:
+    """Return the function that joins the two halves of a gated MLP."""
+    if config.swiglu_limit and config.swiglu_alpha:
+        return ClampedSwiGLU(config.swiglu_limit, config.swiglu_alpha)
+    return swiglu.reference if config.activation == "silu" else geglu

@@ -191,6 +191,10 @@ class Adapted(nnx.Module):
     def matmul(self) -> Matmul:
         return self.wrapped.matmul()
 
+    def matrix(self) -> jax.Array:
+        own = self.adapters.joined()
+        return self.wrapped.matrix() + jnp.tensordot(own.a, own.b, 1, precision="highest")
+
     def projection(self) -> Projection:
         return Projection(self.wrapped.held(None), self.adapters.joined())
 

@@ -69,12 +69,16 @@ class Head:
     frozen: bool = False  # whether the kernel has no gradient
     trained: tuple[int, ...] = ()  # the tokens whose columns of a frozen kernel have one
     token_loss: TokenLoss | None = None  # by default the cross-entropy
+    cap: float | None = None  # within which a tanh holds the logits
 
     def logits(self, x: Float[Array, "tokens width"], kernel: HeadWeight) -> Array:
         """Return all logits of a few tokens, in float32. `kernel` has been rounded already."""
         # A decoder holds it with a row for each token, so XLA cancels this transpose.
         left, right = (Operand(x), range(1, 2)), (Operand(kernel.T), range(1, 2))
-        return dot(self.backend, left, right, "float32", None, fast=True)
+        return self._capped(dot(self.backend, left, right, "float32", None, fast=True))
+
+    def _capped(self, logits: Array) -> Array:
+        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
 
     def terms(self, x: Stream, kernel: HeadWeight, targets: Any) -> dict[str, PerToken]:
         """Return each token's terms of the loss, by a wide head. Its gradient keeps every logit."""
@@ -172,6 +176,7 @@ class Head:
 
     def _terms(self, logits: Array, targets: Any) -> tuple[dict[str, PerToken], PerToken]:
         """Return each token's terms of the loss, and the log of its softmax's sum."""
+        logits = self._capped(logits)
         sums = _log_sum(logits) if self.backend.kernels.fused else jax.nn.logsumexp(logits, axis=-1)
         if self.token_loss:
             own = self.token_loss(logits, sums, targets)

@@ -28,6 +28,8 @@ from fp8train.precision.recipe import Recipe
 STREAM: Axes = ("batch", "sequence", "embed")
 """The logical axes of the residual stream."""
 
+BY_HEAD: Axes = ("batch", None, "heads", None)
+
 Shape = int | tuple[int, ...]
 
 
@@ -55,6 +57,11 @@ class LayerBuilder:
         own = MatmulAxes(("batch", None, *axes), (*axes, "hidden"), STREAM)
         gain, stored = 1 / (2 * self.config.layers), stored or Stored(inputs=len(axes))
         return self._linear((features, self.config.width), gain, own, bias, stored)
+
+    def to_heads(self, rank: int, heads: int, dim: int) -> Linear:
+        """Build a projection from `rank` features, which no device splits, to the heads."""
+        own = MatmulAxes(("batch", None, None), ("hidden", "heads", None), BY_HEAD)
+        return self._linear((rank, (heads, dim)), 1, own, False, Stored(inputs=1))
 
     def _linear(
         self, sizes: tuple[Shape, Shape], gain: float, axes: MatmulAxes, bias: bool, stored: Stored
@@ -116,6 +123,10 @@ class Mixer(nnx.Module):
     def decode(self, projected: Any, places: Places, cache: Any) -> tuple[Array, Any]:
         """Mix one new token of each slot. Returns what `mix` would, and the next cache."""
 
+    def lend(self, projected: Any) -> Any:
+        """Return anything that later layers of this mixer shall get, as `places.lent`."""
+        return None
+
     def prefill(self, projected: Any, places: Places, cache: Any) -> tuple[Array, Any]:
         """Mix one prompt, which is padded on the left, into an empty cache of one slot."""
 
@@ -135,7 +146,7 @@ class Mixer(nnx.Module):
 
 def register_mixer(name: str, cls: type[Mixer]) -> None:
     """Let `model.mixers=[NAME, ...]` give layers this mixer. The name is part of its weights'."""
-    if not name.isidentifier() or name.startswith(("mlp", "_")):
-        raise UsageError(f"a mixer cannot be named {name}. Use a Python name other than mlp.")
+    if not name.isidentifier() or name.startswith(("mlp", "_")) or name in ("scale", "layer_input"):
+        raise UsageError(f"a mixer cannot be named {name}. Use another Python name.")
     check_protocol(f"the mixer {name}", cls, Mixer)
     MIXERS.add(name, cls)

@@ -1,6 +1,6 @@
 """Where the tokens of a packed row stand, and which of them are scored."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,25 @@ class Places(NamedTuple):
     real: Bool[Array, "batch seq"] | None  # False for padding
     capacity: float | None = None  # of each expert, in a pass that may drop tokens
     cursor: Int[Array, ""] | None = None  # in decoding, the column of a ring that this step writes
+    lengths: Int[Array, "#batch #seq"] | None = None  # of each token's text, if that goes on
+    lent: Any = None  # what an earlier layer of this mixer has lent: see `Mixer.lend`
 
     def positions_in(self, x: Array) -> Int[Array, "#batch seq"]:
         """Return the position of each token of `x` in its document, which starts at 0."""
         return jnp.arange(x.shape[1])[None] if self.positions is None else self.positions
+
+    def lengths_in(self, x: Array) -> Int[Array, "#batch #seq"]:
+        """Return the length of the document of each token of `x`.
+
+        >>> Places(jnp.array([[0, 1, 0, 1, 2]]), None).lengths_in(jnp.zeros((1, 5))).tolist()
+        [[2, 2, 3, 3, 3]]
+        """
+        if self.lengths is not None:
+            return self.lengths
+        positions, index = self.positions_in(x), jnp.arange(x.shape[1])[None]
+        is_last = jnp.pad(positions[:, 1:], [(0, 0), (0, 1)]) == 0
+        ends = jax.lax.cummin(jnp.where(is_last, index, x.shape[1]), axis=1, reverse=True)
+        return positions + ends - index + 1
 
     def blank(self, x: Array) -> Array:
         """Zero the padding of `x`. A block keeps it zero, in both passes."""

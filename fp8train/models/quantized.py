@@ -1,10 +1,11 @@
-"""FP8 weights in Hugging Face's files: the formats that we read, and the one that we write.
+"""Quantized weights in Hugging Face's files: the formats that we read, and the one that we write.
 
-In each, a projection's `.weight` is in FP8, outputs by inputs, and its scales multiply it. This
-module needs no JAX.
+In all but MXFP4, a projection's `.weight` is in FP8, outputs by inputs, and its scales multiply
+it. This module needs no JAX.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -28,8 +29,11 @@ _BY_TOKEN = {"strategy": "token", "dynamic": True}
 BlockShape = tuple[int, ...]
 
 
-def served(*, routers: bool) -> dict[str, Any]:
-    """Return an export's `quantization_config`: a scale for each row, and for each input token."""
+def served(wide: Sequence[str] = ()) -> dict[str, Any]:
+    """Return an export's `quantization_config`: a scale for each row, and for each input token.
+
+    `wide` has a regular expression for each kind of module that is not in FP8, beside the head.
+    """
     group = {
         "targets": ["Linear"],
         "weights": _FP8 | {"strategy": "channel", "dynamic": False},
@@ -40,7 +44,7 @@ def served(*, routers: bool) -> dict[str, Any]:
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head", *["re:.*\\.gate$"] * routers],
+        "ignore": ["lm_head", *(f"re:{pattern}" for pattern in wide)],
     }
 
 
@@ -62,12 +66,14 @@ def _method(config: Mapping[str, Any]) -> str:
 
 
 def block_sizes(config: Any) -> set[BlockShape]:
-    """Return the sizes of the blocks that have a scale each. Refuses a format that is not FP8."""
+    """Return the sizes of the blocks that have a scale each. Refuses any other format."""
     if config is None:
         return set()
     config = convert(dict[str, Any], config, "quantization_config")
     if (method := _method(config)) in ("fp8", "fbgemm_fp8"):
         blocks = [config.get("weight_block_size")]
+    elif method == "mxfp4":
+        blocks = []
     elif method == "compressed-tensors":
         blocks = list(map(_block_of, _weights_of(config)))
     elif method == "modelopt":
@@ -86,18 +92,22 @@ def block_sizes(config: Any) -> set[BlockShape]:
     return {convert(tuple[Count, ...], x, "a block's size") for x in blocks if x}
 
 
-def rounds_inputs(config: Any) -> bool:
-    """Return whether a config has each projection's input in FP8, with a scale for each token."""
+def rounds_inputs(config: Any, projections: Callable[[], Iterable[str]]) -> bool:
+    """Return whether a config has the inputs of all these modules in FP8, with a scale a token."""
     if not config or _method(config) != "compressed-tensors":
         return False
     wanted = _FP8 | _BY_TOKEN
     inputs = [x.get("input_activations") for x in (config.get("config_groups") or {}).values()]
     spared = convert(tuple[str, ...], config.get("ignore"), "quantization_config.ignore")
-    wide = (
-        "lm_head" in name or "embed" in name or name.endswith((".gate", ".gate$"))
-        for name in spared
+    # A name is taken from its layer on, since a text model may be nested.
+    names = (
+        x[3:] if x[:3] == "re:" else f".*{re.escape(x.rpartition('model.')[2])}$" for x in spared
     )
-    everywhere = bool(inputs) and all(wide)
+    try:
+        patterns = list(map(re.compile, names))
+    except re.error as error:
+        raise UsageError(f"quantization_config.ignore has a broken pattern: {error}.") from error
+    everywhere = bool(inputs) and not any(x.match(name) for name in projections() for x in patterns)
     return everywhere and all(isinstance(x, dict) and wanted.items() <= x.items() for x in inputs)
 
 
@@ -106,6 +116,23 @@ def dequantize(values: np.ndarray, scales: np.ndarray, block: BlockShape) -> np.
     scales = scales.astype(np.float32).reshape(-(-len(values) // block[0]), -1)
     rows, columns = (np.arange(n) // size for n, size in zip(values.shape, block, strict=True))
     return values.astype(np.float32) * scales[rows][:, columns if scales.shape[1] > 1 else [0]]
+
+
+def from_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Return gpt-oss's weights, experts x inputs x outputs, in bfloat16, which holds them exactly.
+
+    `blocks` is experts x outputs x blocks x 16 bytes, and a byte's low half comes first.
+    """
+    values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    pairs = np.stack([np.tile(values, 16), values.repeat(16)], axis=-1)  # of each byte
+    found = np.empty((*scales.shape[:2], 32 * scales.shape[2]), ml_dtypes.bfloat16)
+    for expert, (own, steps) in enumerate(
+        zip(blocks, scales.view(ml_dtypes.float8_e8m0fnu), strict=True)
+    ):
+        found[expert] = (pairs[own] * steps.astype(np.float32)[..., None, None]).reshape(
+            len(own), -1
+        )
+    return found.swapaxes(1, 2)
 
 
 def block_for(

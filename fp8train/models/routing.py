@@ -30,27 +30,44 @@ def route(
     A choice of padding, or one past an expert's `capacity`, gets the number past the last expert.
     """
     assert config.experts and config.experts_per_token
-    probability = jax.nn.softmax(logits)
-    scores = jax.lax.stop_gradient(logits if bias is None else logits + bias[None, None])
-    chosen = jnp.argsort(-scores, axis=-1)[..., : config.experts_per_token]
+    probability = jax.nn.sigmoid(logits) if config.sigmoid_router else jax.nn.softmax(logits)
+    scores = probability if config.sigmoid_router else logits
+    scores = jax.lax.stop_gradient(scores if bias is None else scores + bias[None, None])
+    chosen = jnp.argsort(-_in_best_groups(scores, config), axis=-1)[..., : config.experts_per_token]
     if real is not None:
         chosen = jnp.where(real[..., None], chosen, config.experts)
         probability = jnp.where(real[..., None], probability, 0)
-    gates = _picked(probability, chosen)
-    if not config.raw_gates:
-        total = gates.sum(-1, keepdims=True)
-        gates /= jnp.where(total > 0, total, 1)
+    gates = picked(probability, chosen)
+    gates = gates if config.raw_gates else _shares(gates)
+    gates = gates * config.gate_scale if config.gate_scale else gates
+    probability = _shares(probability) if config.sigmoid_router else probability
     wanted = jax.nn.one_hot(chosen, config.experts).sum(2)
     late = jnp.zeros_like(wanted)
     if capacity:  # It holds within each row, so neither the mesh nor `accumulate` changes it.
         limit = jnp.ceil(capacity * wanted.sum((1, 2), keepdims=True) / config.experts)
         late = wanted * (wanted.cumsum(1) > limit)
-        chosen = jnp.where(_picked(late, chosen) > 0, config.experts, chosen)
+        chosen = jnp.where(picked(late, chosen) > 0, config.experts, chosen)
     return chosen, gates, Load(*(x.sum((0, 1)) for x in (wanted, probability, late)))
 
 
+def _shares(x: Array) -> Array:
+    total = x.sum(-1, keepdims=True)
+    return x / jnp.where(total > 0, total, 1)
+
+
+def _in_best_groups(scores: Array, config: ModelConfig) -> Array:
+    """Rule out the experts of all but a token's best groups. A group counts for its best two."""
+    if not (config.expert_groups and config.groups_per_token):
+        return scores
+    grouped = scores.reshape(*scores.shape[:2], config.expert_groups, -1)
+    best = jnp.argsort(-jnp.sort(grouped)[..., -2:].sum(-1))[..., : config.groups_per_token]
+    kept = jax.nn.one_hot(best, config.expert_groups).sum(2) > 0
+    return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
+
+
 @functools.partial(jax.checkpoint, prevent_cse=False)  # The mask is not saved.
-def _picked(by_expert: Array, chosen: Array) -> Array:
+def picked(by_expert: Array, chosen: Array) -> Array:
+    """Return the entry of each of a token's chosen experts."""
     return (jax.nn.one_hot(chosen, by_expert.shape[-1]) * by_expert[:, :, None]).sum(-1)
 
 

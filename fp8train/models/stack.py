@@ -76,8 +76,9 @@ class Stack:
 
     def scan(
         self,
-        apply: Callable[[Any, jax.Array], tuple[jax.Array, Any]],
+        apply: Callable[..., tuple[jax.Array, Any, dict[str, Any]]],
         x: jax.Array,
+        by_layer: jax.Array | None,
         arrays: Mapping[str, Any],
         quantized: Sequence[QuantizedKernels],
         *,
@@ -85,40 +86,45 @@ class Stack:
         unroll: bool = False,
         in_order: bool = False,
     ) -> tuple[jax.Array, Any]:
-        """Run `apply(module, x)` for each layer. Returns the last `x`, and the rest stacked.
+        """Run `apply(module, x, own, lent)` for each layer. Returns the last `x`, and any results.
 
-        `quantized` has an entry for each run. `_scan_in_order` explains `in_order`.
+        `own` is the layer's entry in `by_layer`. `apply` returns the next `x`, a result or None,
+        and what later runs also get in `lent`. `quantized` has an entry for each run.
+        `_scan_in_order` explains `in_order`.
         """
         # Frozen values are not scanned: each pass reads its layer from the whole stack.
         frozen = {n: w for n in self.layers_of if isinstance(w := arrays[n], FrozenWeight)}
         scanned = self.cut({**arrays, **{n: replace(w, values=None) for n, w in frozen.items()}})
         policy = None if remat == "full" else _SAVED_FROZEN_DOTS if frozen else _SAVED_DOTS
-        results = []
-        for run, own, ready in zip(self.runs, scanned, quantized, strict=True):
-            template, layer = self.templates[run.start], self._layer(apply, run.start, frozen)
+        results, lent, sizes = [], dict[str, Any](), list(map(len, self.runs))
+        entries = [None] * len(sizes) if by_layer is None else jax.lax.split(by_layer, sizes)
+        for run, own, ready, entry in zip(self.runs, scanned, quantized, entries, strict=True):
+            template, layer = self.templates[run.start], self._layer(apply, run.start, frozen, lent)
             if remat != "none":
                 # With no loop between the passes, XLA would merge the repeated work.
                 layer = jax.checkpoint(layer, policy=policy, prevent_cse=unroll or len(run) == 1)
             trained = {n: own.pop(n) for n, v in template.variables.items() if type(v) is nnx.Param}
-            others = own, ready, jnp.arange(run.start, run.stop) if frozen else None
+            others = own, ready, entry, jnp.arange(run.start, run.stop) if frozen else None
             if in_order:
-                x, result = _scan_in_order(layer, x, trained, others)
+                x, (result, new) = _scan_in_order(layer, x, trained, others)
             else:
-                x, result = jax.lax.scan(layer, x, (trained, others), unroll=unroll)
-            results.append(result)
-        return x, jax.tree.map(lambda *some: jnp.concatenate(some), *results)
+                x, (result, new) = jax.lax.scan(layer, x, (trained, others), unroll=unroll)
+            results += [] if result is None else [result]
+            lent = lent | jax.tree.map(lambda stacked: stacked[-1], new)
+        return x, jax.tree.map(lambda *some: jnp.concatenate(some), *results or [None])
 
-    def _layer(self, apply: Any, first: int, frozen: Mapping[str, FrozenWeight]) -> Any:
+    def _layer(self, apply: Any, first: int, frozen: Mapping[str, FrozenWeight], lent: Any) -> Any:
         """Make the body of the scan over the run that starts at the layer `first`."""
 
         def layer(x: jax.Array, scanned: Any) -> tuple[jax.Array, Any]:
-            trained, (others, ready, number) = scanned
+            trained, (others, ready, entry, number) = scanned
             arrays = with_quantized(trained, ready) | others
             for name in sorted(frozen.keys() & others.keys()):
                 lacking = first - self.layers_of[name].index(first)  # earlier layers without it
                 index = number - lacking if lacking else number
                 arrays[name] = replace(others[name], values=frozen[name].values, layer=index)
-            return apply(self.templates[first](arrays), x)
+            x, *rest = apply(self.templates[first](arrays), x, entry, lent)
+            return x, rest
 
         return layer
 

@@ -41,6 +41,7 @@ class Part(NamedTuple):
     layers: tuple[int, ...]  # their count, if it is stacked
     inputs: int = 0
     by_expert: bool = False
+    role: ParameterRole | None = None
 
     @property
     def indices(self) -> Sequence[int | None]:
@@ -85,10 +86,9 @@ class Parameter:
             sizes, kept = list(shape[stacked:]), list(axes)
             if axis is not None:
                 sizes[max(len(sizes) + axis - 1, 0)] *= size
-                del sizes[axis], kept[axis : axis + 1]
-            return Part(
-                own, tuple(sizes), tuple(kept), shape[:stacked], stored.inputs, stored.by_expert
-            )
+                del sizes[axis], kept[axis : axis + 1 or None]
+            declared = stored.inputs, stored.by_expert, role
+            return Part(own, tuple(sizes), tuple(kept), shape[:stacked], *declared)
 
         parts = tuple(part(f"{owner}.{own}", size) for own, size in stored.parts)
         sizes = tuple(size for _, size in stored.parts)

@@ -1,7 +1,7 @@
 """A decoder-only transformer: its blueprint, the model, and its predictions."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,9 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Int
 
 from fp8train.config.model import ModelConfig
-from fp8train.config.registry import MIXERS
 from fp8train.kernels.lowering import Lowering
-from fp8train.models.block import Block
+from fp8train.models.block import Block, Kind
 from fp8train.models.ends import Ends, Tokens
 from fp8train.models.experts import rebalanced
 from fp8train.models.loss import Loss, PerToken, TokenLoss
@@ -73,12 +72,12 @@ class TransformerBlueprint(Blueprint):
         def template(*kind: Any) -> Template:
             return Template(functools.partial(self._block, backend, *kind), STACK)
 
-        def of_layer(layer: int, mixer: str) -> Template:
-            variant = MIXERS.find(mixer, "model.mixers").variant(config, layer)
-            return template(mixer, variant, *((s, own[layer]) for s, own in self._recipes.items()))
+        def of_layer(layer: int) -> Template:
+            recipes = ((site, own[layer]) for site, own in self._recipes.items())
+            return template(Kind.of(config, layer), *recipes)
 
         ends = Template(functools.partial(self.tuning.ends, config, self.recipe, backend))
-        return ends, Stack([of_layer(*each) for each in enumerate(config.layer_mixers)])
+        return ends, Stack([of_layer(layer) for layer in range(config.layers)])
 
     def init(self, outer: Template, stack: Stack, key: Array) -> Arrays:
         return outer.init(key) | stack.init(self.layer_keys(key))
@@ -99,8 +98,7 @@ class TransformerBlueprint(Blueprint):
         config, depth = self.config, self.config.layers
         if not self.recipe.per_layer and self.recipe.for_layer(depth - 1, depth) == self.recipe:
             return {}
-        plain = Skeleton(TransformerBlueprint(config, Wide()), Backend(Lowering.CPU))
-        sites = {site.name: site.layers for site in plain.sites.values()}
+        sites = {site.name: site.layers for site in stored_skeleton(config).sites.values()}
         found = recipe_map(self.recipe, list(sites), depth)
         # A rule for a layer that lacks a site must not give that site's other layers any state.
         return {
@@ -108,11 +106,11 @@ class TransformerBlueprint(Blueprint):
             for site, layers in sites.items()
         }
 
-    def _block(self, backend: Backend, mixer: str, variant: Hashable, *rest: Any) -> Block:
+    def _block(self, backend: Backend, kind: Kind, *rest: Any) -> Block:
         """Build one layer. `rest` has each site with its recipe, if those vary, and then a key."""
         *own, key = rest
-        layer = LayerBuilder(self.config, self.recipe, backend, nnx.Rngs(key), variant)
-        block, recipes = Block(mixer, layer), {}
+        layer = LayerBuilder(self.config, self.recipe, backend, nnx.Rngs(key))
+        block, recipes = Block(kind, layer), {}
         for site, linear in linears(block).items():
             recipes[site] = self._recipes.get(site, [self.recipe])
             scope, recipe = "/".join(site.split(".")[1:]), dict(own).get(site, self.recipe)
@@ -183,20 +181,21 @@ class Transformer:
         return Prediction(self.ends.final_norm(x), ids[:, 1:], scored, self.ends)
 
     def hidden(self, tokens: Tokens, places: Places = PLAIN) -> tuple[Stream, Load | None]:
-        """Return what the last layer gives, and each layer's load on any experts."""
+        """Return what the last layer gives, and the load in each layer that has experts."""
         config, backend = self.ends.config, self.ends.backend
         places = places._replace(capacity=config.expert_capacity if self.training else None)
 
-        def apply(block: Block, x: Stream) -> tuple[Stream, Load | None]:
+        def apply(block: Block, x: Stream, embedded: Array | None, lent: Any) -> Any:
             # Left free, the stream may be saved whole for the backward pass.
-            x, load = block(constrain(x, STREAM), places)
-            return constrain(x, STREAM), load
+            x, *rest = block(constrain(x, STREAM), places, embedded, lent)
+            return constrain(x, STREAM), *rest
 
         x = self.ends.embed(tokens, places)
         unroll = self.training and backend.unroll and not backend.probing
         in_order = unroll and shard_shape(x.shape, STREAM)[1:] != x.shape[1:]
         how: Any = {"remat": config.remat, "unroll": unroll, "in_order": in_order}
-        return self.stack.scan(apply, x, self.arrays, self.quantized, **how)
+        by_layer = self.ends.embed_by_layer(tokens, x)
+        return self.stack.scan(apply, x, by_layer, self.arrays, self.quantized, **how)
 
     def with_own_losses(self, loss: Loss, share: Any) -> Loss:
         """Add the experts' balancing loss of each call so far to an objective's `loss`."""
@@ -213,6 +212,11 @@ class Transformer:
 
 
 @functools.cache
+def stored_skeleton(config: ModelConfig, tuning: Tuning = Tuning()) -> Skeleton:
+    """Describe a resolved model as it is stored, which is the same under every recipe."""
+    return Skeleton(TransformerBlueprint(config, Wide(), tuning), Backend(Lowering.CPU))
+
+
 def stored_parts(config: ModelConfig, tuning: Tuning = Tuning()) -> dict[str, Part]:
-    """Return the arrays as which a resolved model is stored, under every recipe."""
-    return Skeleton(TransformerBlueprint(config, Wide(), tuning), Backend(Lowering.CPU)).parts
+    """Return the arrays as which a resolved model is stored."""
+    return stored_skeleton(config, tuning).parts

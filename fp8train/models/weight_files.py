@@ -5,7 +5,7 @@ Needs no JAX.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +14,15 @@ import numpy as np
 import safetensors
 
 from fp8train.errors import UsageError, first_line
-from fp8train.hub import ModelFiles, read_json
+from fp8train.hub import ADAPTER_CONFIG, INDEX, SINGLE, ModelFiles, read_json
 from fp8train.models import quantized
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+WIDE_TYPES = ("F32", "BF16", "F16", "F64")
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth")
-_OF_THE_TRUNK = ("embed_tokens.", "layers.", "norm.")  # as a model with no head saves them
-_FUSED = re.compile(r"(model\.layers\.[0-9]+\.mlp\.experts)\.(gate_up|down)_proj")
+_OF_THE_TRUNK = ("embed_tokens", "layers.", "norm.")  # as a model with no head saves them
+_NESTED = re.compile(r"(model\.)?language_model\.(model\.)?")
 _OF_MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -33,7 +33,6 @@ class TensorEntry(NamedTuple):
     name: str  # in that file
     shape: tuple[int, ...]
     dtype: str
-    index: Any = None  # of its part, if the file has it fused with others
 
     def read(self) -> np.ndarray:
         if self.dtype in quantized.TYPES:  # `safetensors` gives NumPy no FP8.
@@ -41,24 +40,124 @@ class TensorEntry(NamedTuple):
             return values.view(quantized.TYPES[self.dtype]).reshape(self.shape)
         # Opened anew each time: the pages of a mapped file count as ours until it is closed.
         with _open(self.path) as file:
-            name, index = self.name, self.index
-            own = file.get_slice(name)[index] if index else file.get_tensor(name)
-        return (own.astype(np.float32) if self.dtype == "F64" else own).reshape(self.shape)
+            own = file.get_tensor(self.name)
+        return own.astype(np.float32) if self.dtype == "F64" else own
+
+
+class WeightFiles:
+    """A model's tensors under their `plain_name`s. A quantized one is read with its scales."""
+
+    def __init__(
+        self, files: ModelFiles, replaced: Mapping[str, TensorEntry] | None = None
+    ) -> None:
+        self.label, self.entries = files.name, entries(files)
+        self._scaled: dict[str, tuple[TensorEntry, quantized.BlockShape]] = {}
+        self._packed: dict[str, tuple[TensorEntry, TensorEntry]] = {}  # in MXFP4
+        in_fp8 = any(entry.dtype in quantized.TYPES for entry in self.entries.values())
+        self.quantization = quantized.declared(files, in_fp8=in_fp8)
+        self.entries |= replaced or {}
+        if self.quantization:
+            self._find_scales(quantized.block_sizes(self.quantization))
+            self._find_packed()
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self._scaled or name in self._packed
+
+    def read(self, name: str) -> np.ndarray:
+        """Read a tensor in the file's type. FP8 comes in float32, and MXFP4 in bfloat16."""
+        if name in self._packed:
+            return quantized.from_mxfp4(*(entry.read() for entry in self._packed[name]))
+        values = self.entries[name].read()
+        if name not in self._scaled:
+            return values
+        scales, block = self._scaled[name][0].read(), self._scaled[name][1]
+        if values.ndim == 2:
+            return quantized.dequantize(values, scales, block)
+        return np.stack(
+            [quantized.dequantize(*own, block) for own in zip(values, scales, strict=True)]
+        )
+
+    def stored(self, name: str) -> list[TensorEntry]:
+        """Return the entries from which a tensor is read."""
+        scales = [self._scaled[name][0]] if name in self._scaled else []
+        return list(self._packed.get(name, [self.entries[name], *scales]))
+
+    def _find_scales(self, blocks: set[quantized.BlockShape]) -> None:
+        """Pair each FP8 weight with its scales, and take all scales out of `entries`."""
+        for name, (_, _, shape, dtype) in list(self.entries.items()):
+            if name.endswith(quantized.UNUSED):
+                del self.entries[name]
+            if dtype not in quantized.TYPES or len(shape) not in (2, 3) or name not in self.entries:
+                continue
+            own = next((name + end for end in quantized.SCALES if name + end in self.entries), "")
+            scales, lead = self.entries.pop(own, None), len(shape) - 2
+            fits = scales and scales.dtype in WIDE_TYPES and scales.shape[:lead] == shape[:lead]
+            block = (
+                scales and fits and quantized.block_for(shape[lead:], scales.shape[lead:], blocks)
+            )
+            if not (scales and block):
+                found = (
+                    f"{own} is {scales.dtype} of the shape {scales.shape}"
+                    if scales
+                    else "it has no scale"
+                )
+                raise UsageError(
+                    f"{name} of {self.label} is in FP8, of the shape {shape}, but {found}. It "
+                    "needs one for the tensor, each row or each block, as its config.json says."
+                )
+            self._scaled[name] = scales, block
+
+    def _find_packed(self) -> None:
+        """Pair the blocks of each MXFP4 weight with their scales, as one tensor."""
+        for name in [x.removesuffix("_blocks") for x in self.entries if x.endswith("_blocks")]:
+            blocks, scales = (
+                self.entries.pop(f"{name}_blocks"),
+                self.entries.pop(f"{name}_scales", None),
+            )
+            shapes = scales and len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16)
+            if not (scales and shapes and blocks.dtype == scales.dtype == "U8"):
+                raise UsageError(
+                    f"{name} of {self.label} is not in MXFP4's form: bytes in blocks of 16, and a "
+                    "byte of scale for each. Fetch it again."
+                )
+            experts, outputs, count = scales.shape
+            self.entries[name] = blocks._replace(shape=(experts, 32 * count, outputs), dtype="BF16")
+            self._packed[name] = blocks, scales
 
 
 def entries(files: ModelFiles) -> dict[str, TensorEntry]:
-    """Return every tensor of a model. Experts that are stored together come apart."""
+    """Return every tensor of a model, under its `plain_name`."""
     config = files.json("config.json")
-    found: dict[str, TensorEntry] = {}
-    for path in _weight_files(files, config.get("transformers_weights")):
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
-                header = file.get_slice(name)
-                entry = TensorEntry(path, name, tuple(header.get_shape()), header.get_dtype())
-                found |= _apart("model." * name.startswith(_OF_THE_TRUNK) + name, entry)
-    if config.get("model_type") == "mixtral":
-        return {_as_mixtrals(name): entry for name, entry in found.items()}
-    return found
+    paths = _weight_files(files, config.get("transformers_weights"))
+    return {plain_name(x.name, config): x for path in paths for x in entries_in(path)}
+
+
+def entries_in(path: Path) -> list[TensorEntry]:
+    with _open(path) as file:
+        headers = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118 (no dict)
+        return [TensorEntry(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in headers]
+
+
+def plain_name(name: str, config: Mapping[str, Any]) -> str:
+    """Return the name that a tensor has in a text model that nothing nests.
+
+    >>> plain_name("model.language_model.norm.weight", {}), plain_name("model.visual.w", {})
+    ('model.norm.weight', 'model.visual.w')
+    """
+    if nested := _NESTED.match(name):
+        name = name[nested.end() :]
+    if name.startswith(_OF_THE_TRUNK) or (nested and not name.startswith("lm_head.")):
+        name = f"model.{name}"
+    if config.get("model_type") != "mixtral" or ".mlp." not in name:
+        return name
+    # `transformers` 5 can save a Mixtral under other mixtures' names.
+    name = name.replace(".mlp.", ".block_sparse_moe.")
+    return re.sub(r"(?<=[0-9]\.)\w+_proj", lambda x: _OF_MIXTRAL.get(x[0], x[0]), name)
+
+
+def is_nested(name: str) -> bool:
+    """Return whether a file's name for a tensor is one within a nested text model."""
+    return bool(_NESTED.match(name))
 
 
 def has_own_head(files: ModelFiles) -> bool:
@@ -66,29 +165,6 @@ def has_own_head(files: ModelFiles) -> bool:
     found = entries(files)
     both = found.keys() >= {EMBEDDING, HEAD}
     return both and not np.array_equal(found[EMBEDDING].read(), found[HEAD].read())
-
-
-def _apart(name: str, entry: TensorEntry) -> dict[str, TensorEntry]:
-    fused = _FUSED.fullmatch(name)
-    if not fused or len(entry.shape) != 3 or entry.dtype in quantized.TYPES:
-        return {name: entry}
-    parts, (experts, rows, columns) = fused[2].split("_"), entry.shape
-    each = rows // len(parts)
-    return {
-        f"{fused[1]}.{expert}.{part}_proj.weight": entry._replace(
-            shape=(each, columns), index=np.s_[expert : expert + 1, at * each : (at + 1) * each]
-        )
-        for expert in range(experts)
-        for at, part in enumerate(parts)
-    }
-
-
-def _as_mixtrals(name: str) -> str:
-    """Give a tensor Mixtral's name. `transformers` 5 can save it under other mixtures' names."""
-    if ".mlp." not in name:
-        return name
-    parts = name.replace(".mlp.", ".block_sparse_moe.").split(".")
-    return ".".join(_OF_MIXTRAL.get(part, part) for part in parts)
 
 
 def _weight_files(files: ModelFiles, named: Any) -> Iterator[Path]:
@@ -121,6 +197,10 @@ def _no_weights(files: ModelFiles) -> UsageError:
             f"{files.name} has its weights only as a pickle ({pickled}), which could run any code, "
             "and is never loaded. If you trust it, load it in `transformers` and call "
             "save_pretrained, which writes safetensors."
+        )
+    if files.has(ADAPTER_CONFIG):
+        return UsageError(
+            f"{files.name} is an adapter with a config.json. Download it, and give its folder."
         )
     return UsageError(f"{files.name} has neither {SINGLE} nor {INDEX}. Fetch its weights.")
 

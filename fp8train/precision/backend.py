@@ -1,12 +1,13 @@
 """`Backend`: how one kind of device runs a model."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
-from fp8train.kernels.attention import Keys, Queries, Reach, blockwise_attention
-from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for, within
+from fp8train.kernels.attention import Keys, Queries, Reach, Sinks, blockwise_attention
+from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.lowering import Lowering
@@ -24,6 +25,7 @@ class Backend:
     lowering: Lowering
     kernels: Kernels = Kernels.XLA
     forms: tuple[Kernel, ...] = ()  # of attention, the best first
+    largest_head: float = math.inf  # that they serve. Larger ones run in plain JAX.
     unroll: bool = False  # the layers of the training step. Other passes are rare, and loop.
     microscaling: tuple[Format, ...] = ()  # those for which the device has block-scaled GEMMs
     peels_head: bool = True  # whether the head's first chunk of tokens runs before its loop
@@ -50,26 +52,28 @@ class Backend:
         """Choose the kernels, attention's forms and the unrolling. Nothing is compiled."""
         model, kernels, unroll = config.model, config.kernels, config.unroll
         assert isinstance(model, ModelConfig)
-        backend, dim = cls.choose(kernels, recipe, device), model.head_dim
+        backend = cls.choose(kernels, recipe, device)
         if unroll is None:
             unroll = _unrolls(model, backend.kernels, device, devices)
         if recipe.wraps_step:
             return replace(backend, unroll=unroll)
-        assert dim
-        packed = bool(config.data.pack)
-        forms, notice = forms_for(device, backend.kernels, dim, recipe.dtype, packed=packed), None
+        how, notice = {"packed": bool(config.data.pack), "sinks": model.attention_sinks}, None
+        sizes = sorted(model.head_sizes, reverse=True)
+        serving = {n: forms_for(device, backend.kernels, n, recipe.dtype, **how) for n in sizes}
+        dim = next(filter(serving.get, sizes), 0)
         if not backend.kernels.fused:
             notice = (
                 f"the Pallas kernels are tuned for compute capability 9.0, so the "
                 f"{device.device_kind} runs plain JAX in their place. kernels=xla hides this note."
             )
-        elif recipe.dtype != "float32" and forms in ((), (MASKED_CUDNN,)):
+        elif recipe.dtype != "float32" and serving[sizes[0]] in ((), (MASKED_CUDNN,)):
             notice = (
-                f"no kernel of ours serves heads of size {dim} on the {device.device_kind}, so "
-                "attention takes a slower form."
+                f"no kernel of ours serves heads of size {sizes[0]} on the {device.device_kind}, "
+                "so attention takes a slower form."
             )
         told = device.platform == "gpu" and kernels != "xla"
-        return replace(backend, forms=forms, unroll=unroll, notice=notice if told else None)
+        backend = replace(backend, unroll=unroll, notice=notice if told else None)
+        return replace(backend, forms=serving[dim], largest_head=dim) if dim else backend
 
     def for_small_dots(self) -> Self:
         """Return the backend for dots that are too small to gain from a CPU's bfloat16."""
@@ -81,11 +85,13 @@ class Backend:
         """The form of attention that runs. None is plain JAX."""
         return next((x for x in self.forms if x.name not in self.kernels.fallbacks), None)
 
-    def attend(self, q: Queries, k: Keys, v: Keys, reach: Reach, window: int | None) -> Queries:
+    def attend(
+        self, q: Queries, k: Keys, v: Keys, reach: Reach, window: int | None, sinks: Sinks = None
+    ) -> Queries:
         """Causal attention in that form. A query sees at most `window` earlier tokens."""
-        if self.form:
-            return self.kernels.run(self.form, q, k, v, reach, window=window)
-        return blockwise_attention(q, k, v, self.lowering, within(reach, window, q))
+        if self.form and max(q.shape[-1], v.shape[-1]) <= self.largest_head:
+            return self.kernels.run(self.form, q, k, v, sinks, reach, window=window)
+        return blockwise_attention(q, k, v, self.lowering, reach, window, sinks)
 
 
 def _unrolls(model: ModelConfig, kernels: Kernels, device: Any, devices: int) -> bool:

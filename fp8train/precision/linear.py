@@ -17,6 +17,7 @@ from fp8train.parallel.explicit import explicit_sharding
 from fp8train.precision.backend import Backend
 from fp8train.precision.fused import Held, fused_matmul
 from fp8train.precision.matmul import Matmul, MatmulAxes
+from fp8train.precision.operand import Operand, Transposed
 from fp8train.precision.prologue import Prologue
 from fp8train.precision.recipe import Recipe, Role
 from fp8train.precision.recipes.delayed import DelayedScaling
@@ -165,6 +166,17 @@ class Linear(nnx.Module):
         if self.bias is not None:
             y = blank(y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype), mask)
         return y.astype(self.dtype)
+
+    def matrix(self) -> jax.Array:
+        """Return the kernel in float32, rounded as the forward pass takes it."""
+        matmul = self.matmul()
+        operand = matmul.weight_operand(self.weight, self.scale_state())[0].over_rows()
+        if isinstance(operand.form, Transposed) and not operand.tiling:
+            inputs = range(-matmul.contracted, 0)
+            values = jnp.moveaxis(operand.values, inputs, range(len(inputs)))
+            operand = Operand(values, operand.scale_inv)
+        operand = operand.untiled(jnp.float32) if operand.tiling else operand
+        return self.weight.gained(operand.restored())
 
     @property
     def weight(self) -> Weight:

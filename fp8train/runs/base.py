@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fp8train.config.schema import Config
 from fp8train.errors import Failure, UsageError
 from fp8train.hub import ModelFiles
 from fp8train.models.base import seeded
+from fp8train.models.carried import Carried
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.stored import Read
@@ -26,8 +27,9 @@ from fp8train.runs.checkpoint.checksum import checksum
 from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
 from fp8train.runs.checkpoint.store import choose, list_checkpoints, split_step
+from fp8train.runs.folder import CARRIED
 
-_FUSED = 3  # the most stored arrays that make one weight
+_FUSED = 4  # the most stored arrays that make one weight
 
 
 class BaseChanged(UsageError):
@@ -76,7 +78,7 @@ class Base:
         """Return the model of a run, a Hugging Face model folder or a Hub name."""
         run, step = split_step(name)
         if not list_checkpoints(run):
-            return cls(pretrained_model(ModelFiles(name)), {"pretrained": name})
+            return cls(pretrained_model(ModelFiles(name)), {"pretrained": name, "merged": True})
         checkpoint = choose(run, step)
         if (manifest := read_manifest(checkpoint)).base:
             raise UsageError(f"{name} holds only adapters. Export it, and name the export.")
@@ -116,18 +118,39 @@ class Base:
 
         return checked
 
+    def carried(self) -> Carried | None:
+        """Return what the base has beside its text model."""
+        if "run" in self.record:
+            return Carried.kept_in(Path(self.record["run"]) / CARRIED, self.model)
+        return self.files().carried if "pretrained" in self.record else None
+
+    def files(self) -> Safetensors:
+        """Open a pretrained base. If it is an adapter, the projections are those under it."""
+        with self._needed():
+            files = ModelFiles(self.record["pretrained"])
+            family = self.model.family or pretrained_model(files).family  # of a run's export
+            merged = self.record.get("merged", False)
+            read = Safetensors(files, replace(self.model, family=family), merged=merged)
+        kinds = {"nested": read.carried and read.carried.nested, "adapter": read.adapter}
+        self.record |= {"pretrained": files.lasting_name} | {k: True for k in kinds if kinds[k]}
+        return read
+
     def __str__(self) -> str:
         if "run" in self.record:
             return "{run}@{step}".format(**self.record)
         return self.record.get("pretrained") or f"seed {self.record['seed']}"
 
     def _open(self, layout: Layout, in_order: bool) -> Read:
+        if "run" not in self.record:
+            return self.files()
+        with self._needed():
+            return self._open_run(layout, in_order)
+
+    @contextlib.contextmanager
+    def _needed(self) -> Iterator[None]:
+        """Where a base that was once read does not open, say how to name its new place."""
         try:
-            if "run" in self.record:
-                return self._open_run(layout, in_order)
-            files = ModelFiles(self.record["pretrained"])
-            family = self.model.family or pretrained_model(files).family  # of a run's export
-            read = Safetensors(files, replace(self.model, family=family))
+            yield
         except UsageError as error:
             if not self._checksums:
                 raise
@@ -135,8 +158,6 @@ class Base:
                 f"the adapters need their base, {self}. If it has moved, point {self._key} at "
                 f"it. It did not open: {error}"
             ) from error
-        self.record["pretrained"] = files.lasting_name
-        return read
 
     def _open_run(self, layout: Layout, in_order: bool) -> Read:
         checkpoint = choose(Path(self.record["run"]), self.record["step"])

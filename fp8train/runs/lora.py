@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from fp8train.config.model import ModelConfig
@@ -13,8 +14,10 @@ from fp8train.data.dataset import Dataset
 from fp8train.errors import UsageError, warn
 from fp8train.files import read_object
 from fp8train.hub import ModelFiles
+from fp8train.models.carried import Carried
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.lora import tuning_of
+from fp8train.models.peft_adapter import PeftAdapter
 from fp8train.models.stored import reader
 from fp8train.models.token_rows import ROWS, unlearned
 from fp8train.parallel.cluster.group import current_group
@@ -91,12 +94,42 @@ class LoraBeginning(Beginning):
         return base
 
     @property
+    def _adapter(self) -> PeftAdapter | None:
+        return self._first.files.adapter if self._first.files else None
+
+    def _carried(self) -> Carried | None:
+        theirs = self._first.manifest
+        return (
+            recorded_base(self._config, theirs.base).carried() if theirs and theirs.base else None
+        )
+
+    def _continued(self, adapter: PeftAdapter, spec: StateSpec) -> TrainState:
+        """Start from a PEFT adapter's matrices. What it has for other weights is in the base."""
+        skeleton, layout = spec.skeleton, spec.layout
+        new = layout.jit(
+            lambda key: skeleton.split(skeleton.init(key)), out_shardings=layout.replicated
+        )
+        fresh = new(jax.random.key(self._config.seed))
+        if kept := [*adapter.wide, *adapter.files.replaced]:
+            names = ", ".join(
+                sorted({name.removesuffix(".weight").rpartition(".")[2] for name in kept})
+            )
+            warn(
+                f"what the adapter has learned for {names} stays, and trains no further.", once=True
+            )
+        return imported(reader(adapter.continued(fresh, self._config.lora.gain)), spec)
+
+    @property
     def _inherited_tokens(self) -> tuple[int, ...]:
+        if self._adapter:
+            return tuple(self._adapter.files.tokens)
         lora = self._first.manifest and lora_of(self._first.manifest)
         return (lora and lora.tokens) or ()
 
     def _state_around_weights(self, spec: StateSpec) -> TrainState | None:
         path, theirs, layout = self.checkpoint, self._first.manifest, spec.layout
+        if self._adapter:
+            return self._continued(self._adapter, spec)
         if not (path and theirs and theirs.base and (lora := lora_of(theirs))):
             return None  # New adapters come from the seed.
         if self._config.lora.rank and self._config.lora.tokens == lora.tokens:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from fp8train.config.stored import identity_today
 from fp8train.data.dataset import Dataset
 from fp8train.errors import UsageError, warn
 from fp8train.hub import ModelFiles
+from fp8train.models.carried import Carried
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.stored import Read, stack
 from fp8train.models.transformer import stored_parts
@@ -35,6 +37,7 @@ from fp8train.runs.checkpoint.manifest import (
 )
 from fp8train.runs.checkpoint.restore import load, load_weights
 from fp8train.runs.checkpoint.store import Listing, list_checkpoints, locate
+from fp8train.runs.folder import CARRIED
 from fp8train.runs.state import StateSpec, TrainState
 
 
@@ -163,6 +166,20 @@ class Beginning:
             if self.checkpoint and self._config.branch_from:
                 return load(self.checkpoint, spec)[0]
             return self._state_around_weights(spec)
+
+    def keep_carried(self, run: Path) -> None:
+        """Copy into the run what its export will take over. A LoRA run's base has that already."""
+        for stale in (run / CARRIED, scratch := run / f".{CARRIED}.partial"):
+            shutil.rmtree(stale, ignore_errors=True)
+        if not self._config.lora.rank and (carried := self._carried()):
+            carried.keep(scratch)
+            scratch.rename(run / CARRIED)
+
+    def _carried(self) -> Carried | None:
+        model = self._config.model
+        if self.checkpoint and isinstance(model, ModelConfig):
+            return Carried.kept_in(self.checkpoint.parents[1] / CARRIED, model)
+        return self._first.files.carried if self._first.files else None
 
     def record(self) -> dict[str, Any]:
         """What the run's inputs.json holds of its first weights."""

@@ -26,6 +26,7 @@ from fp8train.errors import UsageError, warn
 from fp8train.hub import ModelFiles, local_path
 from fp8train.models.family import FAMILIES
 from fp8train.models.hub_config import pretrained_model
+from fp8train.models.peft_files import PeftFiles
 from fp8train.optim.registry import OPTIMIZERS
 from fp8train.runs.inherited import Heritage
 from fp8train.runs.needs import require_plugins
@@ -72,6 +73,8 @@ def _read(composed: DictConfig, given: Given, run_dir: str | None = None) -> Con
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
         model = _as_pretrained(config.model, given)
         config = replace(config, model=heritage.over(model) if heritage else model)
+        if config.lora.rank and (files := ModelFiles(str(model.source))).base:
+            config = _as_adapted(config, PeftFiles(files), given)
     config = _with_rate(_with_adapters(config, given), given)
     for name in config.trackers:
         TRACKERS.check(name, "trackers")
@@ -142,6 +145,20 @@ def _as_pretrained(asked: ModelConfig, given: Given) -> ModelConfig:
                 f"brings its own, {theirs}. Drop {key if key in given else 'the preset, model='}."
             )
     return model
+
+
+def _as_adapted(config: Config, adapter: PeftFiles, given: Given) -> Config:
+    """Take a PEFT adapter's rank, gain and sites, where the user has not set them."""
+    own, model = adapter.settings, config.model
+    if adapter.config.get("rank_pattern") and isinstance(model, ModelConfig):
+        from fp8train.models.peft_adapter import PeftAdapter  # Only its tensors tell, through JAX.
+
+        rank = max(PeftAdapter(adapter, model).rank(), own["rank"])
+        own |= {"rank": rank, "alpha": own["alpha"] * rank / own["rank"]}
+    own["sites"] = own["sites"] and tuple(own["sites"])
+    if "lora.rank" in given.own:  # At a higher rank, it keeps its gain.
+        own["alpha"] *= (config.lora.rank or 0) / own["rank"]
+    return config.having({f"lora.{k}": x for k, x in own.items() if f"lora.{k}" not in given.own})
 
 
 def _with_adapters(config: Config, given: Given) -> Config:

@@ -30,7 +30,7 @@ WORST_EXPERT = {"overflow": "overflow_expert", "underflow": "underflow_expert"}
 
 
 def of_loads(loads: np.ndarray | None) -> dict[str, float]:
-    """Tag each expert's load, which is 1 for an even share.
+    """Tag each expert's load, which is 1 for an even share. A dense layer's are NaN.
 
     >>> of_loads(np.array([[1.5, 0.5]]))
     {'expert_load/layer_00/expert_000': 1.5, 'expert_load/layer_00/expert_001': 0.5}
@@ -39,6 +39,7 @@ def of_loads(loads: np.ndarray | None) -> dict[str, float]:
         f"{LOAD}/layer_{layer:02d}/expert_{expert:03d}": load
         for layer, own in enumerate([] if loads is None else loads.tolist())
         for expert, load in enumerate(own)
+        if not math.isnan(load)
     }
 
 

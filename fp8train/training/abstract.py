@@ -10,7 +10,7 @@ from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.costs.api import roofline
-from fp8train.kernels.attention_forms import CUDNN, abstract_form
+from fp8train.kernels.attention_forms import TEXTBOOK, abstract_form
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part
 from fp8train.models.transformer import Tuning
@@ -56,7 +56,7 @@ class AbstractProgram(Program):
 
 class _Textbook(AbstractProgram):
     def _with_stand_ins(self, objective: Objective, backend: Backend) -> Backend:
-        return replace(backend, forms=(abstract_form(CUDNN),))
+        return replace(backend, forms=(TEXTBOOK,), largest_head=math.inf)
 
 
 def model_flops(config: Config) -> int:
@@ -67,7 +67,10 @@ def model_flops(config: Config) -> int:
     """
     model, routers = config.model, 0
     if isinstance(model, ModelConfig) and model.experts:
-        routers, model = model.layers * model.width * model.experts, model.dense()
+        # The routers' weights, and those by which the dense layers differ from the others.
+        dense, firsts = model.dense(), len(set(model.dense_layers))
+        wider = 3 * firsts * ((model.dense_width or 0) - (dense.mlp_width or 0))
+        routers, model = model.width * ((model.layers - firsts) * model.experts + wider), dense
     program = _Textbook.on_one_device(replace(config, model=model, mesh=None))
     skeleton = plain = program.skeleton
     if skeleton.frozen:

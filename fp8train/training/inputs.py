@@ -63,7 +63,11 @@ def without_data(config: Config, devices: int = 1) -> Config:
                 why = str(error)
         sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
         warn(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
-    size = load_tokenizer(config.data.tokenizer).rows_needed(config.model)
+    model: Any = config.model
+    imported = getattr(model, "source", None) == config.data.tokenizer  # Its config.json will do.
+    size = (
+        model.vocab_size if imported else load_tokenizer(config.data.tokenizer).rows_needed(model)
+    )
     each = config.batch_size * config.seq_len
     steps = max(config.tokens // each, 1) if config.tokens else config.steps or 1000
     return config.resolved(steps=steps, tokenizer_size=size)

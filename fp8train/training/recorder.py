@@ -88,7 +88,11 @@ class Recorder:
             row["peak_share"] = self._seconds_at_peak / self._step_seconds
         if "dropped_tokens" in row:
             row["dropped_tokens"], self._dropped = self._dropped, 0
-        loads = None if metrics.loads is None else np.asarray(metrics.loads)
+        loads = None
+        if metrics.loads is not None:
+            layers = list(self._sites["layers.mlp.experts.down"].layers)
+            loads = np.full((layers[-1] + 1, metrics.loads.shape[1]), np.nan, np.float32)
+            loads[layers] = metrics.loads
         self._tell(
             "log", Record(self._seen, row, scale_statistics(window, scales, self._sites), loads)
         )

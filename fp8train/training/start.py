@@ -197,6 +197,8 @@ class Starter:
         folder.write_config(config)
         known |= choice_record(config, self.program.device, self.program.backend.kernels.fallbacks)
         folder.write_inputs(before | known)
+        if beginning:
+            beginning.keep_carried(folder.path)
         if self.text:
             self.text.write(self.folder.path / TEXT_FILES)
 

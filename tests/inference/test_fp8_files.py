@@ -25,7 +25,7 @@ TEXT = prose(48)
 
 def compressed(strategy, **more):
     weights = {"num_bits": 8, "type": "float", "strategy": strategy, **more}
-    return quantized.served(routers=False) | {
+    return quantized.served() | {
         "config_groups": {"g": {"targets": ["Linear"], "weights": weights}}
     }
 
@@ -93,9 +93,9 @@ def test_each_scale_multiplies_its_part(cli, tmp_path, form):
         (compressed("group"), "strategy=group"),
         (compressed("channel", type="int"), "type=int"),
         (compressed("channel", symmetric=False), "symmetric=False"),
-        (quantized.served(routers=False) | {"format": "nvfp4-pack-quantized"}, "format=nvfp4"),
+        (quantized.served() | {"format": "nvfp4-pack-quantized"}, "format=nvfp4"),
         (
-            quantized.served(routers=False) | {"transform_config": {"config_groups": {}}},
+            quantized.served() | {"transform_config": {"config_groups": {}}},
             "transform_config",
         ),
         ({"quant_method": "fp8", "weight_block_size": [16, 16]}, "as its config.json says"),

@@ -123,11 +123,11 @@ def test_attention_is_held_to_its_gradients_its_documents_and_its_window():
     def fault(change):
         form = replace(flash.PALLAS, fast=change(flash.PALLAS.fast))
         arrays = [S(x, "bfloat16") for x in [(8, 130, 1, 2, 8), (8, 130, 1, 8), (8, 130, 1, 8)]]
-        return fault_of(form, *arrays, S((8, 130), "int32"), window=100)
+        return fault_of(form, *arrays, None, S((8, 130), "int32"), window=100)
 
     assert fault(lambda f: f) is None
     assert fault(lambda f: lambda q, k, *rest, **o: f(q, jax.lax.stop_gradient(k), *rest, **o))
-    assert fault(lambda f: lambda q, k, v, reach, **o: f(q, k, v, None, **o))
+    assert fault(lambda f: lambda q, k, v, sinks, reach, **o: f(q, k, v, sinks, None, **o))
     assert fault(lambda f: lambda *arrays, window, **o: f(*arrays, window=None, **o))
 
 
@@ -154,7 +154,7 @@ def test_a_card_is_tried_at_the_shapes_that_each_device_has_in_the_run():
     a, b = S((65536, 2048), E4M3.dtype), S((16, 1536, 2048), E4M3.dtype)
     gemm_of = (a, S((16, 65536), "f4"), b, S((16, 12, 16), "f4"), S((16,), "int32"))
     with Layout(local_mesh((4, 2)), load_config().rules).active():
-        jax.eval_shape(lambda *x: kernels.run(flash.PALLAS, *x, None, window=None), q, k, k)
+        jax.eval_shape(lambda *x: kernels.run(flash.PALLAS, *x, None, None, window=None), q, k, k)
     jax.eval_shape(lambda *x: kernels.run(block_gemm.PROJECT, *x, dtype="bfloat16"), *gemm_of)
     trials = [Trial(call, interpret=False) for call in calls]
     attention, grouped = (trial.inputs(trial.rows[0])[0] for trial in trials)

@@ -8,7 +8,7 @@ from fp8train.training.objectives import objective_of
 from tests.helpers import small_config, small_program, train_steps
 
 CUDNN, PALLAS = "attention in cuDNN", "attention in Pallas"
-MASKED = "attention in cuDNN, with a length x length mask"
+MASKED = "attention in cuDNN, masked in blocks"
 
 
 @pytest.mark.parametrize(

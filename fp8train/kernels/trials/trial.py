@@ -183,13 +183,13 @@ def _unless_out_of_memory() -> Iterator[None]:
 def _both_passes(function: Any, options: dict[str, Any], count: int) -> Callable[..., Any]:
     """Bind the options, and have `function` return the gradients of its first `count` arrays too.
 
-    Its result has the shape of the first array, so that array, flipped, serves as the cotangent.
+    The first array, flipped and in the shape of the result, serves as the cotangent.
     """
     function = functools.partial(function, **options)
 
     def passes(*arrays: Any) -> Any:
         y, pullback = jax.vjp(lambda *some: function(*some, *arrays[count:]), *arrays[:count])
-        return y, pullback(jnp.flip(arrays[0]))
+        return y, pullback(jnp.resize(jnp.flip(arrays[0]), y.shape))
 
     return passes if count else function
 

@@ -15,6 +15,7 @@ class Mistral(Family):
         "max_position_embeddings": 131_072,
         "sliding_window": 4096,
     }
+    towers: ClassVar = {"mistral3": "Mistral3ForConditionalGeneration"}
 
     def read(self, values: Values) -> dict[str, Any]:
         refuse_mixed_layers(values, slides=bool(values["sliding_window"]))

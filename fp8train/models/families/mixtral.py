@@ -7,15 +7,13 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.parse import Count, convert
 from fp8train.errors import UsageError
 from fp8train.models.families.mistral import Mistral
-from fp8train.models.family import Values, register_family
+from fp8train.models.family import Values, in_layer, mlp_names, register_family
 
 
-def expert_names(module: str, gate: str, up: str, down: str) -> dict[str, str]:
+def expert_names(module: str, *projections: str) -> dict[str, str]:
     """Return the `names` of a router and its experts, in the layer's `module`."""
-    own = f"model.layers.{{}}.{module}"
-    theirs = {"gate": gate, "up": up, "down": down}
-    experts = {f"layers.mlp.experts.{x}": f"{own}.experts.{{}}.{theirs[x]}" for x in theirs}
-    return {"layers.mlp.router": f"{own}.gate", **experts}
+    experts = mlp_names("mlp.experts", f"{module}.experts.{{}}", *projections)
+    return in_layer(mlp__router=f"{module}.gate") | experts
 
 
 class Mixtral(Mistral):
@@ -32,6 +30,8 @@ class Mixtral(Mistral):
         "num_experts_per_tok": 2,
     }
     names: ClassVar = {**Mistral.names, **expert_names("block_sparse_moe", "w1", "w3", "w2")}
+    towers: ClassVar = {}
+    adapters_by_expert = True
     implemented: ClassVar = {**Mistral.implemented, "router_jitter_noise": (0,)}
 
     def read(self, values: Values) -> dict[str, Any]:

@@ -10,6 +10,19 @@ from fp8train.models.family import Family, Values, layer_types, read_window, reg
 NO_OUT_BIAS = "vLLM drops the bias of a Qwen3's output projection, in silence"
 
 
+def split_otherwise(definition: Values, words: str, model: str) -> str | None:
+    """Return the `tokenizer_fault` of a model on which `transformers` forces the regex `words`."""
+    steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers") or []
+    found = [(x["type"], x.get("pattern"), bool(x.get("use_regex"))) for x in steps]
+    if (
+        found == [("Split", {"Regex": words}, False), ("ByteLevel", None, False)]
+        and definition.get("normalizer") == {"type": "NFC"}
+        and not definition["model"].get("ignore_merges")
+    ):
+        return None
+    return f"`transformers` gives any {model} model Qwen's way to split text, and this has another"
+
+
 class Qwen2(Family):
     """Llama with biases on Q, K and V. Some of its layers may have a sliding window."""
 
@@ -31,15 +44,7 @@ class Qwen2(Family):
         return fields | read_window(window, kinds, layers)
 
     def tokenizer_fault(self, definition: Values) -> str | None:
-        steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers") or []
-        found = [(x["type"], x.get("pattern"), bool(x.get("use_regex"))) for x in steps]
-        if (
-            found == [("Split", {"Regex": QWEN_WORDS}, False), ("ByteLevel", None, False)]
-            and definition.get("normalizer") == {"type": "NFC"}
-            and not definition["model"].get("ignore_merges")
-        ):
-            return None
-        return "`transformers` gives any Qwen2 model Qwen's way to split text, and this has another"
+        return split_otherwise(definition, QWEN_WORDS, "Qwen2")
 
     def serving_fault(self, model: ModelConfig) -> str | None:
         if len(set(model.slides)) > 1:

@@ -23,7 +23,7 @@ class Qwen3Moe(Mixtral):
         "num_experts_per_tok": 8,
         "norm_topk_prob": False,
     }
-    names: ClassVar = {**Family.names, **expert_names("mlp", "gate_proj", "up_proj", "down_proj")}
+    names: ClassVar = {**Family.names, **expert_names("mlp")}
     implemented: ClassVar = {
         **Family.implemented,
         "decoder_sparse_step": (1,),

@@ -42,9 +42,9 @@ def measure_rates(mesh: Mesh, rounds: int, dim: int | None = None) -> dict[str, 
         rates["fp8"] = rate(2 * dim**3, matmul, narrow, narrow)
     q, k = normal(1, dim, 8, _GROUP, _HEAD), normal(1, dim, 8, _HEAD)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k, k)]
-    trial = Call(CUDNN, (*shapes, None), (("window", None),))
+    trial = Call(CUDNN, (*shapes, None, None), (("window", None),))
     if on_gpu and not Judge(device).verdicts([trial])[CUDNN.name].fault:
-        both = alone.jit(lambda q, k, v, g: jax.vjp(cudnn_attention, q, k, v)[1](g))
+        both = alone.jit(lambda q, k, v, g: jax.vjp(cudnn_attention, q, k, v, None, None)[1](g)[:3])
         rates["attention"] = rate((2 + 5) * q.size * dim, both, q, k, k, q)
     rates["memory"] = rate(2 * long.nbytes, alone.jit(jnp.negative), long)
     if mesh.size > 1:

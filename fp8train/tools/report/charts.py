@@ -113,7 +113,7 @@ def loads(history: History, colour: str) -> str:
     assert history.loads is not None
     last = history.steps >= 0.9 * history.steps[-1]
     figure, (course, each) = _figure("Busiest and idlest expert", "Each expert, in the last tenth")
-    for extreme in (np.max, np.min):
+    for extreme in (np.fmax.reduce, np.fmin.reduce):
         _draw(course, (history.steps, extreme(history.loads, axis=(1, 2))), colour)
     course.axhline(1, color="black", linewidth=0.8)
     course.set_ylim(bottom=0)

@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event
 
+from fp8train.config.limits import MOST_LAYERS
 from fp8train.tracking.tags import LOAD, WORST_EXPERT
 from fp8train.tracking.tensors import Tensor
 
@@ -86,9 +87,13 @@ def _loads(columns: Mapping[str, int], table: np.ndarray) -> np.ndarray | None:
     found = ((re.fullmatch(_LOAD, tag), column) for tag, column in columns.items())
     places = {(int(match[1]), int(match[2])): column for match, column in found if match}
     shape = np.max([*places, (0, 0)], axis=0) + 1
-    if not places or len(places) != shape.prod():
+    layers = sorted({layer for layer, _ in places})
+    if not places or len(places) != len(layers) * shape[1] or shape[0] > MOST_LAYERS:
         return None
-    return table[:, [places[at] for at in sorted(places)]].reshape(-1, *shape)
+    loads = np.full((len(table), *shape), np.nan)  # A dense layer has none.
+    own = table[:, [places[at] for at in sorted(places)]]
+    loads[:, layers] = own.reshape(-1, len(layers), shape[1])
+    return loads
 
 
 def _name(tag: str) -> tuple[str, Tensor | None]:

@@ -13,9 +13,10 @@ from fp8train.precision.experts.rounds import RECOMPUTED
 from fp8train.precision.matmul import ADAPTERS, FORWARD, PASSES, Matmul
 from fp8train.training.step import Program
 
+_OF_ATTENTION = ("scores", "values", "flash")
 _WITHIN_REGIONS = (
-    *("attention.scores", "attention.values", "attention.flash"),
-    *("mlp.router", "mlp.experts"),
+    *(f"{x}.{part}" for x in ("attention", "global_attention", "latent") for part in _OF_ATTENTION),
+    *("deltanet.gates", "deltanet.state", "mlp.router", "mlp.experts"),
 )
 _OUTSIDE_LAYERS = ("head", "embedding", "accumulation", "optimizer", "weight_casts")
 

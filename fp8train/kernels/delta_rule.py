@@ -1,0 +1,128 @@
+"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024) in plain JAX: by chunks, and by tokens.
+
+Each value head has a state S, keys by values. A token multiplies S by exp(`decay`), moves what S
+holds for its key a share `rate` of the way to its value, and then reads S with its query.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from fp8train.kernels.lowering import Lowering
+
+CHUNK = 64  # tokens
+
+State = Float[Array, "batch heads group key value"]
+Values = Float[Array, "batch seq heads group value"]
+
+
+class Updates(NamedTuple):
+    """Each token's part in the rule. A key head serves a group of value heads."""
+
+    q: Float[Array, "batch seq heads key"]
+    k: Float[Array, "batch seq heads key"]
+    v: Values
+    decay: Float[Array, "batch seq heads group"]  # a logarithm, in float32
+    rate: Float[Array, "batch seq heads group"]
+    starts: Bool[Array, "batch seq"]  # whether the state is emptied first
+
+
+def one_token(token: Updates, state: State) -> tuple[Values, State]:
+    """Apply the rule to rows of one token, in float32. Returns their results and the next state."""
+    q, k, v, decay, rate, starts = (x[:, 0].astype(jnp.float32) for x in token)
+    q, k = q[:, :, None, :, None], k[:, :, None, :, None]
+    kept = jnp.exp(decay)[..., None, None] * state
+    state = jnp.where(starts[:, None, None, None, None] > 0, 0, kept)
+    state += k * (rate[..., None] * (v - (k * state).sum(-2)))[..., None, :]
+    return (q * state).sum(-2)[:, None], state
+
+
+def in_chunks(tokens: Updates, lowering: Lowering) -> tuple[Values, State]:
+    """Apply the rule to whole rows. Returns their results in float32, and the last state.
+
+    A chunk's effect on the state is linear. So all chunks are solved at once, in matmuls that take
+    the values' type, and one matmul for each chunk then carries the state along, in float32.
+    """
+    (rows, length), dtype = tokens.v.shape[:2], tokens.v.dtype
+    size = min(CHUNK, 1 << (length - 1).bit_length())
+    precision = "highest" if dtype == jnp.float32 else None
+
+    def cut(x: Array) -> Array:
+        """Cut into chunks x rows x heads x ... x tokens. Added tokens leave the state alone."""
+        x = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 2)])
+        return jnp.moveaxis(x.reshape(rows, -1, size, *x.shape[2:]), (1, 2), (0, -1))
+
+    def dot(subscripts: str, *sides: Array, result: Any = jnp.float32) -> Array:
+        sides = tuple(lowering.operand(x.astype(dtype)) for x in sides)
+        how = {"precision": precision, "preferred_element_type": lowering.result(result)}
+        return jnp.einsum(subscripts, *sides, **how).astype(result)
+
+    q, k, v, decay, rate, starts = map(cut, tokens)
+    q, k, v = (x.swapaxes(-1, -2) for x in (q, k, v))
+    # between[i, j] is the share of what token j wrote that is left at token i. carried[i] is that
+    # of the state with which the chunk began. Neither reaches across a document's start.
+    summed, document = decay.cumsum(-1), starts.cumsum(-1, jnp.int32)[:, :, None, None]
+    linked = (document[..., None] == document[..., None, :]) & _behind(size, 0, summed.ndim + 1)
+    between = jnp.exp(jnp.where(linked, summed[..., None] - summed[..., None, :], -jnp.inf))
+    carried = jnp.where(document == 0, jnp.exp(summed), 0)
+
+    overlaps = dot("nbhik,nbhjk->nbhij", k, k)[:, :, :, None] * between * rate[..., None]
+    solved = _inverse(jnp.where(_behind(size, 1, overlaps.ndim), overlaps, 0), precision)
+    solved *= rate[..., None, :]
+    # Token i writes new[i] - erased[i] @ S, where S is the state at the chunk's start.
+    new = dot("nbhgij,nbhgjv->nbhgiv", solved, v, result=dtype)
+    erased = dot("nbhgij,nbhjk->nbhgik", solved * carried[..., None, :], k, result=dtype)
+    lasting = k[:, :, :, None].astype(jnp.float32) * between[..., -1, :, None]
+    lost = dot("nbhgik,nbhgil->nbhgkl", lasting, erased, result=dtype)
+    gained = dot("nbhgik,nbhgiv->nbhgkv", lasting, new)
+
+    def carry(state: State, chunk: tuple[Array, Array, Array]) -> tuple[State, State]:
+        kept, lost, gained = chunk
+        narrow = state.astype(dtype)
+        return kept * state - dot("bhgkl,bhglv->bhgkv", lost, narrow) + gained, narrow
+
+    chunks = carried[..., -1, None, None], lost, gained
+    last, states = lax.scan(carry, jnp.zeros_like(gained[0]), chunks)
+    written = new.astype(jnp.float32) - dot("nbhgik,nbhgkv->nbhgiv", erased, states)
+    scores = dot("nbhik,nbhjk->nbhij", q, k)[:, :, :, None] * between
+    mixed = dot("nbhgij,nbhgjv->nbhgiv", scores, written)
+    mixed += carried[..., None] * dot("nbhik,nbhgkv->nbhgiv", q, states)
+    return lax.collapse(jnp.moveaxis(mixed, (0, -2), (1, 2)), 1, 3)[:, :length], last
+
+
+def _behind(size: int, least: int, rank: int) -> np.ndarray:
+    """Return the mask of a chunk's pairs (i, j) in which j is `least` or more tokens before i."""
+    return np.tri(size, k=-least, dtype=bool).reshape(*[1] * (rank - 2), size, size)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _inverse(lower: Float[Array, "... size size"], precision: Any) -> Array:
+    """Invert the identity plus a strictly lower triangle, by doubling blocks along the diagonal.
+
+    A power series would take as many matmuls, but its terms explode where keys are alike.
+    """
+    size, shape = lower.shape[-1], (1,) * (lower.ndim - 2) + lower.shape[-2:]
+    times = functools.partial(jnp.matmul, precision=precision)
+
+    def corners(block: int) -> Array:
+        """Keep what joins each two neighbouring blocks of this size."""
+        own = np.arange(size) // block
+        return jnp.where(((own[:, None] ^ own[None]) == 1).reshape(shape), lower, 0)
+
+    found = np.eye(size, dtype=np.float32).reshape(shape) - corners(1)
+    for level in range(1, (size - 1).bit_length()):
+        found -= times(found, times(corners(1 << level), found))
+    return found
+
+
+def _inverse_backward(precision: Any, found: Array, g: Array) -> tuple[Array]:
+    times = functools.partial(jnp.matmul, precision=precision)
+    return (-times(found.mT, times(g, found.mT)),)
+
+
+_inverse.defvjp(lambda *args: (found := _inverse(*args), found), _inverse_backward)
