@@ -2,7 +2,9 @@
 
 import importlib
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import jax
 
@@ -52,6 +54,14 @@ def ptx(instruction: str) -> None:
 def mosaic_mixes_fp8_formats() -> bool:
     """Return whether a Mosaic GPU kernel can multiply E5M2 by E4M3."""
     return jax.__version_info__ >= (0, 11, 2)
+
+
+def cudnn_on(capability: str) -> AbstractContextManager[Any]:
+    """Have JAX check cuDNN's attention against this compute capability, and not a local GPU's."""
+    module = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    return mock.patch.object(
+        module, "check_compute_capability", lambda least: float(capability) >= float(least)
+    )
 
 
 def coordination_store() -> Any:

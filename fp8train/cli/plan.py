@@ -61,6 +61,11 @@ def _show_candidates(report: dict[str, Any], top: int) -> None:
     if len(candidates) > top:
         fitting = sum(x["fits"] for x in candidates)
         say(f"{fitting} of {len(candidates)} candidates fit. --top {len(candidates)} shows all.\n")
+    if (possible := report["possible_candidates"]) > len(candidates):
+        say(
+            f"Of {possible:,} possible ones, only those on the way to the best were costed. To try "
+            "others, set mesh, model.remat or accumulate.\n"
+        )
 
 
 def _show_best(report: dict[str, Any], config: Config, price: float | None) -> None:

@@ -123,8 +123,8 @@ class PeftExport:
         theirs, tables = began.files.config, {self._family.names[x] for x in self._tables}
         if tables & {*began.wide, *(x.removesuffix(".weight") for x in began.files.replaced)}:
             raise UsageError(
-                f"this run trained rows of a table that {began.files.label} changes too, which PEFT "
-                "cannot hold together. Export it without --adapter."
+                f"this run trained rows of a table that {began.files.label} changes too, which "
+                "PEFT cannot hold together. Export it without --adapter."
             )
         found = {key: theirs[key] for key in ("bias", "modules_to_save") if theirs.get(key)}
         for module, pair in began.wide.items():

@@ -114,7 +114,7 @@ def _inverse(lower: Float[Array, "... size size"], precision: Any) -> Array:
         own = np.arange(size) // block
         return jnp.where(((own[:, None] ^ own[None]) == 1).reshape(shape), lower, 0)
 
-    found = np.eye(size, dtype=np.float32).reshape(shape) - corners(1)
+    found = -corners(1) + np.eye(size, dtype=np.float32).reshape(shape)
     for level in range(1, (size - 1).bit_length()):
         found -= times(found, times(corners(1 << level), found))
     return found

@@ -102,7 +102,7 @@ class Ends(nnx.Module):
             return table[...][tokens].astype(x.dtype) if decoding else self._look_up(table, tokens)
 
         lowering = self.backend.for_small_dots().lowering
-        return self.layer_embedding and self.layer_embedding(x, rows, lowering)
+        return self.layer_embedding(x, rows, lowering) if self.layer_embedding else None
 
     def logits(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
         """Return all logits of a few tokens, from what the last layer gives."""

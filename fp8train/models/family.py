@@ -117,9 +117,8 @@ class Family:
             fields[ours] = convert(annotations(ModelConfig)[ours], values.get(theirs), theirs)
         share = rope.get("partial_rotary_factor", values.get("partial_rotary_factor"))
         if share not in (None, 1):
-            dim = convert(
-                Width, fields["head_dim"] or fields["width"] // fields["heads"], "head_dim"
-            )
+            dim = fields["head_dim"] or values["hidden_size"] // values["num_attention_heads"]
+            dim = convert(Width, dim, "head_dim")
             fields["rope_dims"] = int(dim * convert(Positive, share, "partial_rotary_factor"))
         ropes = hub_rope.read_rope(rope, values, latent="kv_rank" in self.keys)
         return fields | ropes | dict(self.options)

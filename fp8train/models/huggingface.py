@@ -30,7 +30,7 @@ class Safetensors:
     def __init__(self, files: ModelFiles, model: ModelConfig, *, merged: bool = True) -> None:
         peft, files = PeftFiles(files) if files.base else None, files.base or files
         self._rows, self._merged = model.vocab_size or 0, merged
-        self._files = weights = WeightFiles(files, peft and peft.replaced)
+        self._files = weights = WeightFiles(files, peft.replaced if peft else None)
         if model.tie_embeddings and HEAD in weights.entries:
             weights.entries.setdefault(EMBEDDING, weights.entries[HEAD])
         if peft and peft.unties and not model.tie_embeddings:
@@ -58,7 +58,7 @@ class Safetensors:
             self._check_tied()
         for name in sorted(unused - {HEAD}):
             self._check_unused(name)
-        self.adapter = peft and PeftAdapter(peft, model)
+        self.adapter = PeftAdapter(peft, model) if peft else None
 
     def __call__(self, name: str, layer: int | None) -> np.ndarray:
         """Read one of our stored arrays, or one layer of it, in the type that the file has.

@@ -69,7 +69,7 @@ class PeftAdapter:
             (self._factors(self._parts[name], at)[0].shape[-1] for name, at in own), default=1
         )
 
-    def continued(self, fresh: Mapping[str, Any], gain: float) -> dict[str, np.ndarray]:
+    def continued(self, fresh: Mapping[str, Any], gain: float) -> dict[str, Any]:
         """Return new adapters, `fresh`, with its matrices in their first columns and rows."""
         found = {name: np.array(x) for name, x in fresh.items()}
         for name, layer in (key for key in self._pairs if self._parts[key[0]].role == "matrix"):

@@ -5,8 +5,6 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fp8train.config.lora import SITES, Rank
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import CountOrZero, Positive, convert
@@ -136,8 +134,8 @@ class PeftFiles:
     def unties(self) -> bool:
         """Whether it leaves the embedding and the head different, if they were one."""
         whole = [self.replaced[name] for name in _TABLES if name in self.replaced]
-        differ = len(whole) == 1 or (whole and not np.array_equal(*(x.read() for x in whole)))
-        return bool(differ) or any(name.removesuffix(".weight") in self.pairs for name in _TABLES)
+        differ = len(whole) == 1 or any((x.read() != whole[0].read()).any() for x in whole[1:])
+        return differ or any(name.removesuffix(".weight") in self.pairs for name in _TABLES)
 
     def around(self, base: ModelConfig) -> ModelConfig:
         """Return the model that this adapter makes of its `base`."""

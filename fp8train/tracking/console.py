@@ -1,6 +1,7 @@
-"""Prints lines and tables on standard output."""
+"""Prints lines and tables on standard output, and shows the progress of a search."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 
 from fp8train.errors import printable
 
@@ -26,3 +27,20 @@ def say_table(headers: list[str], rows: list[list[str]]) -> None:
         cells = zip(aligns, row, widths, strict=True)
         say("  ".join(align(cell, width) for align, cell, width in cells).rstrip())
     say()
+
+
+@contextlib.contextmanager
+def progress(what: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """Show a bar on standard error, if a terminal or a notebook has it. Yields what advances it."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    screen = Console(stderr=True)
+    count = "{task.completed}" + f" of {total}" * bool(total)
+    columns = bars.BarColumn(24), f"{count} {what}", bars.TimeElapsedColumn()
+    hidden = not (screen.is_terminal or screen.is_jupyter)
+    with bars.Progress(
+        *columns, console=screen, transient=True, disable=hidden, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda: bar.advance(task)

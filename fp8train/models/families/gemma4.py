@@ -91,8 +91,9 @@ class Gemma4(TwoRopes):
         return [*kinds[:-1], "full_attention"]  # as `transformers` forces it
 
     def read(self, values: Values) -> dict[str, Any]:
-        fields = super().read(values) | {k: values[x] or None for k, x in _ZERO_IF_OFF.items()}
-        full = [kind == "full_attention" for kind in self.kinds(values, int(fields["layers"]))]
+        fields = super().read(values)
+        fields |= {ours: values[theirs] or None for ours, theirs in _ZERO_IF_OFF.items()}
+        full = [kind == "full_attention" for kind in self.kinds(values, fields["layers"])]
         fields["mixers"] = repeating(["global_attention" if x else "attention" for x in full])
         fields["shared_kv_double_mlp"] &= bool(fields["shared_kv_layers"])
         if (

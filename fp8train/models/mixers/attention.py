@@ -102,7 +102,8 @@ class Attention(Mixer):
             rotate(self._normed(q, self.q_norm), places, self.rope, self.query_gain), places
         )
         if not others:
-            return Projected(q, *places.lent, gate), x
+            k, v = places.lent
+            return Projected(q, k, v, gate), x
         k = rotate(self._normed(others[0], self.k_norm).squeeze(3), places, self.rope)
         v = others[-1].squeeze(3)
         v = normalized(v, config.norm_eps, 1).astype(v.dtype) if config.value_norm else v

@@ -102,9 +102,9 @@ class Latent(Mixer):
 
     def prefill(self, projected: Latents, places: Places, cache: KVCache) -> tuple[Keys, KVCache]:
         lowering, reach = self.backend.lowering, cache.reach(places.positions, self.window)
-        last = (x[:, -cache.capacity :] for x in (projected.rotated, projected.latent))
+        rotated, latent = (x[:, -cache.capacity :] for x in (projected.rotated, projected.latent))
         mixed = blockwise_attention(*self._expanded(projected, places), lowering, reach)
-        return mixed.squeeze(3), KVCache.of(*last, cache.dtype, lowering)  # type: ignore[call-arg]
+        return mixed.squeeze(3), KVCache.of(rotated, latent, cache.dtype, lowering)
 
     def insert(self, cache: KVCache, prompt: KVCache, slot: Array, cursor: Array) -> KVCache:
         return cache.with_prompt(prompt, slot, cursor)

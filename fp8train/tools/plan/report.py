@@ -29,7 +29,8 @@ def plan(
     card = config.hardware
     if compiling:
         compile_only_mesh(card)  # A missing extra is reported before the search.
-    ranked = rank(space, space.require_candidates(request.devices))
+    possible = space.require_candidates(request.devices)
+    ranked = rank(space, possible)
     ranked = confirm(space, ranked) if compiling else ranked
     best, useful = ranked[0], model_flops(config)
     for caveat in best.caveats:
@@ -43,6 +44,7 @@ def plan(
         "times": "predicted",
         "parameters": parameter_count(AbstractProgram.on_one_device(config)),
         "model_flops": useful,
+        "possible_candidates": len(possible),
         "candidates": [_candidate(space, found, useful) for found in ranked],
     }
     if not best.fits:

@@ -9,11 +9,13 @@ from fp8train.costs.rates import Rates
 from fp8train.errors import UsageError
 from fp8train.parallel.memory import peak_bytes
 from fp8train.tools.plan import offload
+from fp8train.tools.plan.descent import EXHAUSTIVE_UP_TO, least
 from fp8train.tools.plan.memory import Memory, memory_of, with_prefetch
 from fp8train.tools.plan.space import Candidate, Space
 from fp8train.tools.plan.timing import Timing, timing_of
 from fp8train.tools.plan.tracing import Sketches, TracedStep, trace
 from fp8train.tools.verify.report import compile_step
+from fp8train.tracking.console import progress
 
 _COMPILES = 3  # the most that `confirm` tries
 
@@ -66,11 +68,21 @@ def _caveats(step: TracedStep, candidate: Candidate) -> Iterator[str]:
 
 
 def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:
-    """Estimate the candidates, and sort them best first. The best gets a trace of its own."""
+    """Estimate the candidates, or some of very many, best first. That one gets its own trace."""
     offload.check(space.config)
     kinds = {(candidate.remat, candidate.accumulate > 1) for candidate in candidates}
     sketches = Sketches(space, candidates) if len(candidates) > len(kinds) + 1 else None
-    return _best_first(space, [estimate(space, candidate, sketches) for candidate in candidates])
+    found: list[Estimate] = []
+    total = len(candidates) if len(candidates) <= EXHAUSTIVE_UP_TO else None
+    with progress("candidates costed", total) as advance:
+
+        def order(candidate: Candidate) -> tuple[bool, float]:
+            found.append(estimate(space, candidate, sketches))
+            advance()
+            return found[-1].order
+
+        least(candidates, order)
+        return _best_first(space, found)
 
 
 def confirm(space: Space, ranked: list[Estimate]) -> list[Estimate]:
@@ -87,19 +99,24 @@ def confirm(space: Space, ranked: list[Estimate]) -> list[Estimate]:
 def fewest_devices(space: Space) -> Candidate | None:
     """Return a candidate that fits on the fewest devices, or None. The mesh is free to change."""
     thrifty = replace(space, mesh=None, remat=space.remat or "full")
-    by_count = [thrifty.candidates(devices) for devices in thrifty.device_counts()]
+    # Whatever else is saved, a device holds its share of the weights: frozen ones take a byte.
+    weights = (1 if space.config.lora.rank else 4) * space.config.model.matrix_parameters
+    usable = usable_bytes(space.config.hardware)
+    by_count = [thrifty.candidates(n) for n in thrifty.device_counts() if weights / n <= usable]
+    if not by_count:
+        return None
     sketches = Sketches(thrifty, [candidate for some in by_count for candidate in some])
 
-    def peak(candidate: Candidate) -> int:
+    def size(candidate: Candidate) -> tuple[bool, int]:
         step = sketches(candidate)
-        return offload.applied(space.config, step, memory_of(step))[0].peak
+        peak = offload.applied(space.config, step, memory_of(step))[0].peak
+        return peak > usable, peak
 
     for candidates in by_count:
         # More microbatches only ever need less memory, but one needs no sum of gradients.
         most = {(x.shape, x.rules): x.accumulate for x in candidates}  # They come in rising order.
-        smallest = min((x for x in candidates if x.accumulate in (1, most[x[:2]])), key=peak)
-        hopeful = peak(smallest) <= usable_bytes(space.config.hardware)
-        if hopeful and estimate(thrifty, smallest).fits:
+        smallest = least([x for x in candidates if x.accumulate in (1, most[x[:2]])], size)
+        if not size(smallest)[0] and estimate(thrifty, smallest).fits:
             return smallest
     return None
 

@@ -127,8 +127,14 @@ class Space:
         raise UsageError(
             f'no mesh can use devices={devices} with {batch}: "data" must divide the batch, and '
             f'"model" {split}. Use {" or ".join(f"devices={n}" for n in near)}, or a batch_size '
-            f"that is a multiple of {devices * (self.accumulate or 1)}."
+            f"that is a multiple of {self._fewest_rows(devices)}."
         )
+
+    def _fewest_rows(self, devices: int) -> int:
+        """Return the smallest batch that has a candidate. Tensor parallelism needs fewer rows."""
+        sizes = [rows * (self.accumulate or 1) for rows in _divisors(devices)]
+        spaces = (replace(self, config=replace(self.config, batch_size=n)) for n in sizes)
+        return next((x.config.batch_size for x in spaces if x.candidates(devices)), sizes[-1])
 
     def _layouts(self, devices: int) -> Iterator[Candidate]:
         counts = [self.accumulate] if self.accumulate else _divisors(self.config.batch_size)

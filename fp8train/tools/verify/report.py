@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from fp8train.compat import cudnn_on
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
 from fp8train.costs.rates import Rates
@@ -71,14 +72,15 @@ def compile_step(
         return program, step.result()
 
     mesh = compile_only_mesh(config.hardware, config.mesh_shape)
-    program = build_program(config, mesh, hasty=True)
-    try:
-        return attempt(program)
-    except Exception:  # Pallas, Mosaic and XLA raise all kinds.
-        checked = build_program(config, mesh)
-        if checked.backend == program.backend:
-            raise
-    return attempt(checked)
+    with cudnn_on(config.hardware.compute_capability):
+        program = build_program(config, mesh, hasty=True)
+        try:
+            return attempt(program)
+        except Exception:  # Pallas, Mosaic and XLA raise all kinds.
+            checked = build_program(config, mesh)
+            if checked.backend == program.backend:
+                raise
+        return attempt(checked)
 
 
 def speed_of(
