@@ -45,7 +45,7 @@ def least(candidates: Sequence[Candidate], key: Key) -> Candidate:
 
 
 def _start(candidates: Sequence[Candidate]) -> Candidate:
-    """Choose one that is likely to fit: the most remat, many microbatches, a middle "expert" axis."""
+    """Choose one that is likely to fit: most remat, many microbatches, a middle "expert" axis."""
     sizes = sorted({x.shape.expert for x in candidates})
     spread = sizes[len(sizes) // 2]
     own = (x for x in candidates if x.shape.expert == spread)
