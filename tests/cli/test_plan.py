@@ -110,7 +110,7 @@ def test_when_nothing_fits_it_names_the_fewest_devices_that_would_do(cli):
         ("model=llama_8b devices=7", "no mesh can use devices=7 with batch_size=16"),
         (
             "model=llama_8b devices=512",
-            "Use devices=128, or a batch_size that is a multiple of 512",
+            "Use devices=128, or a batch_size that is a multiple of 64",
         ),
         ("mesh=3x1", "batch_size=16 does not split over the 3 devices"),
         ("mesh=4x2 devices=4", "mesh=4x2 has 8 devices, but devices=4"),

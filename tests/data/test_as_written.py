@@ -62,6 +62,13 @@ def test_or_is_refused_by_line(cli, name, cause):
     refused(cli("prepare", f"data.path={INPUTS / name}"), f"{name}, line 1", cause)
 
 
+def test_a_caption_is_learned_without_its_image_only_on_request(cli):
+    rows = [{"text": "a", "image_url": "a.png", "images": "[]"}, {"text": "b", "image": "b.png"}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    refused(cli("prepare", "data.path=a.jsonl"), "a.jsonl, line 2", '"image"')
+    assert cli("prepare", "data.path=a.jsonl", "data.text_field=text", "--show", 2).code == 0
+
+
 @pytest.mark.parametrize("name", ["system.jsonl", "tools.jsonl", "reasoning.jsonl"])
 @pytest.mark.parametrize("form", ["parquet", "csv", "json"])
 def test_every_format_of_rows_keeps_every_field(cli, name, form):

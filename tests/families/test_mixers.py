@@ -1,5 +1,9 @@
 """The mixers by themselves, and in models on a mesh. These need no `transformers`."""
 
+import json
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +11,7 @@ import pytest
 from fp8train.kernels import attention, delta_rule, flash
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.transformer import stored_parts
-from tests.helpers import small_config, small_program
+from tests.helpers import SMALL, prose, read_metrics, small_config, small_program
 from tests.models.test_packed import random_weights, row
 
 _EXPERTS = "experts=4 experts_per_token=2 expert_width=16 shared_width=16 balance_loss=0"
@@ -110,3 +114,26 @@ def test_our_kernel_takes_sinks_in_both_passes():
 
     for found, wanted in zip(*(jax.jit(passes, static_argnums=0)(f) for f in (ours, plain))):  # noqa: B905
         np.testing.assert_allclose(found, wanted, atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("deltanet", "precision=fp8 lora.rank=2 model.remat=full"),
+        ("latent", "precision=fp8 optimizer=muon"),
+        ("gemma", "precision=fp8_block model.remat=dots"),
+    ],
+)
+def test_it_learns_in_fp8_and_its_cache_scores_as_its_rows_do(cli, corpus, name, how):
+    short = [*SMALL, f"data.path={corpus}", "steps=30", "mesh=1x1", "unroll=false"]
+    outcome = cli("train", *short, *settings(name), *how.split(), "run_dir=run")
+    assert outcome.code == 0 and re.search(r"(\d+) of \1 projection matmuls in FP8", outcome.out)
+    losses = [row["loss"] for row in read_metrics(Path("run"))]
+    assert losses[-1] < losses[0] - 0.3
+    Path("held.txt").write_text(prose(200))
+    scores = (
+        cli("eval", "run", "--data", "held.txt", "--json", *x) for x in ([], ["--cache=bf16"])
+    )
+    whole, cached = (json.loads(x.out)["loss"] for x in scores)
+    assert cached == pytest.approx(whole, rel=0.01)

@@ -37,6 +37,7 @@ _MEANINGFUL = {
     *("prompt", "completion", "instruction", "input", "output", "response", "question", "answer"),
     *("chosen", "rejected", "weight", "solution", *REASONING, *MEDIA),
 }
+_EMBEDDED = set(MEDIA) - {"image_url"}  # A page's link to a picture leaves its text whole.
 _BOOKKEEPING = {
     *("id", "source", "dataset", "category", "task", "topic", "domain", "language", "license"),
     *("model", "date", "timestamp", "created_at", "metadata", "meta"),
@@ -115,6 +116,11 @@ class RowReader:
             if not named.keys() & set(self._wanted):
                 meaningful = tuple(name for name, value in named.items() if is_prose(value))
         for name in meaningful:
+            if name in _EMBEDDED and not self._text_field and not is_blank(parsed(named[name])):
+                raise ValueError(
+                    f'this row has "{name}", and only text can be learned. Remove the row, or '
+                    "name the text with data.text_field to learn it alone."
+                )
             if name not in used and not is_blank(named[name]):
                 self._unused(name, where, notes)
         return found
