@@ -36,13 +36,14 @@ import pytest  # noqa: E402
 
 from fp8train.kernels.trials import child, choosing  # noqa: E402
 from tests.helpers import prose, run_command  # noqa: E402
-from tests.sharing import sharing  # noqa: E402
+from tests.sharing import parse_shipped_configs_once, sharing  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_compilation_cache_dir", _compiles)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+parse_shipped_configs_once()
 
 
 def _missing(what):

@@ -1,4 +1,4 @@
-"""Lets equal `Program`s share their jitted functions.
+"""Lets equal `Program`s share their jitted functions, and commands their parsed configs.
 
 The programs are tiny, so tracing and lowering them is most of a test's time, and JAX's compilation
 cache spares neither. A test that patches what a program traces must not share.
@@ -6,12 +6,17 @@ cache spares neither. A test that patches what a program traces must not share.
 
 import contextlib
 import functools
+import pickle
 from dataclasses import asdict
+from pathlib import Path
 from unittest import mock
 
+import hydra
 import jax
+from omegaconf import OmegaConf
 
 from fp8train.config.changes import flatten
+from fp8train.config.compose import CONFIG_DIR
 from fp8train.training.step import Program
 
 # The settings that no function reads, and the further ones that a pass with no update ignores.
@@ -51,3 +56,15 @@ def sharing():
 
     with mock.patch.object(Program, "__init__", build_and_share):
         yield
+
+
+def parse_shipped_configs_once():
+    """Keep our YAML files and Hydra's, which every command parses. Each use gets its own copy."""
+    load, shipped = OmegaConf.load, (str(CONFIG_DIR), str(Path(hydra.__file__).parent))
+    parsed = functools.cache(lambda name: pickle.dumps(load(name)))
+
+    def load_once(file):
+        name = str(getattr(file, "name", "")) if hasattr(file, "read") else ""
+        return pickle.loads(parsed(name)) if name.startswith(shipped) else load(file)
+
+    OmegaConf.load = staticmethod(load_once)

@@ -115,7 +115,7 @@ class Engine:
     ) -> list[Any]:
         """Return each layer's cache of a prompt of `length`, which is padded on the left."""
         positions = (jnp.arange(len(tokens)) - (len(tokens) - length))[None]
-        lengths, layers = jnp.reshape(length + 1, (1, 1)), []  # The next step's token counts too.
+        lengths, layers = jnp.full_like(positions, length + 1), []  # with the next step's token
         places = Places(jnp.maximum(positions, 0), positions >= 0, lengths=lengths)
 
         def mix(index: int, mixer: Mixer, projected: Any) -> Array:

@@ -32,6 +32,22 @@ class Updates(NamedTuple):
     starts: Bool[Array, "batch seq"]  # whether the state is emptied first
 
 
+class _Dot(NamedTuple):
+    """An einsum whose operands take this type, and whose result is by default float32."""
+
+    lowering: Lowering
+    dtype: np.dtype
+
+    @property
+    def precision(self) -> str | None:
+        return "highest" if self.dtype == jnp.float32 else None
+
+    def __call__(self, subscripts: str, *sides: Array, result: Any = jnp.float32) -> Array:
+        sides = tuple(self.lowering.operand(x.astype(self.dtype)) for x in sides)
+        how = {"precision": self.precision, "preferred_element_type": self.lowering.result(result)}
+        return jnp.einsum(subscripts, *sides, **how).astype(result)
+
+
 def one_token(token: Updates, state: State) -> tuple[Values, State]:
     """Apply the rule to rows of one token, in float32. Returns their results and the next state."""
     q, k, v, decay, rate, starts = (x[:, 0].astype(jnp.float32) for x in token)
@@ -50,17 +66,12 @@ def in_chunks(tokens: Updates, lowering: Lowering) -> tuple[Values, State]:
     """
     (rows, length), dtype = tokens.v.shape[:2], tokens.v.dtype
     size = min(CHUNK, 1 << (length - 1).bit_length())
-    precision = "highest" if dtype == jnp.float32 else None
+    dot = _Dot(lowering, dtype)
 
     def cut(x: Array) -> Array:
         """Cut into chunks x rows x heads x ... x tokens. Added tokens leave the state alone."""
         x = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 2)])
         return jnp.moveaxis(x.reshape(rows, -1, size, *x.shape[2:]), (1, 2), (0, -1))
-
-    def dot(subscripts: str, *sides: Array, result: Any = jnp.float32) -> Array:
-        sides = tuple(lowering.operand(x.astype(dtype)) for x in sides)
-        how = {"precision": precision, "preferred_element_type": lowering.result(result)}
-        return jnp.einsum(subscripts, *sides, **how).astype(result)
 
     q, k, v, decay, rate, starts = map(cut, tokens)
     q, k, v = (x.swapaxes(-1, -2) for x in (q, k, v))
@@ -72,7 +83,7 @@ def in_chunks(tokens: Updates, lowering: Lowering) -> tuple[Values, State]:
     carried = jnp.where(document == 0, jnp.exp(summed), 0)
 
     overlaps = dot("nbhik,nbhjk->nbhij", k, k)[:, :, :, None] * between * rate[..., None]
-    solved = _inverse(jnp.where(_behind(size, 1, overlaps.ndim), overlaps, 0), precision)
+    solved = _inverse(jnp.where(_behind(size, 1, overlaps.ndim), overlaps, 0), dot.precision)
     solved *= rate[..., None, :]
     # Token i writes new[i] - erased[i] @ S, where S is the state at the chunk's start.
     new = dot("nbhgij,nbhgjv->nbhgiv", solved, v, result=dtype)
@@ -80,19 +91,45 @@ def in_chunks(tokens: Updates, lowering: Lowering) -> tuple[Values, State]:
     lasting = k[:, :, :, None].astype(jnp.float32) * between[..., -1, :, None]
     lost = dot("nbhgik,nbhgil->nbhgkl", lasting, erased, result=dtype)
     gained = dot("nbhgik,nbhgiv->nbhgkv", lasting, new)
-
-    def carry(state: State, chunk: tuple[Array, Array, Array]) -> tuple[State, State]:
-        kept, lost, gained = chunk
-        narrow = state.astype(dtype)
-        return kept * state - dot("bhgkl,bhglv->bhgkv", lost, narrow) + gained, narrow
-
-    chunks = carried[..., -1, None, None], lost, gained
-    last, states = lax.scan(carry, jnp.zeros_like(gained[0]), chunks)
+    last, states = _carried(dot, carried[..., -1, None, None], lost, gained)
     written = new.astype(jnp.float32) - dot("nbhgik,nbhgkv->nbhgiv", erased, states)
     scores = dot("nbhik,nbhjk->nbhij", q, k)[:, :, :, None] * between
     mixed = dot("nbhgij,nbhgjv->nbhgiv", scores, written)
     mixed += carried[..., None] * dot("nbhik,nbhgkv->nbhgiv", q, states)
     return lax.collapse(jnp.moveaxis(mixed, (0, -2), (1, 2)), 1, 3)[:, :length], last
+
+
+def _along(dot: _Dot, subscripts: str, first: State, chunks: Any, reverse: bool) -> Any:
+    """Take S to kept * S - lost @ S + gained for each chunk. Returns the last S, and each first."""
+
+    def carry(state: State, chunk: tuple[Array, Array, Array]) -> tuple[State, State]:
+        kept, lost, gained = chunk
+        narrow = state.astype(dot.dtype)
+        return kept * state - dot(subscripts, lost, narrow) + gained.astype(jnp.float32), narrow
+
+    return lax.scan(carry, first, chunks, reverse=reverse)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _carried(dot: _Dot, kept: Array, lost: Array, gained: Array) -> tuple[State, Array]:
+    """Carry the state along. Autodiff would fill more stacks, and add a matmul to the loop."""
+    return _along(dot, "bhgkl,bhglv->bhgkv", jnp.zeros_like(gained[0]), (kept, lost, gained), False)
+
+
+def _carried_forward(dot: _Dot, kept: Array, lost: Array, gained: Array) -> Any:
+    last, states = _carried(dot, kept, lost, gained)
+    return (last, states), (kept, lost, states)
+
+
+def _carried_backward(dot: _Dot, saved: Any, g: tuple[State, Array]) -> tuple[Array, Array, Array]:
+    kept, lost, states = saved
+    _, after = _along(dot, "bhglk,bhglv->bhgkv", g[0], (kept, lost, g[1]), True)
+    of_lost = -dot("nbhgkv,nbhglv->nbhgkl", after, states, result=dot.dtype)
+    after = after.astype(jnp.float32)
+    return (after * states.astype(jnp.float32)).sum((-2, -1), keepdims=True), of_lost, after
+
+
+_carried.defvjp(_carried_forward, _carried_backward)
 
 
 def _behind(size: int, least: int, rank: int) -> np.ndarray:

@@ -17,14 +17,14 @@ class Places(NamedTuple):
     real: Bool[Array, "batch seq"] | None  # False for padding
     capacity: float | None = None  # of each expert, in a pass that may drop tokens
     cursor: Int[Array, ""] | None = None  # in decoding, the column of a ring that this step writes
-    lengths: Int[Array, "#batch #seq"] | None = None  # of each token's text, if that goes on
+    lengths: Int[Array, "batch seq"] | None = None  # of each token's text, if that goes on
     lent: Any = None  # what an earlier layer of this mixer has lent: see `Mixer.lend`
 
     def positions_in(self, x: Array) -> Int[Array, "#batch seq"]:
         """Return the position of each token of `x` in its document, which starts at 0."""
         return jnp.arange(x.shape[1])[None] if self.positions is None else self.positions
 
-    def lengths_in(self, x: Array) -> Int[Array, "#batch #seq"]:
+    def lengths_in(self, x: Array) -> Int[Array, "#batch seq"]:
         """Return the length of the document of each token of `x`.
 
         >>> Places(jnp.array([[0, 1, 0, 1, 2]]), None).lengths_in(jnp.zeros((1, 5))).tolist()

@@ -44,7 +44,7 @@ def test_scalify_is_refused_by_name_and_its_subclass_once_it_is_built(setting, m
         ("model=mlp data.sources.a.path=a", "^data.sources is for text"),
         ("model=mlp seq_len=2", "^seq_len is for text"),
         ("model=mlp kernels=pallas", "^kernels=pallas is for text"),
-        ("model=tiny_moe model.mlp_bias=true", "not implemented for experts"),
+        ("model=tiny_hybrid precision=scalify", "no scales for DeltaNet's state"),
         ("precision=mxfp8 lora.rank=4", "the recipe mx cannot use a one-byte base"),
         ("precision.per_layer=[{precision:scalify}]", r"per_layer\[0\] cannot work"),
         ("precision=scalify precision.per_layer=[{precision:fp8}]", r"per_layer\[0\] cannot work"),

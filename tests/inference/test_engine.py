@@ -13,7 +13,7 @@ from fp8train.inference.runner import Runner
 from fp8train.inference.source import open_source
 from fp8train.kernels.lowering import Lowering
 from fp8train.models import kv_cache, ring
-from fp8train.models.mixers.attention import Attention
+from fp8train.models.mixers.attention import Attention, Variant
 from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.devices import local_mesh
 from fp8train.precision.recipes.wide import Wide
@@ -51,7 +51,7 @@ def test_cached_decoding_gives_the_uncached_tokens(monkeypatch, source, mesh, sl
 
     # A ring of 12 is a window of 12, which a model with one window cannot say for its first layer.
     def windows(cls, config, layer):
-        return (capacity, 4)[layer], config.ropes[layer]
+        return Variant((capacity, 4)[layer], config.ropes[layer])
 
     monkeypatch.setattr(Attention, "variant", classmethod(windows))
     logits = float32_logits(source, 32)

@@ -46,7 +46,7 @@ def test_a_bad_plugin(cli, tmp_path, unload, source, causes):
             "optimizer.name=lion is not known",
         ),
         ("precision.recipe=power_of_two", "plugins=[MODULE]"),
-        ("model.family=gemma9", "gemma3"),
+        ("model.family=mixtrel", "mixtral"),
         ("trackers=[csv]", "trackers=csv is not known"),
         (
             "plugins=[examples.plugins.lion] optimizer.name=lion optimizer.momentum_dtyp=1",
