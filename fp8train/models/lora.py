@@ -135,8 +135,9 @@ class Adapters(nnx.Module):
         down = Matmul(wide, plain, lead, MatmulAxes(weight=down_axes))
         up = Matmul(wide, plain, 1, MatmulAxes(weight=up_axes))
         self.dots = (_tile_dot, _tile_dot) if stored.by_expert else (down, up)
-        # Several parts lie along an axis of the output. A single one may join two of the input's.
-        down_axis, up_axis = (None, stored.axis) if len(sizes) > 1 else (stored.axis, None)
+        # Parts lie along an axis of the output. A single one may join two of the input's instead.
+        of_output = -(stored.axis or 0) <= len(outputs)
+        down_axis, up_axis = (None, stored.axis) if of_output else (stored.axis, None)
         bound = math.prod(layer.in_shape) ** -0.5  # as in PEFT
         self.margins: tuple[tuple[str, Any], ...] = ()  # the zeros around each part's B
         for part in parts:

@@ -34,7 +34,7 @@ def check_machine_code(report):
         assert each == pytest.approx(INSTRUCTIONS[name], rel=0.15), name
 
 
-def test_the_shipped_llama_8b_and_what_plan_says_of_it(cli):
+def test_the_shipped_llama_8b_and_what_plan_says_of_it(cli, step_alone):
     report = verified(cli, "experiment=llama_8b_8k")
     assert report["kernels"].startswith("Pallas") and "fallback" not in report["kernels"]
     assert report["traffic_bytes"] == sum(x["bytes"] for x in report["traffic"]) <= 3.0e12
@@ -61,19 +61,22 @@ def test_the_shipped_llama_8b_and_what_plan_says_of_it(cli):
     check_machine_code(report)
 
 
-def test_packed_rows_and_windows_need_no_mask(cli, step_alone):
-    """With `kernels=xla` the same search finds one, so it can fail."""
+def test_no_form_of_attention_holds_a_mask_of_the_whole_length(cli, step_alone):
+    """One of this length, for one head, would take 1 GiB."""
 
-    def peak_and_mask(*settings):
-        long = "model.layers=1 precision=bf16 batch_size=1 seq_len=32768"
-        peak = verified(cli, *NARROW, *long.split(), *settings)
-        return peak["step_peak_bytes"], "32768,32768" in Path("step.hlo").read_text()
+    def compiled(*settings):
+        long = "model.layers=1 precision=bf16 batch_size=1 seq_len=32768 unroll=false"
+        report = verified(cli, *NARROW, *long.split(), *settings)
+        return report["step_peak_bytes"], report["kernels"].partition("attention in ")[2]
 
-    plain = peak_and_mask()[0]
-    for rows in ("data.pack=true", "model.sliding_window=4096"):
-        peak, masked = peak_and_mask(rows)
-        assert peak < 1.05 * plain and not masked
-    assert peak_and_mask("data.pack=true", "kernels=xla")[1]
+    plain, form = compiled("model.head_dim=256", "model.heads=1", "kernels=xla")
+    assert form == "cuDNN" and plain < 2**30
+    peak, form = compiled(
+        "data.pack=true", "model.sliding_window=4096", "model.attention_sinks=true"
+    )
+    assert form == "Pallas" and peak < 1.05 * plain
+    peak, form = compiled("model.head_dim=256", "model.heads=1", "kernels=xla", "data.pack=true")
+    assert form == "cuDNN, masked in blocks" and peak < plain + 2**30
 
 
 def test_current_scaling_has_kernels_and_both_savings_reach_the_compile(cli, step_alone):

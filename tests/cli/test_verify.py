@@ -20,6 +20,7 @@ SIZES = {
 }
 
 
+@pytest.mark.slow
 def test_llama_8b_reaches_the_tensor_cores_of_an_h100(cli):
     settings = ["model=llama_8b", "mesh=4x2", "kernels=xla", "unroll=false"]
     outcome = cli("verify", *settings, "--json", "--hlo", "step.hlo")

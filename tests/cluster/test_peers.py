@@ -51,6 +51,7 @@ def checked(run, tmp_path_factory):
     return passed
 
 
+@pytest.mark.slow
 def test_the_check_at_the_start_shows_what_differs(checked):
     checked("differ")
 

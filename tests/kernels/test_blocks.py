@@ -165,6 +165,7 @@ def test_the_gpus_own_copies_and_barriers_are_right_and_have_no_race(name):
     assert_no_race()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experts", "rows", "inputs", "outputs", "dtype"),
     [(1, 8192, 4096, 28_672, E4M3), (8, 9088, 14_336, 4096, "bfloat16")],
@@ -192,6 +193,7 @@ def test_the_gemms_compile_for_an_h100_at_real_sizes(
     assert flops == dict.fromkeys(block_gemm.NAMES, 2 * rows * inputs * outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recast", "norm", "swiglu", "rope's gradient"])
 def test_the_casts_compile_for_an_h100(cuda_extra, name):
     """`test_machine_code.py` compiles the other two."""

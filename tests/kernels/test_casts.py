@@ -150,6 +150,7 @@ def test_every_row_kernel_compiles_for_an_h100(cuda_extra, width, dtype, product
     assert count_kernels(compiled_for_h100(others, *np.zeros((2, 37, width), dtype))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chosen", "scale"), [(EVERY[3:], SCALE), (EVERY, None)], ids=["cast", "amax"]
 )

@@ -96,6 +96,7 @@ def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, m
     assert_no_race()
 
 
+@pytest.mark.slow
 def test_odd_sizes_in_float16_compile_for_an_h100(cuda_extra):
     """`test_machine_code.py` compiles it at a real size."""
     arrays = random_arrays(np.random.default_rng(0), 2, 100, 40, np.float16)

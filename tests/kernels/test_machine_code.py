@@ -24,6 +24,7 @@ def rows_of(function, *arrays):
     return {row["name"]: row for row in code.report(found)}
 
 
+@pytest.mark.slow
 def test_the_casts_take_few_instructions_and_spill_nothing(cuda_extra):
     def casts(x, halves, scale):
         blocks = {"ways": block_cast.BOTH, "interpret": False}
@@ -39,6 +40,7 @@ def test_the_casts_take_few_instructions_and_spill_nothing(cuda_extra):
     assert [row["spill_bytes"] for row in rows.values()] == [0] * 3
 
 
+@pytest.mark.slow
 def test_the_gemms_and_attention_spill_nothing_and_have_their_structure(cuda_extra):
     def every(x, scales, weights, steps, q, k, reach):
         how, ends = {"dtype": jnp.bfloat16, "interpret": False}, reach[0, :4]

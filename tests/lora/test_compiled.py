@@ -12,7 +12,7 @@ from tests.pretrained import as_json
 pytestmark = [pytest.mark.usefixtures("cuda_extra"), pytest.mark.slow]
 
 
-def test_llama_8b_fits_an_l4_with_every_base_matmul_in_fp8(cli):
+def test_llama_8b_fits_an_l4_with_every_base_matmul_in_fp8(cli, step_alone):
     settings = ["model=llama_8b", "hardware=l4", "lora.rank=16"]
     settings += ["batch_size=1", "seq_len=2048", "model.remat=full"]
     report = as_json("verify", *settings)

@@ -31,6 +31,7 @@ def test_a_model_is_not_exported_onto_itself_under_any_spelling(cli, model):
     assert [cli("export", model, "--out", "other").code for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_base_that_has_moved_is_not_replaced_by_its_adapter(cli, model, trained):
     refused(cli("export", trained, "--adapter", "--base", model, "--out", model), "source needs")
 

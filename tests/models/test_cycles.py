@@ -6,6 +6,7 @@ import pytest
 
 from fp8train.models import stack
 from tests.helpers import batch_for, small_program, started
+from tests.lora.test_step import started as adapted
 
 
 @pytest.mark.parametrize(
@@ -43,17 +44,18 @@ def test_each_layer_lies_in_one_run_of_its_kind():
 )
 def test_the_loop_over_a_pattern_changes_nothing(monkeypatch, settings):
     common = ["precision=fp32", "mesh=1x1", "unroll=false", "model.layers=5", "model.width=16"]
-    common += ["model.sliding_window=3", "model.full_attention_layers=[2,4]", "optimizer=sgd"]
+    common += ["model.sliding_window=3", "model.full_attention_layers=[1,3]", "optimizer=sgd"]
 
     def two_steps(cycles):
         program = small_program(*common, *settings.split())
         assert len(program.skeleton.stack.cycles) == cycles
-        state, window = started(program), program.empty_window()
-        for step in range(2):  # Only the second has gradients for both of an adapter's matrices.
+        state = (adapted if "lora" in settings else started)(program)
+        window = program.empty_window()
+        for step in range(2):
             state, window, _ = program.step(state, window, batch_for(program, step))
         return jax.device_get((state.weights, window))
 
-    looped = two_steps(2 if "experts" in settings else 3)
+    looped = two_steps(2)
     monkeypatch.setattr(stack, "_LONGEST_PATTERN", 1)
-    for found, wanted in zip(*map(jax.tree.leaves, (looped, two_steps(4))), strict=True):
+    for found, wanted in zip(*map(jax.tree.leaves, (looped, two_steps(5))), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-6)

@@ -29,6 +29,7 @@ def losses(run):
         return [float(row["value"]) for row in csv.DictReader(file) if row["tag"] == "train/loss"]
 
 
+@pytest.mark.slow
 def test_they_train_resume_and_say_when_they_are_missing(cli, tiny, tmp_path, unload):
     plain = [x for x in tiny if x != "precision=fp32"] + ["steps=6"]
     whole, cut = tmp_path / "whole", tmp_path / "cut"

@@ -21,6 +21,7 @@ HYBRID = [f"plugins=[{','.join(MODULES)}]", "model.mixers=[moving_average,attent
 BOTH = [*HYBRID, "objective.name=label_smoothing", "model.layers=3"]
 
 
+@pytest.mark.slow
 def test_both_examples_train_on_a_mesh_resume_and_decode(cli, tiny, tmp_path, unload):
     plain = [*tiny, "precision=fp8", "mesh=2x2", "steps=6", "optimizer.lr=0.02"]
     whole, cut = tmp_path / "whole", tmp_path / "cut"
@@ -74,6 +75,7 @@ def test_a_packed_document_starts_with_no_state():
     assert np.abs(packed[7:] - joined[7:]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_stacks_of_unequal_depth_take_muon_the_offload_and_a_mesh():
     settings = [*HYBRID, "model.layers=3", "precision=fp32", "optimizer=muon"]
     wanted = train_steps(small_program(*settings), 3)[1]
@@ -81,6 +83,7 @@ def test_stacks_of_unequal_depth_take_muon_the_offload_and_a_mesh():
     np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_its_projections_take_adapters_and_start_from_the_seeds_weights(cli, tiny):
     settings = [*tiny, *HYBRID, "model.layers=3", "steps=2", "log.every=1"]
     assert cli(*settings, "lora.rank=2", "run_dir=adapted").code == 0

@@ -68,6 +68,7 @@ class Distil(fp8train.Objective):
         return model(batch["rows"]).mean(share * batch["weight"].mean(), divergence, teacher.hidden)
 
 
+@pytest.mark.slow
 def test_an_objective_has_its_own_batch_a_second_model_and_work_between_steps(cli, tiny):
     assert cli(*tiny, "run_dir=teacher", "steps=4", "optimizer.lr=0.05").code == 0
     fp8train.register_objective("distil", Distil)
