@@ -41,7 +41,12 @@ class Glm4Moe(Family):
         "topk_method": ("noaux_tc",),
         "moe_layer_freq": (1,),
     }
-    ignored: tuple[str, ...] = ("num_nextn_predict_layers", "ep_size", "aux_loss_alpha", "seq_aux")
+    ignored: ClassVar[tuple[str, ...]] = (
+        "num_nextn_predict_layers",
+        "ep_size",
+        "aux_loss_alpha",
+        "seq_aux",
+    )
 
     def dense_layers(self, values: Values, layers: int) -> list[int]:
         first = convert(CountOrZero, values["first_k_dense_replace"], "first_k_dense_replace")
