@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 from fp8train.costs.rates import BEST_OWN_RATE
 from fp8train.kernels import block_cast, block_gemm, cast, flash, swiglu
