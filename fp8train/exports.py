@@ -3,7 +3,8 @@
 from fp8train.api.model import Model, load
 from fp8train.api.tools import compare, plan, verify
 from fp8train.api.training import Run, train
-from fp8train.config.schema import ObjectiveConfig, OptimizerConfig
+from fp8train.config.objectives import ObjectiveConfig
+from fp8train.config.schema import OptimizerConfig
 from fp8train.costs.api import (
     on_chip,
     register_roofline_rule,

@@ -1,5 +1,5 @@
 path: null  # a file, folder, glob or Hub data set; null reads Python's standard library
-val_path: null  # held-out data of its own, in place of val_fraction
+val_path: null  # held-out data of its own, in place of val_fraction; or several, as {NAME: PATH}
 max_tokens: null  # reads no further than this, such as 10e9
 format: null  # text, jsonl, csv, parquet, arrow or megatron; null goes by each file's name
 text_field: null  # the column that holds the text; null finds it

@@ -17,6 +17,7 @@ from fp8train.data.readers.locate import find_files, is_hub_name
 from fp8train.errors import Failure, UsageError
 from fp8train.files import refuse_url
 from fp8train.inference.prompts import as_prompts
+from fp8train.inference.tasks import Tasks
 from fp8train.parallel.signals import in_command
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ Cache = Literal["bf16", "fp8"]
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "fp8"}
 _Mass = Annotated[float, Range(lambda x: 0 < x <= 1, "above 0, and at most 1")]
 _REPORT_SECONDS = 30
+_FOR_TASKS = ("include_path", "shots", "limit", "chat")
 
 
 @python_call()
@@ -132,7 +134,13 @@ class Model:
 
     @python_call()
     def evaluate(
-        self, data: PathLike, *, seq_len: int | None = None, cache: Cache | None = None, **keys: Any
+        self,
+        data: PathLike | None = None,
+        *,
+        seq_len: int | None = None,
+        cache: Cache | None = None,
+        tasks: str | Sequence[str] = (),
+        **keys: Any,
     ) -> dict[str, Any]:
         """Score all of `data`, and return its "loss", "perplexity" and count of "tokens".
 
@@ -140,10 +148,56 @@ class Model:
         as `split` or `text_field`. `seq_len` is the tokens in a row. With `cache`, each token is
         scored through a KV cache of that type.
 
+        `tasks` names some of lm-evaluation-harness, whose metrics come under "tasks". They take
+        the keywords `include_path`, `shots`, `limit` and `chat`.
+
             model.evaluate("test.jsonl")["perplexity"]
+            model.evaluate(tasks=["arc_easy"])["tasks"]["arc_easy"]["acc"]
         """
         seq_len = convert(Count | None, seq_len, "--seq-len")
         convert(Cache | None, cache, "--cache")
+        names = [x.strip() for x in (tasks.split(",") if isinstance(tasks, str) else tasks) if x]
+        own = {key: keys.pop(key) for key in _FOR_TASKS if key in keys}
+        if data is None and not names:
+            raise UsageError("there is nothing to score. Pass --data PATH, or --tasks NAME.")
+        of_data = keys | {"cache": cache} if data is None else {}
+        for flag, unused in (("--tasks", {} if names else own), ("--data", of_data)):
+            for key in (key for key, x in unused.items() if x is not None and x is not False):
+                raise UsageError(
+                    f"--{key.replace('_', '-')} has no effect without {flag}. Drop it."
+                )
+        run_tasks = self._tasks(names, seq_len, **own) if names else dict
+        return ({} if data is None else self._loss(data, seq_len, cache, keys)) | run_tasks()
+
+    def _tasks(
+        self,
+        names: list[str],
+        seq_len: int | None,
+        include_path: PathLike | None = None,
+        shots: int | None = None,
+        limit: int | None = None,
+        chat: bool = False,
+    ) -> Callable[[], dict[str, Any]]:
+        """Find the tasks, and return the function that runs them."""
+        shots, limit = (
+            convert(CountOrZero | None, shots, "--shots"),
+            convert(Count | None, limit, "--limit"),
+        )
+        found = Tasks(names, _text(include_path, "--include-path") if include_path else None)
+
+        def run() -> dict[str, Any]:
+            from fp8train.inference.harness import HarnessModel
+
+            context = min(seq_len or sys.maxsize, self._source.model.longest)
+            return {
+                "tasks": found.run(HarnessModel(self._runner(), context, chat), shots, limit, chat)
+            }
+
+        return run
+
+    def _loss(
+        self, data: PathLike, seq_len: int | None, cache: Cache | None, keys: dict[str, Any]
+    ) -> dict[str, Any]:
         if not (path := _text(data, "--data")):
             raise UsageError("--data is empty. Give a file, a folder, a glob or a Hub data set.")
         if not is_hub_name(path):

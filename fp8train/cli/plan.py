@@ -77,6 +77,7 @@ def _show_best(report: dict[str, Any], config: Config, price: float | None) -> N
         kinds[part["kind"]] = kinds.get(part["kind"], 0) + part["seconds"]
     kinds["waiting for collectives"] = report["waiting_seconds"]
     kinds["transfers to and from the host"] = best["host_seconds"]
+    kinds["sampling"] = best["sampling_seconds"]
     shares = sorted(((x / best["step_seconds"], kind) for kind, x in kinds.items()), reverse=True)
     speed = best["tokens_per_second"] / report["devices"]
     narrow = build_recipe(config.precision).format(Role.INPUT).family

@@ -11,8 +11,6 @@ from fp8train.cli.arguments import Command, ConfigCommand
 from fp8train.config.model import ModelConfig
 from fp8train.config.parse import Count, convert
 from fp8train.config.schema import Config
-from fp8train.data.preview import first_documents
-from fp8train.data.sources import Sources
 from fp8train.data.tokenizer import Tokenizer, load_tokenizer
 from fp8train.errors import UsageError, printable
 from fp8train.parallel.cluster.place import find_place
@@ -23,6 +21,7 @@ from fp8train.training.objectives import objective_of
 
 _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _SHOWN_TOKENS = 8192  # of a document, on the console
+_SHOWN_CHARS = 200  # of a field that goes to the rewards
 
 
 def run(arguments: list[str]) -> int:
@@ -61,12 +60,10 @@ def _show(config: Config, count: int, parser: Command) -> None:
     if not isinstance(config.model, ModelConfig):
         raise UsageError("--show is for text, and model=mlp reads images. Drop it.")
     tokenizer = load_tokenizer(config.data.tokenizer)
-    rows = config.model.resolved(tokenizer.rows_needed(config.model)).vocab_size or 0
-    sources = Sources(config.data, tokenizer, max(rows, tokenizer.size * config.adds_rows))
     longest = (
         (config.model.longest or sys.maxsize) if "seq_len" in config.blanks else config.seq_len
     )
-    documents = first_documents(sources, count, longest)
+    documents = objective_of(config).documents(tokenizer, count, longest)
     if parser.as_json:
         say(json.dumps({"documents": documents}))
         return
@@ -75,11 +72,14 @@ def _show(config: Config, count: int, parser: Command) -> None:
         for number, document in enumerate(own, 1):
             say(f"\n== {f'{name}, ' * bool(config.data.sources)}{_title(number, document)}")
             say(_marked(document, tokenizer))
+            for field, value in document.get("fields", {}).items():
+                say(printable(f"  {field}: {value}"[:_SHOWN_CHARS]))
 
 
 def _title(number: int, document: dict[str, Any]) -> str:
     tokens, scored, cut = len(document["tokens"]), document["scored"], document["cut_at"]
-    title = f"document {number}: {'over ' * (not document['whole'])}{tokens:,} tokens"
+    title = document.get("title") or f"document {number}"
+    title += f": {'over ' * (not document['whole'])}{tokens:,} tokens"
     title += f", {sum(scored):,} scored" * document["whole"]
     if cut:
         title += f"; cut off after {cut:,}" if any(scored[:cut]) else "; left out"

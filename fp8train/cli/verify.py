@@ -10,7 +10,11 @@ from fp8train.tracking.console import say, say_table
 
 GIB = 2**30
 _KERNELS_SHOWN = 12
-_OWN_FIXES = {"diagnostics": "Set diagnostics.every=0", "sampling": "Drop eval.prompt"}
+_OWN_FIXES = {
+    "diagnostics": "Set diagnostics.every=0",
+    "sampling": "Drop eval.prompt",
+    "sampler": "Lower objective.slots, or widen the mesh axis model",
+}
 
 
 def run(arguments: list[str]) -> int:
@@ -41,7 +45,7 @@ def _show(report: dict[str, Any]) -> None:
         ["matmul", "pass", "operands", ">GFLOP a step", narrow],
         [
             [m["site"], m["pass"], m["dtype"], f"{m['flops'] / 1e9:,.2f}", _verdict(m)]
-            for m in report["matmuls"]
+            for m in report["matmuls"] + report.get("sampler", {}).get("matmuls", [])
         ],
     )
     if report["collectives"]:
@@ -60,13 +64,19 @@ def _show(report: dict[str, Any]) -> None:
     say(f"{narrow} share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
     say(f"Traffic outside matmuls and attention: {report['traffic_bytes'] / 1e9:,.2f} GB a device")
     say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
+    if own := report.get("sampler"):
+        say(
+            f"Sampler: {own['slots']:,} slots; {own['bytes_per_weight']:.3g} bytes a weight in its "
+            f"projections; a device adds {own['added_weight_bytes'] / GIB:,.2f} GiB of weights and "
+            f"{own['cache_bytes'] / GIB:,.2f} of cache. Its GFLOP are for one token a slot"
+        )
     say(f"Peak memory a device: {_memory(report)}")
     if schedule := report.get("schedule"):
         say(
             f"Predicted from the schedule: {schedule['step_seconds']:.3g} s a step, or "
             f"{schedule['tokens_per_second'] / report['devices']:,.0f} tokens/s a GPU, with "
             f"{schedule['exposed_seconds'] / schedule['step_seconds']:.1%} spent waiting for "
-            "collectives"
+            "collectives" + ". Sampling comes on top" * ("sampler" in report)
         )
 
 

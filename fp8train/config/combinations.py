@@ -39,6 +39,12 @@ _BEYOND_SCALIFY = {
     "model.shared_kv_layers": "keys and values that layers share",
     "model.layer_embedding_width": "the layers' own embeddings",
 }
+_BEYOND_EXAMPLES = {
+    "data.pack=False": "scores only the answers, which takes packed rows",
+    "data.text_field": "reads a row's fields by their usual names",
+    "model.z_loss": "has no term for the logits' size",
+    "model.expert_capacity": "compares passes in which no token may be dropped",
+}
 _NO_RULE = (
     "{} cannot work: scalify transforms the whole step, so it is no recipe for a layer, and under "
     "it a layer can only be made wide. Use precision:bf16 in the rule."
@@ -56,6 +62,17 @@ REFUSALS: dict[tuple[str | Trait, str | Trait], str] = {
     **{
         (key, Trait.TRANSFORMS_STEP): f"{{}} has no scales for {what}. Use precision=fp8."
         for key, what in _BEYOND_SCALIFY.items()
+    },
+    **{
+        (f"objective.name={name}", Trait.TRANSFORMS_STEP): (
+            f"objective={name} does not work under {{}}. Use precision=fp8."
+        )
+        for name in ("dpo", "distill", "grpo")
+    },
+    **{
+        (f"objective.name={name}", key): f"objective={name} {why}. Drop {key.partition('=')[0]}."
+        for name in ("dpo", "grpo")
+        for key, why in _BEYOND_EXAMPLES.items()
     },
     ("model.experts", Trait.TRANSFORMS_STEP): (
         "the recipe {} cannot serve experts, which need scales of their own. Use precision=fp8, "

@@ -18,7 +18,7 @@ class DataSource:
     """Where some data is, and how to read it."""
 
     path: _Location = None
-    val_path: _Location = None
+    val_path: Annotated[str | dict[str, str] | None, BY_EFFECT, PER_HOST] = None
     text_field: Annotated[_Selector, SHARED] = None
     encoding: Annotated[_Selector, SHARED] = None
     subset: _Selector = None
@@ -33,6 +33,13 @@ class DataSource:
     def has_own_held_out(self) -> bool:
         """Whether its held-out data is named, and not cut from its end."""
         return bool(self.val_path or self.val_split)
+
+    @property
+    def held_out_paths(self) -> dict[str, str | None]:
+        """The path of each set that it holds out by name. A lone one has the name ""."""
+        if isinstance(self.val_path, dict) and self.val_path:
+            return dict(sorted(self.val_path.items()))
+        return {"": self.val_path or None} if self.has_own_held_out else {}  # type: ignore[dict-item]
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,10 @@ class DataConfig(DataSource):
         for name, source in self.sources.items():
             if source.path is None:
                 raise UsageError(f"source {name} has no path. Pass data.sources.{name}.path=...")
+
+    def held_out_label(self, source: str, held_out: str) -> str:
+        """What follows `val_loss/` in the logs, for one of a source's `held_out_paths`."""
+        return f"{source}/{held_out}" if held_out and self.sources else held_out or source
 
     def named_sources(self) -> dict[str, WeightedSource]:
         """The sources in order of name, whichever way they were given."""

@@ -34,15 +34,17 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
         key.partition(".")[0] + "."
         for key in keys & {"objective.name", "optimizer.name", "precision.recipe"}
     )
-    free += ("data.sources", *_OF_ANY_RECIPE, *marked(Config, OPTIONAL))
+    free += ("data.sources", "data.val_path.", *_OF_ANY_RECIPE, *marked(Config, OPTIONAL))
     # Hydra rejects `=`, `,`, `(` and accents in the user's own text, unless it is quoted.
     texts = [key for key, x in keys_of(Config) if unmarked(x) in (str, str | None)]
+    texts += [f"data.*val_path{end}" for end in ("", ".*")]
 
     def rewrite(argument: str) -> str:
         key, equals, value = argument.partition("=")
         if not equals:
             return argument
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        quoted |= key.endswith("val_path") and bool(re.fullmatch(r"\{.*:.*\}", value))  # by name
         if any(fnmatch.fnmatchcase(key.lstrip("+"), x) for x in texts) and not quoted:
             several = sweep and not Path(value).expanduser().exists()
             value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))

@@ -13,6 +13,7 @@ from fp8train.config.limits import BatchSize, Length, Microbatches, TokenCount
 from fp8train.config.lora import LoraConfig
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.model import MLPConfig, ModelConfig
+from fp8train.config.objectives import ObjectiveConfig
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share, between
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
@@ -83,15 +84,6 @@ class MuonConfig(OptimizerConfig):
 
 
 OptimizerConfig.variants["muon"] = MuonConfig  # Its own module would load JAX to say so.
-
-
-@dataclass(frozen=True)
-class ObjectiveConfig:
-    """The config's `objective` section. A plugin's objective may extend it with keys of its own."""
-
-    variants: ClassVar[dict[str, type]] = {}  # what `parse` builds, by the section's "name"
-
-    name: str = "next_token"
 
 
 @dataclass(frozen=True)
@@ -182,7 +174,7 @@ class Config:
     plugins: Annotated[tuple[str, ...], HARMLESS] = ()
     trackers: Annotated[tuple[str, ...], HARMLESS] = ()
     lora: LoraConfig = LoraConfig()  # noqa: RUF009 (it is frozen)
-    objective: ObjectiveConfig = ObjectiveConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()  # noqa: RUF009
     # The keys that the command left open. What they hold gives way to the data, or to a begun run.
     blanks: Annotated[tuple[str, ...], HARMLESS] = field(default=(), compare=False)
 

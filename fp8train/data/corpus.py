@@ -8,11 +8,11 @@ import numpy as np
 
 from fp8train.data import flags
 from fp8train.data.cache.tokens import Span, TokenCache
-from fp8train.data.dataset import Fork, Position
+from fp8train.data.dataset import Fork, HeldOutSet, Position
 from fp8train.data.held_out import HeldOutSplit, by_position, without_copies
+from fp8train.data.mixture import draw, row_at
 from fp8train.data.notes import Notes
 from fp8train.data.rows import Rows, cut_rows, padded_batches
-from fp8train.data.shuffle import shuffled
 from fp8train.data.sources import Begun, Sources
 from fp8train.errors import UsageError, warn
 
@@ -28,10 +28,8 @@ class CorpusPart:
     train: Span
     held_out: Span
     train_rows: Rows
-    held_out_rows: Rows
     notes: Notes
     cache: TokenCache  # with all of its documents
-    held_out_digest: str  # of the cache that `held_out` is from
     copies: int  # see `HeldOutSplit`
 
     @property
@@ -72,13 +70,18 @@ class Corpus:
                 splits[name] = HeldOutSplit(Span(cache, 0, len(cache)), Span(val, 0, len(val)))
             else:
                 splits[name] = by_position(cache, config.val_fraction, seq_len)
+        further = {key: caches[key, True] for key, held in caches if held and key not in sources}
+        splits |= {k: HeldOutSplit(Span(x, 0, 0), Span(x, 0, len(x))) for k, x in further.items()}
         kept = begun.as_cut if begun else ()
         as_cut = [name for name in sources if caches[name, False].manifest.digest[:16] in kept]
-        splits = without_copies(splits, data.documents, labels, but=as_cut)
+        splits = without_copies(splits, data.documents, labels, but=[*as_cut, *further])
 
         total = sum(source.weight for source in sources.values())
         self.parts: dict[str, CorpusPart] = {}
-        for name, (train, held_out, copies) in splits.items():
+        self.held_out: dict[str, HeldOutSet] = {}  # by its label in the logs
+        self._digests: dict[str, str] = {}  # of the caches that those are from
+        for name in sources:
+            train, held_out, copies = splits[name]
             cache, label, how = caches[name, False], labels[name], (data.progress, self.packed)
             self.parts[name] = part = CorpusPart(
                 label,
@@ -86,12 +89,15 @@ class Corpus:
                 train,
                 held_out,
                 cut_rows(train, seq_len, label, *how, fill),
-                cut_rows(held_out, seq_len, f"the held-out part of {label}", *how),
                 data.notes((name, False), cache),
                 cache,
-                caches.get((name, True), cache).manifest.digest,
                 copies,
             )
+            for key, logged in (sets := data.held_out[name] or {name: name}).items():
+                what = f"the held-out {f'set {logged}' if len(sets) > 1 else 'part'} of {label}"
+                rows = cut_rows(splits[key].held_out, seq_len, what, *how)
+                self.held_out[logged] = HeldOutSet(rows, rows.count, part.share / len(sets))
+                self._digests[key] = caches.get((key, True), cache).manifest.digest[:16]
             if not part.rows:
                 raise UsageError(
                     f"{label} is too short: of its {len(cache):,} tokens, {len(part.train):,} "
@@ -113,32 +119,19 @@ class Corpus:
         only: Sequence[int] | None = None,
         fork: Fork | None = None,
     ) -> tuple[np.ndarray, Position]:
-        given, fork = dict(position), fork or Fork()
-
-        def lead(name: str) -> float:
-            return (given[name] - fork.mixed_from.get(name, 0) + 0.5) / self.parts[name].share
-
-        draws = []
-        for _ in range(size):
-            name = min(self.parts, key=lead)  # The one that is furthest behind its share.
-            draws.append((name, given[name]))
-            given[name] += 1
+        fork, shares = fork or Fork(), {name: part.share for name, part in self.parts.items()}
+        draws, given = draw(shares, position, size, fork)
         rows = []
-        for name, drawn in draws if only is None else (draws[nth] for nth in only):
-            part, key = self.parts[name], fork.shuffled_as.get(name, name)
-            epoch, index = divmod(drawn, part.rows)
-            rows.append(part.train_rows[shuffled(index, part.rows, f"{self.seed}/{key}/{epoch}")])
+        for name, turn in draws if only is None else (draws[nth] for nth in only):
+            part = self.parts[name]
+            rows.append(part.train_rows[row_at(name, turn, part.rows, self.seed, fork)])
         return np.stack(rows), given
 
     def held_out_batches(
-        self, name: str, size: int, max_tokens: int | None
+        self, label: str, size: int, max_tokens: int | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield padded rows, each with its number of targets. `max_tokens` samples evenly."""
-        part = self.parts[name]
-        available = part.held_out_rows.count
-        allowed = max(int(max_tokens * part.share) // self.seq_len, 1) if max_tokens else available
-        count = min(available, allowed)
-        rows = (part.held_out_rows[nth * available // count] for nth in range(count))
+        rows = self.held_out[label].sample(max_tokens, self.seq_len)
         return padded_batches(rows, (size, self.seq_len + 1), flags.PADDING * self.packed)
 
     def identity(self) -> dict[str, Any]:
@@ -166,7 +159,7 @@ class Corpus:
         return used
 
     def held_out_identity(self) -> dict[str, str]:
-        return {name: p.held_out_digest[:16] for name, p in self.parts.items()}
+        return self._digests
 
     def describe(self, rows_drawn: int, start: Position | None = None) -> list[dict[str, Any]]:
         start = start or self.start()

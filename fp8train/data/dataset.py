@@ -1,8 +1,8 @@
 """Defines what training asks of its data, for any kind of model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +25,38 @@ class Fork:
 
     other_tokens: int = 0
     """The tokens that the run has trained on, but that no source's rows count."""
+
+
+class HeldOutSet(NamedTuple):
+    """Rows that are only scored, and their share of `val_loss`."""
+
+    rows: Any  # It is indexed by number.
+    size: int
+    share: float
+
+    def sample(self, max_tokens: int | None, seq_len: int) -> Iterator[Any]:
+        """Yield evenly spaced rows, within this set's share of `max_tokens`."""
+        allowed = max(int(max_tokens * self.share) // seq_len, 1) if max_tokens else self.size
+        count = min(self.size, allowed)
+        return (self.rows[nth * self.size // count] for nth in range(count))
+
+
+def validation(
+    sets: Mapping[str, HeldOutSet], scores: Mapping[str, Mapping[str, float]]
+) -> dict[str, float]:
+    """Name each score's mean over the sets as it is logged; and each set's own, if it has a name.
+
+    >>> sets = {"a": HeldOutSet([], 1, 0.75), "b": HeldOutSet([], 1, 0.25)}
+    >>> validation(sets, {"a": {"loss": 1.0}, "b": {"loss": 5.0}})
+    {'val_loss': 2.0, 'val_loss/a': 1.0, 'val_loss/b': 5.0}
+    """
+    scored, found = {label: own for label, own in scores.items() if own}, {}
+    total = sum(sets[label].share for label in scored)
+    for key in next(iter(scored.values()), ()):
+        found[f"val_{key}"] = sum(sets[n].share * own[key] for n, own in scored.items()) / total
+        if list(sets) != ["data"]:
+            found |= {f"val_{key}/{label}": own[key] for label, own in scored.items()}
+    return found
 
 
 class Dataset(Protocol):

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fp8train.data import flags
+from fp8train.data.best_fit import parts_of, spread
 from fp8train.data.cache.build import OnProgress
 from fp8train.data.cache.tokens import Span
 from fp8train.data.packing import PackedRows
@@ -58,6 +59,18 @@ def cut_rows(
             once=True,
         )
     return rows
+
+
+def pack(lengths: Sequence[int], size: int, fill: int | None = None) -> list[list[int]]:
+    """Pack things of these lengths into rows of `size`. Returns the indices in each row.
+
+    >>> pack([2, 5, 4, 3, 2], 8)
+    [[1, 3], [2, 0, 4]]
+    """
+    order = np.argsort(-np.array(lengths), kind="stable").tolist()
+    placements = spread(np.bincount(lengths, minlength=size + 1).tolist(), fill or size)
+    rows = range(int(placements["high"].max()) + 1)
+    return [[order[part] for part, _ in parts_of(placements, row)] for row in rows]
 
 
 def padded_batches(

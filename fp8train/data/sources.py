@@ -22,7 +22,7 @@ from fp8train.files import default_cache_dir
 from fp8train.parallel.cluster.group import current_group
 
 SourceKey = tuple[str, bool]
-"""A source's name, and whether its held-out data is meant."""
+"""A source's name, and whether its held-out data is meant. Further sets have longer names."""
 
 Caches = tuple[Encoder, dict[SourceKey, TokenCache]]
 
@@ -54,9 +54,12 @@ class Sources:
         self.config, self.progress = config, progress
         named = config.named_sources()
         self.readers = {(name, False): Reader(source) for name, source in named.items()}
-        for name, source in named.items():
-            if source.has_own_held_out:
-                self.readers[name, True] = self.readers[name, False].held_out()
+        self.held_out: dict[str, dict[str, str]] = {}  # each source's sets: their labels, by key
+        for name in named:
+            labels = self.held_out.setdefault(name, {})
+            for own, reader in self.readers[name, False].held_out().items():
+                key = f"{name}/{own}" if labels else name
+                self.readers[key, True], labels[key] = reader, config.held_out_label(name, own)
         self._root = Path(config.cache_dir or default_cache_dir()).expanduser()
         self.encoder = functools.cache(
             lambda packed: Encoder(config, tokenizer, vocabulary, packed=packed)

@@ -7,6 +7,7 @@ from typing import Any
 
 from fp8train.data.chat.template import ChatTemplate
 from fp8train.data.corpus import Corpus
+from fp8train.data.examples.mixed import Examples
 from fp8train.data.tokenizer import Tokenizer, load_tokenizer
 from fp8train.data.tokenizer_files import DEFINITION, SETTINGS, TEMPLATE
 from fp8train.files import write_atomically
@@ -31,7 +32,7 @@ class TextFormat:
         return cls(load_tokenizer(files.name, begun_with), _generation(files))
 
     @classmethod
-    def of_corpus(cls, data: Corpus, pretrained: str | None) -> "TextFormat":
+    def of_corpus(cls, data: Corpus | Examples, pretrained: str | None) -> "TextFormat":
         """Return the format of a run on `data`, with the stop tokens of the model `pretrained`."""
         generation = _generation(ModelFiles(pretrained)) if pretrained else {}
         return cls(data.tokenizer, generation, data.template)

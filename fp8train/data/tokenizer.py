@@ -45,6 +45,16 @@ class Tokenizer:
         lacking = range(rows, self.size) if rows else ()
         return rows if lacking and self.added.issuperset(lacking) else self.size
 
+    def disagreement(self, other: "Tokenizer") -> str | None:
+        """Say how a model of `other` would misread these tokens, if it would."""
+        ours, theirs = (
+            {n: x for x, n in own._backend.get_vocab().items()} for own in (self, other)
+        )
+        if (token := next((n for n in sorted(ours) if ours[n] != theirs.get(n)), None)) is None:
+            return None
+        there = f"is {theirs[token]!r}" if token in theirs else "is missing"
+        return f"the token {token:,}, {ours[token]!r}, {there} there"
+
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the compiled tokenizers. A worker compiles its own."""
         return {key: x for key, x in vars(self).items() if key not in ("_backend", "_literal")}

@@ -19,6 +19,7 @@ from fp8train.models.base import hold
 from fp8train.models.ends import Ends
 from fp8train.models.mixer import Mixer
 from fp8train.models.packed import Places
+from fp8train.models.routing import Routes
 from fp8train.models.skeleton import Skeleton, scales_at
 from fp8train.models.stored import Arrays, Read
 from fp8train.models.template import Template
@@ -50,20 +51,20 @@ class Decoder:
     """Runs a model a layer at a time. `rows`, a step's tokens, decides how a CPU holds weights."""
 
     def __init__(self, blueprint: TransformerBlueprint, layout: Layout, rows: int) -> None:
-        self._blueprint, self._layout = blueprint, layout
+        self.blueprint, self.layout = blueprint, layout
         config, recipe = blueprint.config, blueprint.recipe
         lowering = Lowering.for_device(layout.mesh.devices.flat[0])
         narrow = lowering is Lowering.CPU and _narrow_dots_run(config, recipe, layout, rows)
         backend = Backend(Lowering.CPU_NARROW if narrow else lowering, by_token=True)
         self.skeleton = skeleton = Skeleton(blueprint, backend)
-        self._ends = Template(functools.partial(Ends, config, recipe, backend))
+        self.ends = Template(functools.partial(Ends, config, recipe, backend))
         kinds = {own: _Kind(skeleton, own, recipe, layout) for own in set(skeleton.stack.templates)}
         self.kinds = [kinds[own] for own in skeleton.stack.templates]
         self.mixers: list[Mixer] = [own.module.mixer for own in skeleton.stack.templates]
 
     def load(self, read: Read, scales: Mapping[str, Any]) -> DecoderWeights:
         """Read the weights, a layer at a time. Scales that `scales` lacks come from the tensors."""
-        skeleton, layout, dtype = self.skeleton, self._layout, self._blueprint.recipe.dtype
+        skeleton, layout, dtype = self.skeleton, self.layout, self.blueprint.recipe.dtype
         scales = jax.device_get(skeleton.first_scales() | dict(scales))
         layers_of = skeleton.stack.layers_of
 
@@ -77,21 +78,28 @@ class Decoder:
             return jax.block_until_ready(kind.prepare(stored, own))
 
         def end(name: str) -> Array:
-            """Read a table as its dot takes it. A gain stays in float32."""
-            parameter = self._ends.describe(name)
-            x = parameter.parts[0].place(whole, None, layout)
-            table = parameter.role == "table"
-            return skeleton.backend.lowering.operand(x.astype(dtype)) if table else x.astype("f4")
+            return self.as_end(name, self.ends.describe(name).parts[0].place(whole, None, layout))
 
-        whole = self._blueprint.tuning.whole_tables(read, dtype)
-        ends = _head_transposed({name: end(name) for name in self._ends.variables})
+        whole = self.blueprint.tuning.whole_tables(read, dtype)
+        ends = {name: end(name) for name in self.ends.variables}
         return DecoderWeights(ends, [layer(*each) for each in enumerate(self.kinds)])
+
+    def as_end(self, name: str, x: Array) -> Array:
+        """Convert a table to the form that its dot takes. A gain stays in float32."""
+        if self.ends.describe(name).role != "table":
+            return x.astype("f4")
+        x = self.skeleton.backend.lowering.operand(x.astype(self.blueprint.recipe.dtype))
+        return x.T if self.transposes(name) else x
+
+    def transposes(self, name: str) -> bool:
+        """Whether it holds this table transposed: a CPU's dot is fastest with a row a token."""
+        return name == "head" and self.layout.mesh.devices.flat[0].platform == "cpu"
 
     def run(
         self, weights: DecoderWeights, tokens: Int[Array, "batch seq"], places: Places, mix: Mix
-    ) -> Stream:
-        """Return what the last layer gives for these tokens."""
-        ends, lent = self._ends(_head_transposed(weights.ends)), dict[str, Any]()
+    ) -> tuple[Stream, Routes]:
+        """Return what the last layer gives for these tokens, and any experts that they took."""
+        ends, lent, chosen = self._ends(weights), dict[str, Any](), dict[int, Array]()
         x = ends.embed(tokens, places, decoding=True)
         by_layer = ends.embed_by_layer(tokens, x, decoding=True)
         for index, (kind, layer) in enumerate(zip(self.kinds, weights.layers, strict=True)):
@@ -99,17 +107,20 @@ class Decoder:
             projected = as_array(kind.begin(layer, x, places, lent))
             mixed, lent = mix(index, block.mixer, projected), lent | block.lends(projected)
             embedded = None if by_layer is None else by_layer[index]
-            x = kind.finish(layer, x, places.blank(mixed), places, embedded)
-        return as_array(x, jnp.float32)
+            x, load = kind.finish(layer, x, places.blank(mixed), places, embedded)
+            chosen |= {index: load.chosen.astype("int16")} if load else {}
+        if not chosen:
+            return as_array(x, jnp.float32), None
+        none = jnp.full_like(chosen[min(chosen)], -1)
+        routes = jnp.stack([chosen.get(index, none) for index in range(len(self.kinds))], 2)
+        return as_array(x, jnp.float32), routes
 
     def logits(self, weights: DecoderWeights, x: Float[Array, "batch width"]) -> Array:
         """Return the logits of one token of each row."""
-        return self._ends(_head_transposed(weights.ends)).logits(x)
+        return self._ends(weights).logits(x)
 
-
-def _head_transposed(ends: Arrays) -> Arrays:
-    """Transpose the head. A CPU's dot is fastest with a row for each token, as in an embedding."""
-    return {name: x.T if name == "head" else x for name, x in ends.items()}
+    def _ends(self, weights: DecoderWeights) -> Ends:
+        return self.ends({n: x.T if self.transposes(n) else x for n, x in weights.ends.items()})
 
 
 class _Kind:
@@ -123,7 +134,7 @@ class _Kind:
         self.parameters = {n: x.of_one_layer for n, x in every if n in template.variables}
         self.scales = [name for name in skeleton.scale_shapes if name in template.variables]
         self.begin = jax.jit(recipe.wrap(lambda own, *args: self.block(own).begin(*args)[0]))
-        self.finish = jax.jit(recipe.wrap(lambda own, *args: self.block(own).finish(*args)[0]))
+        self.finish = jax.jit(recipe.wrap(lambda own, *args: self.block(own).finish(*args)))
         self.prepare = layout.jit(recipe.wrap(self._prepare))
 
     def block(self, arrays: Mapping[str, Any]) -> Any:
@@ -136,12 +147,16 @@ class _Kind:
         frozen = {n: hold(skeleton, n, wide.pop(n)) for n in skeleton.frozen if n in wide}
         arrays = self._recipe.hold(wide, {})[0] | frozen | scales
         for path, linear in self._template.linears.items():
-            held, matmul = arrays[f"{path}.kernel"], linear.matmul()
-            weight = held if isinstance(held, Weight) else TrainedWeight(held).in_float32()
-            operand = matmul.weight_operand(weight, scales_at(path, scales))[0].over_rows()
-            operand = _laid_out(operand, matmul)
-            arrays[f"{path}.kernel"] = PreparedWeight((operand, None), weight.gains)
+            name = f"{path}.kernel"
+            arrays[name] = prepared(linear.matmul(), arrays[name], scales_at(path, scales))
         return arrays
+
+
+def prepared(matmul: Matmul, held: Weight | Array, scales: Arrays) -> PreparedWeight:
+    """Round one layer's kernel as training does, and lay it out for decoding."""
+    weight = held if isinstance(held, Weight) else TrainedWeight(held).in_float32()
+    operand = matmul.weight_operand(weight, scales)[0].over_rows()
+    return PreparedWeight((_laid_out(operand, matmul), None), weight.gains)
 
 
 def _laid_out(operand: Operand, matmul: Matmul) -> Operand:

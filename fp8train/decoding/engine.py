@@ -16,11 +16,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from fp8train.config.mesh import Rules
+from fp8train.config.model import ModelConfig
 from fp8train.decoding.decoder import Decoder, DecoderWeights
 from fp8train.decoding.sampling import Sampling
 from fp8train.models.loss import cross_entropy
 from fp8train.models.mixer import Mixer
 from fp8train.models.packed import Places
+from fp8train.models.routing import Routes
 from fp8train.models.stored import sharded
 from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.layout import Axes, Layout, constrain
@@ -29,6 +31,7 @@ RULES = Rules(batch=("data",), heads=("model",), mlp=("model",), vocab=("model",
 """Slots on "data", and heads on "model". No weight has to be gathered for a token."""
 
 SMALLEST_BUCKET = 16
+_CAPACITY_STEP = 64  # Near lengths share a compiled program.
 IDLE = -1  # as a slot's position
 FREE = -1  # as a slot's next token: the engine chooses it
 
@@ -76,7 +79,7 @@ class Engine:
         self.layout = layout = Layout(mesh, rules)
         self.decoder = Decoder(blueprint, layout, slots)
         # One prompt is not split over "data". `jit` keeps traces, so it gets a decoder of its own.
-        alone = Layout(mesh, replace(rules, batch=()))
+        self.alone = alone = Layout(mesh, replace(rules, batch=()))
         self._prefiller = Decoder(blueprint, alone, slots)
 
         def cache_shapes(mixer: Mixer) -> Any:
@@ -86,8 +89,8 @@ class Engine:
         cursor: Any = sharded(layout, jnp.int32(0), ())
         self.state_shapes = State(list(map(cache_shapes, self.decoder.mixers)), cursor)
         shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
-        self.prefill = alone.jit(self._prefill)
-        self.insert = layout.jit(self._insert, out_shardings=shardings, donate_argnums=0)
+        self.prefill = alone.jit(lambda *prompt: self.read_prompt(*prompt)[0])
+        self.insert = layout.jit(self.with_prompt, out_shardings=shardings, donate_argnums=0)
         self.generate = layout.jit(
             self._generate, out_shardings=(shardings, layout.replicated), donate_argnums=1
         )
@@ -104,16 +107,14 @@ class Engine:
         self, weights: DecoderWeights, state: State, prompt: Sequence[int], slot: int
     ) -> State:
         """Put all of `prompt` but its last token into `slot`. That one is the next step's input."""
-        length = len(prompt) - 1
-        if not (length or any(mixer.recurrent for mixer in self.decoder.mixers)):
+        if not (prompt[1:] or any(mixer.recurrent for mixer in self.decoder.mixers)):
             return state
-        padded = np.pad(np.array(prompt[:-1], np.int32), (bucket(length) - length, 0))
-        return self.insert(state, self.prefill(weights, padded, length), slot)
+        return self.insert(state, self.prefill(weights, *padded(prompt)), slot)
 
-    def _prefill(
+    def read_prompt(
         self, weights: DecoderWeights, tokens: Int[Array, "bucket"], length: Int[Array, ""]
-    ) -> list[Any]:
-        """Return each layer's cache of a prompt of `length`, which is padded on the left."""
+    ) -> tuple[list[Any], Routes]:
+        """Return each layer's cache of a prompt, which is padded on the left, and its routes."""
         positions = (jnp.arange(len(tokens)) - (len(tokens) - length))[None]
         lengths, layers = jnp.full_like(positions, length + 1), []  # with the next step's token
         places = Places(jnp.maximum(positions, 0), positions >= 0, lengths=lengths)
@@ -124,36 +125,55 @@ class Engine:
             layers.append(_with_axes(constrain, mixer, cache))
             return mixed
 
-        self._prefiller.run(weights, tokens[None], places, mix)
-        return layers
+        return layers, self._prefiller.run(weights, tokens[None], places, mix)[1]
 
-    def _insert(self, state: State, prefix: list[Any], slot: Int[Array, ""]) -> State:
+    def with_prompt(self, state: State, prefix: list[Any], slot: Int[Array, ""]) -> State:
+        """Put the caches that `read_prompt` gave into one slot."""
         each = zip(self.decoder.mixers, state.layers, prefix, strict=True)
         layers = [own.insert(x, new, slot, state.cursor) for own, x, new in each]
         return State(layers, state.cursor)
 
-    def _generate(
-        self, weights: DecoderWeights, state: State, feed: Any
-    ) -> tuple[State, tuple[Int[Array, "slots"], Float[Array, "slots"]]]:
-        """Choose each slot's next token. Returns the next state, the tokens and their losses."""
-        positions = jnp.maximum(feed.positions, 0)[:, None]
-        places = Places(positions, (feed.positions != IDLE)[:, None], cursor=state.cursor)
-        layers = list(state.layers)
+    def read_tokens(
+        self, weights: DecoderWeights, state: State, tokens: Array, positions: Array
+    ) -> tuple[State, Float[Array, "slots vocab"], Routes]:
+        """Read one token of each slot. Returns the next state, the logits and the routes."""
+        real, layers = (positions != IDLE)[:, None], list(state.layers)
+        places = Places(jnp.maximum(positions, 0)[:, None], real, cursor=state.cursor)
 
         def mix(index: int, mixer: Mixer, projected: Any) -> Array:
             mixed, cache = mixer.decode(projected, places, layers[index])
             layers[index] = _with_axes(constrain, mixer, cache)
             return mixed
 
-        x = self.decoder.run(weights, feed.tokens[:, None], places, mix)
-        logits = self.decoder.logits(weights, x[:, 0])
-        # A draw depends on the text and the place in it, and not on the slot or the step.
-        fold = jax.vmap(jax.random.fold_in)
-        seeds = jnp.broadcast_to(jax.random.key(self._seed), self.slots)
-        chosen = self._sampling.choose(logits, fold(fold(seeds, feed.streams), positions[:, 0]))
-        tokens = jnp.where(feed.forced == FREE, chosen, feed.forced)
-        losses = cross_entropy(logits[:, None], tokens[:, None])[:, 0]
-        return State(layers, (state.cursor + 1) % self.capacity), (tokens, losses)
+        x, routes = self.decoder.run(weights, tokens[:, None], places, mix)
+        state = State(layers, (state.cursor + 1) % self.capacity)
+        return state, self.decoder.logits(weights, x[:, 0]), routes
+
+    def _generate(
+        self, weights: DecoderWeights, state: State, feed: Any
+    ) -> tuple[State, tuple[Int[Array, "slots"], Float[Array, "slots"]]]:
+        """Choose each slot's next token. Returns the next state, the tokens and their losses."""
+        state, logits, _ = self.read_tokens(weights, state, feed.tokens, feed.positions)
+        keys = keys_at(jax.random.key(self._seed), feed.streams, feed.positions)
+        tokens = jnp.where(feed.forced == FREE, self._sampling.choose(logits, keys), feed.forced)
+        return state, (tokens, cross_entropy(logits[:, None], tokens[:, None])[:, 0])
+
+
+def keys_at(key: Array, streams: Int[Array, "slots"], positions: Int[Array, "slots"]) -> Array:
+    """Return each slot's key. It depends on the text and the place in it, and not on the slot."""
+    fold = jax.vmap(jax.random.fold_in)
+    return fold(fold(jnp.broadcast_to(key, len(streams)), streams), jnp.maximum(positions, 0))
+
+
+def padded(prompt: Sequence[int]) -> tuple[np.ndarray, int]:
+    """Return all of a prompt but its last token, padded on the left; and that length."""
+    length = len(prompt) - 1
+    return np.pad(np.array(prompt[:-1], np.int32), (bucket(length) - length, 0)), length
+
+
+def capacity_for(model: ModelConfig, context: int, longest: int) -> int:
+    """Return the smallest ring capacity that holds all that `longest` tokens attend to."""
+    return max(model.reaches(min(longest + -longest % _CAPACITY_STEP, context))) + 1
 
 
 def _with_axes(function: Callable[[Any, Axes], Any], mixer: Mixer, cache: Any) -> Any:

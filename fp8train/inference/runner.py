@@ -10,15 +10,14 @@ import jax
 
 from fp8train.config.mesh import MeshShape
 from fp8train.decoding.decoder import DecoderWeights
-from fp8train.decoding.engine import RULES, Engine
+from fp8train.decoding.engine import RULES, Engine, capacity_for
 from fp8train.inference.served import TokenScaled
 from fp8train.inference.source import Source
-from fp8train.inference.text import capacity_for
 from fp8train.models import ring
 from fp8train.models.base import Freezing, load_base
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, stack
-from fp8train.models.transformer import TransformerBlueprint
+from fp8train.models.transformer import Prediction, TransformerBlueprint
 from fp8train.parallel.compile_cache import keep_compiles
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
@@ -66,10 +65,13 @@ class Runner:
         """Round a count of rows up to one that splits over the mesh."""
         return wanted + -wanted % (self.layout.mesh.size // self.layout.mesh.shape["model"])
 
-    def whole_model(self, blueprint: TransformerBlueprint) -> tuple[Skeleton, Arrays, Arrays]:
+    def whole_model(
+        self, blueprint: TransformerBlueprint, *, by_token: bool = False
+    ) -> tuple[Skeleton, Arrays, Arrays]:
         """Load the trainer's own form of the model. Returns its skeleton, weights and scales."""
         layout, recipe, (read, saved) = self.layout, self.recipe, self.load()
-        skeleton = Skeleton(blueprint, Backend.plain(layout.mesh.devices.flat[0]))
+        backend = replace(Backend.plain(layout.mesh.devices.flat[0]), by_token=by_token)
+        skeleton = Skeleton(blueprint, backend)
         join = layout.jit(recipe.wrap(lambda stored: recipe.hold(skeleton.join(stored), {})[0]))
         weights = join(stack(read, skeleton.trained_parts, layout))
         weights |= load_base(read, skeleton, layout)
@@ -78,16 +80,25 @@ class Runner:
     @functools.cached_property
     def summed_loss(self) -> Callable[[jax.Array], jax.Array]:
         """A function that sums the losses of packed rows. It keeps its weights and compiles."""
+        return self.scorer(lambda prediction: prediction.losses().sum())
+
+    def scorer(
+        self, score: Callable[[Prediction], Any], *, by_token: bool = False
+    ) -> Callable[[jax.Array], Any]:
+        """Load the model, and return a function that gives the `score` of packed rows.
+
+        With `by_token`, no document's rounding depends on its neighbours.
+        """
         blueprint, recipe = replace(self.blueprint, packed=True), self.recipe
         if not (recipe.fp8 or recipe.per_layer or isinstance(blueprint.tuning, Freezing)):
             # Frozen, wide weights are held in the type that their dots take, and not in float32.
             blueprint = replace(blueprint, tuning=Freezing())
-        skeleton, *arrays = self.whole_model(blueprint)
+        skeleton, *arrays = self.whole_model(blueprint, by_token=by_token)
 
-        def total(weights: Arrays, scales: Arrays, rows: jax.Array) -> jax.Array:
-            return skeleton.assemble(weights, scales, probing=True)(rows).losses().sum()
+        def scored(weights: Arrays, scales: Arrays, rows: jax.Array) -> Any:
+            return score(skeleton.assemble(weights, scales, probing=True)(rows))
 
-        run = self.layout.jit(lambda *args: as_array(recipe.wrap(total)(*args)))
+        run = self.layout.jit(lambda *args: as_array(recipe.wrap(scored)(*args)))
         return functools.partial(run, *arrays)
 
     def engine(

@@ -7,9 +7,9 @@ import jax
 from fp8train.config.model import ModelConfig
 from fp8train.data.readers.piece import Piece
 from fp8train.data.text_format import TextFormat
-from fp8train.decoding.engine import Engine
+from fp8train.decoding.engine import Engine, capacity_for
 from fp8train.decoding.scheduler import decode
-from fp8train.inference.text import Completion, capacity_for, prompt_ids
+from fp8train.inference.text import Completion, prompt_ids
 from fp8train.models.base import base_reader
 from fp8train.models.stored import reader
 from fp8train.runs.state import TrainState

@@ -50,13 +50,17 @@ def open_rows(source: Source, data: DataConfig, seq_len: int | None = None) -> t
 
 def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
     """Score whole rows, as training's evaluation does."""
-    layout = runner.layout
-    device = layout.mesh.devices.flat[0]
-    fitting = max(_BATCH_TOKENS.get(device.platform, 2048) // seq_len, 1) * runner.rows(1)
-    shape = (runner.rows(min(rows.count, fitting)), seq_len + 1)
+    shape = batch_shape(runner, rows.count, seq_len)
     for batch, lengths in padded_batches(_each(rows), shape, flags.PADDING):
-        placed = jax.device_put(batch, layout.sharding(("batch", None), shape))
+        placed = jax.device_put(batch, runner.layout.sharding(("batch", None), shape))
         yield float(runner.summed_loss(placed)), count_targets(batch, lengths)
+
+
+def batch_shape(runner: Runner, rows: int, seq_len: int) -> tuple[int, int]:
+    """Return the shape of the batches in which so many rows are scored."""
+    device = runner.layout.mesh.devices.flat[0]
+    fitting = max(_BATCH_TOKENS.get(device.platform, 2048) // seq_len, 1) * runner.rows(1)
+    return runner.rows(min(rows, fitting)), seq_len + 1
 
 
 def score_through_cache(runner: Runner, rows: Rows, seq_len: int, cache: str | None) -> Totals:

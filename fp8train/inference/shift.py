@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from fp8train.config.data import DataConfig
+from fp8train.config.objectives import ObjectiveConfig
 from fp8train.config.parse import parse
 from fp8train.data.corpus import Corpus
 from fp8train.data.rows import Rows
@@ -89,12 +90,16 @@ def rows_to_score(source: Source, path: str | None) -> tuple[Any, int]:
         rows, seq_len = open_rows(source, DataConfig(path, pack=source.packed or None))
         sets = [rows]
     elif source.run:
-        config = parse(DataConfig, read_config(source.run).get("data"), "data")
+        stored = read_config(source.run)
+        kind = ObjectiveConfig.variants.get(stored.get("objective", {}).get("name"))
+        if getattr(kind, "reads_examples", False):
+            raise UsageError("this run holds out no text.")
+        config = parse(DataConfig, stored.get("data"), "data")
         seq_len = source.seq_len
         with tokenizing() as progress:
             sources = Sources(config, source.text.tokenizer, source.model.vocab_size, progress)
             corpus = Corpus(sources, seq_len, 0, begun_on(str(source.run)))
-            sets = [part.held_out_rows for part in corpus.parts.values()]
+            sets = [held.rows for held in corpus.held_out.values()]
     else:
         raise UsageError("this model has no held-out data.")
     spaced = _Spaced(sets, max(_MOST_TOKENS.get(jax.default_backend(), 0) // seq_len, 1))

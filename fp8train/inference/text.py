@@ -10,7 +10,6 @@ from fp8train.data.tokenizer import Tokenizer
 from fp8train.decoding.scheduler import Request
 from fp8train.errors import UsageError
 
-_CAPACITY_STEP = 64  # Near lengths share a compiled program.
 _LEAD_TOKENS = 8
 
 
@@ -37,11 +36,6 @@ def prompt_ids(
             "embedding has no row. Remove it."
         )
     return ids
-
-
-def capacity_for(model: ModelConfig, context: int, longest: int) -> int:
-    """Return the smallest ring capacity that holds all that `longest` tokens attend to."""
-    return max(model.reaches(min(longest + -longest % _CAPACITY_STEP, context))) + 1
 
 
 class Completion:

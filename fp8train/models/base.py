@@ -68,10 +68,13 @@ class Freezing(Tuning):
 
 
 @functools.cache
-def frozen_skeleton(config: ModelConfig, dtype: str, packed: bool, backend: Backend) -> Skeleton:
-    """Describe a model that is only read, and is held in `dtype`. It runs in plain JAX."""
-    blueprint = TransformerBlueprint(config, Wide(dtype=dtype), Freezing(), packed)  # type: ignore[arg-type]
-    return Skeleton(blueprint, Backend(backend.lowering))
+def frozen_skeleton(
+    config: ModelConfig, dtype: Any, packed: bool, lowering: Lowering, in_fp8: bool
+) -> Skeleton:
+    """Describe a model that is only read. It runs in `dtype`, in plain JAX, however it is held."""
+    tuning = Freezing("fp8" if in_fp8 else None)
+    blueprint = TransformerBlueprint(config, Wide(dtype=dtype), tuning, packed)
+    return Skeleton(blueprint, Backend(lowering))
 
 
 def base_shapes(skeleton: Skeleton, layout: Layout) -> dict[str, Any]:

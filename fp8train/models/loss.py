@@ -55,6 +55,17 @@ def cross_entropy(
     return total - jnp.sum(logits, axis=-1, where=is_target)
 
 
+def tempered(temperature: float) -> TokenLoss:
+    """Return the cross-entropy of the logits over a `temperature`."""
+
+    def token_loss(logits: Array, log_sums: PerToken, targets: Targets) -> dict[str, PerToken]:
+        if temperature == 1:
+            return {"loss": cross_entropy(logits, targets, log_sums)}
+        return {"loss": cross_entropy(logits / temperature, targets)}
+
+    return token_loss
+
+
 @dataclass(frozen=True)
 class Head:
     """The loss of the logits `x @ kernel`.
@@ -76,6 +87,11 @@ class Head:
         # A decoder holds it with a row for each token, so XLA cancels this transpose.
         left, right = (Operand(x), range(1, 2)), (Operand(kernel.T), range(1, 2))
         return self._capped(dot(self.backend, left, right, "float32", None, fast=True))
+
+    def of_chunks(self, kernel: HeadWeight, rows: int) -> Callable[[Array], Array]:
+        """Return a function that gives the logits of one chunk of so many `rows`."""
+        copies = _copies(Operand(kernel), rows)
+        return lambda x: self._capped(self._logits(Operand(x), copies))
 
     def _capped(self, logits: Array) -> Array:
         return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits

@@ -19,6 +19,7 @@ class Places(NamedTuple):
     cursor: Int[Array, ""] | None = None  # in decoding, the column of a ring that this step writes
     lengths: Int[Array, "batch seq"] | None = None  # of each token's text, if that goes on
     lent: Any = None  # what an earlier layer of this mixer has lent: see `Mixer.lend`
+    experts: Int[Array, "batch seq chosen"] | None = None  # to take again in this layer, or -1
 
     def positions_in(self, x: Array) -> Int[Array, "#batch seq"]:
         """Return the position of each token of `x` in its document, which starts at 0."""

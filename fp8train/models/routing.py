@@ -9,6 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from fp8train.config.model import ModelConfig
 
+Routes = Int[Array, "batch seq layers chosen"] | None
+"""The experts that each token has taken in each layer, or -1."""
+
 
 class Load(NamedTuple):
     """One layer's routing, summed over its tokens. Padding counts for nothing."""
@@ -16,6 +19,7 @@ class Load(NamedTuple):
     tokens: Float[Array, "... experts"]  # that chose each expert
     probability: Float[Array, "... experts"]  # that the router gave each
     dropped: Float[Array, "... experts"]  # of its tokens, those past each one's capacity
+    chosen: Int[Array, "batch seq chosen"] | None = None  # only in a decoder
 
 
 def route(
@@ -24,16 +28,19 @@ def route(
     real: Bool[Array, "batch seq"] | None,
     config: ModelConfig,
     capacity: float | None = None,
+    replayed: Int[Array, "batch seq chosen"] | None = None,
 ) -> tuple[Int[Array, "batch seq chosen"], Float[Array, "batch seq chosen"], Load]:
     """Choose each token's experts and their gates. The `bias` moves the choice, and no gate.
 
     A choice of padding, or one past an expert's `capacity`, gets the number past the last expert.
+    Where `replayed` is not negative, it is the choice.
     """
     assert config.experts and config.experts_per_token
     probability = jax.nn.sigmoid(logits) if config.sigmoid_router else jax.nn.softmax(logits)
     scores = probability if config.sigmoid_router else logits
     scores = jax.lax.stop_gradient(scores if bias is None else scores + bias[None, None])
     chosen = jnp.argsort(-_in_best_groups(scores, config), axis=-1)[..., : config.experts_per_token]
+    chosen = chosen if replayed is None else jnp.where(replayed < 0, chosen, replayed.astype("i4"))
     if real is not None:
         chosen = jnp.where(real[..., None], chosen, config.experts)
         probability = jnp.where(real[..., None], probability, 0)
@@ -75,6 +82,6 @@ def imbalance(load: Load, config: ModelConfig) -> Float[Array, ""]:
     """Compute Switch Transformer's balancing loss. Under even routing it is the top k."""
     assert config.experts and config.experts_per_token
     if config.balance_pooled:
-        load = Load(*(x.sum(0, keepdims=True) for x in load))
+        load = jax.tree.map(lambda x: x.sum(0, keepdims=True), load)
     count = jnp.maximum(load.tokens.sum(-1, keepdims=True) / config.experts_per_token, 1)
     return config.experts * (load.tokens / count * (load.probability / count)).sum(-1).mean()

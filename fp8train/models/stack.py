@@ -7,6 +7,7 @@ that is repeated, and it is one loop. A *run* is the layers at one place of a cy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -74,7 +75,7 @@ class Stack:
         self,
         apply: Callable[..., tuple[jax.Array, Any, dict[str, Any]]],
         x: jax.Array,
-        by_layer: jax.Array | None,
+        by_layer: Any,
         arrays: Mapping[str, Any],
         quantized: Sequence[QuantizedKernels],
         *,
@@ -84,8 +85,8 @@ class Stack:
     ) -> tuple[jax.Array, Any]:
         """Run `apply(module, x, own, lent)` for each layer. Returns the last `x`, and any results.
 
-        `own` is the layer's entry in `by_layer`. `apply` returns the next `x`, a result or None,
-        and what later runs also get in `lent`. `quantized` has an entry for each run.
+        `own` is the layer's entry in the pytree `by_layer`. `apply` returns the next `x`, a result
+        or None, and what later runs also get in `lent`. `quantized` has an entry for each run.
         `_scan_in_order` explains `in_order`.
         """
         # Frozen values are not scanned: each pass reads its layer from the whole stack.
@@ -103,7 +104,7 @@ class Stack:
             kinds = (self.templates[run.start].variables.items() for run in cycle)
             names = dict.fromkeys(n for some in kinds for n, v in some if type(v) is nnx.Param)
             trained = {name: own.pop(name) for name in names}
-            entries = [None if by_layer is None else by_layer[_as_slice(run)] for run in cycle]
+            entries = [jax.tree.map(itemgetter(_as_slice(run)), by_layer) for run in cycle]
             repeats = jnp.arange(len(cycle[0])) if frozen else None
             others = own, [(next(ready), entry, repeats) for entry in entries]
             pattern = functools.partial(_in_turn, layers)

@@ -1,7 +1,7 @@
 """A decoder-only transformer: its blueprint, the model, and its predictions."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from fp8train.models.experts import rebalanced
 from fp8train.models.loss import Loss, PerToken, TokenLoss
 from fp8train.models.mixer import STREAM, LayerBuilder
 from fp8train.models.packed import PLAIN, Places, scored_share, unpack
-from fp8train.models.routing import Load, imbalance
+from fp8train.models.routing import Load, Routes, imbalance
 from fp8train.models.skeleton import Blueprint, Skeleton
 from fp8train.models.stack import QuantizedKernels, Stack
 from fp8train.models.stored import STACK, Arrays, Part, Read
@@ -152,12 +152,25 @@ class Prediction:
         inputs = self.targets if inputs is None else inputs
         return head.total(self.hidden, kernel, inputs, weights, rows)
 
+    def losses(self, token_loss: TokenLoss | None = None) -> PerToken:
+        """Return each token's loss, or 0 if unscored. Its gradient keeps every logit."""
+        return self.terms(token_loss)["loss"]
+
     @jax.named_scope("head")
-    def losses(self) -> PerToken:
-        """Return each token's cross-entropy, or 0 if unscored. Its gradient keeps every logit."""
+    def terms(self, token_loss: TokenLoss | None = None) -> dict[str, PerToken]:
+        """Return all that `token_loss` gives for each token, or 0 if it is unscored."""
         head, kernel, _ = self.ends.output_head()
-        losses = head.terms(self.hidden, kernel, self.targets)["loss"]
-        return losses if self.scored is None else jnp.where(self.scored, losses, 0)
+        terms = replace(head, token_loss=token_loss).terms(self.hidden, kernel, self.targets)
+        return (
+            terms
+            if self.scored is None
+            else {n: jnp.where(self.scored, x, 0) for n, x in terms.items()}
+        )
+
+    def logits_of(self) -> Callable[[Array], Array]:
+        """Return a function for another model's `token_loss`: the logits of some of `hidden`."""
+        head, kernel, _ = self.ends.output_head()
+        return head.of_chunks(kernel.astype(self.hidden.dtype), len(self.hidden))
 
 
 @dataclass
@@ -173,28 +186,33 @@ class Transformer:
     second: "Transformer | None" = None  # a frozen model that the objective has asked for
     _loads: list[tuple[Load, Any]] = field(default_factory=list)  # each call's, and its weight
 
-    def __call__(self, rows: Int[Array, "batch seq_plus_one"]) -> Prediction:
+    def __call__(
+        self, rows: Int[Array, "batch seq_plus_one"], experts: Routes = None
+    ) -> Prediction:
         ids, places, scored = unpack(rows) if self.packed else (rows, PLAIN, None)
-        x, load = self.hidden(ids[:, :-1], places)
+        x, load = self.hidden(ids[:, :-1], places, experts)
         if load is not None and self.training:
             self._loads.append((load, scored_share(rows) if self.packed else 1))
         return Prediction(self.ends.final_norm(x), ids[:, 1:], scored, self.ends)
 
-    def hidden(self, tokens: Tokens, places: Places = PLAIN) -> tuple[Stream, Load | None]:
+    def hidden(
+        self, tokens: Tokens, places: Places = PLAIN, experts: Routes = None
+    ) -> tuple[Stream, Load | None]:
         """Return what the last layer gives, and the load in each layer that has experts."""
         config, backend = self.ends.config, self.ends.backend
         places = places._replace(capacity=config.expert_capacity if self.training else None)
 
-        def apply(block: Block, x: Stream, embedded: Array | None, lent: Any) -> Any:
+        def apply(block: Block, x: Stream, own: Any, lent: Any) -> Any:
             # Left free, the stream may be saved whole for the backward pass.
-            x, *rest = block(constrain(x, STREAM), places, embedded, lent)
+            x, *rest = block(constrain(x, STREAM), places._replace(experts=own[1]), own[0], lent)
             return constrain(x, STREAM), *rest
 
         x = self.ends.embed(tokens, places)
         unroll = self.training and backend.unroll and not backend.probing
         in_order = unroll and shard_shape(x.shape, STREAM)[1:] != x.shape[1:]
         how: Any = {"remat": config.remat, "unroll": unroll, "in_order": in_order}
-        by_layer = self.ends.embed_by_layer(tokens, x)
+        experts = None if experts is None else jnp.moveaxis(experts, 2, 0)
+        by_layer = self.ends.embed_by_layer(tokens, x), experts
         return self.stack.scan(apply, x, by_layer, self.arrays, self.quantized, **how)
 
     def with_own_losses(self, loss: Loss, share: Any) -> Loss:

@@ -27,9 +27,10 @@ from fp8train.runs.scores import INPUTS
 
 TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as they are exported
 CARRIED = "carried"  # what an export takes over from the pretrained model, such as a vision tower
+REFERENCE = "reference.json"  # what the first weights made of each preference pair
 _LOCK = ".lock"
 _FILES = ("config.yaml", "metrics.jsonl", "summary.json", "guard.jsonl", "samples.jsonl")
-_OURS = (*_FILES, INPUTS, "checkpoints", "tensorboard", TEXT_FILES, CARRIED)
+_OURS = (*_FILES, INPUTS, "checkpoints", "tensorboard", TEXT_FILES, CARRIED, REFERENCE)
 
 
 def check_run_dir(run_dir: str | None) -> None:

@@ -11,6 +11,7 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
 from fp8train.data.dataset import Dataset
+from fp8train.data.examples.mixed import Examples
 from fp8train.errors import UsageError, warn
 from fp8train.files import read_object
 from fp8train.hub import ModelFiles
@@ -57,7 +58,8 @@ class LoraBeginning(Beginning):
     def settings(self, layout: Layout) -> dict[str, Any]:
         """`lora.tokens`, with the parent's. By default, those that the base never learned."""
         config, model, data = self._config, self._config.model, self._data
-        assert isinstance(model, ModelConfig) and model.vocab_size and isinstance(data, Corpus)
+        assert isinstance(model, ModelConfig) and model.vocab_size
+        assert isinstance(data, Corpus | Examples)
         if not config.lora.rank:
             return {}
         tokens = {*(config.lora.tokens or ()), *self._inherited_tokens}

@@ -9,10 +9,12 @@ from fp8train.config.changes import changes
 from fp8train.config.schema import Config
 from fp8train.config.stored import deciding
 from fp8train.data.dataset import Dataset
+from fp8train.data.readers.data_file import key_of
 from fp8train.errors import Failure, UsageError
 from fp8train.files import read_object
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.recipe import build_recipe
+from fp8train.runs.base import Base
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.checkpoint.store import Step, split_step
 from fp8train.runs.folder import RunFolder
@@ -41,6 +43,28 @@ def earlier_choice(config: Config, device: Any) -> frozenset[str] | None:
 
 def _conditions(config: Config, device: Any) -> dict[str, Any]:
     return {"kernels": config.kernels, "card": device.device_kind, **versions()}
+
+
+def second_record(second: Base | None) -> dict[str, Any]:
+    """The entry of inputs.json for an objective's frozen second model, once that has been read."""
+    if not second:
+        return {}
+    return {
+        "second": {
+            "name": str(second),
+            "tensors": key_of(sorted(second.record["checksums"].items())),
+        }
+    }
+
+
+def refuse_other_second(folder: RunFolder, second: Base | None) -> None:
+    """Refuse to go on beside a second model with other weights than before. It may move."""
+    before = current_group().decide(folder.inputs).get("second")
+    if second and before and before["tensors"] != second_record(second)["second"]["tensors"]:
+        raise UsageError(
+            f"{folder.path} has trained beside {before['name']}, and {second} does not have those "
+            "weights. Name the original, or go on in a new run with branch_from."
+        )
 
 
 def refuse_other_result(folder: RunFolder, config: Config, data: Dataset) -> None:

@@ -70,6 +70,12 @@ def _read(composed: DictConfig, given: Given, run_dir: str | None = None) -> Con
     _complete_model(values, given, heritage)
     values["blanks"] = _take_blanks(values, given)
     config = parse(Config, values)
+    if (
+        config.objective.reads_examples
+        and config.data.pack is None
+        and "kind" not in values["model"]
+    ):
+        config = config.having({"data.pack": True})
     if isinstance(config.model, ModelConfig) and config.model.pretrained:
         model = _as_pretrained(config.model, given)
         config = replace(config, model=heritage.over(model) if heritage else model)
@@ -185,5 +191,6 @@ def _with_rate(config: Config, given: Given) -> Config:
         config.init_from and (auto or getattr(model, "family", None))
     )
     rate, width = _RATES["lora" if config.lora.rank else "finetune" if tunes else "scratch"]
+    rate *= config.objective.rate_share
     config = config.having({"optimizer.lr": float(f"{rate * min(width / model.width, 1):.2g}")})
     return replace(config, blanks=(*config.blanks, "optimizer.lr"))

@@ -1,7 +1,8 @@
 """The tags under which a run's numbers appear in TensorBoard, and in any other tracker."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,11 @@ def of_metrics(row: Mapping[str, float]) -> dict[str, float]:
         elif key != "step":
             tagged[f"train/{key.removeprefix('train_')}"] = x
     return tagged | {"_overview/loss": row["loss"]}
+
+
+def of_answers(answers: Iterable[Mapping[str, Any]]) -> str:
+    """Return some rewarded answers as one text."""
+    return "\n\n".join("{prompt}\n[reward {reward}]\n{text}".format_map(x) for x in answers)
 
 
 LOAD = "expert_load"

@@ -67,6 +67,9 @@ class Tracker:
     def log_sample(self, step: int, prompt: str, text: str) -> None:
         """Record what the model made of `eval.prompt`."""
 
+    def log_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
+        """Record some of a logged step's samples: each one's "prompt", "text" and "reward"."""
+
     def log_guard(self, entry: dict[str, Any]) -> None:
         """Record what the guard has found and done: a line of guard.jsonl."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from fp8train.config.schema import ObjectiveConfig
+from fp8train.config.objectives import ObjectiveConfig
 from fp8train.data.dataset import Dataset
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.experts.grouped import GroupedMatmul
@@ -54,7 +54,7 @@ def run_facts(
         *(("" if row else "precision", line) for row, line in enumerate(_precision(program))),
         ("kernels", kernels(program)),
         *[("optimizer", note) for note in filter(None, [program.updater.note])],
-        *[("objective", config.objective.name)] * (config.objective != ObjectiveConfig()),
+        *[("objective", objective.summary())] * (config.objective != ObjectiveConfig()),
         *(("data", objective.source_line(source)) for source in data.describe(rows, start.rows)),
         *lines,
         ("training", f"{config.steps:,} steps of {batch}, at a rate of {config.optimizer.lr:g}"),

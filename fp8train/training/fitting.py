@@ -1,13 +1,13 @@
 """Works out the `seq_len` and the `batch_size` that are `auto`. Needs no JAX."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import AUTO, Config
-from fp8train.data.corpus import Corpus
 from fp8train.runs.settings import USUAL_BATCH, USUAL_LENGTH
 
 UPDATES = 30  # that a small set gets, if it has enough documents
@@ -40,7 +40,7 @@ def row_length(config: Config, tokens: int, longest: int) -> Config:
     return _trying(config, {"seq_len": max(_within(config, length), whole)})
 
 
-def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Corpus]) -> tuple[Corpus, Config]:
+def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Any]) -> tuple[Any, Config]:
     """Cut the data, and choose the largest batch that leaves `UPDATES`, or else fill rows less."""
     data, batches = cut(config), _batches(config, mesh)
 
@@ -55,11 +55,25 @@ def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Corpus]) -> tupl
         data = cut(config := _trying(config, {"data.fill": fill}))
     batch = next((n for n in batches if updates(n) >= UPDATES), batches[-1])
     config = _trying(config, {"batch_size": batch})
-    config = _split(config, mesh, max(_MICROBATCH_TOKENS // config.seq_len, 1))
+    config = in_microbatches(config, mesh)
     if config.epochs and config.epochs > 1 and data.size // batch < 50:  # It may overfit in one.
         every = max(-(-data.size // batch), int(updates(batch)) // 20, 10)
         config = _trying(config, {"eval.every": every})
     return data, config
+
+
+def in_groups(config: Config, mesh: Mesh, group: int, length: int) -> Config:
+    """Choose a `batch_size` of whole groups of samples, and a `seq_len` of at least `length`."""
+    step = SHORTEST if length > SHORTEST // 2 else 16
+    unit = math.lcm(group, _shards(config, mesh) * config.accumulate)
+    sizes = {"seq_len": _within(config, length + -length % step)}
+    sizes["batch_size"] = max(USUAL_BATCH * group // unit, 1) * unit
+    return in_microbatches(_trying(config, sizes), mesh)
+
+
+def in_microbatches(config: Config, mesh: Mesh) -> Config:
+    """Choose an `accumulate` that gives a device a few thousand tokens at a time."""
+    return _split(config, mesh, max(_MICROBATCH_TOKENS // config.seq_len, 1))
 
 
 def smaller(config: Config, mesh: Mesh) -> Config | None:

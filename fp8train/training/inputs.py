@@ -55,7 +55,8 @@ def without_data(config: Config, devices: int = 1) -> Config:
     """
     if fitting.is_auto(config):
         mesh = _axes(config, devices)
-        config, why = fitting.assumed(config, mesh), "there is no data.path to fit."
+        config = objective_of(fitting.assumed(config, mesh)).assumed()
+        why = "there is no data.path to fit."
         if config.data.path or config.data.sources:
             try:
                 config, why = Inputs(config, mesh=mesh).asked, ""
@@ -63,6 +64,8 @@ def without_data(config: Config, devices: int = 1) -> Config:
                 why = str(error)
         sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
         warn(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
+    else:
+        config = objective_of(config).assumed()
     model: Any = config.model
     imported = getattr(model, "source", None) == config.data.tokenizer  # Its config.json will do.
     size = (

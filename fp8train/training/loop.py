@@ -1,27 +1,25 @@
 """The training loop."""
 
-import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
-import numpy as np
 
-from fp8train.data.dataset import Dataset, Position
-from fp8train.data.rows import count_targets
-from fp8train.errors import Diverged, Failure, warn
+from fp8train.data.dataset import Position
+from fp8train.errors import Diverged, Failure, UsageError, warn
 from fp8train.parallel.cluster.watchdog import Watchdog
-from fp8train.parallel.placement import put
 from fp8train.parallel.stopping import StopVote
 from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.scores import Scores
 from fp8train.runs.state import TrainState, is_calibrated
+from fp8train.training.drivers.driver import Driver
 from fp8train.training.guard.policy import Alarm, Guard
 from fp8train.training.recorder import Recorder
-from fp8train.training.step import Metrics, Program, Window, batches
+from fp8train.training.step import Batch, Metrics, Program, Window
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Loop:
 
     program: Program
     step: jax.stages.Compiled
-    data: Dataset
+    driver: Driver
     recorder: Recorder
     checkpoints: CheckpointWriter
     guard: Guard
@@ -39,6 +37,7 @@ class Loop:
     progress: Progress  # as of the last step that the host has waited for
     scores: Scores
     _in_flight: list[tuple[int, Position, Metrics]] = field(default_factory=list)
+    _saved: int = 0  # the step from which a resume would go on
 
     def run(self, state: TrainState, vote: StopVote, *, saved: bool) -> None:
         """Train to the last step. Raises `Stopped` after saving, `Alarm` or `Diverged`.
@@ -53,15 +52,16 @@ class Loop:
         if not saved and (self.progress.step or (config.init_from and self.guard.goes_back)):
             with self._aside("saving"):
                 self.checkpoints.save(state, self.progress)
+        self._saved = self.progress.step
         self._expect_step()
 
-        with contextlib.closing(batches(program, self.data, self.progress)) as stream:
-            for step, (rows, position) in zip(numbers, stream, strict=False):
-                batch = program.objective.before_step(step, state.weights, rows)
+        with contextlib.closing(self.driver.fetched(self.progress)) as stream:
+            for step, (fetched, position) in zip(numbers, stream, strict=False):
+                batch = self._batch(step, state, fetched)
                 if not (calibrated := calibrated or is_calibrated(state)):
                     with self._aside("calibration"):
-                        scales = jax.block_until_ready(program.calibrate(state, batch))
-                    state = state._replace(scales=scales)
+                        state, batch = self.driver.calibrated(step, state, fetched, batch)
+                        jax.block_until_ready(state.scales)
                 # Before the step, while the scales have yet to see this batch.
                 if window and _due(step, config.diagnostics.every):
                     self._wait(ahead=0)
@@ -94,15 +94,32 @@ class Loop:
                     if due or best:
                         spare = None if last else self.guard.saving(step)
                         self.checkpoints.save(state, self.progress, spare, due=due)
+                        self._saved = step
                 if last:
                     return
                 if stopping:
                     raise stopping
 
+    def _batch(self, step: int, state: TrainState, fetched: Any) -> Batch:
+        """Make a step's batch. If the user's own code fails at that, the steps so far are saved."""
+        self.watchdog.expect(f"the batch of step {step}", self.program.config.timeout.other)
+        try:
+            return self.driver.batch(step, state, fetched)
+        except UsageError:
+            self._wait(ahead=0)
+            if self.progress.step > self._saved and not self.progress.skipped_in_a_row:
+                with self._aside("saving"):
+                    self.checkpoints.save(state, self.progress, self.guard.saving(step - 1))
+            raise
+        finally:
+            self._expect_step()
+
     def _log(self, state: TrainState, metrics: Metrics, seen: Window, evaluating: bool) -> None:
         config, step = self.program.config, self.progress.step
-        validation = evaluate(self.program, state, self.data) if evaluating else {}
-        self.recorder.log(metrics, validation, seen, state.scales)
+        validation = self.driver.evaluate(state) if evaluating else {}
+        self.recorder.log(metrics, self.driver.figures | validation, seen, state.scales)
+        if self.driver.answers:
+            self.recorder.answered(self.driver.answers)
         if "val_loss" in validation:
             self.scores.add(step, validation["val_loss"])
         if not self.program.recipe.observes_each_step:
@@ -145,22 +162,6 @@ class Loop:
         with self.recorder.paused():
             yield
         self._expect_step()
-
-
-def evaluate(program: Program, state: TrainState, data: Dataset) -> dict[str, float]:
-    """Return the objective's scores. With nothing held out, there are none."""
-
-    def means(held_out: Iterator[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
-        sums: dict[str, float] = collections.defaultdict(float)
-        targets = 0
-        for rows, lengths in held_out:
-            placed = put((rows, lengths), program.layout.sharding(("batch",), lengths.shape))
-            for name, total in program.evaluate(state.model_arrays, state.scales, *placed).items():
-                sums[name] += float(total)
-            targets += count_targets(rows, lengths)
-        return {name: total / targets for name, total in sums.items()}
-
-    return program.objective.evaluate(data, program.rows_shape.shape[1], means)
 
 
 def _due(step: int, *intervals: int | None) -> bool:

@@ -14,7 +14,9 @@ import numpy as np
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.data.corpus import Corpus
+from fp8train.data.dataset import validation
 from fp8train.data.packing import PackedRows
+from fp8train.data.preview import first_documents
 from fp8train.data.sources import Begun, Sources
 from fp8train.data.text_format import TextFormat
 from fp8train.data.tokenizer import Tokenizer
@@ -39,6 +41,7 @@ class Objective(abc.ABC):
     attends: ClassVar[bool] = True  # whether its model may have attention
     scored_in_float32: ClassVar[bool] = False  # whatever the recipe that trains it
     first_sites: ClassVar[tuple[str, ...]] = ()  # those that read the data: no input gradient
+    watched: ClassVar[str] = "loss"  # the metric in which the guard looks for a spike
 
     def __init__(self, config: Config) -> None:
         self.config, self.settings = config, config.objective
@@ -74,6 +77,28 @@ class Objective(abc.ABC):
         return batch
 
     # The rest is what the trainer asks. It is not yet for plugins to change.
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse a resolved config that it cannot run."""
+
+    def assumed(self) -> Config:
+        """Return its config, with the sizes that it takes where no data decides them."""
+        return self.config
+
+    def summary(self) -> str:
+        """Describe it, for the run's first lines."""
+        return self.settings.name
+
+    @property
+    def driver(self) -> Any:
+        """The class of the `Driver` that feeds and evaluates its steps."""
+        from fp8train.training.drivers.driver import Driver
+
+        return Driver
+
+    def sampler(self, program: Any) -> Any:
+        """Return the `Sampler` that makes the program's batches, if it has one."""
+        return None
 
     @property
     def row_length(self) -> int:
@@ -113,17 +138,29 @@ class Objective(abc.ABC):
         return (name := self.second_model()) and Base.named(name)
 
     def second_skeleton(self, backend: Any) -> Any:
-        """Return the `Skeleton` of any second model. It is frozen in the recipe's wide type."""
+        """Return the `Skeleton` of any second model. It runs in the recipe's wide type."""
         from fp8train.models.base import frozen_skeleton
 
-        packed, base = bool(self.config.data.pack), self.second_base
-        return base and frozen_skeleton(base.model, self.recipe.dtype, packed, backend)
+        how = (bool(self.config.data.pack), backend.lowering, self.second_in_fp8)
+        return (base := self.second_base) and frozen_skeleton(base.model, self.recipe.dtype, *how)
+
+    @property
+    def second_in_fp8(self) -> bool:
+        """Whether the second model's projections are held in one byte each."""
+        return False
+
+    def first_model(self) -> str | None:
+        """Name the weights from which the run starts. None stands for the seed's."""
+        return self.config.init_from or self.config.branch_from or self._model.source
+
+    def second(self, backend: Any, arrays: dict[str, Any]) -> Any:
+        """Build any second model around its own among `arrays`."""
+        own = {n.removeprefix(SECOND): x for n, x in arrays.items() if n.startswith(SECOND)}
+        return (skeleton := self.second_skeleton(backend)) and skeleton.assemble(own, {})
 
     def whole_loss(self, model: Any, batch: Any, share: Any, arrays: dict[str, Any]) -> Any:
         """Return `loss` with the model's own losses added. `arrays` has any second model's."""
-        if second := self.second_skeleton(model.ends.backend):
-            own = {n.removeprefix(SECOND): x for n, x in arrays.items() if n.startswith(SECOND)}
-            model.second = second.assemble(own, {})
+        model.second = self.second(model.ends.backend, arrays)
         return model.with_own_losses(self.loss(model, batch, share), share)
 
     def array_shapes(self, skeleton: Any) -> dict[str, Any]:
@@ -146,12 +183,9 @@ class Objective(abc.ABC):
 
         `begun` describes a run that is resumed, and `mesh` has the axes that split a batch.
         """
-        config, rows = self.config, self.classes or tokenizer.size
-        imports = self._model.pretrained and not (config.init_from or config.branch_from)
-        extended = config.data.tokenizer != self._model.source
-        may_grow = imports and rows < tokenizer.size and config.adds_rows
+        config = self.config
         with tokenizing() as progress:
-            sources = Sources(config.data, tokenizer, None if may_grow else self.classes, progress)
+            sources = Sources(config.data, tokenizer, self._vocabulary(tokenizer), progress)
             caches = sources.open(begun)[1].values()
 
             def cut(own: Config) -> Corpus:
@@ -162,9 +196,34 @@ class Objective(abc.ABC):
                 config = fitting.row_length(config, tokens, sources.longest_conversation())
             auto = fitting.is_auto(config)
             data, config = fitting.batched(config, mesh, cut) if auto else (cut(config), config)
-        if may_grow and (extended or any(x.manifest.largest[0] >= rows for x in caches)):
-            config = config.having({"model.vocab_size": tokenizer.size})
+        config = self._grown(config, tokenizer, max(x.manifest.largest[0] for x in caches))
         return data, config.having({"data.pack": data.packed or config.data.pack})
+
+    def documents(self, tokenizer: Tokenizer, count: int, seq_len: int) -> list[dict[str, Any]]:
+        """Return each source's first documents, for `prepare --show`."""
+        sources = Sources(self.config.data, tokenizer, self._shown_vocabulary(tokenizer))
+        return first_documents(sources, count, seq_len)
+
+    def _shown_vocabulary(self, tokenizer: Tokenizer) -> int:
+        rows = self._model.resolved(tokenizer.rows_needed(self._model)).vocab_size or 0
+        return max(rows, tokenizer.size * self.config.adds_rows)
+
+    def _vocabulary(self, tokenizer: Tokenizer) -> int | None:
+        """The number below which the data's tokens must lie. None if the embedding may grow."""
+        config, rows = self.config, self.classes or tokenizer.size
+        imports = self._model.pretrained and not (config.init_from or config.branch_from)
+        return None if imports and rows < tokenizer.size and config.adds_rows else self.classes
+
+    def _grown(self, config: Config, tokenizer: Tokenizer, largest: int) -> Config:
+        """Give the embedding a row for each token, if it may grow and the data needs that."""
+        extended = config.data.tokenizer != self._model.source
+        if (
+            self.classes
+            and not self._vocabulary(tokenizer)
+            and (extended or largest >= self.classes)
+        ):
+            return config.having({"model.vocab_size": tokenizer.size})
+        return config
 
     def text_format(self, data: Any) -> Any:
         """Return the `TextFormat` in which the model reads text, if it does."""
@@ -174,16 +233,12 @@ class Objective(abc.ABC):
         return TextFormat.of_corpus(data, name if own else None)
 
     def evaluate(self, data: Any, rows: int, means: Means) -> dict[str, float]:
-        """Return `val_loss` in nats, with the sources weighed as in training, and each one's."""
-        most = self.config.eval.max_tokens
-        found = {name: means(data.held_out_batches(name, rows, most)) for name in data.parts}
-        losses = {name: scores["loss"] for name, scores in found.items() if scores}
-        if not losses:
-            return {}
-        shares = {name: data.parts[name].share for name in losses}
-        mean = sum(shares[name] * loss for name, loss in losses.items()) / sum(shares.values())
-        each = {f"val_loss/{name}": loss for name, loss in losses.items() if len(losses) > 1}
-        return {"val_loss": mean} | each
+        """Return `val_loss` in nats, with the sources weighed as in training, and each set's."""
+        most, losses = self.config.eval.max_tokens, {}
+        for label in data.held_out:
+            scores = means(data.held_out_batches(label, rows, most))
+            losses[label] = scores and {"loss": scores["loss"]}
+        return validation(data.held_out, losses)
 
     def source_line(self, source: dict[str, Any]) -> str:
         """Put one entry of the data's `describe` in words."""
@@ -202,7 +257,9 @@ class Objective(abc.ABC):
         config, model, lines = self.config, self._model, []
         imported = model.pretrained and not (config.init_from or config.branch_from)
         size = f", vocabulary {model.vocab_size:,}" + f", from {model.source}" * bool(imported)
-        every = (part.train_rows for part in data.parts.values())
+        every = (
+            (part.train_rows for part in data.parts.values()) if isinstance(data, Corpus) else ()
+        )
         if packed := [rows for rows in every if isinstance(rows, PackedRows)]:
             fill = sum(rows.fill * rows.count for rows in packed) / data.size
             full = f"{data.size:,} rows, {fill:.1%} full"

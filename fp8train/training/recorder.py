@@ -70,9 +70,9 @@ class Recorder:
         self._clock += time.perf_counter() - began
 
     def log(
-        self, metrics: Metrics, validation: dict[str, float], window: Window, scales: Arrays
+        self, metrics: Metrics, figures: dict[str, float], window: Window, scales: Arrays
     ) -> None:
-        """Log the step last completed. Call it while paused."""
+        """Log the step last completed. Call it while paused. `figures` are further numbers."""
         row = {
             "step": self._seen,
             "loss": float(metrics.loss),
@@ -82,7 +82,7 @@ class Recorder:
             "tokens_per_second": self._tokens_per_step / self._step_seconds,
             "skipped_steps": int(metrics.skipped),
             **{name: float(x) for name, x in metrics.others.items()},
-            **validation,
+            **figures,
         }
         if self._seconds_at_peak:
             row["peak_share"] = self._seconds_at_peak / self._step_seconds
@@ -105,6 +105,9 @@ class Recorder:
 
     def sampled(self, prompt: str, text: str) -> None:
         self._tell("log_sample", self._seen, prompt, text)
+
+    def answered(self, answers: list[dict[str, Any]]) -> None:
+        self._tell("log_answers", self._seen, answers)
 
     def close(self) -> None:
         """Close the trackers that every run has. The others stay open for the guard's verdict."""
@@ -142,6 +145,7 @@ def totals(run: Path) -> dict[str, Any]:
         seconds.append(row["step_seconds"])
         latest |= row
     scores = {key: latest.get(key) for key in ("val_loss", "val_accuracy")}
+    scores |= {key: latest[key] for key in ("val_reward", "val_reward_accuracy") if key in latest}
     return scores | {"median_step_seconds": statistics.median(seconds) if seconds else None}
 
 

@@ -71,7 +71,7 @@ def train(
             with contextlib.ExitStack() as stack:
                 stack.callback(recorder.finish)
                 watchdog = stack.enter_context(watched())
-                parts = (data, recorder, writer, guard, watchdog, sample)
+                parts = (start.driver, recorder, writer, guard, watchdog, sample)
                 loop = Loop(program, start.step, *parts, progress, start.scores)
                 if supervise(loop, start, folder, advise):
                     break

@@ -22,12 +22,19 @@ from fp8train.runs.folder import TEXT_FILES, RunFolder
 from fp8train.runs.length import check_length
 from fp8train.runs.lora import beginning_of, check_finished_base, recorded_base
 from fp8train.runs.origin import Beginning, manifest_of, origin_of
-from fp8train.runs.record import choice_record, refuse_other_origin, refuse_other_result
+from fp8train.runs.record import (
+    choice_record,
+    refuse_other_origin,
+    refuse_other_result,
+    refuse_other_second,
+    second_record,
+)
 from fp8train.runs.scores import Scores
 from fp8train.runs.state import TrainState, is_calibrated
 from fp8train.tracking.console import say, say_facts
 from fp8train.training import describe
 from fp8train.training.build import rebuilt, with_frozen
+from fp8train.training.drivers.driver import Driver
 from fp8train.training.guard.policy import Guard
 from fp8train.training.inputs import Inputs
 from fp8train.training.step import Program
@@ -42,6 +49,7 @@ class Start(NamedTuple):
     saved: bool  # whether the run's own folder holds this state
     base: Base | None
     scores: Scores
+    driver: Driver
 
 
 def begin(inputs: Inputs, layout: Layout) -> Beginning:
@@ -141,10 +149,13 @@ class Starter:
         base: Base | None,
     ) -> Start:
         program, folder, group = self.program, self.folder, current_group()
+        seeded = state is None
         if not folder.written:
             self.inputs.give_notices(program.config.steps or 0)
         if program.state_shapes.base:  # One that has changed is refused before anything is written.
             state = with_frozen(program, state or program.init(), base)
+            if not beginning or folder.written:
+                refuse_other_second(folder, program.objective.second_base)
         lowered, shapes = program.lower_step(), stored_shapes(program)
         group.decide(lambda: self._check_disk(progress, shapes))
 
@@ -162,7 +173,10 @@ class Starter:
                 program.calibrate.lower(program.state_shapes, program.batch_shape).compile()
         step = compiling.result()
         group.decide(folder.clear_summary)  # All have compiled before any waits in a collective.
-        return Start(step, state, progress, beginning is None, base, self._scores(progress))
+        driver = program.objective.driver(program, self.inputs.data, folder.path)
+        if beginning:
+            driver.begin(state, progress, seeded=seeded)
+        return Start(step, state, progress, beginning is None, base, self._scores(progress), driver)
 
     def _check_disk(self, progress: Progress, shapes: Items) -> None:
         """Mark what the run's earlier settings kept for good, and check the disk for the rest."""
@@ -196,7 +210,7 @@ class Starter:
             known |= origin
         folder.write_config(config)
         known |= choice_record(config, self.program.device, self.program.backend.kernels.fallbacks)
-        folder.write_inputs(before | known)
+        folder.write_inputs(before | known | second_record(self.program.objective.second_base))
         if beginning:
             beginning.keep_carried(folder.path)
         if self.text:

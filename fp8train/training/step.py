@@ -1,6 +1,5 @@
 """The one step builder: what `verify` proves is what `train` runs."""
 
-from collections.abc import Generator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,8 +9,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from fp8train.data.dataset import Dataset, Position
-from fp8train.data.prefetch import prefetch
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.base import base_shapes
 from fp8train.models.experts import reported
@@ -21,12 +18,11 @@ from fp8train.numerics.observation import Summary, summarize
 from fp8train.optim.optimizer import HeldState, Updater
 from fp8train.optim.schedule import schedule_for
 from fp8train.parallel.layout import Layout, constrain
-from fp8train.parallel.placement import own_rows, put_own_rows, zeros
+from fp8train.parallel.placement import put_own_rows, zeros
 from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, with_draws
-from fp8train.runs.checkpoint.manifest import Progress
 from fp8train.runs.state import Counters, StateSpec, TrainState
 from fp8train.scaled.array import as_array
 from fp8train.scaled.ops import cast_tree
@@ -48,6 +44,10 @@ class Metrics(NamedTuple):
     health: jax.Array  # this step's `tracking.statistics.health`, for the guard
     others: dict[str, jax.Array]  # the other metrics, such as "z_loss" and "expert_load"
     loads: jax.Array | None = None  # of each layer's experts, over an even share
+
+    def of(self, name: str) -> float:
+        """Return the loss, or another metric, once they are on the host."""
+        return float(self.loss if name == "loss" else self.others[name])
 
 
 Batch = Any
@@ -255,19 +255,6 @@ class Program(StateSpec):
             return {name: score.sum(where=counted) for name, score in scores.items()}
 
         return as_array(recipe.wrap(totals)(weights, scales, rows, lengths))
-
-
-def batches(
-    program: Program, data: Dataset, start: Progress
-) -> Generator[tuple[Batch, Position], None, None]:
-    """Yield each batch, with the position after it. A process reads only its devices' rows."""
-    own = own_rows(program.rows_shape)
-
-    def fetch(position: Position) -> tuple[Batch, Position]:
-        rows, after = data.batch(position, program.config.batch_size, own, start.fork)
-        return program.place(rows), after
-
-    return prefetch(fetch, start.rows)
 
 
 def _finite(loss: jax.Array, grad_norm: jax.Array) -> jax.Array:

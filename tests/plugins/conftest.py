@@ -2,8 +2,9 @@ import sys
 
 import pytest
 
+from fp8train.config.objectives import ObjectiveConfig
 from fp8train.config.registry import MIXERS, OBJECTIVES
-from fp8train.config.schema import ObjectiveConfig, OptimizerConfig
+from fp8train.config.schema import OptimizerConfig
 from fp8train.models.family import FAMILIES
 from fp8train.optim.registry import OPTIMIZERS
 from fp8train.precision.recipe import RECIPES

@@ -117,7 +117,8 @@ def _is_marked_bad(row: Row, fields: tuple[str, ...]) -> bool:
     return False
 
 
-def _are_messages(value: Any) -> bool:
+def are_messages(value: Any) -> bool:
+    """Whether a value is a list of messages, or one as a table spells it."""
     spelt = isinstance(value, str) and value.startswith(('[{"role"', "[{'role'"))
     return isinstance(value, list) or spelt
 
@@ -125,7 +126,7 @@ def _are_messages(value: Any) -> bool:
 def _asked(row: Row, name: str) -> list[Message]:
     """Read a prompt, which is text or messages, after any history."""
     value, history = row.pop(name, None), _history(_take(row, "history"))
-    if _are_messages(value):
+    if are_messages(value):
         return history + [x._replace(scored=False) for x in read_messages(value)]
     if options := next((x for x in ("choices", "options") if not is_blank(row.get(x))), None):
         raise ValueError(f'its answer needs its "{options}". Write them into "{name}".')
@@ -141,7 +142,7 @@ def _answer(row: Row, name: str) -> list[Message]:
         if not {"role", "from"} & set(map(fold, value)):
             raise ValueError(f'"{name}" must be text, but is {show(value)}. Repair the row.')
         messages = read_messages([value])
-    elif _are_messages(value) and value:
+    elif are_messages(value) and value:
         messages = read_messages(value)
     else:
         messages = [Message("assistant", "" if is_blank(value) else valid(as_text(value)), True)]
@@ -165,7 +166,7 @@ def _context(row: Row, names: tuple[str, ...]) -> list[Message]:
 def _is_transcript(row: Row) -> bool:
     """Whether a preference is between two whole texts, with no prompt beside them."""
     prompts = (row.get(name) for name in (*MESSAGE_FIELDS, *QUESTIONS, "input"))
-    text = isinstance(chosen := row["chosen"], str) and chosen.strip() and not _are_messages(chosen)
+    text = isinstance(chosen := row["chosen"], str) and chosen.strip() and not are_messages(chosen)
     return bool(text) and all(map(is_blank, prompts))
 
 

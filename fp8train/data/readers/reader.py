@@ -59,10 +59,13 @@ class Reader:
     def is_plain_text(self) -> bool:
         return not self.on_hub and all(file.kind in ("text", "untold") for file in self.files)
 
-    def held_out(self) -> "Reader":
-        """Return the reader of `val_path` or `val_split`."""
+    def held_out(self) -> dict[str, "Reader"]:
+        """Return the reader of each set that `val_path` or `val_split` names."""
+        paths = self.source.held_out_paths.items()
+        return {name: self._held_out(path or self.source.path or "") for name, path in paths}
+
+    def _held_out(self, path: str) -> "Reader":
         source = self.source
-        path = source.val_path or source.path or ""
         own = DataSource(path or None, text_field=source.text_field, encoding=source.encoding)
         if not is_hub_name(path):
             format = source.format if kind_of(Path(path)) == "text" else None

@@ -176,11 +176,13 @@ _NEITHER = (
 
 
 def no_field(origin: str, text_field: str | None, names: Iterable[str]) -> UsageError:
-    listed = ", ".join(f'"{printable(str(name)[:40])}"' for name in itertools.islice(names, 20))
+    names = list(itertools.islice(names, 20))
+    listed = ", ".join(f'"{printable(str(name)[:40])}"' for name in names)
+    asks = not text_field and not set(QUESTIONS).isdisjoint(map(fold, names))
     return UsageError(
         f'{origin} has no field "{text_field or USUAL_FIELDS[0]}". Its fields are {listed}. '
         'Name the one that holds the text with data.text_field. Conversations need "messages", '
-        'or "prompt" and "completion".'
+        'or "prompt" and "completion".' + " For prompts alone, use objective=grpo." * asks
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fp8train.config.schema import Config
-from fp8train.errors import UsageError, warn
+from fp8train.errors import Failure, UsageError, warn
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.folder import claim
 from fp8train.tools.compare.pairs import Comparison
@@ -49,7 +49,9 @@ def compare(
         worse, finite = judgement.verdict == "worse", math.isfinite(judgement.gap)
         found = suspects(runs[len(pairs) :], harmful=worse)
         tensors, losses = runs[len(pairs)].history.tensors, [pair["baseline"] for pair in pairs]
-        noise = statistics.stdev(losses) / statistics.fmean(losses) if losses[1:] else None
+        noise = (
+            statistics.stdev(losses) / statistics.fmean(map(abs, losses)) if losses[1:] else None
+        )
         result: dict[str, Any] = {
             "verdict": judgement.verdict,
             "gap": judgement.gap if finite else None,
@@ -79,7 +81,14 @@ def _train_pairs(
         pairs.append(pair := comparison.pair(index))
         if pair["recipe"] is None:
             return pairs, Judgement("worse", math.inf, (math.inf, math.inf), None)
-        gaps.append(pair["recipe"] / pair["baseline"] - 1)
+        if not pair["baseline"]:
+            raise Failure(
+                f"with seed {pair['seed']} the baseline's validation loss is 0, so no gap is a "
+                "share of it. Under GRPO it has earned no reward: train for longer."
+            )
+        gaps.append(
+            (pair["recipe"] - pair["baseline"]) / abs(pair["baseline"])
+        )  # It may be below 0.
         warn(f"seed {pair['seed']}: the gap is {gaps[-1]:+.2%}.")
         if len(gaps) >= FEWEST_SEEDS:
             judgement = judge(gaps, most, tolerance)

@@ -61,7 +61,7 @@ def plan(
             "the best candidate comes near the limit of the card's memory. Check it with --compile."
         )
     steps = None if config.epochs else config.steps
-    seconds = steps and steps * best.timing.seconds
+    seconds = steps and steps * best.seconds
     parts = sorted(best.timing.parts.items(), key=lambda item: -item[1].seconds)
     return report | {
         "command": _command(request, best.candidate),
@@ -86,15 +86,16 @@ def _candidate(space: Space, found: Estimate, useful: float) -> dict[str, Any]:
         **compiled,
         "memory": found.memory._asdict(),
         "flops": round(devices * sum(part.flops for part in timing.parts.values())),
-        "step_seconds": timing.seconds,
-        "tokens_per_second": config.batch_size * config.seq_len / timing.seconds,
-        "peak_share": useful / timing.seconds / (devices * config.hardware.bf16_tflops * 1e12),
+        "step_seconds": found.seconds,
+        "tokens_per_second": config.batch_size * config.seq_len / found.seconds,
+        "peak_share": useful / found.seconds / (devices * config.hardware.bf16_tflops * 1e12),
         "bound": timing.bound,
         "busy_seconds": timing.busy,
         "collective_bytes": {kind: round(size) for kind, size in timing.collective_bytes.items()},
         "traffic_bytes": round(timing.traffic_bytes),
         "host_bytes": round(timing.host_bytes),
         "host_seconds": timing.host_seconds,
+        "sampling_seconds": found.sampling_seconds,
         "sketched": found.sketched,
     }
 
@@ -111,10 +112,10 @@ def _fp8_against_bf16(space: Space, best: Estimate) -> dict[str, Any]:
     fp8 = best if any(own.fp8 for own in recipe.with_rules) else under("fp8")
     bf16 = under("bf16")
     return {
-        "gain": bf16.timing.seconds / fp8.timing.seconds,
+        "gain": bf16.seconds / fp8.seconds,
         "native": not fp8.emulated,
-        "fp8_step_seconds": fp8.timing.seconds,
-        "bf16_step_seconds": bf16.timing.seconds,
+        "fp8_step_seconds": fp8.seconds,
+        "bf16_step_seconds": bf16.seconds,
         "fp8_fits": fp8.fits,
         "bf16_fits": bf16.fits,
     }

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fp8train.config.memory import usable_bytes
+from fp8train.config.objectives import GRPOConfig
 from fp8train.costs.rates import Rates
 from fp8train.errors import UsageError
 from fp8train.parallel.memory import peak_bytes
-from fp8train.tools.plan import offload
+from fp8train.tools.plan import offload, sampling
 from fp8train.tools.plan.descent import EXHAUSTIVE_UP_TO, least
 from fp8train.tools.plan.memory import Memory, memory_of, with_prefetch
 from fp8train.tools.plan.space import Candidate, Space
@@ -31,7 +32,12 @@ class Estimate:
     sketched: bool
     emulated: bool  # whether any dot on FP8 values runs in a wider type
     caveats: tuple[str, ...]  # where the prediction is known to be wrong
+    sampling_seconds: float
     compiled_bytes: int | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.timing.seconds + self.sampling_seconds
 
     @property
     def fits(self) -> bool:
@@ -40,7 +46,7 @@ class Estimate:
     @property
     def order(self) -> tuple[bool, float]:
         """The sort key: those that fit, fastest first, and then the others, smallest first."""
-        return not self.fits, self.timing.seconds if self.fits else self.memory.peak
+        return not self.fits, self.seconds if self.fits else self.memory.peak
 
 
 def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = None) -> Estimate:
@@ -49,14 +55,17 @@ def estimate(space: Space, candidate: Candidate, sketches: Sketches | None = Non
     rates, usable = Rates(space.config.hardware), usable_bytes(space.config.hardware)
     memory, host_bytes = offload.applied(space.config, step, memory_of(step))
     memory, timing = with_prefetch(step, memory, rates, usable), timing_of(step, rates, host_bytes)
+    memory, sampled = sampling.applied(space.configure(candidate), step, memory)
     emulated, caveats = step.program.emulated, tuple(_caveats(step, candidate))
-    return Estimate(candidate, memory, timing, usable, bool(sketches), emulated, caveats)
+    return Estimate(candidate, memory, timing, usable, bool(sketches), emulated, caveats, sampled)
 
 
 def _caveats(step: TracedStep, candidate: Candidate) -> Iterator[str]:
     work = (work for node in step.lowered.graph.walk() for work in node.work)
     if uncosted := sorted({name for each in work for name in each.uncosted}):
         yield f"these have no cost rule, so times are too low: {', '.join(uncosted)}."
+    if isinstance(step.program.config.objective, GRPOConfig):
+        yield "sampling is timed by the bytes that it reads, for answers of the greatest length."
     if candidate.shape.expert > 1:
         yield "times are for even routing. The device with the busiest experts sets the real pace."
     if step.program.backend.microscaling and candidate.shape.model > 1:
@@ -109,7 +118,8 @@ def fewest_devices(space: Space) -> Candidate | None:
 
     def size(candidate: Candidate) -> tuple[bool, int]:
         step = sketches(candidate)
-        peak = offload.applied(space.config, step, memory_of(step))[0].peak
+        memory = offload.applied(space.config, step, memory_of(step))[0]
+        peak = sampling.applied(thrifty.configure(candidate), step, memory)[0].peak
         return peak > usable, peak
 
     for candidates in by_count:

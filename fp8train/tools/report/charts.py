@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from fp8train.tools.report.events import SHARES, History
-from fp8train.tools.report.runs import Curve, LoggedRun
+from fp8train.tools.report.runs import OBJECTIVES_OWN, Curve, LoggedRun
 from fp8train.tracking.tensors import Tensor
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#8a6fb3")
@@ -52,6 +52,20 @@ def costs(runs: Sequence[tuple[LoggedRun, str]]) -> str:
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if unit == "tokens" else "{x:,g}")
     _fit_scale(*both)
     return _embed(figure)
+
+
+def rewards(runs: Sequence[tuple[LoggedRun, str]]) -> list[str]:
+    """Draw the metrics of DPO and GRPO, two in each picture, if any run has them."""
+    keys, pictures = list(OBJECTIVES_OWN), []
+    for pair in zip(keys[::2], keys[1::2], strict=True):
+        if any(len(run.curves[pair[0]][0]) for run, _ in runs):
+            figure, both = _figure(*map(OBJECTIVES_OWN.__getitem__, pair))
+            for axes, key in zip(both, pair, strict=True):
+                for run, colour in runs:
+                    _draw(axes, run.curves[key], colour, marker="o" * key.startswith("val_"))
+            both[1].set_xlim(both[0].get_xlim())
+            pictures.append(_embed(figure))
+    return pictures
 
 
 def _fit_scale(*panels: Axes) -> None:

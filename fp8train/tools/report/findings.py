@@ -60,7 +60,7 @@ def gap(baseline: Curve, other: Curve) -> Curve:
     """Return the relative gap of `other` over `baseline`, at the steps that both have."""
     steps, here, there = np.intersect1d(baseline[0], other[0], return_indices=True)
     with np.errstate(all="ignore"):
-        return steps, other[1][there] / baseline[1][here] - 1
+        return steps, (other[1][there] - baseline[1][here]) / np.abs(baseline[1][here])
 
 
 def arms(runs: Sequence[LoggedRun]) -> list[int]:

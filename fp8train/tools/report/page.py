@@ -50,6 +50,7 @@ def write_report(
         verdict=verdict,
         losses=charts.losses([(run, colours[run.path]) for run in runs]),
         costs=charts.costs([(run, colours[run.path]) for run in runs]),
+        rewards=charts.rewards([(run, colours[run.path]) for run in runs]),
         pairs=pairs,
         gaps=gaps and charts.gaps(gaps, verdict["tolerance"] if verdict else None),
         ranges=[_ranges(run) for run in quantized[:DETAILED_RUNS]],

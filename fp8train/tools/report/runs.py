@@ -16,6 +16,15 @@ from fp8train.tools.report.events import History
 
 MOST_RUNS = 200
 COMPARISON = "comparison.json"
+OBJECTIVES_OWN = {
+    "reward": "Reward",
+    "val_reward": "Held-out reward",
+    "sampler_kl": "The sampler's mismatch",
+    "answer_tokens": "Tokens in an answer",
+    "reward_accuracy": "Share of pairs in the right order",
+    "val_reward_accuracy": "The same, held out",
+}
+"""Metrics that only some objectives have, with their charts' titles. They are drawn in pairs."""
 Curve = tuple[np.ndarray, np.ndarray]
 """Steps, and a value for each. NaN stands for one that was not finite."""
 
@@ -29,6 +38,7 @@ class LoggedRun:
         self.status = str(self.summary.get("status", "running, or killed"))
         rows = list(read_steps(path / "metrics.jsonl"))
         self.loss, self.val_loss = _curve(rows, "loss"), _curve(rows, "val_loss")
+        self.curves = {key: _curve(rows, key) for key in OBJECTIVES_OWN}
         self.spent = _spent(rows)  # the "tokens" and the "seconds" up to each logged step
         self.dropped = float(np.nansum(_curve(rows, "dropped_tokens")[1]))  # past experts' capacity
         self.history = History(path / "tensorboard")

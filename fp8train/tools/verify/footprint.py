@@ -40,7 +40,7 @@ def beside_the_step(program: Program) -> dict[str, int]:
     if program.skeleton.frozen:
         peaks["start"] = held + _loading_the_base(program)
     for name, (function, *arguments) in calls.items():
-        peaks[name] = held + _made_by(function.lower(*arguments).compile())
+        peaks[name] = held + made_by(function.lower(*arguments).compile())
     if device_bytes(state) < shard_bytes(state):  # A save fetches each array from the host in turn.
         moments = (x for slot, x in stored_slots(program).items() if slot.item == "optimizer")
         peaks["save"] = held + 2 * max(map(shard_bytes, moments), default=0)
@@ -58,7 +58,7 @@ def _loading_the_base(program: Program) -> int:
     name = max(kernels, key=lambda name: math.prod(frozen[name].shape))
     fill, shapes = filling(program.skeleton, layout, name)
     parts = {x.name: x.abstract(jnp.float32, layout) for x in frozen[name].of_one_layer.parts}
-    return shard_bytes(parts) + _made_by(fill.lower(shapes, parts, 0).compile())
+    return shard_bytes(parts) + made_by(fill.lower(shapes, parts, 0).compile())
 
 
 def save_bytes(program: Program) -> int:
@@ -69,7 +69,7 @@ def save_bytes(program: Program) -> int:
         for slab in staging.slabs[slot]:
             if converts(x, staging.shapes[slot.item][slab.part]):
                 programs[slab.part] = staging.make.lower(slab, x, 0)
-    return shard_bytes(state) + max(_made_by(lowered.compile()) for lowered in programs.values())
+    return shard_bytes(state) + max(made_by(lowered.compile()) for lowered in programs.values())
 
 
 def load_bytes(program: Program) -> int:
@@ -80,13 +80,13 @@ def load_bytes(program: Program) -> int:
     for some in assembly.rounds(assembly.shapes):
         stored = assembly.stored(some)
         both = survey.measure.lower(stored), assembly.joining(some).lower(stored, scales)
-        made = max(_made_by(lowered.compile()) for lowered in both)
+        made = max(made_by(lowered.compile()) for lowered in both)
         peak = max(peak, held + shard_bytes(stored) + made)
         held += shard_bytes([sizes[slot] for slot in some])
     return peak
 
 
-def _made_by(compiled: jax.stages.Compiled) -> int:
+def made_by(compiled: jax.stages.Compiled) -> int:
     """Return the bytes of a program's results and temporaries."""
     memory: Any = compiled.memory_analysis()
     return peak_bytes(compiled) - memory.argument_size_in_bytes

@@ -24,6 +24,7 @@ from fp8train.tools.verify.footprint import beside_the_step
 from fp8train.tools.verify.groups import axes_spanned
 from fp8train.tools.verify.hlo import Instruction, entry_of, walk
 from fp8train.tools.verify.machine_code import MachineCode
+from fp8train.tools.verify.sampling import compile_sampler
 from fp8train.tools.verify.schedule import predict, unpredictable
 from fp8train.tools.verify.sites import place, sites_of
 from fp8train.tools.verify.target import compile_only_mesh
@@ -51,10 +52,16 @@ def verify(config: Config) -> Verification:
     usable, others = usable_bytes(config.hardware), dict[str, int]()
     program, step = compile_step(without_data(config), lambda x: others.update(beside_the_step(x)))
     hlo, peaks = step.as_text() or "", {"step": peak_bytes(step)} | others
+    entry, sampled = entry_of(hlo), dict[str, Any]()
+    report = _read(program, entry)
+    if sampler := program.objective.sampler(program):
+        compiled = compile_sampler(program, sampler)
+        peaks["sampler"], matmuls = compiled.peak_bytes, _sampled(compiled.matmuls, program)
+        sampled["sampler"] = compiled.figures | {"matmuls": matmuls}
+        report["failures"] += [m for m in matmuls if m.get("reason", _KEPT_WIDE) != _KEPT_WIDE]
     memory = {"peak_bytes": max(peaks.values()), "step_peak_bytes": peaks["step"], "peaks": peaks}
     memory |= {"usable_bytes": usable, "fits": max(peaks.values()) <= usable}
-    entry = entry_of(hlo)
-    return Verification(hlo, _read(program, entry) | memory | speed_of(program, step, entry))
+    return Verification(hlo, report | sampled | memory | speed_of(program, step, entry))
 
 
 def compile_step(
@@ -153,6 +160,12 @@ def _matmuls(found: list[Instruction], program: Program) -> list[dict[str, Any]]
         | ({"reason": reason} if reason else {})
         for site, phase, dtype, reason in order
     ]
+
+
+def _sampled(found: list[Instruction], program: Program) -> list[dict[str, Any]]:
+    """Total the sampler's matmuls for one token of each slot, by site and type."""
+    forward = (x for x in _matmuls(found, program) if x["pass"] == FORWARD)
+    return [x | {"pass": "sampling"} for x in forward]
 
 
 def _why_wide(matmul: Instruction, program: Program) -> str:

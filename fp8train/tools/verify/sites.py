@@ -11,6 +11,7 @@ from fp8train.models.stored import STACK
 from fp8train.numerics import hadamard
 from fp8train.precision.experts.rounds import RECOMPUTED
 from fp8train.precision.matmul import ADAPTERS, FORWARD, PASSES, Matmul
+from fp8train.training.objectives.distill import TEACHER
 from fp8train.training.step import Program
 
 _OF_ATTENTION = ("scores", "values", "flash")
@@ -38,7 +39,7 @@ def place(scope: str, sites: Collection[str]) -> tuple[str, str]:
     ('mlp.down', 'input_grad')
     """
     path = ".".join(re.findall(r"\w+", scope))
-    known = (ADAPTERS, hadamard.SCOPE, *sites, *_WITHIN_REGIONS, *regions_of(sites))
+    known = (TEACHER, ADAPTERS, hadamard.SCOPE, *sites, *_WITHIN_REGIONS, *regions_of(sites))
     # Loops and remat may stand between the parts of a site's name.
     patterns = {x: r"\." + x.replace(".", r"\.(\w+\.)*") + r"\." for x in known + _OUTSIDE_LAYERS}
     site = next((site for site in patterns if re.search(patterns[site], path)), "other")

@@ -12,6 +12,15 @@ from fp8train.tracking.console import say
 from fp8train.tracking.tracker import Record, RunInfo, Tracker, register_tracker
 
 _REDRAW_SECONDS = 0.25
+_SHOWN = {
+    "reward": ".4f",
+    "answer_tokens": ".1f",
+    "sampler_kl": ".2g",
+    "reward_accuracy": ".1%",
+    "val_loss": ".4f",
+    "val_reward": ".4f",
+    "val_reward_accuracy": ".1%",
+}
 
 
 class Console(Tracker):
@@ -51,8 +60,8 @@ class Console(Tracker):
         row, more = record.metrics, ""
         if "peak_share" in row:
             more += f"  {row['peak_share']:.1%} of peak"
-        if "val_loss" in row:
-            more += f"  val_loss {row['val_loss']:.4f}"
+        shown = row.keys() - {"val_loss"} if "val_reward" in row else row  # It is its negative.
+        more += "".join(f"  {key} {row[key]:{x}}" for key, x in _SHOWN.items() if key in shown)
         if "val_accuracy" in row:
             more += f"  accuracy {row['train_accuracy']:.2%} train, {row['val_accuracy']:.2%} test"
         if "expert_load" in row:

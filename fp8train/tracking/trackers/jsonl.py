@@ -29,6 +29,10 @@ class JsonLines(Tracker):
     def log_sample(self, step: int, prompt: str, text: str) -> None:
         self._append(SAMPLES, {"step": step, "prompt": prompt, "text": text})
 
+    def log_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
+        for answer in answers:
+            self._append(SAMPLES, {"step": step, **answer})
+
     def _append(self, name: str, row: dict[str, Any]) -> None:
         with (self.run.folder / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")

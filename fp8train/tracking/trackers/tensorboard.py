@@ -37,6 +37,10 @@ class Board(Tracker):
         block = textwrap.indent(f"{prompt}\n\n{text}", " " * 4)
         self._open("tensorboard/samples").add_text("sample", block, step)
 
+    def log_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
+        block = textwrap.indent(tags.of_answers(answers), " " * 4)
+        self._open("tensorboard/samples").add_text("answers", block, step)
+
     def log_diagnostics(self, step: int, tensors: TensorStats) -> None:
         figures = {
             kind: {name: stats[name] for name in ("error", "outrun")}

@@ -20,7 +20,7 @@ from fp8train.runs.checkpoint.store import agreed_checkpoints
 from fp8train.runs.origin import Beginning
 from fp8train.training.build import rebuilt, with_frozen
 from fp8train.training.guard.watch import Trend, Watch
-from fp8train.training.step import Program, batches
+from fp8train.training.step import Program
 
 
 @dataclass
@@ -55,13 +55,16 @@ class Control:
         assert config.steps and config.max_skipped_steps
         watch = Watch(config.guard, [], trend, config.max_skipped_steps)
         window = wide.empty_window()
-        with contextlib.closing(batches(wide, self.data, progress)) as stream:
+        driver = wide.objective.driver(wide, self.data, self.run)
+        with contextlib.closing(driver.fetched(progress)) as stream:
             wanted = itertools.islice(stream, min(end, config.steps) - start)
-            for number, (rows, _) in enumerate(wanted, start + 1):
-                batch = wide.objective.before_step(number, state.weights, rows)
+            for number, (fetched, _) in enumerate(wanted, start + 1):
+                batch = driver.batch(number, state, fetched)
                 state, window, metrics = step(state, window, batch)
                 metrics = jax.device_get(metrics)
-                watch.see_loss(number, float(metrics.loss), bool(metrics.skipped_in_a_row))
+                watch.see_loss(
+                    number, metrics.of(wide.objective.watched), bool(metrics.skipped_in_a_row)
+                )
                 if watch.loss_is_troubled:
                     return False
         return True

@@ -38,7 +38,7 @@ class Guard:
     def __init__(self, run: Path, config: Config, data: Dataset) -> None:
         self._run, self._config, self._data = run, config, data
         self._journal = Journal(run)
-        self._trends = {0: Trend()}  # at the steps that the run can go back to
+        self._trends: dict[int, Trend] = {}  # at the steps that the run can go back to
         self._action = config.guard.action
         self._verdict: Entry | None = None  # on the trouble that is ending the loop
         self._passed = 0  # the step of the latest trouble past which the run is to go on
@@ -65,7 +65,9 @@ class Guard:
         config, watched = program.config, tensors(program.window_shapes(), program.skeleton.sites)
         assert config.max_skipped_steps
         self._control = Control(self._run, program, self._data, base, beginning)
-        self._trends = {step: self._trends.get(step, Trend())}
+        self._watched = program.objective.watched
+        first = Trend(count=int(self._watched != "loss"))  # Any other metric should start at 0.
+        self._trends = {step: self._trends.get(step, first)}
         self._watch = Watch(config.guard, watched, self._trends[step], config.max_skipped_steps)
         self._surveyed = step
         if self._action == "warn":
@@ -74,7 +76,7 @@ class Guard:
     def see(self, step: int, metrics: Metrics) -> Trouble | None:
         if self._action == "off":
             return None
-        self._watch.see_loss(step, float(metrics.loss), bool(metrics.skipped_in_a_row))
+        self._watch.see_loss(step, metrics.of(self._watched), bool(metrics.skipped_in_a_row))
         if len(metrics.health):
             self._watch.see_tensors(step, np.asarray(metrics.health))
         return self._watch.trouble(step)
@@ -164,8 +166,9 @@ class Guard:
         seen, control = listed(trouble.suspects), self._control
         if trouble.loss is None:
             return self._blame(entry, f"{seen}.")
-        what = "spiked" if trouble.loss == "spike" else "or its gradient stopped being finite"
-        symptom = f"the loss {what}, in trouble that began at step {trouble.since}."
+        what = "the loss or its gradient stopped being finite"
+        what = f"the {self._watched} spiked" if trouble.loss == "spike" else what
+        symptom = f"{what}, in trouble that began at step {trouble.since}."
         cleared = replace(entry, fp8=False, suspects=())
         self.advice = "Lower optimizer.lr, or look at the data."
         if not control.program.in_fp8:
@@ -190,7 +193,9 @@ class Guard:
             return None
         if self._action == "warn" and end - start > LONGEST_CASUAL_REPLAY:
             return None
-        warn(f"guard: the loss is in trouble. Replaying from step {start} without FP8...")
+        warn(
+            f"guard: the {self._watched} is in trouble. Replaying from step {start} without FP8..."
+        )
         return self._control.survives(start, end, self._trends[start], beside=beside)
 
     def _blame(self, entry: Entry, message: str) -> Entry:

@@ -1,8 +1,9 @@
 """One module for each objective, named as `objective.name` names it. Needs no JAX."""
 
+from fp8train.config.objectives import ObjectiveConfig
 from fp8train.config.plugins import check_protocol
 from fp8train.config.registry import OBJECTIVES
-from fp8train.config.schema import Config, ObjectiveConfig
+from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.training.classification import Classification
 from fp8train.training.objective import Objective

@@ -1,0 +1,1 @@
+"""The work around an objective's steps: making its batches, and evaluating it."""

@@ -1,0 +1,88 @@
+"""Distillation: the student learns the teacher's whole distribution at each token of the text."""
+
+import functools
+from typing import Any
+
+from fp8train.config.objectives import DistillConfig
+from fp8train.config.schema import Config
+from fp8train.data.sources import Begun
+from fp8train.data.tokenizer import Tokenizer, load_tokenizer
+from fp8train.errors import UsageError
+from fp8train.runs.folder import TEXT_FILES, read_config
+from fp8train.training.objective import Objective
+from fp8train.training.objectives import register_objective
+
+TEACHER = "teacher"  # the named scope of its passes
+_NEVER = -1e30  # as the logit of a token that the teacher has no row for
+
+
+class Distill(Objective):
+    """The KL from the teacher to the student. The metric `cross_entropy` is that of the text."""
+
+    settings: DistillConfig
+
+    def loss(self, model: Any, batch: Any, share: Any) -> Any:
+        import jax
+        import jax.numpy as jnp
+
+        from fp8train.models.loss import cross_entropy
+
+        with jax.named_scope(TEACHER):
+            teacher = model.second(batch)
+            logits_of = teacher.logits_of()
+
+        def divergence(logits: Any, log_sums: Any, inputs: Any) -> dict[str, Any]:
+            with jax.named_scope(TEACHER):
+                theirs = logits_of(inputs[0])
+            # Tables of one tokenizer may differ in their unused rows at the end.
+            margins = [(0, 0, 0), (0, 0, 0), (0, logits.shape[-1] - theirs.shape[-1], 0)]
+            theirs = jax.nn.log_softmax(jax.lax.pad(theirs, jnp.float32(_NEVER), margins))
+            gaps = jnp.exp(theirs) * (theirs - logits + log_sums[..., None])
+            nats = cross_entropy(logits, inputs[1], log_sums)
+            return {"loss": gaps.sum(-1), "cross_entropy": nats}
+
+        return model(batch).mean(share, divergence, (teacher.hidden, teacher.targets))
+
+    def second_model(self) -> str | None:
+        return self.settings.teacher or self.first_model()
+
+    @functools.cached_property
+    def second_base(self) -> Any:
+        """With no weights to name, the seed's stand in. Only a compile gets that far."""
+        from fp8train.runs.base import Base
+
+        return Base.named(name) if (name := self.second_model()) else Base.new(self.config, None)
+
+    @property
+    def second_in_fp8(self) -> bool:
+        return self.settings.teacher_weights == "fp8"
+
+    def summary(self) -> str:
+        held = ", with its projections held in FP8" * self.second_in_fp8
+        return f"distill, from {self.second_base}{held}"
+
+    def open(self, tokenizer: Tokenizer, begun: Begun | None, mesh: Any) -> tuple[Any, Config]:
+        if not (name := self.second_model()):
+            raise UsageError(
+                "objective=distill has no teacher, and the run starts from random weights. Set "
+                "objective.teacher to a run, a model folder or a Hub name."
+            )
+        theirs = _tokenizer_of(name)
+        if fault := tokenizer.disagreement(theirs):
+            raise UsageError(
+                f"the teacher {name} has another tokenizer than the student: {fault}. Choose a "
+                "teacher of the same family; or fine-tune on its texts, with objective=next_token."
+            )
+        return super().open(tokenizer, begun, mesh)
+
+
+def _tokenizer_of(name: str) -> Tokenizer:
+    from fp8train.runs.checkpoint.store import list_checkpoints, split_step
+
+    if not list_checkpoints(run := split_step(name)[0]):
+        return load_tokenizer(name)
+    kept = run / TEXT_FILES
+    return load_tokenizer(str(kept) if kept.is_dir() else read_config(run)["data"]["tokenizer"])
+
+
+register_objective("distill", Distill, DistillConfig)
