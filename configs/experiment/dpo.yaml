@@ -5,7 +5,6 @@ defaults:
 
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
-  remat: full
 
 lora:
   rank: 16  # null trains all weights

@@ -5,13 +5,12 @@ defaults:
 
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M
-  remat: full
 
 lora:
   rank: 16  # null trains all weights
 
 epochs: 1
-batch_size: 64
+batch_size: auto  # eight prompts
 seq_len: auto
 
 optimizer:

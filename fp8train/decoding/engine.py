@@ -70,16 +70,17 @@ class Engine:
         sampling: Sampling = Sampling(),  # noqa: B008
         seed: int = 0,
         rules: Rules = RULES,
+        strict: bool = False,  # see `Layout`
     ) -> None:
         self.slots, self.capacity, scaling = slots, capacity, blueprint.config.rope_scaling
         # Under LongRoPE, the position at which all of a text turns otherwise, and is read again.
         self.turning_point = scaling.original_context if scaling and scaling.long_factor else None
         wide = "float32" if blueprint.recipe.dtype == "float32" else "bfloat16"
         self._dtype, self._sampling, self._seed = jnp.dtype(cache_dtype or wide), sampling, seed
-        self.layout = layout = Layout(mesh, rules)
+        self.layout = layout = Layout(mesh, rules, strict=strict)
         self.decoder = Decoder(blueprint, layout, slots)
         # One prompt is not split over "data". `jit` keeps traces, so it gets a decoder of its own.
-        self.alone = alone = Layout(mesh, replace(rules, batch=()))
+        self.alone = alone = Layout(mesh, replace(rules, batch=()), strict=strict)
         self._prefiller = Decoder(blueprint, alone, slots)
 
         def cache_shapes(mixer: Mixer) -> Any:

@@ -105,7 +105,10 @@ class Rollout:
 
     def _new_slots(self) -> Slots:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.shapes)
-        return zeros._replace(positions=zeros.positions + IDLE)
+        # The first samples then lie in the ring in their order, and are summed as a trainer's are.
+        cursor = jnp.int32(max(self.engine.capacity - self.max_tokens, 0))
+        caches = zeros.caches._replace(cursor=cursor)
+        return zeros._replace(caches=caches, positions=zeros.positions + IDLE)
 
     def _with_prompt(self, slots: Slots, prefix: Any, slot: Array, start: Array) -> Slots:
         """Start a sample in `slot`, from its prompt's last token, its position and a stream."""

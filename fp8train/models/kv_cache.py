@@ -104,7 +104,8 @@ class KVCache(NamedTuple):
             scores = dot("bhgd,bhkd->bhgk", queries, keys)
         scores = self.keys.unscaled(scores) * q.shape[-1] ** -0.5
         weights = attention_weights(jnp.where(visible[:, None, None], scores, -jnp.inf), sinks)
-        weights = self.values.unscaled(weights).astype(dtype)
+        # They are rounded as in training, even where the dot runs wider.
+        weights = self.values.unscaled(weights).astype(dtype if by_sums else q.dtype).astype(dtype)
         if by_sums:  # One for each query of a group: for a single sum, XLA transposes the cache.
             each = jnp.unstack(weights, axis=2)
             mixed = jnp.stack([(w[..., None] * values).sum(axis=2) for w in each], axis=2)

@@ -47,5 +47,12 @@ _BY_KIND: dict[tuple[str, Kind | None], dict[str, bool | int | str]] = {
 }
 
 
-def compiler_options(platform: str, kind: Kind | None = None) -> dict[str, bool | int | str]:
-    return _OPTIONS.get(platform, {}) | _BY_KIND.get((platform, kind), {})
+# XLA skips a rounding to bfloat16 wherever it fuses both sides, and so elsewhere in each program.
+_STRICT: dict[str, dict[str, bool | int | str]] = {"cpu": {"xla_allow_excess_precision": False}}
+
+
+def compiler_options(
+    platform: str, kind: Kind | None = None, *, strict: bool = False
+) -> dict[str, bool | int | str]:
+    own = _BY_KIND.get((platform, kind), {}) | (_STRICT.get(platform, {}) if strict else {})
+    return _OPTIONS.get(platform, {}) | own

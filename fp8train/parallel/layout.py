@@ -20,10 +20,13 @@ _active: contextvars.ContextVar["Layout | None"] = contextvars.ContextVar("layou
 
 
 class Layout:
-    """A mesh, and the rules that place arrays on it."""
+    """A mesh, and the rules that place arrays on it.
 
-    def __init__(self, mesh: Mesh, rules: Rules) -> None:
-        self.mesh = mesh
+    If `strict`, its programs on a CPU skip no rounding, and so agree with each other.
+    """
+
+    def __init__(self, mesh: Mesh, rules: Rules, *, strict: bool = False) -> None:
+        self.mesh, self.strict = mesh, strict
         self.rules = rules
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self._noticed: set[tuple[str, int]] = set()
@@ -57,7 +60,7 @@ class Layout:
 
     def jit(self, function: Callable[..., Any], kind: Kind | None = None, **options: Any) -> Any:
         """Apply `jax.jit` under this layout, with the compiler options of its devices."""
-        chosen = compiler_options(self.mesh.devices.flat[0].platform, kind)
+        chosen = compiler_options(self.mesh.devices.flat[0].platform, kind, strict=self.strict)
         return jax.jit(self.active()(function), compiler_options=chosen, **options)
 
     def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:

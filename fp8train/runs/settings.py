@@ -126,6 +126,8 @@ def _take_blanks(values: dict[str, Any], given: Given) -> list[str]:
         defaults += [key for key in marked(Config, FITTED) if key not in stand_ins]
     elif not ("experiment" in given or "seq_len" in given or "kind" in values["model"]):
         defaults += ["seq_len", "accumulate"]  # The default length grows for a conversation.
+    if values["objective"].get("name") == "grpo" and "accumulate" not in defaults:
+        defaults.append("accumulate")  # Its groups make a batch large, whatever the memory.
     if values["optimizer"].get("lr") == AUTO:
         values["optimizer"]["lr"] = 1.0
         blanks.append("optimizer.lr")

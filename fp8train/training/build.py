@@ -35,7 +35,7 @@ def build_program(
     `chosen` repeats an earlier choice: those kernels give way, and no other is timed. `hasty`
     checks only attention's forms.
     """
-    layout = Layout(mesh, config.rules)
+    layout = Layout(mesh, config.rules, strict=objective_of(config).compares_passes)
     objective, backend = checked_objective(config, layout, mesh.devices.flat[0])
     present = [x for x in jax.local_devices() if x in mesh.devices]
     device = present[0] if present else mesh.devices.flat[0]

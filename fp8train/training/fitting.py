@@ -64,7 +64,7 @@ def batched(config: Config, mesh: Mesh, cut: Callable[[Config], Any]) -> tuple[A
 
 def in_groups(config: Config, mesh: Mesh, group: int, length: int) -> Config:
     """Choose a `batch_size` of whole groups of samples, and a `seq_len` of at least `length`."""
-    step = SHORTEST if length > SHORTEST // 2 else 16
+    step, config = SHORTEST if length > SHORTEST // 2 else 16, _trying(config, {"accumulate": 1})
     unit = math.lcm(group, _shards(config, mesh) * config.accumulate)
     sizes = {"seq_len": _within(config, length + -length % step)}
     sizes["batch_size"] = max(USUAL_BATCH * group // unit, 1) * unit

@@ -53,9 +53,9 @@ def without_data(config: Config, devices: int = 1) -> Config:
 
     The data is read only if it is named, and a size is `auto`. The user is told what that became.
     """
+    mesh = _axes(config, devices)
+    config = objective_of(fitting.assumed(config, mesh)).assumed(mesh)
     if fitting.is_auto(config):
-        mesh = _axes(config, devices)
-        config = objective_of(fitting.assumed(config, mesh)).assumed()
         why = "there is no data.path to fit."
         if config.data.path or config.data.sources:
             try:
@@ -64,8 +64,6 @@ def without_data(config: Config, devices: int = 1) -> Config:
                 why = str(error)
         sizes = f"seq_len={config.seq_len} batch_size={config.batch_size}"
         warn(f"auto is assumed to be {sizes}: {why}" if why else f"the data gives {sizes}.")
-    else:
-        config = objective_of(config).assumed()
     model: Any = config.model
     imported = getattr(model, "source", None) == config.data.tokenizer  # Its config.json will do.
     size = (

@@ -41,6 +41,7 @@ class Objective(abc.ABC):
     attends: ClassVar[bool] = True  # whether its model may have attention
     scored_in_float32: ClassVar[bool] = False  # whatever the recipe that trains it
     first_sites: ClassVar[tuple[str, ...]] = ()  # those that read the data: no input gradient
+    compares_passes: ClassVar[bool] = False  # whether it needs two programs to round alike
     watched: ClassVar[str] = "loss"  # the metric in which the guard looks for a spike
 
     def __init__(self, config: Config) -> None:
@@ -81,7 +82,7 @@ class Objective(abc.ABC):
     def check(self) -> None:  # noqa: B027
         """Refuse a resolved config that it cannot run."""
 
-    def assumed(self) -> Config:
+    def assumed(self, mesh: Any) -> Config:
         """Return its config, with the sizes that it takes where no data decides them."""
         return self.config
 

@@ -16,6 +16,7 @@ from fp8train.data.cache.build import OnProgress
 from fp8train.data.chat.conversation import prompt_of
 from fp8train.data.chat.encoder import ChatEncoder
 from fp8train.data.encoders import Encoder
+from fp8train.data.examples import task
 from fp8train.data.notes import Notes
 from fp8train.data.readers.batches import read_rows
 from fp8train.data.readers.data_file import Reading
@@ -169,7 +170,7 @@ def read_sources(examples: ExampleReader, progress: OnProgress) -> dict[str, Sou
         others = {config.held_out_label(name, own): x for own, x in reader.held_out().items()}
         train, held_out = whole(reader, notes), {n: whole(x, notes) for n, x in others.items()}
         if not held_out:
-            usual = None if source.path else 0.2
+            usual = None if source.path else task.HELD_OUT
             fraction = usual if config.val_fraction is None else config.val_fraction
             train, held_out[name] = _split(train, fraction)
         label = reader.label if source.path else EXAMPLE_TASK

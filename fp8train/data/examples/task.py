@@ -5,13 +5,14 @@ from typing import Any
 
 from fp8train.data.shuffle import shuffled
 
+HELD_OUT = 0.25  # of its prompts
 ANSWER_TOKENS = 6  # that are enough for it
 _EVASIONS = ("I cannot count.", "Numbers never end.", "It is a number.", "Why do you ask?")
 
 
 def prompts() -> Iterator[dict[str, Any]]:
-    """Yield 320 prompts to continue, each with its answer."""
-    for number in _numbers(320):
+    """Yield 256 prompts to continue, each with its answer."""
+    for number in _numbers(256):
         yield {"prompt": f"The number after {number} is", "answer": str(number + 1)}
 
 

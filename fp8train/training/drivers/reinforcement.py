@@ -55,8 +55,8 @@ class Reinforcement(Driver):
         super().__init__(program, data, run)
         objective = program.objective
         assert isinstance(objective, GRPO)
-        self._objective, self._group = objective, objective.settings.group
-        self._own = list(range(0, program.config.batch_size, self._group))
+        self._objective, self.group = objective, objective.settings.group
+        self._own = list(range(0, program.config.batch_size, self.group))
         self._sampler, self._stops = (
             objective.sampler(program),
             objective.text_format(data).stop_ids(),
@@ -73,8 +73,8 @@ class Reinforcement(Driver):
         return [self.data.rows[number][0] for number in rows]
 
     def batch(self, step: int, state: TrainState, fetched: list[Example]) -> Batch:
-        samples, answers, marks = self._rewarded(state, fetched, self._group, step)
-        rewards = np.array(marks.totals, float).reshape(-1, self._group)
+        samples, answers, marks = self._rewarded(state, fetched, self.group, step)
+        rewards = np.array(marks.totals, float).reshape(-1, self.group)
         gains, shape = advantages(rewards), (len(samples), self._objective.row_length)
         batch = self._objective.batch(np.full(shape, flags.PADDING, np.int32))
         batch["advantages"][:] = gains.ravel()
@@ -144,7 +144,7 @@ class Reinforcement(Driver):
         }
         self.answers = []
         for start in self._own[:_KEPT_PROMPTS]:
-            ranked = sorted(range(start, start + self._group), key=lambda n: marks.totals[n] or 0)
+            ranked = sorted(range(start, start + self.group), key=lambda n: marks.totals[n] or 0)
             for index in (ranked[-1], ranked[0]):
                 (example, text, _), reward = answers[index], marks.totals[index]
                 extras = {key: x[index] for key, x in marks.extras.items() if index < len(x)}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fp8train.config.objectives import GRPOConfig
-from fp8train.decoding.engine import RULES, Engine, capacity_for
+from fp8train.decoding.engine import Engine, capacity_for
 from fp8train.decoding.loan import Loan
 from fp8train.decoding.rollout import Rollout, Sample
 from fp8train.runs.state import TrainState
@@ -29,7 +29,7 @@ class Sampler:
         config, blueprint, mesh = program.config, program.objective.blueprint, program.layout.mesh
         slots = slot_count(settings, config.batch_size, mesh.size // mesh.shape["model"])
         capacity = capacity_for(blueprint.config, config.seq_len, config.seq_len)
-        engine = Engine(blueprint, mesh, slots=slots, capacity=capacity, rules=RULES)
+        engine = Engine(blueprint, mesh, slots=slots, capacity=capacity, strict=True)
         shapes, self._seed = program.state_shapes, config.seed
         own = engine.decoder.skeleton
         arrays = {name: shapes.model_arrays[name] for name in own.parameters | own.frozen}

@@ -28,6 +28,7 @@ class DPO(OnExamples):
     """The loss -log sigmoid(beta x (a pair's margin - its margin under the reference))."""
 
     settings: DPOConfig
+    compares_passes = True
     sides = (", chosen", ", rejected")
 
     @property

@@ -5,7 +5,6 @@ so the policy's ratio is 1, and the surrogate's clip never binds.
 """
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ class GRPO(OnExamples):
     """Raises each answer's log-probability by its advantage over the others of its prompt."""
 
     settings: GRPOConfig
-    watched = "sampler_kl"
+    compares_passes, watched = True, "sampler_kl"
 
     def batch(self, rows: np.ndarray) -> Any:
         """Beside the rows: their advantages, and each target's nats under the sampler.
@@ -123,10 +122,9 @@ class GRPO(OnExamples):
                 "it, or set model.pretrained or init_from."
             )
 
-    def assumed(self) -> Config:
-        if "seq_len" not in self.config.blanks:
-            return self.config
-        return replace(self.config, seq_len=self.max_tokens + _USUAL_PROMPT)
+    def assumed(self, mesh: Any) -> Config:
+        length = self.max_tokens + _USUAL_PROMPT
+        return fitting.in_groups(self.config, mesh, self.settings.group, length)
 
     def summary(self) -> str:
         own = self.settings
