@@ -104,8 +104,9 @@ class Decoder:
         by_layer = ends.embed_by_layer(tokens, x, decoding=True)
         for index, (kind, layer) in enumerate(zip(self.kinds, weights.layers, strict=True)):
             block = kind.block(as_array(layer))
-            projected = as_array(kind.begin(layer, x, places, lent))
-            mixed, lent = mix(index, block.mixer, projected), lent | block.lends(projected)
+            with jax.named_scope(block.mixer_name):
+                projected = as_array(kind.begin(layer, x, places, lent))
+                mixed, lent = mix(index, block.mixer, projected), lent | block.lends(projected)
             embedded = None if by_layer is None else by_layer[index]
             x, load = kind.finish(layer, x, places.blank(mixed), places, embedded)
             chosen |= {index: load.chosen.astype("int16")} if load else {}
@@ -115,6 +116,7 @@ class Decoder:
         routes = jnp.stack([chosen.get(index, none) for index in range(len(self.kinds))], 2)
         return as_array(x, jnp.float32), routes
 
+    @jax.named_scope("head")
     def logits(self, weights: DecoderWeights, x: Float[Array, "batch width"]) -> Array:
         """Return the logits of one token of each row."""
         return self._ends(weights).logits(x)

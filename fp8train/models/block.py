@@ -88,7 +88,7 @@ class Block(nnx.Module):
 
     def __init__(self, kind: Kind, layer: LayerBuilder) -> None:
         config, mixer, layer = layer.config, kind.mixer, replace(layer, variant=kind.variant)
-        self._kind, self._fenced = mixer, layer.backend.kernels.on_gpu
+        self.mixer_name, self._fenced = mixer, layer.backend.kernels.on_gpu
         setattr(self, mixer, MIXERS.find(mixer, "model.mixers")(layer))
         for branch in (mixer, "mlp"):
             before = NoNorm() if config.post_norms_only else RMSNorm(config.width, config)
@@ -109,7 +109,7 @@ class Block(nnx.Module):
 
     @property
     def mixer(self) -> Mixer:
-        return getattr(self, self._kind)
+        return getattr(self, self.mixer_name)
 
     def __call__(
         self, x: Stream, places: Places, embedded: Array | None, lent: Mapping[str, Any]
@@ -118,7 +118,7 @@ class Block(nnx.Module):
 
         Also returns the load on any experts, and what it adds to `lent`.
         """
-        with jax.named_scope(self._kind):
+        with jax.named_scope(self.mixer_name):
             projected, x = self.begin(x, places, lent)
             mixed = self.mixer.mix(projected, places)
             mixed = places.blank(mixed) if self.mixer.recurrent else mixed
@@ -128,14 +128,14 @@ class Block(nnx.Module):
     def begin(self, x: Stream, places: Places, lent: Mapping[str, Any]) -> tuple[Any, Stream]:
         """Run the layer up to where tokens meet. A decoder puts its cache before `finish`."""
         norm, places = (
-            getattr(self, f"{self._kind}_norm"),
-            places._replace(lent=lent.get(self._kind)),
+            getattr(self, f"{self.mixer_name}_norm"),
+            places._replace(lent=lent.get(self.mixer_name)),
         )
         return self.mixer.project(x, norm, places)
 
     def lends(self, projected: Any) -> dict[str, Any]:
         """Return what later layers get from this one, under its mixer's name."""
-        return {} if (own := self.mixer.lend(projected)) is None else {self._kind: own}
+        return {} if (own := self.mixer.lend(projected)) is None else {self.mixer_name: own}
 
     def finish(
         self,
@@ -146,8 +146,8 @@ class Block(nnx.Module):
         early: Array | None = None,
     ) -> tuple[Stream, Load | None]:
         """Run the rest of the layer. Experts' weights are gathered once `early` has been made."""
-        with jax.named_scope(self._kind):
-            x = self._add(x, self.mixer.output(mixed, places), self._kind)
+        with jax.named_scope(self.mixer_name):
+            x = self._add(x, self.mixer.output(mixed, places), self.mixer_name)
         with jax.named_scope("mlp"):
             if isinstance(self.mlp, Mixture):
                 y, x, load = self.mlp(x, self.mlp_norm, places, after=early)
