@@ -1,0 +1,109 @@
+"""Whole runs of each objective: they learn, resume exactly, and survive a faulty reward."""
+
+import html
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fp8train.training.drivers.reinforcement import Reinforcement
+from tests.helpers import read_metrics, read_summary
+from tests.objectives.made import PAIRS, PROMPTS, REWARD
+from tests.pretrained import write_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_programs")]
+TINY = ["model.layers=1", "model.width=32", "log.every=1", "checkpoint.every=3", "steps=6"]
+GRPO = ["objective=grpo", "objective.max_tokens=4", "objective.group=4", "optimizer.lr=0.02"]
+
+
+def logged(run):
+    rows = read_metrics(run)
+    return [{key: x for key, x in row.items() if "second" not in key} for row in rows]
+
+
+def killed(run, name="killed"):
+    """Copy a run of six steps as a kill after step 3 would leave it."""
+    copy = shutil.copytree(run, Path(name))
+    shutil.rmtree(copy / "checkpoints/6")
+    (copy / "summary.json").unlink()
+    return copy
+
+
+def trained_and_resumed(cli, *settings):
+    for run in ("run", "killed"):
+        outcome = cli("train", *settings, f"run_dir={run if run == 'run' else killed('run')}")
+        assert outcome.code == 0, outcome.err
+    assert "resumed at step 3" in outcome.out and logged("killed") == logged("run")
+    return logged("run")
+
+
+@pytest.mark.parametrize(("own", "reference"), [("mesh=2x1", "margins"), ("lora.rank=4 mesh=1x1", "base")])
+def test_dpo_starts_at_ln_2_learns_and_resumes(cli, write, own, reference):
+    settings = [*TINY, "objective=dpo", *own.split(), "batch_size=2", "seq_len=48", "data.val_fraction=0.3"]
+    settings.append(f"data.path={write('pairs.jsonl', PAIRS)}")
+    rows = trained_and_resumed(cli, *settings)
+    assert rows[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert rows[-1]["reward_margin"] > 0 and rows[-1]["val_loss"] < math.log(2) - 0.01
+    assert list(json.loads(Path("run/reference.json").read_text())) == [reference]
+    (killed("run", "lost") / "reference.json").unlink()
+    outcome = cli("train", *settings, "run_dir=lost")
+    assert outcome.code == 2 and "reference.json is missing" in outcome.err
+
+
+def test_distill_learns_from_a_teacher_in_fp8_and_keeps_to_it(cli, write, tmp_path, corpus):
+    for name, layers in (("teacher", 2), ("other", 1)):
+        write_model(tmp_path / name, num_hidden_layers=layers)
+    settings = [*TINY, "objective=distill", "objective.teacher_weights=fp8", "seq_len=16"]
+    settings += [f"data.path={corpus}", "data.val_path={a:a.txt,b:b.txt}"]
+    write("a.txt", "the scale of a tensor " * 4)
+    write("b.txt", "ZQX " * 20)
+    rows = trained_and_resumed(cli, *settings, "objective.teacher=teacher")
+    assert rows[-1]["loss"] < rows[0]["loss"]
+    each = [rows[-1][f"val_loss/{name}"] for name in "ab"]
+    assert each[0] != each[1] and rows[-1]["val_loss"] == pytest.approx(sum(each) / 2)
+    outcome = cli("train", *settings, "objective.teacher=other", f"run_dir={killed('run', 'more')}")
+    assert outcome.code == 2 and "does not have those weights" in outcome.err
+
+
+FAULTY = """
+from tests.objectives.made import low
+def reward(completion_ids, trainer_state, **_):
+    assert trainer_state.global_step < 4
+    return low(completion_ids)
+"""
+
+
+def test_grpo_learns_resumes_shows_its_samples_as_text_and_outlives_a_faulty_reward(cli, write):
+    asked = [{"prompt": f"<i>{x['prompt']}"} for x in PROMPTS]
+    settings = [*TINY, *GRPO, f"data.path={write('asked.jsonl', asked)}"]
+    rows = trained_and_resumed(cli, *settings, REWARD)
+    assert rows[-1]["reward"] > rows[0]["reward"] + 0.15
+    assert max(row["sampler_kl"] for row in rows) < 1e-5
+    assert rows[-1]["val_loss"] == -read_summary("run")["val_reward"]
+    samples = Path("run/samples.jsonl").read_text()
+    assert samples == Path("killed/samples.jsonl").read_text()
+    assert cli("report", "run").code == 0
+    page, last = Path("run/report.html").read_text(), json.loads(samples.splitlines()[-1])
+    assert html.escape(last["prompt"]) in page and "<i>" not in page and last["step"] == 6
+
+    write("mine.py", FAULTY)
+    run = f"run_dir={killed('run', 'faulty')}"
+    outcome = cli("train", *settings, "objective.rewards=[mine.reward]", run)
+    assert outcome.code == 2 and "mine.reward failed" in outcome.err and "<i>" in outcome.err
+    assert Path("faulty/checkpoints/4").is_dir() and logged("faulty") == rows[:4]
+
+
+def test_the_guard_blames_fp8_for_a_mismatch_that_bf16_lacks(cli, write, monkeypatch):
+    honest = Reinforcement.batch
+
+    def skewed(driver, *arguments):
+        batch = honest(driver, *arguments)
+        return batch | {"sampled": batch["sampled"] + driver.program.in_fp8}
+
+    monkeypatch.setattr(Reinforcement, "batch", skewed)
+    settings = [*TINY, *GRPO, REWARD, f"data.path={write('asked.jsonl', PROMPTS)}"]
+    outcome = cli("train", *settings, "guard.action=stop", "run_dir=run")
+    assert outcome.code == 3 and "sampler_kl spiked" in outcome.err
+    assert "FP8 is the cause" in outcome.err
