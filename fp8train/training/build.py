@@ -80,7 +80,6 @@ def checked_objective(config: Config, layout: Layout, device: Any) -> tuple[Obje
     check_recipe(asdict(config), build_recipe(config.precision))
     updater_for(config.optimizer).check(config.optimizer)
     objective = objective_of(config)
-    objective.check()
     check_plugins(objective)
     return objective, objective.backend(device, layout.mesh.size)
 

@@ -79,9 +79,6 @@ class Objective(abc.ABC):
 
     # The rest is what the trainer asks. It is not yet for plugins to change.
 
-    def check(self) -> None:  # noqa: B027
-        """Refuse a resolved config that it cannot run."""
-
     def assumed(self, mesh: Any) -> Config:
         """Return its config, with the sizes that it takes where no data decides them."""
         return self.config

@@ -39,9 +39,18 @@ def trained_and_resumed(cli, *settings):
     return logged("run")
 
 
-@pytest.mark.parametrize(("own", "reference"), [("mesh=2x1", "margins"), ("lora.rank=4 mesh=1x1", "base")])
+@pytest.mark.parametrize(
+    ("own", "reference"), [("mesh=2x1", "margins"), ("lora.rank=4 mesh=1x1", "base")]
+)
 def test_dpo_starts_at_ln_2_learns_and_resumes(cli, write, own, reference):
-    settings = [*TINY, "objective=dpo", *own.split(), "batch_size=2", "seq_len=48", "data.val_fraction=0.3"]
+    settings = [
+        *TINY,
+        "objective=dpo",
+        *own.split(),
+        "batch_size=2",
+        "seq_len=48",
+        "data.val_fraction=0.3",
+    ]
     settings.append(f"data.path={write('pairs.jsonl', PAIRS)}")
     rows = trained_and_resumed(cli, *settings)
     assert rows[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)

@@ -99,8 +99,39 @@ class GRPO(OnExamples):
 
         return Sampler(program, self.settings, self.max_tokens)
 
-    def check(self) -> None:
-        config, group, rope = self.config, self.settings.group, self._model.rope_scaling
+    def assumed(self, mesh: Any) -> Config:
+        length = self.max_tokens + _USUAL_PROMPT
+        return self._checked(fitting.in_groups(self.config, mesh, self.settings.group, length))
+
+    def summary(self) -> str:
+        own = self.settings
+        answers = f"{own.group} answers of up to {self.max_tokens:,} tokens for each prompt"
+        return f"grpo: {answers}, rewarded by {', '.join(own.rewards)}"
+
+    def reader(self, tokenizer: Tokenizer, vocabulary: int | None) -> ExampleReader:
+        reader = PromptReader(self.config.data, tokenizer, vocabulary)
+        reader.required = self.rewards.required_fields()
+        return reader
+
+    def arrange(
+        self, reader: ExampleReader, sources: dict[str, Source], lengths: list[int], mesh: Any
+    ) -> tuple[Examples, Config]:
+        config, group = self.config, self.settings.group
+        own_data = config.data.path or config.data.sources
+        most = self.max_tokens if own_data or self.settings.max_tokens else task.ANSWER_TOKENS
+        config = config.having({"objective.max_tokens": most})
+        config = GRPO(config)._checked(
+            fitting.in_groups(config, mesh, group, max(lengths) + most - 1)
+        )
+        longest = config.seq_len + 1 - most
+        data = Examples(
+            reader, sources, config.seq_len, config.seed, longest=longest, repeats=group
+        )
+        return data, config
+
+    def _checked(self, config: Config) -> Config:
+        """Return this objective's config with its sizes fitted, unless those cannot work."""
+        group, rope = self.settings.group, self._model.rope_scaling
         if config.batch_size % group:
             raise UsageError(
                 f"batch_size={config.batch_size} counts samples, and does not split into groups of "
@@ -121,35 +152,7 @@ class GRPO(OnExamples):
                 "objective.beta keeps the model near its first weights, and those are random. Drop "
                 "it, or set model.pretrained or init_from."
             )
-
-    def assumed(self, mesh: Any) -> Config:
-        length = self.max_tokens + _USUAL_PROMPT
-        return fitting.in_groups(self.config, mesh, self.settings.group, length)
-
-    def summary(self) -> str:
-        own = self.settings
-        answers = f"{own.group} answers of up to {self.max_tokens:,} tokens for each prompt"
-        return f"grpo: {answers}, rewarded by {', '.join(own.rewards)}"
-
-    def reader(self, tokenizer: Tokenizer, vocabulary: int | None) -> ExampleReader:
-        reader = PromptReader(self.config.data, tokenizer, vocabulary)
-        reader.required = self.rewards.required_fields()
-        return reader
-
-    def arrange(
-        self, reader: ExampleReader, sources: dict[str, Source], lengths: list[int], mesh: Any
-    ) -> tuple[Examples, Config]:
-        config, group = self.config, self.settings.group
-        own_data = config.data.path or config.data.sources
-        most = self.max_tokens if own_data or self.settings.max_tokens else task.ANSWER_TOKENS
-        config = config.having({"objective.max_tokens": most})
-        config = fitting.in_groups(config, mesh, group, max(lengths) + most - 1)
-        GRPO(config).check()
-        longest = config.seq_len + 1 - most
-        data = Examples(
-            reader, sources, config.seq_len, config.seed, longest=longest, repeats=group
-        )
-        return data, config
+        return config
 
 
 register_objective("grpo", GRPO, GRPOConfig)
