@@ -7,4 +7,4 @@ max_tokens: null  # of an answer; null is 256
 temperature: 1.0
 beta: 0.0  # the weight of the KL from the first weights, or under LoRA from the base
 weight_cap: 2.0  # on the weight by which a token is corrected for the sampler's mismatch
-slots: null  # samples that are decoded at a time; null: up to 64 for each shard of the batch
+slots: null  # samples that are decoded at a time; null: up to 64 a shard, as the memory allows

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-from fp8train.config.keys import BY_EFFECT, HARMLESS, PER_HOST
+from fp8train.config.keys import HARMLESS, PER_HOST
 from fp8train.config.limits import Length
 from fp8train.config.parse import Count, NonNegative, Positive, Range, between
 from fp8train.errors import UsageError
@@ -34,7 +34,7 @@ class DPOConfig(ObjectiveConfig):
 class DistillConfig(ObjectiveConfig):
     """The section of `objective=distill`."""
 
-    teacher: Annotated[str | None, BY_EFFECT, PER_HOST] = None
+    teacher: Annotated[str | None, PER_HOST] = None
     teacher_weights: Literal["wide", "fp8"] = "wide"
 
 

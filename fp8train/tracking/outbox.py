@@ -18,7 +18,6 @@ from fp8train.config.changes import changes, flatten
 from fp8train.config.stored import deciding
 from fp8train.errors import UsageError, warn
 from fp8train.files import read_object, read_steps, write_atomically
-from fp8train.tracking import tags
 from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.tracker import Record, RunInfo, Tracker
 from fp8train.tracking.trackers.jsonl import METRICS
@@ -86,9 +85,6 @@ class Outbox(Tracker):
             self._note_newest(record.step)
         self._revive()
         self._warn_of_a_fault()
-
-    def log_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
-        self._box.post({"key": "answers", "text": f"step {step}\n\n{tags.of_answers(answers)}"})
 
     def log_guard(self, entry: dict[str, Any]) -> None:
         key = f"guard/step_{entry['step']}/{entry['action']}"

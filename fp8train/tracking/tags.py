@@ -1,8 +1,7 @@
 """The tags under which a run's numbers appear in TensorBoard, and in any other tracker."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -23,11 +22,6 @@ def of_metrics(row: Mapping[str, float]) -> dict[str, float]:
         elif key != "step":
             tagged[f"train/{key.removeprefix('train_')}"] = x
     return tagged | {"_overview/loss": row["loss"]}
-
-
-def of_answers(answers: Iterable[Mapping[str, Any]]) -> str:
-    """Return some rewarded answers as one text."""
-    return "\n\n".join("{prompt}\n[reward {reward}]\n{text}".format_map(x) for x in answers)
 
 
 LOAD = "expert_load"

@@ -49,6 +49,11 @@ def test_a_string_is_continued_and_messages_go_through_the_template(cli, write):
     assert found[0]["text"] == "Sky?" and not any(map(scored, found))
     assert len({x["text"] for x in found[1:]}) == 1 and found[1]["text"].startswith(CHAT)
     assert [x["fields"]["answer"] for x in found] == ["1", "2", "3", "4"]
+    write("rows.jsonl", [{"prompt": [ASKED, said("assistant", "It is")], "answer": 5}])
+    assert (
+        shown(cli, "objective=grpo", "data.path=rows.jsonl")[0]["text"]
+        == f"{found[1]['text']}It is"
+    )
 
 
 @pytest.mark.parametrize(

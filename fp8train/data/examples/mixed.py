@@ -22,6 +22,8 @@ def _one_a_row(examples: list[Example]) -> list[Row]:
 class Examples:
     """A mixture of sources, whose rows each hold some examples. A batch is its rows' numbers."""
 
+    packed = True
+
     def __init__(
         self,
         reader: ExampleReader,
@@ -37,7 +39,7 @@ class Examples:
         """An example may have `longest` tokens. A row is drawn `repeats` times, side by side."""
         self.tokenizer = reader.tokenizer
         self.template = reader.chat.template if reader.chatted else None
-        self.seq_len, self.seed, self.packed, self._repeats = seq_len, seed, repeats == 1, repeats
+        self.seq_len, self.seed, self._repeats = seq_len, seed, repeats
         self._sources, self._noun, self._fill = sources, reader.noun, fill
         total = sum(source.weight for source in sources.values())
         self._shares = {name: source.weight / total for name, source in sources.items()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from fp8train.data import flags
 from fp8train.data.chat import conversation
+from fp8train.data.chat.messages import read_messages
 from fp8train.data.examples import task
 from fp8train.data.examples.reading import Example, ExampleReader
 from fp8train.data.notes import Notes
@@ -45,7 +46,12 @@ class PromptReader(ExampleReader):
                 notes.add(_NO_PROMPT, where)
                 return None
             self.chatted, ids = True, self.chat.prompt(piece)
-            prompt = [{"role": x.role, "content": x.content, **x.others} for x in piece.messages]
+            messages = list(piece.messages)
+            last = read_messages(prompt)[-1] if field == "prompt" else messages[-1]
+            if last.role == "assistant" and last.content:  # It is the start of each answer.
+                ids += self.tokenizer.batch([last.content], literal=True)[0].tolist()
+                messages.append(last)
+            prompt = [{"role": x.role, "content": x.content, **x.others} for x in messages]
         entries = np.array(ids, np.int32) | flags.UNSCORED
         entries[0] |= flags.FIRST
         fields = {name: x for name, x in row.items() if fold(name) not in ("prompt", "completion")}

@@ -1,17 +1,12 @@
 """Predicts the memory and the time of GRPO's sampler, from the bytes that each token reads."""
 
 import math
-from typing import Any
-
-import jax
 
 from fp8train.config.schema import Config
 from fp8train.costs.rates import Rates
-from fp8train.decoding.engine import RULES, capacity_for
-from fp8train.parallel.layout import Axes
 from fp8train.tools.plan.memory import Memory
 from fp8train.tools.plan.tracing import TracedStep
-from fp8train.training.drivers.sampler import slot_count
+from fp8train.training.drivers.sampler import held, slots_for
 from fp8train.training.objectives.grpo import GRPO
 
 
@@ -23,31 +18,17 @@ def applied(config: Config, step: TracedStep, memory: Memory) -> tuple[Memory, f
     assert config.mesh_shape
     mesh, model = config.mesh_shape.axes, objective.blueprint.config
 
-    def share(shape: tuple[int, ...], axes: Axes) -> float:
-        """Count the elements that one device holds."""
-        named = zip(reversed(shape), reversed(axes), strict=False)
-        splits = (RULES.split(axis, size, mesh) for size, axis in named if axis)
-        return math.prod(shape) / math.prod(mesh[name] for some in splits for name in some)
-
     wide = 4 if objective.recipe.dtype == "float32" else 2
     weights = read = 0.0
     for name, x in (skeleton.parameters | skeleton.frozen).items():
         site = skeleton.sites.get(name.removesuffix(".kernel"))
         narrow = site and all(m.native and not m.recipe.tiled for m in site.matmuls)
-        size = share(x.shape, x.axes) * (1 if narrow else wide if site or x.role == "table" else 4)
+        size = held(x.shape, x.axes, mesh) * (
+            1 if narrow else wide if site or x.role == "table" else 4
+        )
         weights += size
         read += size * (name != "embedding" or model.tie_embeddings)
-    slots = slot_count(
-        objective.settings, config.batch_size, math.prod(mesh.values()) // mesh["model"]
-    )
-    capacity, caches = capacity_for(model, config.seq_len, config.seq_len), 0.0
-    for mixer in (template.module.mixer for template in skeleton.stack.templates):
-        cache: Any = jax.eval_shape(
-            lambda own=mixer: own.new_cache(slots, capacity, objective.recipe.dtype)
-        )
-        for x in jax.tree.leaves(cache):
-            axes = (*mixer.cache_axes, *[None] * x.ndim)[: x.ndim]
-            caches += share(x.shape, axes) * x.dtype.itemsize
+    slots, caches = slots_for(config, skeleton, mesh)
     # A frozen base is lent, and so is not held beside the sampler's weights.
     needed = round(max(weights - step.bytes(step.state.base), 0) + caches)
     if needed > memory.activations + memory.temporaries:

@@ -38,7 +38,8 @@ class Board(Tracker):
         self._open("tensorboard/samples").add_text("sample", block, step)
 
     def log_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
-        block = textwrap.indent(tags.of_answers(answers), " " * 4)
+        each = ("{prompt}\n[reward {reward}]\n{text}".format_map(x) for x in answers)
+        block = textwrap.indent("\n\n".join(each), " " * 4)
         self._open("tensorboard/samples").add_text("answers", block, step)
 
     def log_diagnostics(self, step: int, tensors: TensorStats) -> None:

@@ -1,25 +1,51 @@
 """`Sampler`: draws answers from a training state, on its own mesh and in its own rounding."""
 
 import collections
+import functools
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 
+from fp8train.config.model import ModelConfig
 from fp8train.config.objectives import GRPOConfig
-from fp8train.decoding.engine import Engine, capacity_for
+from fp8train.config.schema import Config
+from fp8train.decoding.engine import RULES, Engine, capacity_for
 from fp8train.decoding.loan import Loan
 from fp8train.decoding.rollout import Rollout, Sample
+from fp8train.models.skeleton import Skeleton
+from fp8train.parallel.layout import Axes
 from fp8train.runs.state import TrainState
 from fp8train.training.step import Program
 
 _SLOTS = 64  # on each shard of the batch
+_CACHE_SHARE = 1 / 3  # of a device's memory
 
 
-def slot_count(settings: GRPOConfig, batch_size: int, shards: int) -> int:
-    """Return how many samples are decoded at a time."""
-    wanted = min(settings.slots or _SLOTS * shards, batch_size)
-    return wanted + -wanted % shards
+def held(shape: tuple[int, ...], axes: Axes, mesh: Mapping[str, int]) -> float:
+    """Count the elements of one of the sampler's arrays that a device holds."""
+    named = zip(reversed(shape), reversed(axes), strict=False)
+    splits = (RULES.split(axis, size, mesh) for size, axis in named if axis)
+    return math.prod(shape) / math.prod(mesh[name] for some in splits for name in some)
+
+
+def slots_for(config: Config, skeleton: Skeleton, mesh: Mapping[str, int]) -> tuple[int, float]:
+    """Return how many samples are decoded at a time, and the bytes of a device's caches."""
+    assert isinstance(config.objective, GRPOConfig) and isinstance(config.model, ModelConfig)
+    shards, each = math.prod(mesh.values()) // mesh["model"], 0.0
+    sizes = (shards, capacity_for(config.model, config.seq_len, config.seq_len))
+    for template, count in collections.Counter(skeleton.stack.templates).items():
+        mixer = template.module.mixer
+        new = functools.partial(mixer.new_cache, *sizes, skeleton.blueprint.recipe.dtype)
+        for x in jax.tree.leaves(jax.eval_shape(new)):
+            axes = (*mixer.cache_axes, *[None] * x.ndim)[: x.ndim]
+            each += count * held(x.shape, axes, mesh) * x.dtype.itemsize
+    room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    fitting = max(int(_CACHE_SHARE * (room or config.hardware.memory_bytes) / each), 1)
+    wanted = min(config.objective.slots or min(_SLOTS, fitting) * shards, config.batch_size)
+    return wanted + -wanted % shards, -(-wanted // shards) * each
 
 
 class Sampler:
@@ -27,7 +53,7 @@ class Sampler:
 
     def __init__(self, program: Program, settings: GRPOConfig, max_tokens: int) -> None:
         config, blueprint, mesh = program.config, program.objective.blueprint, program.layout.mesh
-        slots = slot_count(settings, config.batch_size, mesh.size // mesh.shape["model"])
+        slots = slots_for(config, program.skeleton, mesh.shape)[0]
         capacity = capacity_for(blueprint.config, config.seq_len, config.seq_len)
         engine = Engine(blueprint, mesh, slots=slots, capacity=capacity, strict=True)
         shapes, self._seed = program.state_shapes, config.seed
