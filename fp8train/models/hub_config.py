@@ -13,6 +13,9 @@ from fp8train.models.peft_files import PeftFiles
 from fp8train.models.quantized import block_sizes
 from fp8train.models.weight_files import has_own_head
 
+# These are tried first for an export: more programs load them, and a plain model fits others too.
+_COMMON = ("gemma3", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+
 
 def pretrained_model(files: ModelFiles) -> ModelConfig:
     """Return the model that `files` describe. One that we would only approximate is refused."""
@@ -81,7 +84,7 @@ def to_config_json(model: ModelConfig) -> dict[str, Any]:
             f"this model's heads have {model.head_dim} features, and the RoPE of `transformers` "
             "needs an even number. Only a model with an even model.head_dim can be exported."
         )
-    for name in [model.family] if model.family else FAMILIES.names():
+    for name in [model.family] if model.family else dict.fromkeys([*_COMMON, *FAMILIES.names()]):
         family = FAMILIES.find(name, "model.family")
         values = {"architectures": [family.architecture], "model_type": family.model_type}
         with contextlib.suppress(UsageError):  # It fits if nothing is lost there and back.

@@ -10,6 +10,7 @@ from fp8train.models.hub_config import from_config_json, to_config_json
 from fp8train.runs.settings import load_config
 from fp8train.training.inputs import without_data
 from tests.families.made import SIZES, VARIANTS
+from tests.helpers import small_config
 
 
 def config(variant, **changed):
@@ -86,3 +87,17 @@ def test_a_preset_exports_and_its_config_alone_resolves(tmp_path, preset, billio
     (tmp_path / "config.json").write_text(json.dumps(written))
     found = without_data(load_config([f"model.pretrained={tmp_path}"])).model
     assert round(found.matrix_parameters / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ([], "llama"),
+        (["model.qk_norm=true"], "qwen3"),
+        (["model.qkv_bias=true"], "qwen2"),
+        (["model.sliding_window=8"], "mistral"),
+        (["model=tiny_moe"], "mixtral"),
+    ],
+)
+def test_a_plain_model_exports_as_a_common_family_though_others_fit(settings, kind):
+    assert to_config_json(small_config(*settings).model)["model_type"] == kind
