@@ -44,7 +44,7 @@ def test_each_form_of_a_preference_scores_where_its_answers_differ(cli, write, r
 
 def test_a_string_is_continued_and_messages_go_through_the_template(cli, write):
     rows = [{"prompt": "Sky?", "answer": 1}, {"prompt": [ASKED], "answer": 2}]
-    rows += [{"question": "Sky?", "answer": 3}, {"messages": [ASKED, BLUE], "answer": 4}]
+    rows += [{"question": "Sky?", " Answer": 3}, {"messages": [ASKED, BLUE], "answer": 4}]
     found = shown(cli, "objective=grpo", f"data.path={write('rows.jsonl', rows)}")
     assert found[0]["text"] == "Sky?" and not any(map(scored, found))
     assert len({x["text"] for x in found[1:]}) == 1 and found[1]["text"].startswith(CHAT)

@@ -31,8 +31,14 @@ class PromptReader(ExampleReader):
         given = [name for name in (*names, *QUESTIONS) if name in named]
         if not given:
             raise self.wrong_kind(row)
+        fields = {
+            own: x
+            for name, x in row.items()
+            if (own := str(name).strip()) and fold(own) != "prompt"
+        }
         for purpose, options in self.required.items():
-            if row.keys().isdisjoint(options):
+            fields |= {x: named[fold(x)] for x in options if x not in fields and fold(x) in named}
+            if fields.keys().isdisjoint(options):
                 raise self.wrong_kind(row, purpose)
         if not (field := next((name for name in given if not is_blank(named[name])), None)):
             notes.add(_NO_PROMPT, where)
@@ -54,5 +60,4 @@ class PromptReader(ExampleReader):
             prompt = [{"role": x.role, "content": x.content, **x.others} for x in messages]
         entries = np.array(ids, np.int32) | flags.UNSCORED
         entries[0] |= flags.FIRST
-        fields = {name: x for name, x in row.items() if fold(name) not in ("prompt", "completion")}
         return Example(entries, prompt, where, fields)

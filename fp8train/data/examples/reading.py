@@ -88,7 +88,7 @@ class ExampleReader(abc.ABC):
         return ids if ids[: len(start)] == start else start + ids
 
     def read(self, reader: Reader, notes: Notes, progress: OnProgress) -> Generator[Example]:
-        """Yield a source's examples, up to its `max_tokens`."""
+        """Yield a source's examples, up to its `max_tokens`. One that has none is refused."""
         tokens, most = 0, reader.source.max_tokens or np.inf
         for row, where, share in self._rows(reader, notes):
             if is_blank(row) or (isinstance(row, dict) and all(map(is_blank, row.values()))):
@@ -104,10 +104,15 @@ class ExampleReader(abc.ABC):
                 raise UsageError(f"{where}: {error}") from None
             if found:
                 self._encoder.check_id(int((found.entries & flags.ID).max()), where)
-                if (tokens := tokens + len(found.entries)) > most:
-                    return
+                if tokens + len(found.entries) > most:
+                    break
+                tokens += len(found.entries)
                 progress(f"tokenizing {reader.label}", tokens, share)
                 yield found
+        if not tokens:
+            causes = "".join(f"; {line}" for line in notes.lines())
+            fix = "Check the path" + ", or raise max_tokens" * bool(reader.source.max_tokens)
+            raise UsageError(f"{reader.label} holds no {self.noun}{causes}. {fix}.")
 
     def wrong_kind(self, row: Mapping[str, Any], needs: str | None = None) -> ValueError:
         """Return the error for a row that this objective cannot use. It names the one that can."""
@@ -160,10 +165,7 @@ def read_sources(examples: ExampleReader, progress: OnProgress) -> dict[str, Sou
 
     def whole(reader: Reader, notes: Notes) -> list[Example]:
         notes.extend(reader.notes.entries() if reader.source.path else ())
-        if not (read := list(examples.read(reader, notes, progress))):
-            causes = "".join(f"; {line}" for line in notes.lines())
-            raise UsageError(f"{reader.label} holds no {examples.noun}{causes}. Check the path.")
-        return read
+        return list(examples.read(reader, notes, progress))
 
     for name, source in config.named_sources().items():
         reader, notes = Reader(source), Notes()
