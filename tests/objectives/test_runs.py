@@ -82,6 +82,7 @@ def reward(completion_ids, trainer_state, **_):
     assert trainer_state.global_step < 4
     return low(completion_ids)
 """
+LATE = "if trainer_state.global_step < 2: return [0.1] * len(completion_ids)"
 
 
 def test_grpo_learns_resumes_shows_its_samples_as_text_and_outlives_a_faulty_reward(cli, write):
@@ -102,6 +103,15 @@ def test_grpo_learns_resumes_shows_its_samples_as_text_and_outlives_a_faulty_rew
     outcome = cli("train", *settings, "objective.rewards=[mine.reward]", run)
     assert outcome.code == 2 and "mine.reward failed" in outcome.err and "<i>" in outcome.err
     assert Path("faulty/checkpoints/4").is_dir() and logged("faulty") == rows[:4]
+
+
+def test_scales_that_are_set_late_leave_sampler_and_trainer_alike(cli, write):
+    write("mine.py", FAULTY.replace("assert trainer_state.global_step < 4", LATE))
+    settings = [*TINY, *GRPO, f"data.path={write('asked.jsonl', PROMPTS)}"]
+    assert cli("train", *settings, "objective.rewards=[mine.reward]", "run_dir=run").code == 0
+    rows = read_metrics("run")
+    assert [(x["equal_groups"], x["grad_norm"]) for x in rows[:2]] == [(4, 0)] * 2
+    assert rows[2]["grad_norm"] > 0 and max(x["sampler_kl"] for x in rows) < 1e-6
 
 
 def test_the_guard_blames_fp8_for_a_mismatch_that_bf16_lacks(cli, write, monkeypatch):

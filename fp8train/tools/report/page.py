@@ -32,7 +32,7 @@ def write_report(
     }
     pairs = findings.pairs(runs)
     gaps = [
-        (findings.gap(a.loss, b.loss), findings.gap(a.val_loss, b.val_loss), colours[b.path])
+        (findings.gap(a.judged, b.judged), findings.gap(a.val_loss, b.val_loss), colours[b.path])
         for a, b in pairs
     ]
     # Runs that differ only in the seed share a column of settings.

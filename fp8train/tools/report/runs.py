@@ -39,6 +39,8 @@ class LoggedRun:
         rows = list(read_steps(path / "metrics.jsonl"))
         self.loss, self.val_loss = _curve(rows, "loss"), _curve(rows, "val_loss")
         self.curves = {key: _curve(rows, key) for key in OBJECTIVES_OWN}
+        steps, rewards = self.curves["reward"]
+        self.judged = (steps, -rewards) if len(steps) else self.loss  # GRPO's own loss lies near 0.
         self.spent = _spent(rows)  # the "tokens" and the "seconds" up to each logged step
         self.dropped = float(np.nansum(_curve(rows, "dropped_tokens")[1]))  # past experts' capacity
         self.history = History(path / "tensorboard")

@@ -95,11 +95,14 @@ class Reinforcement(Driver):
     def calibrated(
         self, step: int, state: TrainState, fetched: list[Example], batch: Batch
     ) -> tuple[TrainState, Batch]:
-        """Sample again if the forward pass had no scales, so that both round alike."""
-        scales = [x for name, x in state.scales.items() if name.endswith(".scale")]
-        begun = any(x.any() for x in jax.device_get(scales))
+        """Keep the scales with which the batch was sampled. If it had none, sample it again."""
+        before = {name: x for name, x in state.scales.items() if name.endswith(".scale")}
         state = super().calibrated(step, state, fetched, batch)[0]
-        return state, batch if begun else self.batch(step, state, fetched)
+        if not any(x.any() for x in jax.device_get(before).values()):
+            return state, self.batch(step, state, fetched)
+        # Only gradients' scales were missing: until some rewards differ, there is no gradient.
+        kept = {name: jnp.where(x > 0, x, state.scales[name]) for name, x in before.items()}
+        return state._replace(scales=state.scales | kept), batch
 
     def evaluate(self, state: TrainState) -> dict[str, float]:
         """Reward one sample of each held-out prompt. The loss is the negative of their mean."""
