@@ -1,7 +1,7 @@
 """The table of features that do not work together, each pair with the message that refuses it.
 
-A feature is a key that is on ("lora.rank"), a key's value ("kernels=pallas", "seq_len!=1"), or a
-`Trait` of the recipe. Any pair that is not listed works.
+A feature is a key that is on ("lora.rank"), a key's value or one of them ("kernels=pallas",
+"seq_len!=1"), or a `Trait` of the recipe. Any pair that is not listed works.
 """
 
 import enum
@@ -33,7 +33,7 @@ _FOR_TEXT = (
     *("seq_len!=1", "eval.prompt", "unroll", "tokens", "kernels=pallas", "precision.fp8_head"),
 )
 _BEYOND_SCALIFY = {
-    "model.deltanet_heads": "DeltaNet's state",
+    "model.mixers=deltanet": "DeltaNet's state",
     "model.kv_rank": "latent attention",
     "model.attention_sinks": "attention sinks",
     "model.shared_kv_layers": "keys and values that layers share",
@@ -117,7 +117,8 @@ def check_combinations(settings: Mapping[str, Any], traits: Traits | None = None
         key, *comparison = re.split("(!?=)", feature)
         section, _, name = key.rpartition(".")
         value = (settings.get(section, {}) if section else settings).get(name)
-        return (str(value) == comparison[1]) == (comparison[0] == "=") if comparison else value
+        spelt = map(str, value if isinstance(value, list | tuple) else [value])
+        return (comparison[1] in spelt) == (comparison[0] == "=") if comparison else value
 
     for (first, second), message in REFUSALS.items():
         if has(first) and (named := has(second)):

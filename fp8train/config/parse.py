@@ -70,8 +70,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return parse(hint, value, key)
     if origin in (typing.Union, types.UnionType):
-        if named := next((arg for arg in args if typing.get_origin(arg) is dict), None):
-            return convert(named if isinstance(value, Mapping) else args[0] | None, value, key)
+        if len(args) == 3 and typing.get_origin(args[1]) is dict:  # One, several by name, or none.
+            return convert(args[1] if isinstance(value, Mapping) else args[0] | None, value, key)
         if type(None) in args:
             kind = next(arg for arg in args if arg is not type(None))
             return None if value is None else convert(kind, value, key)

@@ -22,7 +22,8 @@ def _shipped():
 
 @pytest.mark.parametrize("choices", _shipped())
 def test_every_shipped_config_composes(choices):
-    offline = ["model.pretrained=null"] * choices.endswith(("finetune", "lora"))
+    pretrained = choices.endswith(("=finetune", "=lora", "=dpo", "=distill", "=grpo"))
+    offline = ["model.pretrained=null"] * pretrained
     config = load_config([*choices.split(), "data.path=somewhere", *offline])
     assert build_recipe(config.precision).dtype
 

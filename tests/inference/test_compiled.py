@@ -30,7 +30,8 @@ def compiled_step(engine):
     every = {x.name: x._replace(layers=()).abstract("float32", engine.layout) for x in parts}
     own = {name: every.pop(name) for name in list(every) if name.startswith("layers.")}
     ends = every
-    ends["head"] = described(engine, ("vocab", "hidden"), ends["head"].shape[::-1])  # as it is held
+    if decoder.transposes("head"):
+        ends["head"] = described(engine, ("vocab", "hidden"), ends["head"].shape[::-1])
     prepare = decoder.kinds[0].prepare.lower(own, {}).compile()
     layer = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -85,5 +86,5 @@ def test_a_full_size_cache_is_written_in_place_on_8_h100s(cuda_extra, mesh, grou
         state.layers,
     )
     assert cache_faults(engine.insert.lower(state, prompt, 0).compile(), state.layers) == []
-    undonated = engine.layout.jit(engine._insert).lower(state, prompt, 0).compile()
+    undonated = engine.layout.jit(engine.with_prompt).lower(state, prompt, 0).compile()
     assert {"copy", "not aliased"} <= set(cache_faults(undonated, state.layers))

@@ -47,7 +47,8 @@ def test_conversations_are_whole_and_get_enough_updates(tuning, lengths, epochs)
     config, (part,) = inputs.asked, inputs.data.parts.values()
     assert inputs.last_step() >= 30
     assert inputs.last_step() * config.batch_size <= epochs * part.rows
-    rows = [x[n] for x in (part.train_rows, part.held_out_rows) for n in range(x.count)]
+    both = (part.train_rows, inputs.data.held_out["data"].rows)
+    rows = [x[n] for x in both for n in range(x.count)]
     assert (np.stack(rows) & flags.EMPTY == 0).sum() == len(part.cache)
     assert config.batch_size // config.accumulate * config.seq_len <= 4096
 
