@@ -17,7 +17,8 @@ from fp8train.files import read_steps
 
 SEEDS = (1000, 1001, 1002)
 RECIPES = ("fp8", "bf16")
-STUDENT = ("model.layers=2", "model.width=64", "steps=500", "eval.every=500", "diagnostics.every=0")
+SHORT = ("steps=500", "eval.every=500", "diagnostics.every=0")
+STUDENT = ("model.layers=2", "model.width=64")
 
 
 def grpo(runs: Path, overrides: list[str]) -> None:
@@ -57,7 +58,7 @@ def dpo(runs: Path, overrides: list[str]) -> None:
 
 def distill(runs: Path, overrides: list[str]) -> None:
     """A small student on Shakespeare, alone and with `experiment=shakespeare` as its teacher."""
-    common, teacher = [*experiment("shakespeare"), AS_CONFIGURED], runs / "teacher"
+    common, teacher = [*experiment("shakespeare"), AS_CONFIGURED, *SHORT], runs / "teacher"
     loss = train(teacher, *common, "precision=bf16", variables=KEEP_MEMORY)["val_loss"]
     print(f"the teacher's validation loss is {loss:.4f}", flush=True)
 
