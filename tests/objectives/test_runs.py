@@ -40,7 +40,8 @@ def trained_and_resumed(cli, *settings):
 
 
 @pytest.mark.parametrize(
-    ("own", "reference"), [("mesh=2x1", "margins"), ("lora.rank=4 mesh=1x1", "base")]
+    ("own", "reference"),
+    [("mesh=2x1", "margins"), ("lora.rank=4 mesh=1x1 optimizer.lr=0.03", "base")],
 )
 def test_dpo_starts_at_ln_2_learns_and_resumes(cli, write, own, reference):
     settings = [

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fp8train.runs.checkpoint.store import list_checkpoints, locate
-from fp8train.training import loop
+from fp8train.training.drivers.driver import Driver
 from tests.helpers import curve, read_summary
 from tests.inference.test_bad_input import refused
 from tests.pretrained import read_tensors
@@ -17,10 +17,10 @@ LOSSES = [5, 4, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 1, 6, 6]
 
 @pytest.fixture
 def train(cli, tiny, monkeypatch):
-    def scored(program, state, data):
+    def scored(driver, state):
         return {"val_loss": LOSSES[int(state.counters.step) - 1]}
 
-    monkeypatch.setattr(loop, "evaluate", scored)
+    monkeypatch.setattr(Driver, "evaluate", scored)
     return lambda *more: cli(*tiny, "eval.every=1", "checkpoint.keep=2", "run_dir=run", *more)
 
 

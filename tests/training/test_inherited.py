@@ -132,6 +132,8 @@ def test_a_setting_counts_unless_it_is_declared_harmless():
 def test_a_child_that_fails_before_its_first_step_can_start_anew(cli, silent, parent, monkeypatch):
     child = [*silent, f"init_from={parent}", "precision=fp8_current", "steps=1", "run_dir=child"]
     with monkeypatch.context() as small:
-        small.setattr("fp8train.training.loop.batches", mock.Mock(side_effect=MemoryError))
+        small.setattr(
+            "fp8train.training.drivers.driver.prefetch", mock.Mock(side_effect=MemoryError)
+        )
         assert cli(*child).code == 1
     assert cli(*child, "seq_len=8", "precision=fp32").code == 0

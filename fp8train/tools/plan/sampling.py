@@ -30,7 +30,8 @@ def applied(config: Config, step: TracedStep, memory: Memory) -> tuple[Memory, f
         read += size * (name != "embedding" or model.tie_embeddings)
     slots, caches = slots_for(config, skeleton, mesh)
     # A frozen base is lent, and so is not held beside the sampler's weights.
-    needed = round(max(weights - step.bytes(step.state.base), 0) + caches)
+    scratch = caches / model.layers  # In compiles, attention takes about one layer's cache.
+    needed = round(max(weights - step.bytes(step.state.base), 0) + caches + scratch)
     if needed > memory.activations + memory.temporaries:
         memory = memory._replace(activations=0, temporaries=needed)
     tokens = objective.max_tokens * math.ceil(config.batch_size / slots)
