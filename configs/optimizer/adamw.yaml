@@ -9,4 +9,5 @@ b1: 0.9
 b2: 0.95
 eps: 1.0e-8
 clip_norm: 1.0  # null turns clipping off
+compact: false  # true holds weights, gradients and moments in 7 bytes a parameter, not 16
 offload: false  # true keeps its state in host memory

@@ -116,6 +116,7 @@ def compare(
     *overrides: str,
     config_dir: PathLike | None = None,
     baseline: str = "bf16",
+    compact_baseline: bool = False,
     seeds: int = 6,
     tolerance: float | str = "0.5%",
     **settings: Any,
@@ -123,7 +124,8 @@ def compare(
     """Train the recipe and a `baseline` in pairs, and return what `compare --json` prints.
 
     It takes overrides as `train` does. It trains at most `seeds` pairs, and `tolerance` is the gap
-    in validation loss that you accept. The "verdict" is "safe", "worse" or "inconclusive".
+    in validation loss that you accept. The "verdict" is "safe", "worse" or "inconclusive". The
+    baseline has the optimizer's full state, unless `compact_baseline` is set.
 
         fp8train.compare("data.path=corpus.txt", precision="fp8", tolerance=0.01)["verdict"]
     """
@@ -145,9 +147,10 @@ def compare(
     config = load_config(as_overrides(overrides, settings), folder)
     theirs = load_config([f"precision={baseline}"], folder).precision
 
-    from fp8train.tools.compare import trial
+    from fp8train.tools.compare import pairs, trial
 
-    return _plain(trial.compare(config, theirs, int(seeds), share))
+    against = pairs.Baseline(theirs, compact_baseline)
+    return _plain(trial.compare(config, against, int(seeds), share))
 
 
 def _plain(document: Document) -> Document:

@@ -10,6 +10,7 @@ from fp8train.tracking.console import say, say_table
 def run(arguments: list[str]) -> int:
     parser = ConfigCommand("compare", __doc__)
     parser.add("--baseline", "NAME", "(default: bf16)", default="bf16")
+    parser.add("--compact-baseline", None, "give the baseline optimizer.compact too")
     parser.add("--seeds", "N", "the most that it may use (default: 6)")
     parser.add("--tolerance", "SHARE", "the gap that you accept (default: 0.5%%)")
     options = parser.read(arguments)

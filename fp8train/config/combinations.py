@@ -82,9 +82,16 @@ REFUSALS: dict[tuple[str | Trait, str | Trait], str] = {
         "optimizer=muon does not work under {}, which has no scales for its iteration. Use "
         "precision=fp8, or optimizer=adamw."
     ),
-    ("optimizer.offload", Trait.HOLDS_STATE): (
-        "optimizer.offload does not work under {}, which holds the optimizer's state in a form of "
-        "its own. Drop one of the two."
+    **{
+        (key, Trait.HOLDS_STATE): (
+            f"{key} does not work under {{}}, which holds the optimizer's state in a form of its "
+            "own. Drop one of the two."
+        )
+        for key in ("optimizer.offload", "optimizer.compact")
+    },
+    ("optimizer.compact", "optimizer.offload"): (
+        "optimizer.compact and optimizer.offload are two ways to hold the optimizer's state. Drop "
+        "the offload: a compact state takes less of the GPU's memory, and no time for transfers."
     ),
     (_LORA, Trait.ROUNDS_TWICE): (
         "the recipe {} cannot use a one-byte base: one FP8 copy of a weight does not serve both of "

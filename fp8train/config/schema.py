@@ -42,6 +42,7 @@ class OptimizerConfig:
     eps: Positive = 1e-8
     clip_norm: Positive | None = 1.0
     offload: Annotated[bool, HARMLESS, OPTIONAL] = False
+    compact: Annotated[bool, OPTIONAL] = False
 
     def __post_init__(self) -> None:
         if self.min_lr is not None and self.min_lr > self.lr:
@@ -232,7 +233,7 @@ class Config:
             return 1 if fp8 or self.lora.base == "fp8" else 2, 0
         if self.optimizer.offload and host:  # A save copies the whole state there too.
             return each, 4 * (1 + 2 * moments)
-        return each * (1 + moments), 0
+        return 3 + moments if self.optimizer.compact else each * (1 + moments), 0
 
     @property
     def adds_rows(self) -> bool:
@@ -243,7 +244,10 @@ class Config:
     @property
     def lighter(self) -> list[str]:
         """The overrides with which this model's state would take less memory."""
-        return ["lora.rank=16"] * (isinstance(self.model, ModelConfig) and not self.lora.rank)
+        if self.lora.rank or not isinstance(self.model, ModelConfig):
+            return []
+        as_it_comes = not (self.optimizer.compact or self.optimizer.offload)
+        return [*["optimizer.compact=true"] * as_it_comes, "lora.rank=16"]
 
     def in_high_precision(self, dtype: str) -> "Config":
         """Return this config with nothing in FP8, any frozen base included."""

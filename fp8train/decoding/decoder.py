@@ -156,7 +156,7 @@ class _Kind:
 
 def prepared(matmul: Matmul, held: Weight | Array, scales: Arrays) -> PreparedWeight:
     """Round one layer's kernel as training does, and lay it out for decoding."""
-    weight = held if isinstance(held, Weight) else TrainedWeight(held).in_float32()
+    weight = held if isinstance(held, Weight) else TrainedWeight(held).astype("float32")
     operand = matmul.weight_operand(weight, scales)[0].over_rows()
     return PreparedWeight((_laid_out(operand, matmul), None), weight.gains)
 

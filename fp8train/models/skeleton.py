@@ -108,7 +108,8 @@ class Skeleton:
             found = {}
             for path, layer in template.linears.items():
                 if (name := f"{path}.kernel") in own:
-                    matmul, weight = layer.matmul(), TrainedWeight(own[name]).in_float32()
+                    matmul, weight = layer.matmul(), TrainedWeight(own[name])
+                    weight = weight.astype("float32") if matmul.recipe.wraps_step else weight
                     make = matmul.weight_operand if template is outer else matmul.weight_operands
                     found[name] = make(weight, scales_at(path, own))
             return found

@@ -101,6 +101,23 @@ class Parameter:
         return replace(self, parts=parts)
 
     @property
+    def plain_axes(self) -> dict[int, int]:
+        """The axes of one layer that each stored part has as they are, with their places there."""
+        stacked, rank = len(self.parts[0].layers), len(self.shape)
+        joins = self.axis < rank and max(self.sizes, default=1) > 1
+        mixed = (self.axis, self.axis - 1) if joins else (self.axis,)
+        return {n: n - stacked - (n > self.axis) for n in range(stacked, rank) if n not in mixed}
+
+    def coarser(self, axis: int, factor: int) -> "Parameter":
+        """Describe an array with one element for each `factor` of these, along a plain axis."""
+
+        def less(shape: tuple[int, ...], at: int) -> tuple[int, ...]:
+            return (*shape[:at], shape[at] // factor, *shape[at + 1 :])
+
+        parts = tuple(x._replace(shape=less(x.shape, self.plain_axes[axis])) for x in self.parts)
+        return replace(self, shape=less(self.shape, axis), parts=parts)
+
+    @property
     def of_one_layer(self) -> "Parameter":
         """The description of one layer of a stacked array."""
         parts = tuple(part._replace(layers=()) for part in self.parts)

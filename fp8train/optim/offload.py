@@ -62,11 +62,6 @@ class Offloaded(Updater):
         return updated  # Each piece was held back on its way.
 
 
-def updater_for(config: OptimizerConfig) -> type[Updater]:
-    """Return the updater that a config asks for."""
-    return Offloaded if config.offload else Updater
-
-
 @functools.cache
 def _works_in_pieces(config: OptimizerConfig, build: Build) -> bool:
     """Try the optimizer once. `build` is only part of the cache's key."""

@@ -50,6 +50,11 @@ def state_copies(config: OptimizerConfig) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) // (4 * weight.size)
 
 
+def clip_factor(config: OptimizerConfig, grad_norm: Any) -> Any:
+    """Return what clipping multiplies the gradients by."""
+    return config.clip_norm / jnp.maximum(grad_norm, config.clip_norm) if config.clip_norm else 1
+
+
 @jax.named_scope("optimizer")
 def apply_gradients(
     config: OptimizerConfig,
@@ -66,7 +71,7 @@ def apply_gradients(
     optimizer = transformation(config, rate)
     first = jax.eval_shape(lambda own: first_state(config, own, model), weights)
     if config.clip_norm is not None:
-        grads = optax.tree.scale(config.clip_norm / jnp.maximum(grad_norm, config.clip_norm), grads)
+        grads = optax.tree.scale(clip_factor(config, grad_norm), grads)
     told = {"model": model} if "model" in inspect.signature(optimizer.update).parameters else {}
     with describing(model.parameters):
         state = optax.tree.cast_like(state, first)
@@ -92,15 +97,27 @@ class Updater:
     def check(cls, config: OptimizerConfig) -> None:
         """Refuse an optimizer that would give other results under this updater."""
 
+    @classmethod
+    def weight_dtype(cls, parameter: Parameter) -> str:
+        """Return the type in which the model gets a weight, and gives its gradient."""
+        return "float32"
+
     def init(self, weights: Weights) -> HeldState:
         """Return float32 `weights` as they are held, with the optimizer's first state."""
         state = first_state(self.config, weights, self.model)
         return self.recipe.wrap(self.recipe.hold)(weights, state)
 
-    def update(self, held: HeldState, grads: Weights, finite: Any, **step: Any) -> HeldState:
+    def norm(self, grads: Weights) -> jax.Array:
+        """Return the norm of all gradients together."""
+        return optax.tree.norm(cast_tree(grads, jnp.float32))
+
+    def update(
+        self, held: HeldState, grads: Weights, finite: Any, *, draw: jax.Array, **step: Any
+    ) -> HeldState:
         """Apply the gradients, inside `recipe.wrap`. `step` has their `grad_norm`, and the `rate`.
 
         `finite()` tells whether the step counts, for an updater that cannot wait for `commit`.
+        `draw` is a uint32 that differs from step to step, for one that rounds at random.
         """
         updated = apply_gradients(self.config, *held, grads, model=self.model, **step)
         return self.recipe.hold(*updated)

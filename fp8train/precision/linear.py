@@ -193,7 +193,14 @@ class Linear(nnx.Module):
     def matmul(self) -> Matmul:
         """Describe how this layer multiplies."""
         own = (self.backend, len(self.in_shape), self.axes, self.wide_weight)
-        return Matmul(self.recipe, *own, frozen=not self.weight.trains)
+        return Matmul(self.recipe, *own, **self._of_weight())
+
+    def _of_weight(self) -> dict[str, Any]:
+        """Return the fields of the matmul that follow from how the kernel is held."""
+        weight = self.weight
+        narrow = isinstance(weight, TrainedWeight) and weight.master.dtype == jnp.bfloat16
+        dtype = "bfloat16" if narrow and not self.recipe.wraps_step else "float32"
+        return {"frozen": not weight.trains, "master_dtype": dtype}
 
     def held(self, mask: jax.Array | None) -> Held:
         """Return the layer's arrays, with a probe that leaves the padding out of the counts."""

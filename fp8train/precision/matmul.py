@@ -68,6 +68,7 @@ class Matmul:
     wide_weight: bool = False  # the other two operands are rounded, but the dots run wide
     training: bool = True  # whether a backward pass will follow
     frozen: bool = False  # whether its weight has no gradient
+    master_dtype: str = "float32"  # of a weight that trains, and of its gradient
 
     def __call__(
         self,
@@ -79,7 +80,7 @@ class Matmul:
         """Return `x @ weight`. The gradient of `probe` is the observations, a row per `Role`."""
         x, held, probe = vary_alike(x.astype(self.recipe.dtype), weight, probe)
         held = held if isinstance(held, Weight) else TrainedWeight(held)
-        held = held.in_float32() if isinstance(held, TrainedWeight) else held
+        held = held.astype(self.master_dtype) if isinstance(held, TrainedWeight) else held
         return _matmul(self, x, held, state or {}, probe)
 
     def forward_only(self) -> "Matmul":
@@ -326,7 +327,7 @@ def backward_from(spec: Matmul, residuals: Residuals, g: Quantized) -> _Gradient
     dx = spec.dot(INPUT_GRAD, over_columns(gq, rows), over_columns(wq, spec.contracted), Role.INPUT)
     if xq:
         found = spec.dot(WEIGHT_GRAD, over_rows(xq, rows), over_rows(gq, rows), Role.WEIGHT)
-        dw = TrainedWeight(found.astype(jnp.float32))
+        dw = TrainedWeight(found.astype(spec.master_dtype))
     # All three observations leave here, because remat may run the forward pass twice.
     observations = None if g_seen is None else spec.observed([*seen, g_seen])
     return dx, dw, None, observations

@@ -58,9 +58,9 @@ class TrainedWeight(Weight):
     def quantize(self, matmul: "Matmul", state: ScaleState) -> Quantized:
         return matmul.operand(self.master, Role.WEIGHT, state)
 
-    def in_float32(self) -> "TrainedWeight":
+    def astype(self, dtype: str) -> "TrainedWeight":
         """Cast the master to the type of its gradient."""
-        return replace(self, master=self.master.astype(jnp.float32))
+        return replace(self, master=self.master.astype(dtype))
 
 
 @jax.tree_util.register_dataclass

@@ -28,6 +28,8 @@ from fp8train.runs.branch import branched, refuse_writing_in_parent
 from fp8train.runs.checkpoint.assembly import Assembly
 from fp8train.runs.checkpoint.items import Items
 from fp8train.runs.checkpoint.manifest import (
+    COMPACT_VERSION,
+    FORMAT_VERSION,
     Damaged,
     Manifest,
     Progress,
@@ -207,7 +209,8 @@ def manifest_of(config: Config, data: Dataset, base: Base | None = None) -> Mani
     """The manifest of this run's checkpoints, but for their arrays."""
     identity, tag = config.identity() | data.identity(), optimizer_tag(config.optimizer.name)
     record = base.record if base else None
-    return Manifest(identity, dict(config.precision), {}, optimizer=tag, base=record)
+    version = COMPACT_VERSION if config.optimizer.compact else FORMAT_VERSION
+    return Manifest(identity, dict(config.precision), {}, version, optimizer=tag, base=record)
 
 
 def imported(weights: Read, spec: StateSpec) -> TrainState:

@@ -10,6 +10,7 @@ from fp8train.config.schema import Config
 from fp8train.models.base import base_shapes
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, Parameter, sharded
+from fp8train.optim.compact_state import GROUP, CompactState, axis_between
 from fp8train.optim.optimizer import ModelInfo, Updater
 from fp8train.parallel.host_array import on_host
 from fp8train.parallel.layout import Layout
@@ -84,6 +85,7 @@ class Slot(NamedTuple):
     item: str  # the field of `TrainState`
     name: str  # its dotted path there
     parameter: Parameter
+    narrow: bool = False  # whether a checkpoint holds it as it is, and not in float32
 
     @property
     def scale_name(self) -> str:
@@ -92,7 +94,7 @@ class Slot(NamedTuple):
 
     def stored(self, x: Any) -> Arrays:
         """Split the array `x` into its stored parts, by name."""
-        return self.parameter.split(_storable(x))
+        return self.parameter.split(x if self.narrow else _storable(x))
 
 
 def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, Any]:
@@ -100,14 +102,18 @@ def slots(state: TrainState, parameters: Mapping[str, Parameter]) -> dict[Slot, 
 
     One under a weight's name, and of its shape, is stored like that weight.
     """
-    found = {}
+    found, compact = {}, isinstance(state.optimizer, CompactState)
     for (field, *path), x in jax.tree.leaves_with_path(state._replace(base={}), is_leaf=_is_one):
         keys = [jax.tree_util.keystr((entry,), simple=True) for entry in path]
         name, shape = ".".join(keys), x.shape + (2,) * _is_key(x)
         parameter = Parameter.of("", shape).renamed(name, "")
-        for weight in (k for k in keys if k in parameters and parameters[k].shape == shape):
-            parameter = parameters[weight].renamed(*name.rsplit(weight, 1))
-        found[Slot(field.name, name, parameter)] = x
+        for weight in (key for key in keys if key in parameters):
+            like = parameters[weight]
+            if compact and keys[-1] == "bounds":
+                like = like.coarser(axis_between(shape, like.shape), GROUP)
+            if like.shape == shape:
+                parameter = like.renamed(*name.rsplit(weight, 1))
+        found[Slot(field.name, name, parameter, compact)] = x
     return found
 
 

@@ -14,7 +14,7 @@ from fp8train.kernels.attention_forms import TEXTBOOK, abstract_form
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Part
 from fp8train.models.transformer import Tuning
-from fp8train.optim.optimizer import Updater
+from fp8train.optim.updaters import updater_for
 from fp8train.parallel.abstract import AbstractLayout
 from fp8train.parallel.devices import compute_capability
 from fp8train.precision.backend import Backend
@@ -30,7 +30,8 @@ class AbstractProgram(Program):
     def __init__(self, config: Config, layout: AbstractLayout) -> None:
         objective, backend = checked_objective(config, layout, layout.device)
         self._device = layout.device
-        super().__init__(objective, layout, self._with_stand_ins(objective, backend), Updater)
+        updater = updater_for(config.optimizer, on_devices=True)
+        super().__init__(objective, layout, self._with_stand_ins(objective, backend), updater)
 
     @classmethod
     def on_one_device(cls, config: Config) -> "AbstractProgram":

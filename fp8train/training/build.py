@@ -13,7 +13,7 @@ from fp8train.kernels.trials import choosing
 from fp8train.models.base import load_base
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays
-from fp8train.optim.offload import updater_for
+from fp8train.optim.updaters import updater_for
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
 from fp8train.precision.microscaling import native_formats
@@ -97,4 +97,6 @@ def _trace_passes(objective: Objective, skeleton: Skeleton, whole_run: bool) -> 
             objective.scores(skeleton.assemble(weights, scales), held_out)
 
     held_out = jax.ShapeDtypeStruct((rows[1], objective.row_length), "int32")
-    jax.eval_shape(passes, objective.array_shapes(skeleton), objective.batch_shapes(rows), held_out)
+    weights, dtype = objective.array_shapes(skeleton), updater_for(config.optimizer).weight_dtype
+    weights |= {n: jax.ShapeDtypeStruct(x.shape, dtype(x)) for n, x in skeleton.parameters.items()}
+    jax.eval_shape(passes, weights, objective.batch_shapes(rows), held_out)

@@ -14,6 +14,7 @@ from fp8train.models.base import base_shapes
 from fp8train.models.experts import reported
 from fp8train.models.skeleton import Skeleton
 from fp8train.models.stored import Arrays, sharded
+from fp8train.numerics import compact
 from fp8train.numerics.observation import Summary, summarize
 from fp8train.optim.optimizer import HeldState, Updater
 from fp8train.optim.schedule import schedule_for
@@ -25,7 +26,6 @@ from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import Observations, with_draws
 from fp8train.runs.state import Counters, StateSpec, TrainState
 from fp8train.scaled.array import as_array
-from fp8train.scaled.ops import cast_tree
 from fp8train.tracking.statistics import health
 from fp8train.training.objective import SECOND, Objective
 
@@ -88,8 +88,17 @@ def gradients(
         return microbatch(first)
     traced_once = jax.jit(microbatch)
     zeros = optax.tree.zeros_like(traced_once.eval_shape(first))
-    add = jax.named_scope("accumulation")(optax.tree.add)
-    return jax.lax.scan(lambda total, own: (add(total, traced_once(own)), None), zeros, batch)[0]
+    return jax.lax.scan(lambda total, own: (_add(total, traced_once(own)), None), zeros, batch)[0]
+
+
+@jax.named_scope("accumulation")
+def _add(total: Any, found: Any) -> Any:
+    """Add one microbatch's results to the others'. A sum in bfloat16 is rounded with no bias."""
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        return compact.add(a, b) if a.dtype == jnp.bfloat16 else a + b
+
+    return jax.tree.map(add, total, found)
 
 
 class Program(StateSpec):
@@ -198,13 +207,13 @@ class Program(StateSpec):
         return self._probe(state, batch, diagnosing=True)[1]
 
     def _update(
-        self, held: HeldState, scales: Arrays, base: Arrays, batch: Batch, rate: jax.Array
+        self, held: HeldState, scales: Arrays, base: Arrays, batch: Batch, step: Arrays
     ) -> tuple[HeldState, Any]:
         """Run both passes and the optimizer: the part of the step that a recipe may transform."""
         terms, grads, observations = self.gradients(held[0] | base, scales, batch, probing=False)
-        grad_norm = optax.tree.norm(cast_tree(grads, jnp.float32))
+        grad_norm = self.updater.norm(grads)
         updated = self.updater.update(
-            held, grads, lambda: _finite(terms["loss"], grad_norm), grad_norm=grad_norm, rate=rate
+            held, grads, lambda: _finite(terms["loss"], grad_norm), grad_norm=grad_norm, **step
         )
         return updated, (terms, grad_norm, observations if self.recipe.observes_each_step else {})
 
@@ -217,7 +226,8 @@ class Program(StateSpec):
         rate = jnp.float32(schedule_for(config.optimizer, config.steps)(step))
         before = state.weights, state.optimizer
         drawn = with_draws(state.scales, config.seed, step)
-        held, results = self.recipe.wrap(self._update)(before, drawn, state.base, batch, rate)
+        own = {"rate": rate, "draw": step.astype(jnp.uint32)}
+        held, results = self.recipe.wrap(self._update)(before, drawn, state.base, batch, own)
         terms, grad_norm, observations = as_array(results)
         loss = terms.pop("loss")
         scales = self.skeleton.updated_scales(state.scales, observations)

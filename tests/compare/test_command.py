@@ -6,7 +6,7 @@ import pytest
 
 import fp8train
 from fp8train.runs.settings import load_config
-from fp8train.tools.compare.pairs import Comparison
+from fp8train.tools.compare.pairs import Baseline, Comparison
 from tests.helpers import SMALL, read_metrics, read_summary, run_command, snapshot
 
 
@@ -70,7 +70,9 @@ def test_an_interrupted_comparison_resumes_and_another_is_refused(cli, crippled,
 @pytest.mark.slow
 def test_bf16_is_safe_against_fp32_on_the_same_weights_and_batches(command, crippled, tmp_path):
     overrides = [*command[1:-1], "precision=bf16"]
-    Comparison(tmp_path, load_config(overrides), load_config(["precision=fp32"]).precision)
+    Comparison(
+        tmp_path, load_config(overrides), Baseline(load_config(["precision=fp32"]).precision)
+    )
     for seed in range(3):  # The other comparison's baseline is this one's recipe.
         shutil.copytree(crippled[1] / f"baseline_seed{seed}", tmp_path / f"recipe_seed{seed}")
     result = fp8train.compare(*overrides, baseline="fp32", seeds=3, run_dir=tmp_path)

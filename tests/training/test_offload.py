@@ -84,7 +84,8 @@ def test_plan_suggests_what_would_fit_and_counts_the_transfers(cli):
     settings = ["model=llama_8b", "batch_size=1", "seq_len=2048", "model.remat=full"]
     outcome = cli("plan", *settings, "--json")
     report = json.loads(outcome.out)
-    moved, adapted = report["remedies"]
+    compact, moved, adapted = report["remedies"]
+    assert (compact["override"], compact["host_bytes"]) == ("optimizer.compact=true", 0)
     assert (moved["override"], adapted["override"]) == (ON, "lora.rank=16")
     assert outcome.code == 1 and ON in outcome.err and "lora.rank=16" in outcome.err
     assert moved["host_bytes"] == 16 * report["parameters"] and adapted["host_bytes"] == 0

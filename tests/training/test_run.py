@@ -200,11 +200,11 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_over(cli, command, kill
 
 
 def test_a_newer_format_is_refused_by_version(cli, command, copy):
-    newer = manifest.seal(manifest.Manifest({}, {}, {}, format_version=2))
+    newer = manifest.seal(manifest.Manifest({}, {}, {}, format_version=3))
     (copy / "checkpoints/12/manifest/data.json").write_text(json.dumps(newer))
     outcome = cli(*command, f"run_dir={copy}")
     assert outcome.code == 2
-    assert "format version 2, and this fp8train reads up to version 1" in outcome.err
+    assert "format version 3, and this fp8train reads up to version 2" in outcome.err
 
 
 @pytest.mark.slow

@@ -12,6 +12,9 @@ from fp8train.optim.orthogonal import orthogonalized
 from fp8train.optim.registry import register_optimizer
 from fp8train.optim.roles import decay_mask, role_of
 
+ORTHOGONALIZED = ("matrix", "adapter")
+"""The roles of the weights that Muon itself trains."""
+
 
 class MuonState(NamedTuple):
     """Each weight's first moment, and the second of those that AdamW trains."""
@@ -23,7 +26,7 @@ class MuonState(NamedTuple):
 
 def is_matrix(name: str) -> bool:
     """Return whether a weight is a block's projection or an adapter. A router is neither."""
-    return role_of(name) in ("matrix", "adapter")
+    return role_of(name) in ORTHOGONALIZED
 
 
 def muon(config: MuonConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -63,7 +63,7 @@ class ExpertLinear(Linear):
     """A `Linear` that is made under `vmap`, so that its arrays have a leading axis of experts."""
 
     def matmul(self) -> GroupedMatmul:
-        return GroupedMatmul(self.recipe, self.backend, 1, self.axes, frozen=not self.weight.trains)
+        return GroupedMatmul(self.recipe, self.backend, 1, self.axes, **self._of_weight())
 
     def projection(self) -> Projection:
         """Return its arrays as `expert_mlp` takes them."""
@@ -199,7 +199,7 @@ def _summed(
     with jax.named_scope(site):
         weight = None
         if terms.weight is not None:
-            weight = TrainedWeight(summed(terms.weight, spec.axes.weight).astype("f4"))
+            weight = TrainedWeight(summed(terms.weight, spec.axes.weight).astype(spec.master_dtype))
         addend, *seen = jax.tree.map(lambda x: x.sum(0), terms[1:])
         probe = None
         if weights_seen is not None:

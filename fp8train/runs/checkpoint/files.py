@@ -77,7 +77,7 @@ def read_arrays(
     parts: Mapping[str, Part],
     layout: Layout,
 ) -> Items:
-    """Read some arrays of each item by name, sharded as `parts` say. Raises `Damaged`."""
+    """Read some arrays of each item in float32, sharded as `parts` say. Raises `Damaged`."""
 
     def shape(item: str, name: str) -> Any:
         record, axes = manifest.arrays[item][name], parts[name].axes if name in parts else ()
@@ -85,7 +85,10 @@ def read_arrays(
 
     shapes = {item: {name: shape(item, name) for name in names} for item, names in wanted.items()}
     check_files(checkpoint)
-    return load_items(checkpoint, manifest, Survey(layout), shapes)
+    items = load_items(checkpoint, manifest, Survey(layout), shapes)
+    for name in items.get("weights", ()):  # One at a time, so that each frees its bfloat16.
+        items["weights"][name] = items["weights"][name].astype("float32").block_until_ready()
+    return items
 
 
 def read_back(checkpoint: Path, written: Items) -> None:

@@ -10,6 +10,8 @@ from fp8train.data.dataset import Fork
 from fp8train.errors import Failure, UsageError, first_line
 
 FORMAT_VERSION = 1
+COMPACT_VERSION = 2
+"""The format of a compact state. A release that knows only format 1 would take it for damage."""
 
 
 class Damaged(Failure):
@@ -41,6 +43,11 @@ class Manifest:
     optimizer: str | None = None  # see `optimizer_tag`
     base: dict[str, Any] | None = None  # the frozen model, if the weights are adapters: see `Base`
 
+    @property
+    def compact(self) -> bool:
+        """Whether the state is that of `optimizer.compact`."""
+        return self.format_version == COMPACT_VERSION
+
 
 def optimizer_tag(name: str) -> str | None:
     """Name an optimizer for a manifest. AdamW and SGD go unnamed: their arrays tell them apart."""
@@ -55,10 +62,10 @@ def seal(record: Manifest | Progress) -> dict[str, Any]:
 def read_manifest(checkpoint: Path) -> Manifest:
     content = _read(checkpoint, "manifest")
     version = content.get("format_version")  # Before the seal, which a newer format may change.
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > COMPACT_VERSION:
         raise UsageError(
             f"{checkpoint} has format version {version}, and this fp8train "
-            f"reads up to version {FORMAT_VERSION}. Upgrade fp8train."
+            f"reads up to version {COMPACT_VERSION}. Upgrade fp8train."
         )
     return Manifest(**_unseal(content, "manifest"))
 

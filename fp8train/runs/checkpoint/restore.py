@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from fp8train.config.stored import identity_today
@@ -13,9 +12,10 @@ from fp8train.errors import Failure, UsageError, warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.placement import put
 from fp8train.precision.recipe import Recipe, build_recipe
-from fp8train.runs.checkpoint.assembly import Assembly
+from fp8train.runs.checkpoint.assembly import Assembly, ReadItems
 from fp8train.runs.checkpoint.files import check_files, load_items
-from fp8train.runs.checkpoint.items import Survey
+from fp8train.runs.checkpoint.forms import Conversion, shapes_in_form
+from fp8train.runs.checkpoint.items import Items, Survey
 from fp8train.runs.checkpoint.manifest import (
     Damaged,
     Manifest,
@@ -62,20 +62,15 @@ def resume(
 def load(path: Path, spec: StateSpec) -> tuple[TrainState, Progress]:
     """Load all of a checkpoint that suits `spec`. Raises `Damaged`."""
     manifest, progress, assembly = read_manifest(path), read_progress(path), Assembly(spec)
-    stored = {
-        item: {n: tuple(x["shape"]) for n, x in some.items()}
-        for item, some in manifest.arrays.items()
-    }
-    wanted = jax.tree.map(lambda x: x.shape, assembly.shapes)
-    items = {item for item in wanted if wanted[item].items() <= stored.get(item, {}).items()}
+    read, items = _reader(path, manifest, spec, assembly.shapes)
     # A state suits only the optimizer that made it, and scales only their own recipe.
     if manifest.optimizer != optimizer_tag(name := spec.config.optimizer.name):
         items.discard("optimizer")
     if not same_recipe(manifest.precision, spec.recipe):
         items.discard("scales")
-    if "optimizer" in stored and "optimizer" not in items:
+    if "optimizer" in manifest.arrays and "optimizer" not in items:
         warn(f"the state in {path} is another optimizer's, so {name} starts anew.")
-    state = assembly(_reader(path, manifest, spec), items | {"weights"})
+    state = assembly(read, items | {"weights"})
     counts = np.array([progress.step, progress.skipped, progress.skipped_in_a_row], np.int32)
     counters = Counters(*put(list(counts), state.counters.step.sharding))
     return state._replace(counters=counters), progress
@@ -83,7 +78,8 @@ def load(path: Path, spec: StateSpec) -> tuple[TrainState, Progress]:
 
 def load_weights(path: Path, spec: StateSpec) -> TrainState:
     """Create a new run's state around a checkpoint's weights. Raises `Damaged`."""
-    return Assembly(spec)(_reader(path, read_manifest(path), spec), ["weights"])
+    assembly = Assembly(spec)
+    return assembly(_reader(path, read_manifest(path), spec, assembly.shapes)[0], ["weights"])
 
 
 def same_recipe(stored: Mapping[str, Any], recipe: Recipe) -> bool:
@@ -94,6 +90,23 @@ def same_recipe(stored: Mapping[str, Any], recipe: Recipe) -> bool:
         return False
 
 
-def _reader(path: Path, manifest: Manifest, spec: StateSpec) -> Any:
+def _reader(
+    path: Path, manifest: Manifest, spec: StateSpec, ours: Items
+) -> tuple[ReadItems, set[str]]:
+    """Return what reads a checkpoint's arrays in the shapes `ours`, and the items that it has."""
     check_files(path)
-    return functools.partial(load_items, path, manifest, Survey(spec.layout))
+    read = functools.partial(load_items, path, manifest, Survey(spec.layout))
+    if manifest.compact == spec.config.optimizer.compact:
+        return read, _whole_items(manifest, ours)
+    theirs = shapes_in_form(spec, compact=manifest.compact)
+    return Conversion(read, theirs, ours), _whole_items(manifest, theirs) & ours.keys()
+
+
+def _whole_items(manifest: Manifest, shapes: Items) -> set[str]:
+    """Return the items of which the checkpoint has every array in `shapes`."""
+
+    def has(item: str, name: str, like: Any) -> bool:
+        record = manifest.arrays.get(item, {}).get(name)
+        return bool(record) and tuple(record["shape"]) == like.shape
+
+    return {item for item, some in shapes.items() if all(has(item, *x) for x in some.items())}

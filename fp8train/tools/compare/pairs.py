@@ -5,7 +5,7 @@ import json
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8train.config.changes import changes
 from fp8train.config.schema import Config
@@ -21,16 +21,31 @@ _FREE = {"run_dir", "mesh", "rules", "hardware", "checkpoint"}
 _FREE |= {"profile", "compile_cache", "plugins", "trackers", "blanks"}
 
 
-def _judged(config: dict[str, Any], baseline: Any) -> dict[str, Any]:
+class Baseline(NamedTuple):
+    """The settings in which the baseline's runs may differ from the recipe's."""
+
+    precision: Any  # the whole section
+    compact: bool = False
+
+    def of(self, config: Config) -> Config:
+        """Return the baseline's config."""
+        return config.having({"precision": self.precision, "optimizer.compact": self.compact})
+
+
+def _judged(config: dict[str, Any], baseline: Baseline) -> dict[str, Any]:
     settings = {key: value for key, value in config.items() if key not in _FREE}
     settings.get("data", {}).pop("cache_dir", None)
-    return json.loads(json.dumps(settings | {"baseline": baseline}))
+    return json.loads(
+        json.dumps(
+            settings | {"baseline": baseline.precision, "compact_baseline": baseline.compact}
+        )
+    )
 
 
 class Comparison:
-    """A folder of paired runs. `baseline` is a section like `precision`."""
+    """A folder of paired runs."""
 
-    def __init__(self, folder: Path, config: Config, baseline: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: Config, baseline: Baseline) -> None:
         if config.guard.action != "off":  # The recipe is judged as it is.
             config = replace(config, guard=replace(config.guard, action="warn"))
         self.folder, self.config, self._baseline = folder, config, baseline
@@ -50,7 +65,7 @@ class Comparison:
     def _today(self, record: dict[str, Any]) -> dict[str, Any]:
         """Return the stored settings, with defaults for the keys that their release lacked."""
         stored = dict(record.get("settings", {}))
-        baseline = stored.pop("baseline", None)
+        baseline = Baseline(stored.pop("baseline", None), stored.pop("compact_baseline", False))
         free = {key: value for key, value in asdict(self.config).items() if key in _FREE}
         return _judged(config_today(stored | free), baseline)
 
@@ -68,7 +83,7 @@ class Comparison:
         """
         config = replace(self.config, seed=self.config.seed + index)
         recipe = self._final_loss("recipe", config)  # First: a mistake in it shows at once.
-        baseline = self._final_loss("baseline", replace(config, precision=self._baseline))
+        baseline = self._final_loss("baseline", self._baseline.of(config))
         if baseline is None:
             raise Diverged(
                 f"the baseline diverged in {self.run_dir('baseline', config.seed)}, so there is "

@@ -10,18 +10,19 @@ from fp8train.config.schema import Config
 from fp8train.errors import Failure, UsageError, warn
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.folder import claim
-from fp8train.tools.compare.pairs import Comparison
+from fp8train.tools.compare.pairs import Baseline, Comparison
 from fp8train.tools.compare.suspects import remedy, suspects
 from fp8train.tools.compare.verdict import CONFIDENCE, FEWEST_SEEDS, Judgement, judge
 from fp8train.tools.report.page import write_report
 from fp8train.tools.report.runs import LoggedRun
 
 
-def compare(
-    config: Config, baseline: dict[str, Any], most: int, tolerance: float
-) -> dict[str, Any]:
-    """Judge `config` against itself with `baseline` as its `precision`, in up to `most` seeds."""
-    if build_recipe(config.precision) == build_recipe(baseline):
+def compare(config: Config, baseline: Baseline, most: int, tolerance: float) -> dict[str, Any]:
+    """Judge `config` against itself with the `baseline`'s settings, in up to `most` seeds."""
+    same_recipe = build_recipe(config.precision) == build_recipe(baseline.precision)
+    if baseline.compact and not config.optimizer.compact:
+        raise UsageError("--compact-baseline is for a run with optimizer.compact=true. Drop it.")
+    if same_recipe and config.optimizer.compact == baseline.compact:
         raise UsageError(
             "precision and --baseline are the same recipe, so there is nothing to compare. "
             "Change one, as in precision=fp8 --baseline bf16."
@@ -52,6 +53,9 @@ def compare(
         noise = (
             statistics.stdev(losses) / statistics.fmean(map(abs, losses)) if losses[1:] else None
         )
+        # With nothing out of range, what the baseline lacks is the first thing to drop.
+        blames_state = config.optimizer.compact != baseline.compact and (same_recipe or not found)
+        fix = "optimizer.compact=false" if blames_state else None
         result: dict[str, Any] = {
             "verdict": judgement.verdict,
             "gap": judgement.gap if finite else None,
@@ -62,7 +66,7 @@ def compare(
             "seeds_needed": judgement.seeds_needed,
             "pairs": pairs,
             "suspects": [{"tensor": x.name, "cause": x.cause, "share": x.mean} for x in found],
-            "override": remedy(config.precision, found, tensors) if worse else None,
+            "override": (fix or remedy(config.precision, found, tensors)) if worse else None,
             "tolerance": tolerance,
             "most_seeds": most,
         }

@@ -15,7 +15,7 @@ from fp8train.errors import UsageError
 REMATS = ("none", "dots", "full")
 MAX_DEVICES = 2**17
 
-REMEDIES = ("optimizer.offload=true", "lora.rank=16")
+REMEDIES = ("optimizer.compact=true", "optimizer.offload=true", "lora.rank=16")
 """The ways to save memory that `plan` tries if nothing fits. Those that change least come first."""
 
 
@@ -145,8 +145,9 @@ class Space:
     def _shapes(self, devices: int) -> Iterator[MeshShape]:
         """Yield the meshes to try. A replica is one of the two smallest sets of whole nodes."""
         config, card = self.config, self.config.hardware
-        # A frozen weight in bf16; or a weight, its gradient and two moments in float32.
-        state = (2 if config.lora.rank else 16) * config.model.matrix_parameters
+        # A frozen weight in bf16; or a weight, its gradient and two moments.
+        each = 2 if config.lora.rank else 7 if config.optimizer.compact else 16
+        state = each * config.model.matrix_parameters
         nodes = (n for n in _divisors(devices)[:-1] if n % (card.gpus_per_node or devices) == 0)
         groups = [n for n in nodes if state / n < card.memory_bytes]
         for group in (devices, *groups[:2]):

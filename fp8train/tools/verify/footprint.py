@@ -11,7 +11,7 @@ from fp8train.parallel.host_array import device_bytes
 from fp8train.parallel.memory import peak_bytes
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.checkpoint.assembly import Assembly
-from fp8train.runs.checkpoint.items import Survey, stored_shapes, stored_slots
+from fp8train.runs.checkpoint.items import Survey, stored_slots
 from fp8train.runs.checkpoint.staging import Staging, converts
 from fp8train.training.step import Program
 
@@ -45,7 +45,7 @@ def beside_the_step(program: Program) -> dict[str, int]:
         moments = (x for slot, x in stored_slots(program).items() if slot.item == "optimizer")
         peaks["save"] = held + 2 * max(map(shard_bytes, moments), default=0)
     if config.eval.prompt:  # The weights in float32, and the decoder's own copy of them.
-        stored = shard_bytes(stored_shapes(program)["weights"])
+        stored = shard_bytes(program.updater.weights)
         copy = stored * jnp.dtype(program.recipe.dtype).itemsize // 4 + shard_bytes(state.base)
         peaks["sampling"] = held + stored + copy
     return peaks
