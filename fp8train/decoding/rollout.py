@@ -128,15 +128,12 @@ class Rollout:
             tokens = Sampling(self._temperature).choose(logits, keys_at(key, streams, positions))
             new = Sample(tokens[:, None], self._nats(logits, tokens), routes)
             real = positions != IDLE
-            here = real[:, None] & (jnp.arange(self.max_tokens)[None] == counts[:, None])
-
-            def write(whole: Array, x: Array) -> Array:
-                return jnp.where(jnp.expand_dims(here, range(2, x.ndim)), x, whole)
-
+            columns = jnp.where(real, counts, self.max_tokens)  # An idle slot's is past the end.
+            made = jax.tree.map(lambda whole, x: _written(whole, columns, x), made, new)
             counts += real
             goes_on = real & (counts < self.max_tokens) & ~jnp.isin(tokens, stops)
             positions = jnp.where(goes_on, positions + 1, IDLE)
-            return Slots(caches, tokens, positions, streams, counts, jax.tree.map(write, made, new))
+            return Slots(caches, tokens, positions, streams, counts, made)
 
         slots = jax.lax.while_loop(lambda x: (x.positions != IDLE).sum() > busy, step, slots)
         return slots, jnp.where(slots.positions == IDLE, slots.counts, 0)
@@ -145,3 +142,9 @@ class Rollout:
         logits = logits[:, None]
         sums = jax.nn.logsumexp(logits, axis=-1)
         return tempered(self._temperature)(logits, sums, tokens[:, None])["loss"]
+
+
+@jax.vmap
+def _written(row: Array, column: Array, entry: Array) -> Array:
+    """Write each slot's one new entry in place. One that lies past the end is dropped."""
+    return row.at[column].set(entry[0], mode="drop")
