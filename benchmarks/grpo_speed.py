@@ -11,24 +11,20 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from benchmarks.dialogue import SMOL
-from benchmarks.runs import reference_data, train
+from benchmarks.prompts import REWARD, length, write_prompts
+from benchmarks.runs import train
 from fp8train.files import read_steps
 
 GROUP = 8
-
-
-def length(completions: list[str], **_: Any) -> list[float]:
-    return [float(len(text)) for text in completions]
 
 
 def ours(args: argparse.Namespace, prompts: Path, folder: Path) -> tuple[float, float]:
     """Return the median seconds of a step, and the mean tokens in an answer."""
     own = ["experiment=grpo", "precision=bf16", f"model.pretrained={args.model}", "log.every=1"]
     own += [f"data.path={prompts}", "data.val_fraction=0", f"batch_size={args.samples}"]
-    own += ["objective.rewards=[benchmarks.grpo_speed.length]", f"steps={args.steps}"]
+    own += [REWARD, f"steps={args.steps}"]
     train(folder / "ours", *own, f"objective.max_tokens={args.max_tokens}")
     rows = list(read_steps(folder / "ours" / "metrics.jsonl"))[1:]
     tokens = statistics.fmean(row["answer_tokens"] for row in rows)
@@ -83,10 +79,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="of TRL")
     args = parser.parse_args()
-    lines = [x for x in reference_data("shakespeare").read_text().splitlines() if 30 < len(x) < 40]
     with tempfile.TemporaryDirectory() as name:
-        prompts = Path(name, "prompts.json")
-        prompts.write_text(json.dumps([{"prompt": line} for line in lines[:64]]))
+        prompts = write_prompts(Path(name))
         seconds, tokens = ours(args, prompts, Path(name))
         line = "{:<16} {:.3f} samples/s, of {:.1f} tokens"
         print(line.format("fp8train, bf16", args.samples / seconds, tokens), flush=True)

@@ -5,7 +5,6 @@ It takes overrides of `experiment=grpo`.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.runs import reference_data
+from benchmarks.prompts import REWARD, write_prompts
 from fp8train.parallel.devices import local_mesh
 from fp8train.runs.settings import load_config
 from fp8train.runs.state import TrainState
@@ -21,12 +20,8 @@ from fp8train.training.build import build_program, with_frozen
 from fp8train.training.resolve import Resolved, resolve
 from fp8train.training.step import Program
 
-SETTINGS = ("experiment=grpo", "objective.rewards=[benchmarks.mismatch.length]", "steps=1")
+SETTINGS = ("experiment=grpo", REWARD, "steps=1")
 SIZES = ("batch_size=8", "objective.group=2", "objective.max_tokens=256", "seq_len=272")
-
-
-def length(completions: list[str]) -> list[float]:
-    return [float(len(text)) for text in completions]
 
 
 def first_state(program: Program, resolved: Resolved) -> TrainState:
@@ -47,10 +42,8 @@ def mismatch(program: Program, state: TrainState, batch: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    lines = reference_data("shakespeare").read_text().splitlines()
     with tempfile.TemporaryDirectory() as folder:
-        prompts = [{"prompt": line} for line in lines if 30 < len(line) < 40][:64]
-        (path := Path(folder, "prompts.json")).write_text(json.dumps(prompts))
+        path = write_prompts(Path(folder))
         config = load_config(
             [*SETTINGS, *SIZES, f"data.path={path}", *parser.parse_args().overrides]
         )

@@ -1,6 +1,7 @@
 """What a user is told: failures, each as one message and an exit code, and notices."""
 
 import difflib
+import importlib.util
 import logging
 import re
 import textwrap
@@ -31,6 +32,15 @@ class Diverged(Failure):
 def warn(text: str, *, once: bool = False) -> None:
     """Give the user a notice, through the logger "fp8train". With `once`, it is not repeated."""
     logging.getLogger("fp8train").warning(text, extra={"once": once}, stacklevel=2)
+
+
+def require_extra(user: str, extra: str, module: str) -> None:
+    """Refuse `user`, a feature, unless the package's `extra` has brought its `module`."""
+    if not importlib.util.find_spec(module):
+        raise UsageError(
+            f"{user} needs the extra {extra}. In fp8train's checkout, run: pip install -e "
+            f"'.[{extra}]'. From a wheel: pip install 'fp8train[{extra}]'"
+        )
 
 
 def suggest(given: str, known: Iterable[str], most: int = 12) -> str:

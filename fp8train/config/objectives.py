@@ -13,9 +13,13 @@ from fp8train.errors import UsageError
 class ObjectiveConfig:
     """The config's `objective` section. A plugin's objective may extend it with keys of its own."""
 
-    variants: ClassVar[dict[str, type]] = {}  # what `parse` builds, by the section's "name"
+    variants: ClassVar[
+        dict[str, type["ObjectiveConfig"]]
+    ] = {}  # what `parse` builds, by the section's "name"
     rate_share: ClassVar[float] = 1.0  # its learning rate of `auto`, over that of a fine-tune
     reads_examples: ClassVar[bool] = False  # whether its data is pairs or prompts, and not text
+    # Whether its batches are so large that `accumulate` is worked out even beside given sizes.
+    accumulates: ClassVar[bool] = False
 
     name: str = "next_token"
 
@@ -44,6 +48,7 @@ class GRPOConfig(ObjectiveConfig):
 
     rate_share: ClassVar[float] = 0.2
     reads_examples: ClassVar[bool] = True
+    accumulates: ClassVar[bool] = True
 
     rewards: tuple[str, ...] = ("fp8train.rewards.exact_answer",)
     reward_weights: tuple[float, ...] = ()

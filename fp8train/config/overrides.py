@@ -13,6 +13,7 @@ from fp8train.errors import UsageError
 
 LENGTHS = ("steps", "epochs", "tokens")  # Either of the last two outranks steps.
 _OF_ANY_RECIPE = ("precision.per_layer", "precision.bf16_reduction", "precision.fp8_head")
+_TEXT_OR_NAMED_TEXTS = str | dict[str, str] | None
 
 
 def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
@@ -34,23 +35,30 @@ def normalize(arguments: Sequence[str], *, sweep: bool = False) -> list[str]:
         key.partition(".")[0] + "."
         for key in keys & {"objective.name", "optimizer.name", "precision.recipe"}
     )
-    free += ("data.sources", "data.val_path.", *_OF_ANY_RECIPE, *marked(Config, OPTIONAL))
+    types = [(key, unmarked(x)) for key, x in keys_of(Config)]
+    by_name = [key for key, x in types if x == _TEXT_OR_NAMED_TEXTS]
+    free += ("data.sources", *(f"{key}." for key in by_name), *_OF_ANY_RECIPE)
+    free += tuple(marked(Config, OPTIONAL))
     # Hydra rejects `=`, `,`, `(` and accents in the user's own text, unless it is quoted.
-    texts = [key for key, x in keys_of(Config) if unmarked(x) in (str, str | None)]
-    texts += [f"data.*val_path{end}" for end in ("", ".*")]
+    texts = [key for key, x in types if x in (str, str | None)]
+    texts += [key + end for key in by_name for end in ("", ".*")]
 
     def rewrite(argument: str) -> str:
         key, equals, value = argument.partition("=")
         if not equals:
             return argument
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        quoted |= key.endswith("val_path") and bool(re.fullmatch(r"\{.*:.*\}", value))  # by name
-        if any(fnmatch.fnmatchcase(key.lstrip("+"), x) for x in texts) and not quoted:
+        mapping = _among(key, by_name) and re.fullmatch(r"\{.*:.*\}", value)
+        if _among(key, texts) and not (quoted or mapping):
             several = sweep and not Path(value).expanduser().exists()
             value = ",".join(map(_quote, re.split(r",(?![^{]*\})", value) if several else [value]))
         return f"++{key}={value}" if key.startswith(free) else f"{key}={value}"
 
     return [*cleared, *map(rewrite, arguments)]
+
+
+def _among(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(key.lstrip("+"), x) for x in patterns)
 
 
 def _quote(value: str) -> str:

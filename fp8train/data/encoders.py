@@ -43,7 +43,7 @@ class Encoder:
         self._literal = config.special_tokens == "text"
         self.template = ChatTemplate(tokenizer, config.chat_template) if packed else None
         literal = config.special_tokens != "tokens"
-        self._chat = self.template and ChatEncoder(self.template, literal=literal)
+        self.chat = self.template and ChatEncoder(self.template, literal=literal)
         self.fingerprint = [tokenizer.fingerprint, config.special_tokens]
         if self.template:  # A template may print any token that the settings name.
             named = [tokenizer.named(key) for key in sorted(tokenizer.settings) if "_token" in key]
@@ -63,16 +63,20 @@ class Encoder:
                 yield Encoded(piece, next(tokenized))
                 continue
             if piece.ids is None:
-                assert self._chat
-                ids, scored = self._chat.encode(piece, notes)
-                end = len(ids) - scored[::-1].argmax()  # Nothing after the last answer is learned.
-                own = Encoded(piece, ids[:end], scored[:end])
+                own = Encoded(piece, *self.conversation(piece, notes))
             else:
                 own = Encoded(piece, piece.ids, piece.scored)
             if len(own.ids) and (own.scored is None or own.scored[1:].any()):
                 yield own
             else:
                 notes.add(_NOTHING_TO_LEARN, piece.where)
+
+    def conversation(self, piece: Piece, notes: Notes) -> tuple[np.ndarray, np.ndarray]:
+        """Return a conversation's tokens to the end of its last answer, and which are scored."""
+        assert self.chat
+        ids, scored = self.chat.encode(piece, notes)
+        end = len(ids) - scored[::-1].argmax()
+        return ids[:end], scored[:end]
 
     def check_id(self, token: int, where: str) -> None:
         """Refuse a token that the model does not have."""

@@ -4,7 +4,8 @@ The three operations are those of Google's JetStream.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -85,7 +86,7 @@ class Engine:
 
         def cache_shapes(mixer: Mixer) -> Any:
             cache = jax.eval_shape(lambda: mixer.new_cache(slots, capacity, self._dtype))
-            return _with_axes(functools.partial(sharded, layout), mixer, cache)
+            return with_axes(functools.partial(sharded, layout), mixer, cache)
 
         cursor: Any = sharded(layout, jnp.int32(0), ())
         self.state_shapes = State(list(map(cache_shapes, self.decoder.mixers)), cursor)
@@ -123,7 +124,7 @@ class Engine:
         def mix(index: int, mixer: Mixer, projected: Any) -> Array:
             empty = mixer.new_cache(1, self.capacity, self._dtype)
             mixed, cache = mixer.prefill(projected, places, empty)
-            layers.append(_with_axes(constrain, mixer, cache))
+            layers.append(with_axes(constrain, mixer, cache))
             return mixed
 
         return layers, self._prefiller.run(weights, tokens[None], places, mix)[1]
@@ -143,7 +144,7 @@ class Engine:
 
         def mix(index: int, mixer: Mixer, projected: Any) -> Array:
             mixed, cache = mixer.decode(projected, places, layers[index])
-            layers[index] = _with_axes(constrain, mixer, cache)
+            layers[index] = with_axes(constrain, mixer, cache)
             return mixed
 
         x, routes = self.decoder.run(weights, tokens[:, None], places, mix)
@@ -177,7 +178,12 @@ def capacity_for(model: ModelConfig, context: int, longest: int) -> int:
     return max(model.reaches(min(longest + -longest % _CAPACITY_STEP, context))) + 1
 
 
-def _with_axes(function: Callable[[Any, Axes], Any], mixer: Mixer, cache: Any) -> Any:
+def batch_shards(mesh: Mapping[str, int]) -> int:
+    """Count the parts into which a mesh splits the slots, or a batch's rows, under `RULES`."""
+    return math.prod(mesh.values()) // mesh["model"]
+
+
+def with_axes(function: Callable[[Any, Axes], Any], mixer: Mixer, cache: Any) -> Any:
     """Map `function` over the arrays of a mixer's cache, each with its logical axes."""
     axes = mixer.cache_axes
     return jax.tree.map(lambda x: function(x, (*axes, *[None] * x.ndim)[: x.ndim]), cache)

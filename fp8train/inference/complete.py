@@ -38,12 +38,8 @@ class Job:
             warn("this run learned conversations. --chat asks it as it was trained.")
         encoded = [prompt_ids(prompt, tokenizer, template, source.model) for prompt in prompts]
 
-        stop_ids = set(() if ignore_eos else source.text.stop_ids(template))
-        stop_ids |= {tokenizer.special[x] for x in stop if x in tokenizer.special}
-        stop_texts = [x for x in stop if x not in tokenizer.special]
-        self.completions = [
-            Completion(tokenizer, ids, max_tokens, stop_ids, stop_texts) for ids in encoded
-        ]
+        ends = () if ignore_eos else source.text.stop_ids(template)
+        self.completions = [Completion(tokenizer, ids, max_tokens, ends, stop) for ids in encoded]
         slots, longest = min(slots or SLOTS, len(prompts)), max(map(len, encoded)) + max_tokens
         self.engine, self._weights = runner.engine(
             slots, longest, cache, sampling=sampling, seed=seed

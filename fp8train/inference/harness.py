@@ -112,12 +112,8 @@ class HarnessModel(TemplateLM):
                     f"{self._context:,}. Raise --seq-len, if the model allows."
                 )
             ids = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-            texts = [x for x in own["until"] if x and x not in self._tokens.special]
-            ends = [
-                *stops,
-                *(self._tokens.special[x] for x in own["until"] if x in self._tokens.special),
-            ]
-            completions.append(Completion(self._tokens, ids, own["max_gen_toks"], ends, texts))
+            most = own["max_gen_toks"]
+            completions.append(Completion(self._tokens, ids, most, stops, own["until"]))
             temperature = own.get("temperature") or 1.0 if own["do_sample"] else 0.0
             sampling = Sampling(temperature, own.get("top_k"), own.get("top_p") or 1.0)
             alike[sampling].append(completions[-1].request)

@@ -10,7 +10,7 @@ import jax
 
 from fp8train.config.mesh import MeshShape
 from fp8train.decoding.decoder import DecoderWeights
-from fp8train.decoding.engine import RULES, Engine, capacity_for
+from fp8train.decoding.engine import RULES, Engine, batch_shards, capacity_for
 from fp8train.inference.served import TokenScaled
 from fp8train.inference.source import Source
 from fp8train.models import ring
@@ -63,7 +63,7 @@ class Runner:
 
     def rows(self, wanted: int) -> int:
         """Round a count of rows up to one that splits over the mesh."""
-        return wanted + -wanted % (self.layout.mesh.size // self.layout.mesh.shape["model"])
+        return wanted + -wanted % batch_shards(self.layout.mesh.shape)
 
     def whole_model(
         self, blueprint: TransformerBlueprint, *, by_token: bool = False

@@ -14,7 +14,6 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.parse import parse
 from fp8train.config.registry import MIXERS
 from fp8train.data.text_format import TextFormat
-from fp8train.data.tokenizer import load_tokenizer
 from fp8train.errors import UsageError, suggest
 from fp8train.hub import ModelFiles, local_path
 from fp8train.models import quantized
@@ -32,8 +31,9 @@ from fp8train.runs.base import Base, lora_of, moved
 from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Damaged, read_manifest
 from fp8train.runs.checkpoint.store import Step, choose, split_step
-from fp8train.runs.folder import CARRIED, TEXT_FILES, read_config
+from fp8train.runs.folder import CARRIED, read_config
 from fp8train.runs.needs import naming_plugins
+from fp8train.runs.text import text_of_run
 
 SEQ_LEN = 1024  # of an imported model's evaluation
 
@@ -150,7 +150,7 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
 
     return Source(
         replace(model, context=max(model.context or 0, identity["seq_len"])),
-        _text_of_run(run, identity["data"]["tokenizer"]),
+        text_of_run(run, identity["data"]["tokenizer"]),
         load,
         identity["seq_len"],
         manifest.precision,
@@ -163,19 +163,6 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
         needs=tuple(filter(None, [place, (manifest.base or {}).get("pretrained")])),
         carried=base.carried if base else lambda: Carried.kept_in(run / CARRIED, model),
     )
-
-
-def _text_of_run(run: Path, fingerprint: str) -> TextFormat:
-    if (run / TEXT_FILES).is_dir():
-        return TextFormat.of_files(ModelFiles(str(run / TEXT_FILES)), fingerprint)
-    # A run of an earlier release kept only its tokenizer's name.
-    name = "bytes"
-    if fingerprint != name:
-        name = read_config(run)["data"]["tokenizer"]
-    tokenizer = load_tokenizer(name, fingerprint)
-    if tokenizer.fingerprint != fingerprint:
-        raise UsageError(f"the tokenizer {name} has changed since {run} used it. Restore it.")
-    return TextFormat(tokenizer, {})
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Finds tasks of lm-evaluation-harness by name, and runs them. Finding them needs no JAX."""
 
 import contextlib
-import importlib.util
 import math
 import random
 import sys
@@ -11,18 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fp8train.errors import Failure, UsageError, first_line, suggest
+from fp8train.errors import Failure, UsageError, first_line, require_extra, suggest
 
 
 class Tasks:
     """Some tasks, or groups of them. `include_path` is a folder of the user's own."""
 
     def __init__(self, names: Sequence[str], include_path: str | None) -> None:
-        if not importlib.util.find_spec("lm_eval"):
-            raise UsageError(
-                "--tasks needs the extra tasks. In fp8train's checkout, run: pip install -e "
-                "'.[tasks]'. From a wheel: pip install 'fp8train[tasks]'"
-            )
+        require_extra("--tasks", "tasks", "lm_eval")
         if include_path and not Path(include_path).is_dir():
             raise UsageError(
                 f"--include-path {include_path} is no folder. Name one with YAML tasks."

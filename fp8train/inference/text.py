@@ -47,12 +47,14 @@ class Completion:
         prompt: list[int],
         max_tokens: int,
         stop_ids: Collection[int],
-        stop_texts: Sequence[str] = (),
+        stops: Sequence[str] = (),  # further ones: texts, or special tokens by their spelling
     ) -> None:
-        self._tokenizer, self._stop_ids, self._stop_texts = tokenizer, stop_ids, stop_texts
+        self._tokenizer, special = tokenizer, tokenizer.special
+        self._stop_ids = {*stop_ids, *(special[x] for x in stops if x in special)}
+        self._stop_texts = [x for x in stops if x and x not in special]
         self.request = Request(prompt, max_tokens, lambda tokens: self.stopped)
         # A token's text may depend on what precedes it: many tokenizers drop a leading space.
-        self._lead = [] if prompt[-1] in tokenizer.special.values() else prompt[-_LEAD_TOKENS:]
+        self._lead = [] if prompt[-1] in special.values() else prompt[-_LEAD_TOKENS:]
         self._skipped = len(tokenizer.decode(self._lead))
 
     @property

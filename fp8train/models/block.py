@@ -123,7 +123,8 @@ class Block(nnx.Module):
             mixed = self.mixer.mix(projected, places)
             mixed = places.blank(mixed) if self.mixer.recurrent else mixed
         early = min(jax.tree.leaves(projected), key=lambda x: x.size) if self._fenced else None
-        return *self.finish(x, mixed, places, embedded, early), self.lends(projected)
+        x, load = self.finish(x, mixed, places, embedded, early)
+        return x, load and load._replace(chosen=None), self.lends(projected)
 
     def begin(self, x: Stream, places: Places, lent: Mapping[str, Any]) -> tuple[Any, Stream]:
         """Run the layer up to where tokens meet. A decoder puts its cache before `finish`."""

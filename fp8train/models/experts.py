@@ -99,7 +99,7 @@ class Mixture(nnx.Module):
     ) -> None:
         self.config = config = layer.config
         assert config.experts
-        self.shared, self.tells_choices = nnx.data(shared), layer.backend.by_token
+        self.shared = nnx.data(shared)
         router = nnx.initializers.normal(0.02)(layer.rngs.params(), (config.experts, config.width))
         self.router = nnx.Param(router, role="router", axes=(None, None))
         bias = nnx.Param(jnp.zeros(config.experts), role="bias")
@@ -150,7 +150,6 @@ class Mixture(nnx.Module):
         bias = None if self.bias is None else self.bias[...]
         how = (config, places.capacity, places.experts)
         chosen, gates, load = route(logits, bias, places.real, *how)
-        load = load._replace(chosen=chosen) if self.tells_choices else load
         if config.expert_norms:
             gates *= picked(self.expert_gains[...][None, None], chosen)
         return chosen, gates, load

@@ -19,7 +19,7 @@ class Load(NamedTuple):
     tokens: Float[Array, "... experts"]  # that chose each expert
     probability: Float[Array, "... experts"]  # that the router gave each
     dropped: Float[Array, "... experts"]  # of its tokens, those past each one's capacity
-    chosen: Int[Array, "batch seq chosen"] | None = None  # only in a decoder
+    chosen: Int[Array, "batch seq chosen"] | None = None  # A stack of layers does not keep it.
 
 
 def route(
@@ -54,7 +54,8 @@ def route(
         limit = jnp.ceil(capacity * wanted.sum((1, 2), keepdims=True) / config.experts)
         late = wanted * (wanted.cumsum(1) > limit)
         chosen = jnp.where(picked(late, chosen) > 0, config.experts, chosen)
-    return chosen, gates, Load(*(x.sum((0, 1)) for x in (wanted, probability, late)))
+    tokens, probability, dropped = (x.sum((0, 1)) for x in (wanted, probability, late))
+    return chosen, gates, Load(tokens, probability, dropped, chosen)
 
 
 def _shares(x: Array) -> Array:

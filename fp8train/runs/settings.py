@@ -18,6 +18,7 @@ from fp8train.config.keys import FITTED, NOT_IDENTITY, Formerly, annotations, ma
 from fp8train.config.lora import inherited_settings
 from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
+from fp8train.config.objectives import ObjectiveConfig
 from fp8train.config.parse import convert, parse
 from fp8train.config.plugins import load_plugins
 from fp8train.config.registry import MIXERS, OBJECTIVES
@@ -126,8 +127,9 @@ def _take_blanks(values: dict[str, Any], given: Given) -> list[str]:
         defaults += [key for key in marked(Config, FITTED) if key not in stand_ins]
     elif not ("experiment" in given or "seq_len" in given or "kind" in values["model"]):
         defaults += ["seq_len", "accumulate"]  # The default length grows for a conversation.
-    if values["objective"].get("name") == "grpo" and "accumulate" not in defaults:
-        defaults.append("accumulate")  # Its groups make a batch large, whatever the memory.
+    objective = ObjectiveConfig.variants.get(str(values["objective"].get("name")), ObjectiveConfig)
+    if objective.accumulates and "accumulate" not in defaults:
+        defaults.append("accumulate")
     if values["optimizer"].get("lr") == AUTO:
         values["optimizer"]["lr"] = 1.0
         blanks.append("optimizer.lr")

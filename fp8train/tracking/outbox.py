@@ -4,7 +4,6 @@ The run leaves each message in its own folder. A process of its own, `fp8train.t
 hands them to the service's client. What has not been delivered is sent at the next start.
 """
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -16,7 +15,7 @@ from typing import Any, ClassVar, Protocol
 
 from fp8train.config.changes import changes, flatten
 from fp8train.config.stored import deciding
-from fp8train.errors import UsageError, warn
+from fp8train.errors import require_extra, warn
 from fp8train.files import read_object, read_steps, write_atomically
 from fp8train.tracking.mailbox import Mailbox
 from fp8train.tracking.tracker import Record, RunInfo, Tracker
@@ -59,11 +58,7 @@ class Outbox(Tracker):
 
     @classmethod
     def check(cls) -> None:
-        if not importlib.util.find_spec(cls.name):
-            raise UsageError(
-                f"the tracker {cls.name} needs the extra of its name. In fp8train's checkout, run: "
-                f"pip install -e '.[{cls.name}]'. From a wheel: pip install 'fp8train[{cls.name}]'"
-            )
+        require_extra(f"the tracker {cls.name}", cls.name, cls.name)
 
     def __init__(self, run: RunInfo) -> None:
         super().__init__(run)

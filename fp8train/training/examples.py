@@ -68,10 +68,5 @@ class OnExamples(Objective):
             notes.tell()
         return found
 
-    def source_line(self, source: dict[str, Any]) -> str:
-        mixed = f"{source['name']} ({source['share']:.0%}), " if source["share"] < 1 else ""
-        copies = f", with {source['held_out_copies']:,} copies" * bool(source["held_out_copies"])
-        return (
-            f"{mixed}{source['path']}: {source['examples']:,} {source['unit']}s, "
-            f"{source['held_out_examples']:,} held out{copies}; {source['epochs']:.3g} epochs"
-        )
+    def _amounts(self, source: dict[str, Any]) -> str:
+        return f"{source['examples']:,} {source['unit']}s, {source['held_out_examples']:,}"

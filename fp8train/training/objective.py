@@ -241,14 +241,17 @@ class Objective(abc.ABC):
     def source_line(self, source: dict[str, Any]) -> str:
         """Put one entry of the data's `describe` in words."""
         mixed = f"{source['name']} ({source['share']:.0%}), " if source["share"] < 1 else ""
+        copies = f", with {source['held_out_copies']:,} copies" * bool(source["held_out_copies"])
+        held = f"{self._amounts(source)} held out{copies}"
+        return f"{mixed}{source['path']}: {held}; {source['epochs']:.3g} epochs"
+
+    def _amounts(self, source: dict[str, Any]) -> str:
+        """Say how much a source has to train on, and last how much it holds out."""
         empty = source["skipped_rows"]
         skipped = f", {empty:,} with no text skipped" * bool(empty)
         documents = f"{source['documents']:,} document{'s' * (source['documents'] != 1)}"
-        copies = f", with {source['held_out_copies']:,} copies" * bool(source["held_out_copies"])
-        return (
-            f"{mixed}{source['path']}: {documents}{skipped}; {source['training_tokens']:,} tokens, "
-            f"{source['held_out_tokens']:,} held out{copies}; {source['epochs']:.3g} epochs"
-        )
+        tokens = f"{source['training_tokens']:,} tokens, {source['held_out_tokens']:,}"
+        return f"{documents}{skipped}; {tokens}"
 
     def facts(self, data: Any, tokens: int) -> tuple[str, list[tuple[str, str]], str]:
         """Return what the run's first lines add about the model, the data and a batch."""

@@ -59,8 +59,8 @@ def test_dpo(torch, reference, write):
     settings = ["objective=dpo", "objective.beta=0.3", "seq_len=40", "data.val_fraction=0"]
     program, driver, state, _ = begun(*COMMON, *settings, data)
     model, other, gains, table = load(reference, "student"), load(reference, "other"), [], {}
-    rows = [*driver.data.rows, *[[]] * 4][:4]
-    assert sum(map(len, rows)) == 6
+    rows = driver.data.rows
+    assert sum(map(len, rows)) == 6 and len(rows) <= 4
 
     def margin(model, pair):
         """As TRL has it: over all of each answer and its end token, after the prompt."""
@@ -97,15 +97,18 @@ def test_distill(torch, reference, write, corpus):
 def test_grpo(torch, reference, write):
     settings = ["objective=grpo", REWARD, "objective.group=2", "objective.max_tokens=9"]
     settings += ["objective.temperature=0.7", "objective.beta=0.05", "seq_len=16"]
-    program, _, state, _ = begun(*COMMON, *settings, f"data.path={write('asked.jsonl', PROMPTS)}")
+    settings.append(f"data.path={write('asked.jsonl', PROMPTS)}")
+    program, driver, state, _ = begun(*COMMON, *settings)
     model, rng = load(reference, "student"), np.random.default_rng(0)
     batch = program.objective.batch(np.full((4, 17), flags.PADDING, np.int32))
+    nats = np.zeros((4, 16))
     batch["advantages"][:], losses, gaps, weights = rng.normal(size=4), [], [], []
     for row, (asked, answered) in enumerate([(3, 9), (1, 2), (8, 9), (5, 1)]):
         ids, own = rng.integers(272, size=asked + answered), slice(asked - 1, asked + answered - 1)
         batch["rows"][row, : len(ids)] = ids | flags.UNSCORED * (np.arange(len(ids)) < asked)
         now = log_probabilities(torch, model, ids, 0.7)[own]
         old = now.detach()
+        nats[row, own] = -old
         sampled, first = (old + torch.tensor(rng.normal(size=answered)).float() for _ in range(2))
         batch["sampled"][row, own], batch["reference"][row, own] = -sampled, -first
         ratio, gain = (now - old).exp(), float(batch["advantages"][row])
@@ -119,6 +122,10 @@ def test_grpo(torch, reference, write):
     batch = {
         n: jax.device_put(x.reshape(shapes[n].shape), shapes[n].sharding) for n, x in batch.items()
     }
+    frozen = {n: 0 * x if n in state.weights else x for n, x in state.model_arrays.items()}
+    np.testing.assert_allclose(
+        driver._reference(frozen, {}, batch["rows"]).reshape(4, 16), nats, atol=1e-4
+    )
     assert_agrees(
         program, state, batch, model, torch.cat(losses).mean(), sampler_kl=torch.cat(gaps).mean()
     )

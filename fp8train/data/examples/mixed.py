@@ -1,5 +1,6 @@
 """`Examples`: the `Dataset` of sources that are held in memory."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ class Examples:
     ) -> None:
         """An example may have `longest` tokens. A row is drawn `repeats` times, side by side."""
         self.tokenizer = reader.tokenizer
-        self.template = reader.chat.template if reader.chatted else None
+        self.template = reader.encoder.template if reader.chatted else None
         self.seq_len, self.seed, self._repeats = seq_len, seed, repeats
         self._sources, self._noun, self._fill = sources, reader.noun, fill
         total = sum(source.weight for source in sources.values())
@@ -91,8 +92,9 @@ class Examples:
         drawn = np.repeat(numbers, each)
         return drawn if only is None else drawn[list(only)], given
 
-    def identity(self) -> dict[str, Any]:
-        sources = {
+    @functools.cached_property
+    def _contents(self) -> dict[str, dict[str, Any]]:
+        return {
             name: {
                 "content": _digest(source.train),
                 "training_tokens": _tokens(self.rows[n] for n in self._ranges[name]),
@@ -100,7 +102,9 @@ class Examples:
             }
             for name, source in self._sources.items()
         }
-        data: dict[str, Any] = {"tokenizer": self.tokenizer.fingerprint, "sources": sources}
+
+    def identity(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"tokenizer": self.tokenizer.fingerprint, "sources": self._contents}
         data |= {"pack": True, "chat": self.template is not None, "rows": f"{self._noun}s"}
         data |= {"group": self._repeats} if self._repeats > 1 else {}
         data |= {"fill": self._fill} if self._fill else {}

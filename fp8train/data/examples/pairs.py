@@ -18,7 +18,6 @@ from fp8train.data.readers.fields import (
     fold,
     is_blank,
 )
-from fp8train.data.readers.piece import Piece
 
 _NO_CHOICE = "skipped # row(s) whose two answers are the same"
 _ONE_ANSWER = "skipped # row(s) that lack one of their two answers"
@@ -58,7 +57,8 @@ class PairReader(ExampleReader):
             if not (pieces[0] and pieces[1]):
                 notes.add(_ONE_ANSWER, where)
                 return None
-            self.chatted, sides = True, [self._answered(piece, notes) for piece in pieces if piece]
+            self.chatted = True
+            sides = [self.encoder.conversation(piece, notes) for piece in pieces if piece]
             prompt = [x.content for x in pieces[0].messages if not x.scored]
         # What both start with cancels in the loss and in its gradient, but its rounding would not.
         shared = max(_shared(*(ids.tolist() for ids, _ in sides)), 1)
@@ -71,11 +71,6 @@ class PairReader(ExampleReader):
         ids, end = self.text_ids(text), self.tokenizer.end
         ids += [] if ids[-1:] == end else end
         return np.array(ids), np.ones(len(ids), bool)
-
-    def _answered(self, piece: Piece, notes: Notes) -> _Side:
-        ids, scored = self.chat.encode(piece, notes)
-        end = len(ids) - scored[::-1].argmax()
-        return ids[:end], scored[:end]
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:

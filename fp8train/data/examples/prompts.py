@@ -20,6 +20,7 @@ class PromptReader(ExampleReader):
     """Reads rows with a "prompt". A string is continued as it is, and messages are answered."""
 
     objective, noun, needs = "grpo", "prompt", 'a "prompt"'
+    unanswered = True
     # Under a phrase for each need of the rewards: the fields, any one of which meets it.
     required: Mapping[str, tuple[str, ...]] = {}
 
@@ -51,7 +52,8 @@ class PromptReader(ExampleReader):
             if not (piece := conversation.prompt_of(others | {field: prompt}, where)):
                 notes.add(_NO_PROMPT, where)
                 return None
-            self.chatted, ids = True, self.chat.prompt(piece)
+            assert self.encoder.chat
+            self.chatted, ids = True, self.encoder.chat.prompt(piece)
             messages = list(piece.messages)
             last = read_messages(prompt)[-1] if field == "prompt" else messages[-1]
             if last.role == "assistant" and last.content:  # It is the start of each answer.

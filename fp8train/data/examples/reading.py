@@ -2,11 +2,12 @@
 
 import abc
 import contextlib
+import functools
 import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from fp8train.config.data import DataConfig
 from fp8train.data import flags
 from fp8train.data.cache.build import OnProgress
 from fp8train.data.chat.conversation import prompt_of
-from fp8train.data.chat.encoder import ChatEncoder
 from fp8train.data.encoders import Encoder
 from fp8train.data.examples import task
 from fp8train.data.notes import Notes
@@ -41,22 +41,26 @@ _FITTING = {
 }
 
 
-class Example(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Example:
     """One row of a file, tokenized."""
 
     entries: np.ndarray  # its tokens, with their `flags`
     prompt: Any  # as the row has it. No prompt is both trained on and held out.
     where: str
-    fields: Mapping[str, Any] = {}  # the row's others, if its objective needs them
+    fields: Mapping[str, Any] = field(default_factory=dict)  # the row's others, if they are needed
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
-        return digest_of(self.entries, as_text(dict(self.fields)) if self.fields else "")
+        """What stands for its tokens and its fields in a run's records."""
+        fields = as_text(dict(self.fields)) if self.fields else ""
+        content = self.entries.astype("<i4").tobytes() + fields.encode(errors="replace")
+        return hashlib.sha256(content).hexdigest()[:16]
 
-
-def digest_of(entries: np.ndarray, more: str = "") -> str:
-    content = entries.astype("<i4").tobytes() + more.encode(errors="replace")
-    return hashlib.sha256(content).hexdigest()[:16]
+    @functools.cached_property
+    def prompt_key(self) -> bytes:
+        """What is equal for two examples if their prompts are."""
+        return hashlib.sha256(as_text(self.prompt).encode(errors="surrogatepass")).digest()
 
 
 class ExampleReader(abc.ABC):
@@ -65,12 +69,11 @@ class ExampleReader(abc.ABC):
     objective: ClassVar[str]
     noun: ClassVar[str]  # what an example is called
     needs: ClassVar[str]  # what a row must have
+    unanswered: ClassVar[bool] = False  # whether a row may be a prompt alone
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, vocabulary: int | None) -> None:
         self.config, self.tokenizer = config, tokenizer
-        self._encoder = Encoder(config, tokenizer, vocabulary, packed=True)
-        assert self._encoder.template
-        self.chat = ChatEncoder(self._encoder.template, literal=config.special_tokens != "tokens")
+        self.encoder = Encoder(config, tokenizer, vocabulary, packed=True)
         self.chatted = False  # whether any row has gone through the template
 
     @abc.abstractmethod
@@ -103,7 +106,7 @@ class ExampleReader(abc.ABC):
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"{where}: {error}") from None
             if found:
-                self._encoder.check_id(int((found.entries & flags.ID).max()), where)
+                self.encoder.check_id(int((found.entries & flags.ID).max()), where)
                 if tokens + len(found.entries) > most:
                     break
                 tokens += len(found.entries)
@@ -139,8 +142,8 @@ class ExampleReader(abc.ABC):
         for done, file in enumerate(reader.files):
             if file.kind in ("text", "untold", "megatron"):
                 raise UsageError(f"{file.name}: {self.wrong_kind({})}")
-            asks = self.objective == "grpo"
-            reading = Reading(file, encoding=reader.source.encoding, notes=notes, prompts=asks)
+            encoding = reader.source.encoding
+            reading = Reading(file, encoding=encoding, notes=notes, prompts=self.unanswered)
             unit = "line" if file.kind in ("json", "table") else "row"
             for number, row in read_rows(reading):
                 share = (done + reading.share) / len(reader.files)
@@ -178,9 +181,9 @@ def read_sources(examples: ExampleReader, progress: OnProgress) -> dict[str, Sou
         label = reader.label if source.path else EXAMPLE_TASK
         found[name] = Source(label, source.weight, train, held_out, notes)
         notes.tell()
-    held = {_key(x) for own in found.values() for some in own.held_out.values() for x in some}
+    held = {x.prompt_key for own in found.values() for some in own.held_out.values() for x in some}
     for own in found.values():
-        kept = [x for x in own.train if _key(x) not in held]
+        kept = [x for x in own.train if x.prompt_key not in held]
         if not kept:
             raise UsageError(
                 f"every prompt of {own.label} is also held out, so none is left to train on. "
@@ -190,15 +193,12 @@ def read_sources(examples: ExampleReader, progress: OnProgress) -> dict[str, Sou
     return found
 
 
-def _key(example: Example) -> str:
-    return as_text(example.prompt)
-
-
 def _split(examples: list[Example], fraction: float | None) -> tuple[list[Example], list[Example]]:
     """Hold out the last prompts: by default 1%, or up to 10% if it takes that to have 128."""
-    prompts = list(dict.fromkeys(map(_key, examples)))
+    prompts = list(dict.fromkeys(x.prompt_key for x in examples))
     count = max(len(prompts) // 100, min(len(prompts) // 10, 128))
     count = count if fraction is None else round(fraction * len(prompts))
     count = min(max(count, fraction != 0), len(prompts) - 1)
     held = set(prompts[len(prompts) - count :])
-    return [x for x in examples if _key(x) not in held], [x for x in examples if _key(x) in held]
+    train = [x for x in examples if x.prompt_key not in held]
+    return train, [x for x in examples if x.prompt_key in held]

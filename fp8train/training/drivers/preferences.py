@@ -13,6 +13,7 @@ import numpy as np
 from fp8train.data import flags
 from fp8train.data.dataset import validation
 from fp8train.data.examples.mixed import Examples, Row
+from fp8train.data.rows import padded_batches
 from fp8train.errors import UsageError, warn
 from fp8train.files import read_object, write_atomically
 from fp8train.models.stored import Arrays
@@ -136,7 +137,7 @@ class Preferences(Driver):
         shape, size = self.program.rows_shape, self.program.config.batch_size
         for start in range(0, len(rows), size):
             some = rows[start : start + size]
-            entries = self._entries([*some, *[[]] * (size - len(some))]).reshape(shape.shape)
+            entries = self._entries(some, size).reshape(shape.shape)
             margins = np.asarray(self._margins(arrays, scales, put(entries, shape.sharding)))
             for row, own in zip(some, margins.reshape(size, -1).tolist(), strict=False):
                 yield from zip((x.digest for x in row), own, strict=False)
@@ -148,15 +149,13 @@ class Preferences(Driver):
 
         return jax.lax.map(one, rows)
 
-    def _entries(self, rows: Sequence[Row]) -> np.ndarray:
-        entries = np.full((len(rows), self._objective.row_length), flags.PADDING, np.int32)
-        for line, row in zip(entries, rows, strict=True):
-            own = np.concatenate([line[:0], *(x.entries for x in row)])
-            line[: len(own)] = own
-        return entries
+    def _entries(self, rows: Sequence[Row], size: int) -> np.ndarray:
+        """Join each row's pairs, in a batch that is padded to `size` rows."""
+        joined = (np.concatenate([x.entries for x in row]) for row in rows)
+        return next(padded_batches(joined, (size, self._objective.row_length), flags.PADDING))[0]
 
     def _placed(self, rows: Sequence[Row], table: dict[str, float] | None) -> Batch:
-        batch = self._objective.batch(self._entries(rows))
-        for line, row in zip(batch["reference"], rows, strict=True):
+        batch = self._objective.batch(self._entries(rows, len(self._own)))
+        for line, row in zip(batch["reference"], rows, strict=False):
             line[: len(row)] = [table[x.digest] for x in row] if table else 0
         return jax.tree.map(put_own_rows, batch, self.program.batch_shape)

@@ -12,7 +12,7 @@ import numpy as np
 from fp8train.config.model import ModelConfig
 from fp8train.config.objectives import GRPOConfig
 from fp8train.config.schema import Config
-from fp8train.decoding.engine import RULES, Engine, capacity_for
+from fp8train.decoding.engine import RULES, Engine, batch_shards, capacity_for, with_axes
 from fp8train.decoding.loan import Loan
 from fp8train.decoding.rollout import Rollout, Sample
 from fp8train.models.skeleton import Skeleton
@@ -34,14 +34,16 @@ def held(shape: tuple[int, ...], axes: Axes, mesh: Mapping[str, int]) -> float:
 def slots_for(config: Config, skeleton: Skeleton, mesh: Mapping[str, int]) -> tuple[int, float]:
     """Return how many samples are decoded at a time, and the bytes of a device's caches."""
     assert isinstance(config.objective, GRPOConfig) and isinstance(config.model, ModelConfig)
-    shards, each = math.prod(mesh.values()) // mesh["model"], 0.0
+    shards, each = batch_shards(mesh), 0.0
     sizes = (shards, capacity_for(config.model, config.seq_len, config.seq_len))
+
+    def held_bytes(x: jax.ShapeDtypeStruct, axes: Axes) -> float:
+        return held(x.shape, axes, mesh) * x.dtype.itemsize
+
     for template, count in collections.Counter(skeleton.stack.templates).items():
         mixer = template.module.mixer
         new = functools.partial(mixer.new_cache, *sizes, skeleton.blueprint.recipe.dtype)
-        for x in jax.tree.leaves(jax.eval_shape(new)):
-            axes = (*mixer.cache_axes, *[None] * x.ndim)[: x.ndim]
-            each += count * held(x.shape, axes, mesh) * x.dtype.itemsize
+        each += count * sum(jax.tree.leaves(with_axes(held_bytes, mixer, jax.eval_shape(new))))
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     fitting = max(int(_CACHE_SHARE * (room or config.hardware.memory_bytes) / each), 1)
     wanted = min(config.objective.slots or min(_SLOTS, fitting) * shards, config.batch_size)

@@ -8,7 +8,9 @@ from fp8train.config.schema import Config
 from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import Tokenizer, load_tokenizer
 from fp8train.errors import UsageError
-from fp8train.runs.folder import TEXT_FILES, read_config
+from fp8train.runs.checkpoint.manifest import read_manifest
+from fp8train.runs.checkpoint.store import choose, list_checkpoints, split_step
+from fp8train.runs.text import text_of_run
 from fp8train.training.objective import Objective
 from fp8train.training.objectives import register_objective
 
@@ -77,12 +79,12 @@ class Distill(Objective):
 
 
 def _tokenizer_of(name: str) -> Tokenizer:
-    from fp8train.runs.checkpoint.store import list_checkpoints, split_step
-
-    if not list_checkpoints(run := split_step(name)[0]):
+    """Load the tokenizer of a run, a model folder or a Hub name."""
+    run, step = split_step(name)
+    if not list_checkpoints(run):
         return load_tokenizer(name)
-    kept = run / TEXT_FILES
-    return load_tokenizer(str(kept) if kept.is_dir() else read_config(run)["data"]["tokenizer"])
+    trained_on = read_manifest(choose(run, step)).identity["data"]
+    return text_of_run(run, trained_on["tokenizer"]).tokenizer
 
 
 register_objective("distill", Distill, DistillConfig)
