@@ -1,6 +1,7 @@
 """`eval --tasks`, against what the harness gives `transformers`."""
 
 import json
+import sys
 
 import pytest
 
@@ -69,3 +70,9 @@ def test_the_scores_are_those_of_transformers(cli, needs, reference, tmp_path):
 def test_flags_that_do_nothing_are_refused(cli, flags, cause):
     outcome = cli("eval", "model", *flags)
     assert outcome.code == 2 and cause in outcome.err
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    outcome = cli("eval", write_model(tmp_path / "model"), "--tasks", "x")
+    assert outcome.code == 2 and "pip install 'fp8train[tasks]'" in outcome.err

@@ -1,5 +1,6 @@
 """Small data, a reward and a started program, for the tests of the objectives."""
 
+import json
 from pathlib import Path
 
 from fp8train.parallel.devices import local_mesh
@@ -36,6 +37,13 @@ def low(completion_ids, **_):
 
 def said(role, content):
     return {"role": role, "content": content}
+
+
+def swap_two_tokens(folder):
+    """Make a model's tokenizer another one."""
+    definition = json.loads((path := folder / "tokenizer.json").read_text())
+    definition["model"]["vocab"] |= {"a": 98, "b": 97}
+    path.write_text(json.dumps(definition))
 
 
 def begun(*overrides):

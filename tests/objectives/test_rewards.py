@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8train.config.objectives import GRPOConfig
+from fp8train.data.examples import task
 from fp8train.data.examples.reading import Example
 from fp8train.errors import UsageError
 from fp8train.rewards import exact_answer
@@ -103,3 +104,10 @@ def test_advantages_are_standardized_and_an_equal_group_has_none(rewards, consta
 )
 def test_the_exact_answer(text, answer, reward):
     assert exact_answer([text, [said("assistant", text)]], solution=[answer] * 2) == [reward] * 2
+
+
+def test_the_example_task_rewards_the_next_number_alone():
+    rows = list(task.prompts())
+    numbers, answers = [int(x["prompt"].split()[-2]) for x in rows], [x["answer"] for x in rows]
+    for step, reward in ((1, 1), (0, 0)):
+        assert exact_answer([f" {n + step}." for n in numbers], answer=answers) == [reward] * 256

@@ -1,6 +1,7 @@
 """What DPO and GRPO make of users' rows, and which rows they refuse. Nothing here compiles."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from fp8train.data import flags
 from fp8train.runs.settings import load_config
 from fp8train.training.inputs import open_data
-from tests.objectives.made import PAIRS, PROMPTS, REWARD, WORDS, said
+from tests.objectives.made import PAIRS, PROMPTS, REWARD, WORDS, said, swap_two_tokens
 from tests.pretrained import write_model
 
 ASKED, BLUE, RED = said("user", "Sky?"), said("assistant", "Blue."), said("assistant", "Red.")
@@ -66,11 +67,13 @@ def test_a_string_is_continued_and_messages_go_through_the_template(cli, write):
         ("grpo", {"text": "Some words."}, "objective=next_token"),
         ("grpo", PAIRS[0], "objective=dpo"),
         ("grpo", {"prompt": "Sky?"}, '"answer" or "solution"'),
+        ("distill", {"prompt": "What is the sky?", "truth": "Blue"}, "objective=grpo"),
         ("next_token", {"prompt": "What is the sky?", "truth": "Blue"}, "objective=grpo"),
     ],
 )
 def test_rows_of_the_wrong_kind_name_the_objective_that_fits(cli, write, objective, row, cause):
-    outcome = cli("train", f"objective={objective}", f"data.path={write('rows.jsonl', [row] * 2)}")
+    settings = [f"objective={objective}", f"data.path={write('rows.jsonl', [row] * 2)}"]
+    outcome = cli("train", *settings, f"model.pretrained={write_model(Path('model'))}")
     assert outcome.code == 2 and cause in outcome.err and "rows.jsonl" in outcome.err
 
 
@@ -91,10 +94,7 @@ def test_rows_of_the_wrong_kind_name_the_objective_that_fits(cli, write, objecti
 )
 def test_settings_that_cannot_work_are_refused(cli, write, tmp_path, settings, cause):
     write("mine.py", "x = 1")
-    path = write_model(tmp_path / "other") / "tokenizer.json"
-    definition = json.loads(path.read_text())
-    definition["model"]["vocab"] |= {"a": 98, "b": 97}
-    path.write_text(json.dumps(definition))
+    swap_two_tokens(write_model(tmp_path / "other"))
     outcome = cli("train", "mesh=1x1", *settings.split())
     assert outcome.code == 2 and cause in outcome.err
     assert not (tmp_path / "runs").exists()

@@ -7,10 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from fp8train.runs.checkpoint.manifest import read_manifest
 from fp8train.training.drivers.reinforcement import Reinforcement
 from tests.helpers import read_metrics, read_summary
-from tests.objectives.made import PAIRS, PROMPTS, REWARD
+from tests.objectives.made import PAIRS, PROMPTS, REWARD, swap_two_tokens
 from tests.pretrained import write_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_programs")]
@@ -36,22 +38,20 @@ def trained_and_resumed(cli, *settings):
         outcome = cli("train", *settings, f"run_dir={run if run == 'run' else killed('run')}")
         assert outcome.code == 0, outcome.err
     assert "resumed at step 3" in outcome.out and logged("killed") == logged("run")
+    # A manifest has each array's checksum.
+    assert read_manifest(Path("killed/checkpoints/6")) == read_manifest(Path("run/checkpoints/6"))
     return logged("run")
 
 
 @pytest.mark.parametrize(
     ("own", "reference"),
-    [("mesh=2x1", "margins"), ("lora.rank=4 mesh=1x1 optimizer.lr=0.03", "base")],
+    [
+        ("mesh=2x1 batch_size=4 accumulate=2", "margins"),
+        ("lora.rank=4 mesh=1x1 batch_size=2 optimizer.lr=0.03", "base"),
+    ],
 )
 def test_dpo_starts_at_ln_2_learns_and_resumes(cli, write, own, reference):
-    settings = [
-        *TINY,
-        "objective=dpo",
-        *own.split(),
-        "batch_size=2",
-        "seq_len=48",
-        "data.val_fraction=0.3",
-    ]
+    settings = [*TINY, "objective=dpo", *own.split(), "seq_len=48", "data.val_fraction=0.3"]
     settings.append(f"data.path={write('pairs.jsonl', PAIRS)}")
     rows = trained_and_resumed(cli, *settings)
     assert rows[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
@@ -65,6 +65,7 @@ def test_dpo_starts_at_ln_2_learns_and_resumes(cli, write, own, reference):
 def test_distill_learns_from_a_teacher_in_fp8_and_keeps_to_it(cli, write, tmp_path, corpus):
     for name, layers in (("teacher", 2), ("other", 1)):
         write_model(tmp_path / name, num_hidden_layers=layers)
+    swap_two_tokens(write_model(tmp_path / "swapped"))
     settings = [*TINY, "objective=distill", "objective.teacher_weights=fp8", "seq_len=16"]
     settings += [f"data.path={corpus}", "data.val_path={a:a.txt,b:b.txt}"]
     write("a.txt", "the scale of a tensor " * 4)
@@ -75,14 +76,17 @@ def test_distill_learns_from_a_teacher_in_fp8_and_keeps_to_it(cli, write, tmp_pa
     assert each[0] != each[1] and rows[-1]["val_loss"] == pytest.approx(sum(each) / 2)
     outcome = cli("train", *settings, "objective.teacher=other", f"run_dir={killed('run', 'more')}")
     assert outcome.code == 2 and "does not have those weights" in outcome.err
+    outcome = cli("train", "objective=distill", "objective.teacher=run", "data.tokenizer=swapped")
+    assert outcome.code == 2 and "the teacher run has another tokenizer" in outcome.err
 
 
-FAULTY = """
+MINE = """
 from tests.objectives.made import low
 def reward(completion_ids, trainer_state, **_):
-    assert trainer_state.global_step < 4
+    {}
     return low(completion_ids)
 """
+FAULTY = "assert trainer_state.global_step < 4, chr(27) + '[2J'"
 LATE = "if trainer_state.global_step < 2: return [0.1] * len(completion_ids)"
 
 
@@ -95,19 +99,33 @@ def test_grpo_learns_resumes_shows_its_samples_as_text_and_outlives_a_faulty_rew
     assert rows[-1]["val_loss"] == -read_summary("run")["val_reward"]
     samples = Path("run/samples.jsonl").read_text()
     assert samples == Path("killed/samples.jsonl").read_text()
+    last = json.loads(samples.splitlines()[-1])
+    board = EventAccumulator("run/tensorboard/samples").Reload().Tensors("answers/text_summary")
+    assert f"    {last['prompt']}" in board[-1].tensor_proto.string_val[0].decode()
+    Path("run/samples.jsonl").write_text(samples + json.dumps(last | {"text": "<i>said"}) + "\n")
     assert cli("report", "run").code == 0
-    page, last = Path("run/report.html").read_text(), json.loads(samples.splitlines()[-1])
-    assert html.escape(last["prompt"]) in page and "<i>" not in page and last["step"] == 6
+    page = Path("run/report.html").read_text()
+    assert html.escape(last["prompt"]) in page and "&lt;i&gt;said" in page and "<i>" not in page
+    assert last["step"] == 6
 
-    write("mine.py", FAULTY)
+    write("mine.py", MINE.format(FAULTY))
     run = f"run_dir={killed('run', 'faulty')}"
     outcome = cli("train", *settings, "objective.rewards=[mine.reward]", run)
     assert outcome.code == 2 and "mine.reward failed" in outcome.err and "<i>" in outcome.err
+    assert r"\x1b[2J" in outcome.err and "\x1b" not in outcome.err
     assert Path("faulty/checkpoints/4").is_dir() and logged("faulty") == rows[:4]
 
 
+def test_grpo_trains_adapters_near_their_base_on_a_mesh_and_resumes(cli, write):
+    settings = [*TINY, *GRPO, REWARD, f"data.path={write('asked.jsonl', PROMPTS)}"]
+    settings += ["lora.rank=4", "objective.beta=0.1", "mesh=2x1", "accumulate=2", "precision=fp32"]
+    rows = trained_and_resumed(cli, *settings, "data.val_fraction=0")
+    assert rows[0]["kl"] < 1e-10 and rows[-1]["kl"] > 1e-3
+    assert max(row["sampler_kl"] for row in rows) < 1e-10
+
+
 def test_scales_that_are_set_late_leave_sampler_and_trainer_alike(cli, write):
-    write("mine.py", FAULTY.replace("assert trainer_state.global_step < 4", LATE))
+    write("mine.py", MINE.format(LATE))
     settings = [*TINY, *GRPO, f"data.path={write('asked.jsonl', PROMPTS)}"]
     assert cli("train", *settings, "objective.rewards=[mine.reward]", "run_dir=run").code == 0
     rows = read_metrics("run")
