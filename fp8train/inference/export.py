@@ -22,6 +22,7 @@ from fp8train.data.tokenizer_files import TEMPLATE
 from fp8train.errors import Failure, UsageError, first_line, warn
 from fp8train.files import lies_in, make_folder, read_object, write_atomically
 from fp8train.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, SINGLE, local_path
+from fp8train.inference import extended_base
 from fp8train.inference.peft import PeftExport
 from fp8train.inference.runner import Runner
 from fp8train.inference.served import quantize_rows
@@ -70,6 +71,7 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     read, _ = runner.load()
     if adapter and source.base and source.base_is_named:  # A merge reads all of it anyway.
         source.base.verify(runner.layout)
+    outgrown = extended_base.outgrown_base(source.base, model) if adapter and source.base else None
     if fault := family.tokenizer_fault(source.text.tokenizer.definition):
         warn(
             f"{fault}, so AutoTokenizer may give other ids than training saw. Load this tokenizer "
@@ -82,7 +84,13 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
         folder.mkdir()
         if adapter:
             adapters = PeftExport(source, model)
-            _write_json(folder / ADAPTER_CONFIG, adapters.config())
+            settings = adapters.config()
+            if outgrown:
+                extended_base.write_base(folder / extended_base.FOLDER, outgrown, model)
+                place = str(target / extended_base.FOLDER)
+                settings |= {"base_model_name_or_path": place, "revision": None}
+                warn(f"the adapter's base is {place}: {outgrown.name}, with the run's RoPE.")
+            _write_json(folder / ADAPTER_CONFIG, settings)
             own = {name: _in_type(name, x, dtype) for name, x in adapters.tensors(read)}
             written = _write_weights(folder, [own], ADAPTER_WEIGHTS)
             source.text.write(folder, ends_with_answer=source.chatted)
@@ -218,7 +226,8 @@ def _write_weights(folder: Path, shards: Iterable[Shard], single: str) -> dict[s
 
 
 def _listing(folder: Path) -> dict[str, list[int]]:
-    stats = {path.name: path.lstat() for path in folder.iterdir() if path.name != RECEIPT}
+    paths = (*folder.iterdir(), *folder.glob(f"{extended_base.FOLDER}/*"))
+    stats = {str(x.relative_to(folder)): x.lstat() for x in paths if x.name != RECEIPT}
     return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
 
 

@@ -16,12 +16,14 @@ from fp8train.files import write_atomically
 from fp8train.hub import SINGLE, ModelFiles
 from fp8train.models.family import without
 from fp8train.models.hub_config import family_of, text_config
+from fp8train.models.hub_rope import with_rope
 from fp8train.models.weight_files import EMBEDDING, HEAD, WeightFiles, is_nested
 
 _NAMING = "fp8train_naming"  # in the config.json of a run's copy, which lacks the text model
 _PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _LEGACY_TEMPLATE = "chat_template.json"  # the processor's
 _STALE = ("auto_map", "quantization_config", "compression_config", "transformers_weights", _NAMING)
+_NOT_OURS = ("num_nextn_predict_layers", "rope_scaling", "rope_parameters")  # or not wholly
 _OF_TEXT = ("model.layers.", "model.embed_tokens", "model.norm.", "lm_head.")
 
 
@@ -94,13 +96,8 @@ class Carried:
         """Return the original config.json, with `own` as that of its text model."""
         outer = without(self._config, *_STALE)
         text = without(outer["text_config"] if self.nested else outer, *_STALE)
-        earlier = text.pop("rope_scaling", None) or text.get("rope_parameters") or {}
-        of_images = {key: x for key, x in earlier.items() if key.startswith("mrope")}
-        ropes = {
-            key: own[key] | of_images for key in own.keys() & {"rope_scaling", "rope_parameters"}
-        }
         unset = [key for key, x in own.items() if key.endswith("_token_id") and x is None]
-        text |= without(own, "num_nextn_predict_layers", *unset) | ropes
+        text = with_rope(text, own) | without(own, *_NOT_OURS, *unset)
         if not self.nested:
             return text
         both = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")

@@ -11,6 +11,7 @@ from fp8train.errors import UsageError
 ORIGINAL = "original_max_position_embeddings"
 _THEIRS = {"original_context": ORIGINAL, "share": "partial_rotary_factor"}  # where they differ
 _MSCALES = ("mscale", "mscale_all_dim")
+_BESIDE = ("rope_theta", "rope_local_base_freq", "max_position_embeddings", ORIGINAL)
 KEYS = {"type", "rope_type", "rope_theta", "factor", *_THEIRS.values()}
 KEYS |= {key for needed, allowed in SCALINGS.values() for key in (*needed, *allowed)}
 
@@ -54,3 +55,12 @@ def write_rope(rope: Rope) -> dict[str, Any]:
     scaling = asdict(rope.scaling) if rope.scaling else {}
     given = {_THEIRS.get(key, key): x for key, x in scaling.items() if x is not None}
     return {"rope_type": given.pop("kind", "default"), "rope_theta": rope.theta, **given}
+
+
+def with_rope(original: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a text model's `original` config.json with the RoPE and the context of `own`."""
+    earlier = original.get("rope_scaling") or original.get("rope_parameters") or {}
+    of_images = {key: x for key, x in earlier.items() if key.startswith("mrope")}
+    kept = {key: x for key, x in original.items() if key != "rope_scaling"}
+    ropes = {key: own[key] | of_images for key in own.keys() & {"rope_scaling", "rope_parameters"}}
+    return kept | {key: own[key] for key in _BESIDE if key in own} | ropes

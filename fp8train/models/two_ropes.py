@@ -27,6 +27,7 @@ class TwoRopes(Family):
         nested = convert(dict[str, dict[str, Any] | None], given, "rope_parameters")
         scaling = convert(dict[str, Any], values.get("rope_scaling") or {}, "rope_scaling")
         full = {"rope_type": None} | (nested.get("full_attention") or {}) | scaling
+        full.pop("truncate", None)  # `transformers` looks for it only where nothing is nested.
         fields = super().read({**values, "rope_scaling": full})
         sliding = {"rope_type": None} | (nested.get("sliding_attention") or {})
         own = {"rope_scaling": sliding, "rope_theta": values["rope_local_base_freq"]}

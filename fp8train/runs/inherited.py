@@ -29,7 +29,10 @@ class Heritage:
         run, self.identity = checkpoint.parents[1], read_manifest(checkpoint).identity
         stored, self._given = stored_config(run), given
         theirs = stored.get("model", {}) | self.identity["model"]
-        self._model = parse(ModelConfig, theirs | {"pretrained": None, "revision": None}, "model")
+        self.model = parse(ModelConfig, theirs | {"pretrained": None, "revision": None}, "model")
+        self.seq_len: int = self.identity.get("seq_len", 0)
+        if not resumes and 0 < self.model.longest < self.seq_len:  # as its export says
+            self.model = replace(self.model, context=self.seq_len)
         # Naming a preset sets its sizes, and not its RoPE.
         sizes = {key for key, x in model.items() if x} - marked(ModelConfig, ADJUSTABLE).keys()
         self._spoken = {key for key in model if f"model.{key}" in given}
@@ -68,14 +71,14 @@ class Heritage:
         if "model.pretrained" not in self._given.own:  # A shipped experiment only suggests one.
             model["pretrained"] = None
         if not model["pretrained"]:
-            model |= {key: x for key, x in asdict(self._model).items() if key not in self._spoken}
+            model |= {key: x for key, x in asdict(self.model).items() if key not in self._spoken}
         for key, inherited in self._data.items():
             if data.get(key) is None and f"data.{key}" not in self._given:
                 data[key] = inherited
 
     def over(self, model: ModelConfig) -> ModelConfig:
         """Apply what the parent has changed to a pretrained model that the command names."""
-        theirs = self._model
+        theirs = self.model
         if any(getattr(theirs, x) != getattr(model, x) for x in ("family", "layers", "experts")):
             return model  # It is another, and the run's start refuses it.
         keys = {*marked(ModelConfig, ADJUSTABLE), "vocab_size"} - self._spoken

@@ -4,17 +4,18 @@ The keys that a begun run, the data or the memory decide stay `blanks`, for `tra
 Needs no JAX.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from fp8train.config.changes import changes
 from fp8train.config.combinations import check_combinations
 from fp8train.config.compose import CONFIG_DIR, compose, explain_hydra_errors, shipped
 from fp8train.config.given import Given, read_given
-from fp8train.config.keys import FITTED, NOT_IDENTITY, Formerly, annotations, marked
+from fp8train.config.keys import FITTED, NOT_IDENTITY, Formerly, annotations, marked, without
 from fp8train.config.lora import inherited_settings
 from fp8train.config.mesh import MeshShape
 from fp8train.config.model import ModelConfig
@@ -29,6 +30,7 @@ from fp8train.models.family import FAMILIES
 from fp8train.models.hub_config import pretrained_model
 from fp8train.models.peft_files import PeftFiles
 from fp8train.optim.registry import OPTIMIZERS
+from fp8train.runs.extension import ROPE_KEYS, extended, within_context
 from fp8train.runs.inherited import Heritage
 from fp8train.runs.needs import require_plugins
 from fp8train.tracking.tracker import TRACKERS
@@ -77,11 +79,8 @@ def _read(composed: DictConfig, given: Given, run_dir: str | None = None) -> Con
         and "kind" not in values["model"]
     ):
         config = config.having({"data.pack": True})
-    if isinstance(config.model, ModelConfig) and config.model.pretrained:
-        model = _as_pretrained(config.model, given)
-        config = replace(config, model=heritage.over(model) if heritage else model)
-        if config.lora.rank and (files := ModelFiles(str(model.source))).base:
-            config = _as_adapted(config, PeftFiles(files), given)
+    if isinstance(config.model, ModelConfig) and (config.model.pretrained or heritage):
+        config = _as_trained(config, given, heritage)
     config = _with_rate(_with_adapters(config, given), given)
     for name in config.trackers:
         TRACKERS.check(name, "trackers")
@@ -138,13 +137,35 @@ def _take_blanks(values: dict[str, Any], given: Given) -> list[str]:
     return blanks + [key for key in defaults if key not in given]
 
 
-def _as_pretrained(asked: ModelConfig, given: Given) -> ModelConfig:
-    """Read the model that `asked.pretrained` names. A setting that contradicts it is refused."""
+def _as_trained(config: Config, given: Given, heritage: Heritage | None) -> Config:
+    """Complete the model of a run that starts from trained weights, and hold it to its context."""
+    asked = model = config.model
+    assert isinstance(asked, ModelConfig) and isinstance(model, ModelConfig)
+    spoken = [key for key in ROPE_KEYS if f"model.{key}" in given]
+    spoken = [key for key in spoken if key != "context" or asked.context]
+    if asked.pretrained:
+        own = _as_pretrained(asked, given, spoken)
+        changed = {key: getattr(asked, key) for key in spoken}
+        model = replace(heritage.over(own) if heritage else own, **changed)
+    first = heritage.model if heritage else own
+    model = extended(model, first, spoken)
+    if model != first and not heritage:  # A parent's differences are told at the run's start.
+        differences = changes({"model": asdict(first)}, {"model": asdict(model)})
+        warn(f"the model differs from {asked.source}: {'; '.join(differences)}", once=True)
+    config = replace(config, model=model)
+    if config.lora.rank and asked.pretrained and (files := ModelFiles(str(model.source))).base:
+        config = _as_adapted(config, PeftFiles(files), given)
+    return within_context(config, first, spoken, heritage.seq_len if heritage else 0)
+
+
+def _as_pretrained(asked: ModelConfig, given: Given, free: Collection[str]) -> ModelConfig:
+    """Read the model that `asked.pretrained` names. Only the `free` keys may contradict it."""
     if asked.revision and local_path(str(asked.pretrained)).exists():
         raise UsageError(
             f"model.revision is for the Hub, and {asked.pretrained} is local. Drop it."
         )
     ours = {key: value for key, value in asdict(asked).items() if value is not None}
+    ours = without(ours, free)
     kept = {key: ours[key] for key in marked(ModelConfig, NOT_IDENTITY) if key in ours}
     model = replace(pretrained_model(ModelFiles(str(asked.source))), **kept)
     for name, theirs in asdict(model).items():

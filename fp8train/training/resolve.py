@@ -20,6 +20,7 @@ from fp8train.runs import preflight
 from fp8train.runs.begun import as_begun, begun_or_inherited
 from fp8train.runs.checkpoint.manifest import Damaged, read_manifest, read_progress
 from fp8train.runs.checkpoint.store import list_checkpoints
+from fp8train.runs.extension import note_longer_rows
 from fp8train.runs.folder import stored_config
 from fp8train.runs.origin import Beginning, check_origin
 from fp8train.tracking.console import say
@@ -48,7 +49,10 @@ def resolve(config: Config, mesh: Mesh) -> Resolved:
         check_origin(config)
     inputs = Inputs(config, begun_or_inherited(config), mesh.shape)
     preflight.check_data(inputs.data.identity())
-    return _with_length(inputs, mesh)
+    resolved = _with_length(inputs, mesh)
+    if resolved.beginning and (parent := resolved.beginning.checkpoint):
+        note_longer_rows(resolved.config, parent)
+    return resolved
 
 
 def _with_length(inputs: Inputs, mesh: Mesh) -> Resolved:

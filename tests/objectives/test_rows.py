@@ -90,10 +90,12 @@ def test_rows_of_the_wrong_kind_name_the_objective_that_fits(cli, write, objecti
         ("objective=dpo data.path=mine.py", "plain text"),
         ("objective=distill", "has no teacher"),
         ("objective=distill objective.teacher=other", "another tokenizer"),
+        ("objective=distill objective.teacher=short data.path=mine.py", "Pass seq_len=64"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(cli, write, tmp_path, settings, cause):
-    write("mine.py", "x = 1")
+    write("mine.py", "x = 1\n" * 999)
+    write_model(tmp_path / "short")
     swap_two_tokens(write_model(tmp_path / "other"))
     outcome = cli("train", "mesh=1x1", *settings.split())
     assert outcome.code == 2 and cause in outcome.err

@@ -75,7 +75,13 @@ class Distill(Objective):
                 f"the teacher {name} has another tokenizer than the student: {fault}. Choose a "
                 "teacher of the same family; or fine-tune on its texts, with objective=next_token."
             )
-        return super().open(tokenizer, begun, mesh)
+        data, config = super().open(tokenizer, begun, mesh)
+        if 0 < (context := self.second_base.model.longest) < config.seq_len:
+            raise UsageError(
+                f"seq_len={config.seq_len} is past the context of the teacher {name}, which would "
+                f"teach noise there. Pass seq_len={context}, or choose a teacher that reads more."
+            )
+        return data, config
 
 
 def _tokenizer_of(name: str) -> Tokenizer:

@@ -5,6 +5,7 @@ so the policy's ratio is 1, and the surrogate's clip never binds.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from fp8train.data.examples.prompts import PromptReader
 from fp8train.data.examples.reading import ExampleReader, Source
 from fp8train.data.tokenizer import Tokenizer
 from fp8train.errors import UsageError
+from fp8train.runs.extension import ROPE_KEYS
 from fp8train.training import fitting
 from fp8train.training.examples import OnExamples
 from fp8train.training.objectives import register_objective
@@ -79,6 +81,15 @@ class GRPO(OnExamples):
     def second_model(self) -> str | None:
         """The reference of a KL term. A run that has a frozen base takes that."""
         return self.first_model() if self.settings.beta and not self.config.lora.rank else None
+
+    @functools.cached_property
+    def second_base(self) -> Any:
+        """The first weights under this run's RoPE, so that the KL term starts at 0."""
+        from fp8train.runs.base import Base
+
+        if base := (name := self.second_model()) and Base.named(name):
+            base.model = replace(base.model, **{x: getattr(self._model, x) for x in ROPE_KEYS})
+        return base
 
     @functools.cached_property
     def rewards(self) -> Rewards:
