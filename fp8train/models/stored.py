@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 
-from fp8train.parallel.layout import Axes, Layout
+from fp8train.parallel.layout import Axes, Layout, OfGroups
 from fp8train.parallel.placement import put
 
 Arrays = dict[str, jax.Array]
@@ -111,11 +111,13 @@ class Parameter:
     def coarser(self, axis: int, factor: int) -> "Parameter":
         """Describe an array with one element for each `factor` of these, along a plain axis."""
 
-        def less(shape: tuple[int, ...], at: int) -> tuple[int, ...]:
-            return (*shape[:at], shape[at] // factor, *shape[at + 1 :])
+        def less(of: Any, at: int) -> Any:
+            shape, axes = list(of.shape), [*[None] * (len(of.shape) - len(of.axes)), *of.axes]
+            shape[at], axes[at] = shape[at] // factor, axes[at] and OfGroups(axes[at])
+            return {"shape": tuple(shape), "axes": tuple(axes[len(shape) - len(of.axes) :])}
 
-        parts = tuple(x._replace(shape=less(x.shape, self.plain_axes[axis])) for x in self.parts)
-        return replace(self, shape=less(self.shape, axis), parts=parts)
+        parts = tuple(x._replace(**less(x, self.plain_axes[axis])) for x in self.parts)
+        return replace(self, parts=parts, **less(self, axis))
 
     @property
     def of_one_layer(self) -> "Parameter":

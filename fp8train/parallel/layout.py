@@ -19,6 +19,10 @@ Axes = tuple[str | None, ...]
 _active: contextvars.ContextVar["Layout | None"] = contextvars.ContextVar("layout", default=None)
 
 
+class OfGroups(str):
+    """A logical axis with one element for each group. It may be too short to split, unremarked."""
+
+
 class Layout:
     """A mesh, and the rules that place arrays on it.
 
@@ -68,7 +72,7 @@ class Layout:
         wanted, used = (
             self.rules.split(axis, n, self.mesh.shape, of_experts=of_experts) for n in (0, size)
         )
-        asked = axis == "experts" or getattr(self.rules, axis)
+        asked = (axis == "experts" or getattr(self.rules, axis)) and not isinstance(axis, OfGroups)
         if used != wanted and asked and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
             warn(

@@ -1,6 +1,8 @@
 """`optimizer.compact` follows the full state, in under half of its memory."""
 
+import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -123,9 +125,6 @@ def test_a_parameter_takes_seven_bytes_and_a_checkpoint_five(model):
         pytest.param(
             ["model=tiny_moe", "optimizer=muon", "mesh={data:2,expert:2}"], marks=pytest.mark.slow
         ),
-        pytest.param(
-            ["model=tiny_hybrid", "model.layers=4", "precision=bf16"], marks=pytest.mark.slow
-        ),
         pytest.param(["kernels=pallas", "model.layers=1", "optimizer=sgd"], marks=pytest.mark.slow),
     ],
     ids=" ".join,
@@ -138,6 +137,23 @@ def test_the_losses_follow_the_full_states_and_a_save_changes_nothing(settings):
         narrow = program.skeleton.parameters[name].role in ("matrix", "table")
         assert x.dtype == (jnp.bfloat16 if narrow else jnp.float32), name
     jax.tree.map(np.testing.assert_array_equal, through_the_host(program, state)[:3], state[:3])
+
+
+@pytest.mark.slow
+def test_a_deltanets_gradients_are_the_full_states_in_16_bits():
+    """Its losses cannot tell: within 12 steps, `bf16` and `fp32` already differ by 0.04."""
+    settings = ["model=tiny_hybrid", "model.layers=4", "precision=bf16"]
+    compact, full = small_program(*settings, ON), small_program(*settings)
+    state = compact.init()
+
+    def gradients(program, weights):
+        run = program.layout.jit(functools.partial(program.gradients, probing=False))
+        return run(weights, state.scales, batch_for(program))[1]
+
+    ours = gradients(compact, state.weights)
+    for name, x in gradients(full, jax.tree.map(np.float32, state.weights)).items():
+        assert ours[name].dtype == state.weights[name].dtype
+        assert np.linalg.norm(np.float32(ours[name]) - x) < 2**-7 * np.linalg.norm(x), name
 
 
 def test_a_step_that_is_not_finite_changes_nothing():
@@ -251,9 +267,9 @@ def test_on_an_h100_one_kernel_updates_each_weight_and_sends_nothing(cuda_extra)
     program, step = compile_step(without_data(load_config([*settings, ON])))
     lines = step.as_text().partition("\nENTRY")[2].splitlines()
     for name in program.state_shapes.optimizer.low:
-        key = name.replace(".", "_")
-        held = (f"low__{key}__", f"mu__{key}___codes", f"nu__{key}___codes")
-        readers = [x for x in lines if any(y in x for y in held) and " parameter(" not in x]
-        assert len(readers) == 1 and all(y in readers[0] for y in held), name
+        own = rf"(%\S+) = .* parameter\(.*(?:low|mu|nu)\[\W*{re.escape(name)}\W*\](?!.bounds)"
+        held = {found[1] for x in lines if (found := re.search(own, x))}
+        operands = [held & set(re.findall(r"%[\w.-]+", x.partition(" = ")[2])) for x in lines]
+        assert len(held) == 3 and [x for x in operands if x] == [held], name
     sent = [x for x in lines if "/optimizer/" in x and ("all-" in x or "collective-" in x)]
     assert not sent

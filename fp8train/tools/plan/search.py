@@ -108,7 +108,8 @@ def confirm(space: Space, ranked: list[Estimate]) -> list[Estimate]:
 def fewest_devices(space: Space) -> Candidate | None:
     """Return a candidate that fits on the fewest devices, or None. The mesh is free to change."""
     thrifty = replace(space, mesh=None, remat=space.remat or "full")
-    # Whatever else is saved, a device holds its share of the weights: frozen ones take a byte.
+    # Whatever else is saved, a device holds its share of the weights: frozen ones take a byte,
+    # and any other takes at least four with its gradient.
     weights = (1 if space.config.lora.rank else 4) * space.config.model.matrix_parameters
     usable = usable_bytes(space.config.hardware)
     by_count = [thrifty.candidates(n) for n in thrifty.device_counts() if weights / n <= usable]
