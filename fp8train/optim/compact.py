@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from fp8train.config.schema import MuonConfig, OptimizerConfig
 from fp8train.errors import UsageError
@@ -27,6 +28,8 @@ from fp8train.optim.optimizer import (
     first_state,
 )
 from fp8train.optim.optimizers.muon import ORTHOGONALIZED
+from fp8train.parallel.layout import Axes
+from fp8train.parallel.manual import per_shard
 
 
 class Compact(Updater):
@@ -59,6 +62,18 @@ class Compact(Updater):
 
         moments = self._map(blank, first_state(self.config, weights, self.model))
         return self._held(weights, moments, dict.fromkeys(self._axes))
+
+    def received(self, grads: Weights) -> Weights:
+        """Lay each gradient out as its weight is. XLA would transpose the state to suit it."""
+
+        def in_order(x: jax.Array) -> tuple[jax.Array]:
+            ordered = with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+            return (jax.lax.optimization_barrier(ordered),)
+
+        def one(x: jax.Array, axes: Axes) -> jax.Array:
+            return per_shard(in_order, [(x, axes)], [(x.shape, axes)])[0]
+
+        return grads | {n: one(grads[n], self.model.parameters[n].axes) for n in self._axes}
 
     def norm(self, grads: Weights) -> jax.Array:
         """Sum the squares by group first, so that the same pass finds each group's largest."""

@@ -107,6 +107,10 @@ class Updater:
         state = first_state(self.config, weights, self.model)
         return self.recipe.wrap(self.recipe.hold)(weights, state)
 
+    def received(self, grads: Weights) -> Weights:
+        """Return the step's gradients as `norm` and `update` take them."""
+        return grads
+
     def norm(self, grads: Weights) -> jax.Array:
         """Return the norm of all gradients together."""
         return optax.tree.norm(cast_tree(grads, jnp.float32))

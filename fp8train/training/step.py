@@ -211,6 +211,7 @@ class Program(StateSpec):
     ) -> tuple[HeldState, Any]:
         """Run both passes and the optimizer: the part of the step that a recipe may transform."""
         terms, grads, observations = self.gradients(held[0] | base, scales, batch, probing=False)
+        grads = self.updater.received(grads)
         grad_norm = self.updater.norm(grads)
         updated = self.updater.update(
             held, grads, lambda: _finite(terms["loss"], grad_norm), grad_norm=grad_norm, **step
