@@ -1,8 +1,9 @@
 """The gap in validation loss between `optimizer.compact=true` and the full state.
 
-`shakespeare` pairs the two over ten seeds. `finetune` tunes SmolLM2-135M at a rate whose steps are
-far below a bfloat16's spacing, and also changes one ingredient at a time. Both are in `bf16`, and
-go on from their --runs folder. Each run gets one core, which needs Linux.
+`shakespeare` pairs the two over ten seeds, with any --variants. `finetune` tunes SmolLM2-135M at
+a rate whose steps are far below a bfloat16's spacing, and runs every variant: each changes an
+ingredient. Both are in `bf16`, and go on from their --runs folder. Each run gets one core, which
+needs Linux.
 """
 
 import argparse
@@ -16,24 +17,18 @@ COMMON = ("precision=bf16", AS_CONFIGURED)
 STATES = {"full": "optimizer.compact=false", "compact": "optimizer.compact=true"}
 
 
-def shakespeare(runs: Path, seeds: int, overrides: list[str]) -> None:
-    """Pretrain in both forms, seed by seed."""
+def shakespeare(runs: Path, seeds: int, variants: list[str], overrides: list[str]) -> None:
+    """Pretrain in both forms and in these variants, seed by seed."""
+    common = [*experiment("shakespeare"), *COMMON, *LEAN, *overrides]
+    arms = [*STATES, *variants]
 
-    def last_loss(state: str, seed: int) -> float:
-        own = [
-            *experiment("shakespeare"),
-            *COMMON,
-            *LEAN,
-            *overrides,
-            STATES[state],
-            f"seed={seed}",
-        ]
-        folder = runs / "_".join(["shakespeare", *overrides, state, str(seed)])
-        return train(folder, *own, variables=KEEP_MEMORY)["val_loss"]
+    def last_loss(name: str, seed: int) -> float:
+        folder = runs / "_".join(["shakespeare", *overrides, name, str(seed)])
+        return _last_loss(name, folder, *common, f"seed={seed}")
 
     with a_thread_on_each_core() as pool:
-        jobs = [[pool.submit(last_loss, x, FIRST_SEED + n) for x in STATES] for n in range(seeds)]
-        losses = {state: [pair[at].result() for pair in jobs] for at, state in enumerate(STATES)}
+        jobs = [[pool.submit(last_loss, x, FIRST_SEED + n) for x in arms] for n in range(seeds)]
+        losses = {name: [own[at].result() for own in jobs] for at, name in enumerate(arms)}
     print(*table(losses, "full"), sep="\n")
 
 
@@ -42,15 +37,12 @@ def finetune(runs: Path, overrides: list[str]) -> None:
     common = ["experiment=finetune", f"data.path={reference_data('shakespeare')}", *COMMON, *LEAN]
     common += ["batch_size=4", "seq_len=64", "eval.max_tokens=4096", "checkpoint.best=false"]
     tuning = ["steps=50", "optimizer.lr=1e-5", *overrides]
-    arms = {name: [*tuning, state] for name, state in STATES.items()}
-    plugin = "plugins=[benchmarks.compact_ingredients]"
-    arms |= {name: [*arms["compact"], plugin] for name in VARIANTS}
+    arms = dict.fromkeys([*STATES, *VARIANTS], tuning)
     arms["before"] = ["steps=1", "optimizer.lr=1e-30"]
 
     def last_loss(name: str) -> float:
         folder = runs / "_".join(["finetune", *overrides, name])
-        variables = KEEP_MEMORY | {VARIABLE: name}
-        return train(folder, *common, *arms[name], variables=variables)["val_loss"]
+        return _last_loss(name, folder, *common, *arms[name])
 
     with a_thread_on_each_core() as pool:
         losses = dict(zip(arms, pool.map(last_loss, arms), strict=True))
@@ -59,15 +51,24 @@ def finetune(runs: Path, overrides: list[str]) -> None:
         print(f"| {name} | {loss:.4f} | {loss / losses['full'] - 1:+.3%} |")
 
 
+def _last_loss(name: str, folder: Path, *overrides: str) -> float:
+    """Train with the state or the variant of this name, and return the last validation loss."""
+    own = [STATES.get(name, STATES["full"])]
+    if name in VARIANTS:
+        own = [STATES["compact"], "plugins=[benchmarks.compact_ingredients]"]
+    return train(folder, *overrides, *own, variables=KEEP_MEMORY | {VARIABLE: name})["val_loss"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["shakespeare", "finetune"])
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[])
     parser.add_argument("--runs", type=Path, default=Path("runs/compact"))
     args = parser.parse_intermixed_args()
     if args.part == "shakespeare":
-        shakespeare(args.runs, args.seeds, args.overrides)
+        shakespeare(args.runs, args.seeds, args.variants, args.overrides)
     else:
         finetune(args.runs, args.overrides)
 
