@@ -54,6 +54,7 @@ checkpoint:
   keep: 3
   keep_every: null  # also keep, for good, the checkpoints at multiples of this step
   best: true  # also save and keep the one with the lowest validation loss
+  mirror: null  # such as s3://bucket/run: a copy, from which a fresh machine resumes
 diagnostics:
   every: null  # a closer look at each quantized tensor; 0 is never
 
@@ -72,6 +73,7 @@ timeout:
   compile: 1800
   step: 600
   other: 3600  # for one evaluation, or one save
+  mirror: 120  # for anything to reach the mirror, once the run has ended
 
 # Hydra composes and sweeps. The run folder is ours, so Hydra makes none.
 hydra:

@@ -32,6 +32,9 @@ for variable in "${variables[@]}"; do
     if [[ ! $variable =~ ^[A-Za-z_][A-Za-z0-9_]*= ]]; then
         echo "error: --env $variable is not NAME=VALUE." >&2
         exit 2
+    elif [[ $variable =~ ^AWS_(SECRET_ACCESS_KEY|SESSION_TOKEN)= ]]; then
+        echo "error: --env ${variable%%=*} would show in the job's description. Export it." >&2
+        exit 2
     fi
 done
 
@@ -72,7 +75,8 @@ for ((retries = ${FP8TRAIN_RETRIES:-2}; ; retries--)); do
     echo "fp8train exited with $code. Resuming; retries left: $((retries - 1))." >&2
 done
 
-if [[ $ending == limit && $code == 143 ]]; then
+# A run that has saved its step exits 1 if its mirror is behind. The next job catches up.
+if [[ $ending == limit && ($code == 143 || ($code == 1 && -s $saved)) ]]; then
     if [[ -s $saved ]]; then
         scontrol requeue "$SLURM_JOB_ID"
     else # It would do the same again, for ever.

@@ -14,6 +14,7 @@ gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, which JAX
 # Before JAX loads: the tests run on virtual CPU devices, offline, with caches of their own.
 _scratch = tempfile.TemporaryDirectory(prefix="fp8train-tests-")
 os.environ.update(JAX_PLATFORMS="cpu", XDG_CACHE_HOME=_scratch.name, HF_HUB_OFFLINE="1")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 os.environ["HF_HOME"] = f"{_scratch.name}/huggingface"
 # The programs are tiny, so they are not worth optimizing. Compiled in several parts, a kernel may
 # fuse a multiply with an add in one program and not in the next.

@@ -13,12 +13,15 @@ from fp8train.config.data import DataConfig
 from fp8train.config.memory import reserve_memory
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Range, convert, parse
 from fp8train.config.plugins import load_plugins
+from fp8train.data.readers.in_store import StoredFiles
 from fp8train.data.readers.locate import find_files, is_hub_name
 from fp8train.errors import Failure, UsageError
 from fp8train.files import refuse_url
 from fp8train.inference.prompts import as_prompts
 from fp8train.inference.tasks import Tasks
 from fp8train.parallel.signals import in_command
+from fp8train.runs.checkpoint.store import find_run
+from fp8train.stores.urls import check_place, in_store
 
 if TYPE_CHECKING:
     from fp8train.inference.complete import Job
@@ -42,7 +45,7 @@ def load(
     base: PathLike | None = None,
     plugins: Sequence[str] = (),
 ) -> "Model":
-    """Open a run, a Hugging Face model folder or a Hub name, and return the `Model`.
+    """Open a run, its mirror's URL, a Hugging Face model folder or a Hub name, as a `Model`.
 
     `step` is a run's checkpoint or "best", and by default its last. `precision` is by default a
     run's own, or else "bf16". `mesh` and `plugins` are as for `train`. `base` is where the frozen
@@ -200,8 +203,8 @@ class Model:
     ) -> dict[str, Any]:
         if not (path := _text(data, "--data")):
             raise UsageError("--data is empty. Give a file, a folder, a glob or a Hub data set.")
-        if not is_hub_name(path):
-            find_files(path)  # A typo need not wait for the model.
+        if not is_hub_name(path):  # A typo need not wait for the model.
+            StoredFiles(path) if in_store(path) else find_files(path)
 
         from fp8train.inference import score
 
@@ -269,7 +272,12 @@ class Model:
     def _source(self) -> "Source":
         from fp8train.inference.source import open_source
 
-        return open_source(self._name, self._step, self._base)
+        name = self._name
+        check_place("SOURCE", name)
+        if in_store(name):
+            run, step = find_run("SOURCE", name)
+            name = str(run) if step is None else f"{run}@{step}"
+        return open_source(name, self._step, self._base)
 
     def _runner(self) -> "Runner":
         """Return the model on its mesh. A larger CPU mesh may have replaced JAX's devices since."""

@@ -6,12 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
 from fp8train.api.calls import PathLike, folder_name, python_call
+from fp8train.config.compose import compose, explain_hydra_errors
 from fp8train.config.keywords import as_overrides
+from fp8train.config.parse import convert
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.files import read_object, read_steps
 from fp8train.parallel.cluster.place import COUNT, find_place
+from fp8train.runs.mirror.restore import restore
 from fp8train.runs.settings import load_config
 from fp8train.tracking.trackers.jsonl import METRICS
 
@@ -65,9 +70,22 @@ def train(*overrides: str, config_dir: PathLike | None = None, **settings: Any) 
             f"this is one of {place.count} processes, and from Python a run has one. Start the "
             f"command `fp8train train` on each, or set {COUNT}=1 to train alone."
         )
-    config = load_config(as_overrides(overrides, settings), folder_name(config_dir))
-    path = train_config(config)
+    asked, folder = as_overrides(overrides, settings), folder_name(config_dir)
+    url, run_dir = mirror_and_folder(compose(asked, folder)[0])
+    if url and (restored := restore(url, run_dir)) != run_dir:
+        asked = [*asked, f"run_dir={restored}"]
+    path = train_config(load_config(asked, folder))
     return Run(path, read_object(path / "summary.json"), list(read_steps(path / METRICS)))
+
+
+def mirror_and_folder(composed: DictConfig) -> tuple[str | None, str | None]:
+    """Read `checkpoint.mirror` and `run_dir`. The other settings may depend on what they hold."""
+    with explain_hydra_errors():
+        url, run_dir = (
+            convert(str | None, OmegaConf.select(composed, key), key)
+            for key in ("checkpoint.mirror", "run_dir")
+        )
+    return url, run_dir
 
 
 def train_config(config: Config) -> Path:

@@ -57,7 +57,7 @@ class ModelCommand(Command):
 
     def __init__(self, command: str, description: str | None, *, runs: bool = True) -> None:
         super().__init__(command, description)
-        self.add("source", "SOURCE", "a run folder, a Hugging Face model folder or a Hub name")
+        self.add("source", "SOURCE", "a run, its mirror, a Hugging Face model folder or Hub name")
         self.add("--step", "STEP", "a run's checkpoint, or best; by default its last")
         self.add("--base", "MODEL", "a LoRA run's base, if it has moved")
         self.add_plugins()

@@ -15,10 +15,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from fp8train.api.training import train_config
+from fp8train.api.training import mirror_and_folder, train_config
 from fp8train.cli.reporting import guarded
 from fp8train.config.compose import CONFIG_DIR, check_config_dir, explain_hydra_errors
 from fp8train.config.overrides import normalize
+from fp8train.config.parse import Positive, convert
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
@@ -30,7 +31,9 @@ from fp8train.runs.folder import (
     new_run_dir,
     refuse_if_claimed,
 )
+from fp8train.runs.mirror.restore import restore
 from fp8train.runs.settings import freeze
+from fp8train.stores.urls import check_url, in_store
 
 
 def run(arguments: list[str]) -> int:
@@ -51,6 +54,9 @@ def run(arguments: list[str]) -> int:
     sweep = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
     if sweep and find_place(os.environ):
         raise UsageError("--multirun needs a single process. Launch each job by itself.")
+    for key, _, value in (argument.partition("=") for argument in arguments):
+        for url in filter(in_store, value.strip("'\"").split(",")):
+            check_url(key.lstrip("+"), url)  # Before Hydra can quote a key, or write it down.
     flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     flags.add_argument("--config-dir", "-cd", nargs="?")
     known, others = flags.parse_known_args(arguments)
@@ -70,9 +76,14 @@ def _sweep_dir(run_dir: Any) -> str:
 def _train(composed: DictConfig, default_dir: str | None, arguments: list[str]) -> int:
     launch, place = HydraConfig.get(), find_place(os.environ)
     swept = launch.runtime.output_dir if launch.mode == RunMode.MULTIRUN else None
-    with explain_hydra_errors():
-        scheduled = None if composed.get("run_dir") is not None else default_dir
-    config = freeze(composed, launch.overrides.task, swept or scheduled)
+    url, named = mirror_and_folder(composed)
+    run_dir = swept or (default_dir if named is None else None)
+    if url:
+        if swept:  # Each job has its own, as it has its own folder.
+            url = composed.checkpoint.mirror = f"{url.rstrip('/')}/{launch.job.num}"
+        peer = OmegaConf.select(composed, "timeout.peer") if place and place.index else 1
+        run_dir = restore(url, run_dir or named, convert(Positive, peer, "timeout.peer"))
+    config = freeze(composed, launch.overrides.task, run_dir)
     if swept:
         print(f"job {launch.job.num}: {' '.join(launch.overrides.task)}", flush=True)
     check_run_dir(config.run_dir)
@@ -94,12 +105,14 @@ def _train(composed: DictConfig, default_dir: str | None, arguments: list[str]) 
 
 def _branch_command(config: Config, arguments: list[str]) -> str:
     """Return advice with this command, rewritten to branch from its own run."""
-    replaced = ("run_dir", "init_from", "branch_from")
+    replaced = ("run_dir", "init_from", "branch_from", "checkpoint.mirror")
     kept = [x for x in arguments if x.lstrip("+").partition("=")[0] not in replaced]
     run = Path(str(config.run_dir))
     names = (f"{run}-{number}" for number in itertools.count(2))
     new = next(name for name in names if not Path(name).expanduser().exists())
     own = [*["init_from=null"] * bool(config.init_from), f"branch_from={run}", f"run_dir={new}"]
+    if mirror := config.checkpoint.mirror:
+        own += [f"checkpoint.mirror={mirror.rstrip('/')}{new.removeprefix(str(run))}"]
     return (
         "To go on from its checkpoint on these tokens, with its optimizer and its step count:\n  "
         + shlex.join(["fp8train", "train", *kept, *own])

@@ -17,6 +17,7 @@ from fp8train.config.objectives import ObjectiveConfig
 from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, Share, between
 from fp8train.errors import UsageError
 from fp8train.files import refuse_url
+from fp8train.stores.urls import check_place, check_url
 
 KernelChoice = Literal["auto", "pallas", "xla"]
 
@@ -107,6 +108,7 @@ class CheckpointConfig:
     keep: Count = 3
     keep_every: Count | None = None
     best: bool = True  # whether the one with the lowest validation loss is saved and kept
+    mirror: str | None = None  # the URL of the run's copy in an object store
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ class Timeouts:
     compile: Positive = 1800.0
     step: Positive = 600.0
     other: Positive = 3600.0
+    mirror: Positive = 120.0
 
 
 @dataclass(frozen=True)
@@ -190,8 +193,11 @@ class Config:
         limits.refuse_above(limits.STEP_TOKENS, each, "a step has {} tokens", fix)
         fix = "Lower tokens, or raise batch_size."
         limits.refuse_above(limits.STEPS, (self.tokens or 0) // each, "tokens makes {} steps", fix)
-        for key in ("run_dir", "init_from", "branch_from"):
-            refuse_url(key, getattr(self, key))
+        for key in ("init_from", "branch_from"):
+            check_place(key, getattr(self, key))
+        if self.checkpoint.mirror is not None:
+            check_url("checkpoint.mirror", self.checkpoint.mirror)
+        refuse_url("run_dir", self.run_dir)
         refuse_url("data.cache_dir", self.data.cache_dir)
         if self.init_from and self.branch_from:
             raise UsageError(

@@ -15,9 +15,11 @@ from fp8train.data.dataset import Fork, Position
 from fp8train.data.readers import hub_datasets
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.decoding import open_bytes
+from fp8train.data.readers.in_store import StoredFiles
 from fp8train.data.readers.locate import find_files, is_hub_name
 from fp8train.data.shuffle import shuffled
 from fp8train.errors import UsageError
+from fp8train.stores.urls import in_store
 
 MAX_BYTES = 2**32
 _SPLITS = {"train": "train", "test": "t10k|test"}
@@ -90,8 +92,11 @@ class Images:
 
 def _read_split(folder: str, split: str) -> tuple[np.ndarray, np.ndarray]:
     """Read the images and the labels of "train" or "test" from a folder of IDX files."""
-    files = find_files(folder)
+    stored = StoredFiles(folder) if in_store(folder) else None
+    files = stored.found if stored else find_files(folder)
     paths = {kind: _choose(folder, files, split, kind) for kind in _DIMENSIONS}
+    if stored:
+        paths = {kind: stored.download(path) for kind, path in paths.items()}
     images, labels = (_read(path, kind) for kind, path in paths.items())
     if len(images) != len(labels):
         raise UsageError(

@@ -15,6 +15,8 @@ from collections.abc import Mapping, Sequence
 PORT = 29500
 WORKSPACE = "/workspace"  # the image's working folder, which holds runs/ and data/
 NEEDS_GPUS = {"FP8TRAIN_REQUIRE_GPU": "1"}  # Then finding none is an error.
+SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+KEY_FILES = "/run/secrets/fp8train"  # where a container finds the files that hold keys
 
 _started: list[subprocess.Popen[bytes]] = []
 _received: list[int] = []
@@ -57,6 +59,10 @@ def variable(text: str) -> tuple[str, str]:
     if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", text):
         raise argparse.ArgumentTypeError(f"{text} is not NAME=VALUE")
     name, _, value = text.partition("=")
+    if name in SECRETS:
+        raise argparse.ArgumentTypeError(
+            f"{name} would show in the job's description. Export it, or on Kubernetes use --secret"
+        )
     return name, value
 
 

@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 
 from fp8train.launch.common import (
+    KEY_FILES,
     NEEDS_GPUS,
     PORT,
     WORKSPACE,
@@ -30,6 +31,23 @@ from fp8train.launch.common import (
 
 # By name, so that no value is ever printed. A folder of the host would mean nothing inside.
 PASSED_ON = re.compile(r"HF_TOKEN|(NCCL|XLA)_\w+|(WANDB|MLFLOW)_\w+(?<!_DIR)")
+# For each kind of store: its URLs, its client's variables, and those that name a file, with the
+# file's usual place. A container that is given no such URL gets none of them.
+STORES = {
+    r"s3://": (
+        r"AWS_\w+",
+        {
+            "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+            "AWS_CONFIG_FILE": "~/.aws/config",
+            "AWS_CA_BUNDLE": "",
+            "AWS_WEB_IDENTITY_TOKEN_FILE": "",
+        },
+    ),
+    r"gc?s://": (
+        r"GOOGLE_CLOUD_\w+|NO_GCE_CHECK|STORAGE_EMULATOR_HOST",
+        {"GOOGLE_APPLICATION_CREDENTIALS": "~/.config/gcloud/application_default_credentials.json"},
+    ),
+}
 INFINIBAND = Path("/dev/infiniband")
 
 
@@ -102,13 +120,32 @@ def trainer(options: argparse.Namespace, name: str, overrides: list[str]) -> lis
         command += ["--network=host"]
         if INFINIBAND.exists():
             command += [f"--device={INFINIBAND}", "--cap-add=IPC_LOCK"]
-    inherited = sorted(filter(PASSED_ON.fullmatch, os.environ.keys() - variables.keys()))
+    passed_on, files = for_stores(overrides)
+    for variable in sorted(files.keys() - variables.keys()):
+        if files[variable].is_file():
+            variables = variables | {variable: f"{KEY_FILES}/{variable}"}
+            command += [mount(files[variable], variables[variable], "readonly")]
+    own = os.environ.keys() - variables.keys() - files.keys()
+    inherited = sorted(filter(passed_on.fullmatch, own))
     command += [f"--env={name}" for name in inherited]
     command += [f"--env={name}={value}" for name, value in variables.items()]
     command += [mount(options.runs, f"{WORKSPACE}/runs"), mount(options.cache, "/cache")]
     if options.data:
         command += [mount(options.data, f"{WORKSPACE}/data", "readonly")]
     return [*command, options.image, "train", *overrides]
+
+
+def for_stores(overrides: list[str]) -> tuple[re.Pattern[str], dict[str, Path]]:
+    """Return which variables to pass on, and the files to mount, by the variables that name them.
+
+    A folder of the user's own configs may name any store.
+    """
+    patterns, files = [PASSED_ON.pattern], {}
+    for url, (pattern, usual) in STORES.items():
+        if any(re.search(f"{url}|^(--config-dir|-cd)", argument) for argument in overrides):
+            patterns.append(pattern)
+            files.update({x: Path(os.environ.get(x) or usual[x]).expanduser() for x in usual})
+    return re.compile("|".join(patterns)), files
 
 
 def tensorboard(options: argparse.Namespace, name: str) -> list[str]:

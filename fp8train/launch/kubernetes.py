@@ -13,7 +13,16 @@ import re
 import subprocess
 from typing import Any
 
-from fp8train.launch.common import NEEDS_GPUS, PORT, WORKSPACE, LaunchParser, count, place, require
+from fp8train.launch.common import (
+    KEY_FILES,
+    NEEDS_GPUS,
+    PORT,
+    WORKSPACE,
+    LaunchParser,
+    count,
+    place,
+    require,
+)
 
 Resource = dict[str, Any]
 
@@ -52,6 +61,8 @@ def read_arguments(program: str, arguments: list[str]) -> tuple[argparse.Namespa
     add("--storage", default="1Ti", help="the size of that new volume (default: 1Ti)")
     add("--storage-class", metavar="NAME", help="and its class")
     add("--secret", metavar="NAME", help="one whose keys become variables, such as HF_TOKEN")
+    add("--key-files", metavar="NAME", help=f"a Secret whose keys become files in {KEY_FILES}")
+    add("--service-account", metavar="NAME", help="of the pods, for a role in the cloud")
     add("--restarts", type=count, default=10, metavar="N", help="after failures (default: 10)")
     options, overrides = parser.read(arguments)
 
@@ -118,7 +129,9 @@ def job(options: argparse.Namespace, overrides: list[str]) -> Resource:
 
 
 def pod(options: argparse.Namespace, overrides: list[str]) -> Resource:
+    keys = {"name": "keys", "secret": {"secretName": options.key_files, "defaultMode": 0o440}}
     return {
+        **({"serviceAccountName": options.service_account} if options.service_account else {}),
         "subdomain": options.name,
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 600,
@@ -138,6 +151,7 @@ def pod(options: argparse.Namespace, overrides: list[str]) -> Resource:
                 "persistentVolumeClaim": {"claimName": options.claim or options.name},
             },
             {"name": "memory", "emptyDir": {"medium": "Memory"}},
+            *([keys] if options.key_files else []),
         ],
     }
 
@@ -176,6 +190,7 @@ def container(options: argparse.Namespace, overrides: list[str]) -> Resource:
     others = ((NEEDS_GPUS | GKE_DRIVER) if options.gpus else {}) | options.env
     capabilities = {"capabilities": {"add": ["IPC_LOCK"]}} if options.rdma else {}
     own_index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+    keys = {"name": "keys", "mountPath": KEY_FILES, "readOnly": True}
     limits = {"nvidia.com/gpu": str(options.gpus)} if options.gpus else {}
     return {
         "name": "train",
@@ -193,5 +208,6 @@ def container(options: argparse.Namespace, overrides: list[str]) -> Resource:
         "volumeMounts": [
             *({"name": "shared", "subPath": sub, "mountPath": at} for sub, at in FOLDERS.items()),
             {"name": "memory", "mountPath": "/dev/shm"},  # NCCL needs more than the default 64 MB.
+            *([keys] if options.key_files else []),
         ],
     }

@@ -26,8 +26,10 @@ from fp8train.parallel.layout import Layout
 from fp8train.runs.checkpoint.checksum import checksum
 from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest, read_manifest
-from fp8train.runs.checkpoint.store import choose, list_checkpoints, split_step
+from fp8train.runs.checkpoint.store import choose, find_run, list_checkpoints, split_step
 from fp8train.runs.folder import CARRIED
+from fp8train.runs.mirror.copies import fetch_run
+from fp8train.stores.urls import cached_at, check_url, in_store, run_name
 
 _FUSED = 4  # the most stored arrays that make one weight
 
@@ -55,7 +57,7 @@ class Base:
         """Return the base of a new run: its parent's checkpoint, a pretrained model or the seed."""
         record: dict[str, Any] = {"seed": config.seed}
         if checkpoint:
-            record = {"run": str(checkpoint.parents[1]), "step": int(checkpoint.name)}
+            record = {"run": run_name(checkpoint.parents[1]), "step": int(checkpoint.name)}
         elif source := getattr(config.model, "source", None):
             record = {"pretrained": source}
         return cls(config.model, record)
@@ -69,21 +71,26 @@ class Base:
         if place and record["pretrained"].startswith(f"{place}@"):  # the Hub's, at that commit
             place = None
         if "run" in record and config.init_from and not _holds_a_base(record):
-            named = {**record, "run": str(split_step(config.init_from)[0])}
+            named = {**record, "run": run_name(split_step(config.init_from)[0])}
             return cls(config.model, named if _holds_a_base(named) else record)
         return cls(config.model, moved(record, place))
 
     @classmethod
     def named(cls, name: str) -> "Base":
         """Return the model of a run, a Hugging Face model folder or a Hub name."""
-        run, step = split_step(name)
+        run, step = find_run("the model", name)
         if not list_checkpoints(run):
             return cls(pretrained_model(ModelFiles(name)), {"pretrained": name, "merged": True})
         checkpoint = choose(run, step)
         if (manifest := read_manifest(checkpoint)).base:
             raise UsageError(f"{name} holds only adapters. Export it, and name the export.")
         model = parse(ModelConfig, manifest.identity["model"], "model")
-        return cls(model, {"run": str(run), "step": int(checkpoint.name)})
+        return cls(model, {"run": run_name(run), "step": int(checkpoint.name)})
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it lies in a folder, which another machine may lack."""
+        return Path(self.record.get("run") or self.record.get("pretrained") or "").is_absolute()
 
     def verify(self, layout: Layout) -> None:
         """Read all of it, and so refuse one that is not there, or has changed."""
@@ -121,7 +128,7 @@ class Base:
     def carried(self) -> Carried | None:
         """Return what the base has beside its text model."""
         if "run" in self.record:
-            return Carried.kept_in(Path(self.record["run"]) / CARRIED, self.model)
+            return Carried.kept_in(_run_of(self.record) / CARRIED, self.model)
         return self.files().carried if "pretrained" in self.record else None
 
     def files(self) -> Safetensors:
@@ -160,7 +167,7 @@ class Base:
             ) from error
 
     def _open_run(self, layout: Layout, in_order: bool) -> Read:
-        checkpoint = choose(Path(self.record["run"]), self.record["step"])
+        checkpoint = choose(_run_of(self.record), self.record["step"])
         parts = stored_parts(self.model)
 
         @functools.lru_cache(_FUSED if in_order else None)
@@ -182,17 +189,27 @@ def moved(record: Mapping[str, Any], place: str | None) -> dict[str, Any]:
     if not place or "seed" in record:
         return dict(record)
     others = {key: x for key, x in record.items() if key not in ("run", "step", "pretrained")}
-    run, step = split_step(place)
+    run, step = find_run("the base", place)
     if not list_checkpoints(run):
         return others | {"pretrained": place}
     checkpoint = choose(run, record.get("step") if step is None else step)
-    return others | {"run": str(run), "step": int(checkpoint.name)}
+    return others | {"run": run_name(run), "step": int(checkpoint.name)}
+
+
+def _run_of(record: Mapping[str, Any]) -> Path:
+    """Return the folder of a base's run. A URL is fetched only if the cache lacks that step."""
+    if not in_store(name := record["run"]):
+        return Path(name)
+    check_url("the base", name)
+    if record["step"] not in list_checkpoints(run := cached_at(name)):
+        fetch_run(run)
+    return run
 
 
 def _holds_a_base(record: Mapping[str, Any]) -> bool:
     """Return whether the checkpoint that `record` names is there, and has more than adapters."""
     with contextlib.suppress(Failure):
-        return read_manifest(choose(Path(record["run"]), record["step"])).base is None
+        return read_manifest(choose(_run_of(record), record["step"])).base is None
     return False
 
 

@@ -14,7 +14,7 @@ from fp8train.errors import Failure
 from fp8train.files import read_object, read_steps
 from fp8train.parallel.cluster.group import current_group
 from fp8train.runs.checkpoint.manifest import read_manifest
-from fp8train.runs.checkpoint.store import list_checkpoints, split_step
+from fp8train.runs.checkpoint.store import find_run, list_checkpoints, split_step
 from fp8train.runs.folder import stored_config
 from fp8train.runs.scores import INPUTS
 from fp8train.tracking.trackers.jsonl import METRICS
@@ -57,7 +57,7 @@ def _kept(config: Config) -> dict[str, Any]:
             if kept.get(key) != mark.default:
                 kept.pop(key, None)
     elif config.branch_from:
-        stored = flatten(stored_config(split_step(config.branch_from)[0]))
+        stored = flatten(stored_config(find_run("branch_from", config.branch_from)[0]))
         ours = flatten(asdict(config))
         same = all(stored.get(key) == ours[key] for key in ours if re.match(r"data.*path$", key))
         keys = ["optimizer.lr", *(marked(Config, FITTED) if same else ())]

@@ -11,12 +11,18 @@ from fp8train.precision.recipe import build_recipe
 from fp8train.runs.checkpoint.manifest import Manifest, Progress
 from fp8train.runs.checkpoint.restore import same_recipe
 from fp8train.runs.checkpoint.store import split_step
+from fp8train.stores.urls import cached_at
 
 SourceIdentities = dict[str, dict[str, Any]]
 
 
-def refuse_writing_in_parent(branch_from: str, run_dir: str | None) -> None:
-    """Refuse a branch whose folder is its parent's, or lies in it."""
+def refuse_writing_in_parent(branch_from: str, run_dir: str | None, mirror: str | None) -> None:
+    """Refuse a branch whose folder is its parent's or lies in it, or whose mirror is its parent."""
+    if mirror and cached_at(mirror) == split_step(branch_from)[0]:
+        raise UsageError(
+            f"a branch never writes to its parent, and branch_from={branch_from} is its "
+            "checkpoint.mirror too. Give it a mirror of its own."
+        )
     parent = split_step(branch_from)[0].resolve()
     run = Path(run_dir or "runs").expanduser().resolve()
     if run.is_relative_to(parent) and (parent / "checkpoints").is_dir():

@@ -29,8 +29,9 @@ TEXT_FILES = "huggingface"  # the tokenizer, chat template and stop tokens, as t
 CARRIED = "carried"  # what an export takes over from the pretrained model, such as a vision tower
 REFERENCE = "reference.json"  # what the first weights made of each preference pair
 _LOCK = ".lock"
-_FILES = ("config.yaml", "metrics.jsonl", "summary.json", "guard.jsonl", "samples.jsonl")
-_OURS = (*_FILES, INPUTS, "checkpoints", "tensorboard", TEXT_FILES, CARRIED, REFERENCE)
+LOGS = ("metrics.jsonl", "summary.json", "samples.jsonl", "tensorboard")
+CONTENTS = ("config.yaml", *LOGS, "guard.jsonl", INPUTS, TEXT_FILES, CARRIED, REFERENCE)
+"""What a run's folder holds beside its checkpoints."""
 
 
 def check_run_dir(run_dir: str | None) -> None:
@@ -141,7 +142,7 @@ class RunFolder:
         self.path = path
         self.earlier = stored_config(path)  # the settings with which it last started
         self.written = False  # whether this process has replaced them
-        clashes = [name for name in _OURS if (path / name).exists()]
+        clashes = [name for name in (*CONTENTS, "checkpoints") if (path / name).exists()]
         if clashes and not self.earlier:
             raise UsageError(
                 f"{path} has a {clashes[0]}, but no readable config.yaml of a run, and training "

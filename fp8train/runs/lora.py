@@ -27,8 +27,11 @@ from fp8train.runs.base import Base, BaseChanged, lora_of
 from fp8train.runs.checkpoint.files import read_arrays
 from fp8train.runs.checkpoint.manifest import Manifest
 from fp8train.runs.checkpoint.store import KEEP, agreed_checkpoints
+from fp8train.runs.mirror.copies import ask_to_keep
 from fp8train.runs.origin import Beginning, FirstWeights, imported
 from fp8train.runs.state import StateSpec, TrainState
+from fp8train.stores.faults import StoreFault
+from fp8train.stores.urls import run_name
 
 
 def beginning_of(config: Config, data: Dataset) -> Beginning:
@@ -165,7 +168,15 @@ def _keep(checkpoint: Path) -> None:
     is_end = (summary.get("status"), summary.get("step")) == ("finished", int(checkpoint.name))
     try:
         if not (is_end or (checkpoint / KEEP).exists()):  # No pruning takes a finished run's last.
+            ask_to_keep(checkpoint)
             (checkpoint / KEEP).touch()
+    except StoreFault as error:
+        warn(
+            f"the adapters will always need {run_name(checkpoint)}, which could not be marked as "
+            f"kept ({error.kind}). If its run goes on, put an empty file named {KEEP} in that "
+            "run's own copy.",
+            once=True,
+        )
     except OSError as error:
         warn(
             f"the adapters will always need {checkpoint}, which could not be marked as kept "

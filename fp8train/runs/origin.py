@@ -41,6 +41,7 @@ from fp8train.runs.checkpoint.restore import load, load_weights
 from fp8train.runs.checkpoint.store import Listing, list_checkpoints, locate
 from fp8train.runs.folder import CARRIED
 from fp8train.runs.state import StateSpec, TrainState
+from fp8train.stores.urls import run_name
 
 
 class Origin(NamedTuple):
@@ -64,7 +65,7 @@ def origin_of(settings: dict[str, Any]) -> Origin | None:
 def check_origin(config: Config) -> None:
     """Refuse a missing parent, or a pretrained model's broken files, before any tokenizing."""
     if config.branch_from:
-        refuse_writing_in_parent(config.branch_from, config.run_dir)
+        refuse_writing_in_parent(config.branch_from, config.run_dir, config.checkpoint.mirror)
     if not (config.run_path and list_checkpoints(config.run_path)):
         FirstWeights(config)
 
@@ -123,7 +124,8 @@ class FirstWeights:
             assert self.parent and self.checkpoint
             what = f"is damaged: {error}" if self.checkpoint.exists() else "has just been pruned"
             raise UsageError(
-                f"{self.checkpoint} {what}. Choose another step with {self.parent.key}=RUN@STEP."
+                f"{run_name(self.checkpoint)} {what}. Choose another step with "
+                f"{self.parent.key}=RUN@STEP."
             ) from error
 
 
@@ -190,7 +192,7 @@ class Beginning:
             "tensors" if whole else "origin": self._first.fingerprint(whole=whole)
         }
         if path := self.checkpoint:
-            found["parent"] = {"run": str(path.parents[1]), "step": int(path.name)}
+            found["parent"] = {"run": run_name(path.parents[1]), "step": int(path.name)}
         return found
 
     def _state_around_weights(self, spec: StateSpec) -> TrainState | None:

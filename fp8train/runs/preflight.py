@@ -175,7 +175,7 @@ def most_checkpoints(
     every = settings.keep_every
     for_good = len({*marked, *(step for step in held if every and step % every == 0)})
     for_good += multiples(every, start, steps - 1)
-    for_good += settings.best
+    for_good += settings.best + bool(settings.mirror)  # One may be pruned as it is uploaded.
     # The oldest goes only once a new one is whole.
     fullest = max(settings.keep + for_good, len(held)) + 1
     return min(len(held) + to_come, fullest) if start < steps else len(held)

@@ -82,8 +82,11 @@ def supervise(loop: Loop, start: Start, folder: RunFolder, advise: bool) -> bool
 
 
 def _summarize(loop: Loop, folder: RunFolder, status: str) -> None:
-    """Write the summary. No process goes on, and so ends the others, until process 0 has."""
+    """Write the summary, and mirror it. No process goes on, and so ends the others, before that."""
     current_group().decide(lambda: folder.write_summary(_summary(loop, folder, status)))
+    if (mirror := loop.checkpoints.mirror).url:
+        loop.watchdog.expect("the mirror", math.inf)  # It has a limit of its own.
+        mirror.settle()
 
 
 def _summary(loop: Loop, folder: RunFolder, status: str) -> dict[str, Any]:

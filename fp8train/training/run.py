@@ -19,6 +19,7 @@ from fp8train.precision.recipe import build_recipe
 from fp8train.runs import preflight
 from fp8train.runs.checkpoint.writer import CheckpointWriter
 from fp8train.runs.folder import check_run_dir, claim
+from fp8train.runs.mirror.background import mirrored
 from fp8train.runs.origin import manifest_of
 from fp8train.runs.record import earlier_choice
 from fp8train.tracking.console import say
@@ -55,7 +56,7 @@ def train(
     if not (config.run_path and config.run_path.exists()):
         program.lower_step()  # A step that cannot be traced leaves no folder. JAX keeps the trace.
 
-    with claim(config.run_dir) as folder:
+    with claim(config.run_dir) as folder, mirrored(folder, config) as mirror:
         preflight.check_shared(folder.path, config.timeout.peer)
         guard = Guard(folder.path, config, data)
         starter = Starter(folder, inputs, text, guard, program, links, beginning)
@@ -67,7 +68,8 @@ def train(
             guard.follow(program, progress.step, start.base, starter.beginning)
             recorder = Recorder(folder.path, program, progress.step)
             manifest = manifest_of(config, data, start.base)
-            writer = CheckpointWriter(folder.path, program, manifest, config.checkpoint)
+            writer = CheckpointWriter(folder.path, program, manifest, config.checkpoint, mirror)
+            mirror.follow()
             with contextlib.ExitStack() as stack:
                 stack.callback(recorder.finish)
                 watchdog = stack.enter_context(watched())
@@ -75,7 +77,9 @@ def train(
                 loop = Loop(program, start.step, *parts, progress, start.scores)
                 if supervise(loop, start, folder, advise):
                     break
-        if start and advise:
+        if not start:
+            mirror.settle()
+        elif advise:
             say_farewell(folder.path, loop, chats=bool(text and text.chat))
         return folder.path
 

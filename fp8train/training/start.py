@@ -8,7 +8,7 @@ import jax
 
 from fp8train.config.schema import Config
 from fp8train.data.text_format import TextFormat
-from fp8train.errors import UsageError
+from fp8train.errors import UsageError, warn
 from fp8train.parallel.cluster.group import current_group
 from fp8train.parallel.layout import Layout
 from fp8train.parallel.stopping import compile_limit
@@ -160,7 +160,15 @@ class Starter:
         group.decide(lambda: self._check_disk(progress, shapes))
 
         facts = describe.run_facts(program, self.inputs.data, progress, base)
-        say_facts([*facts[:2], *self.links, *facts[2:], ("run", self._whence(progress, beginning))])
+        facts += [("run", self._whence(progress, beginning))]
+        if mirror := program.config.checkpoint.mirror:
+            facts += [("mirror", mirror)]
+        say_facts([*facts[:2], *self.links, *facts[2:]])
+        if mirror and base and base.is_local and not folder.written:
+            warn(
+                f"the mirror holds only the adapters, and another machine will need their base, "
+                f"{base}. Copy it there, or start from a URL or a Hub name."
+            )
         if group.leads:
             self._write(progress, beginning)
         say("compiling...")

@@ -9,7 +9,7 @@ jax=0.11.2
 pin() {
     printf 'hatchling\njax==%s\n' "$jax" | uv pip compile --quiet --no-header --no-annotate \
         --python-version 3.12 --python-platform x86_64-manylinux_2_36 ../../pyproject.toml - \
-        --extra tensorboard --extra wandb --extra mlflow "$@"
+        --extra tensorboard --extra wandb --extra mlflow --extra s3 --extra gcs "$@"
 }
 pin --extra cuda --output-file cuda.txt "$@" >/dev/null
 pin --constraint cuda.txt >cpu.txt

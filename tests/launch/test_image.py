@@ -39,7 +39,8 @@ def test_the_pins_satisfy_the_project():
     """If this fails, run launch/requirements/pin.sh."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     cpu, cuda = pins("cpu"), pins("cuda")
-    extras = [project["optional-dependencies"][x] for x in ("tensorboard", "wandb", "mlflow")]
+    names = ("tensorboard", "wandb", "mlflow", "s3", "gcs")
+    extras = [project["optional-dependencies"][x] for x in names]
     for text in itertools.chain(project["dependencies"], *extras):
         wanted = Requirement(text)
         assert cpu[canonicalize_name(wanted.name)] in wanted.specifier

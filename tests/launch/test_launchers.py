@@ -91,6 +91,12 @@ def test_each_takes_variables(script):
     assert "is not NAME=VALUE" in launch(script, "--dry-run", "--env", "NCCL DEBUG=1", code=2)
 
 
+@pytest.mark.parametrize("script", ["local.py", "docker.py", "slurm.sh", "kubernetes.py"])
+def test_none_writes_a_stores_secret_into_a_job(script):
+    said = launch(script, "--dry-run", "--env", "AWS_SECRET_ACCESS_KEY=hunter2", code=2)
+    assert "Export it" in said and "hunter2" not in said
+
+
 @pytest.mark.parametrize("script", ["local.py", "docker.py", "kubernetes.py"])
 def test_the_scripts_need_only_the_standard_library(script, tmp_path):
     bare = [sys.executable, "-I", "-S", LAUNCH / script, "--dry-run", "steps=7"]
@@ -105,17 +111,18 @@ def test_slurm_tries_again_only_when_the_machine_failed(tmp_path, code, tries):
     assert len((tmp_path / "tries").read_text()) == tries
 
 
-@pytest.mark.parametrize("saves", [True, False])
-def test_slurm_requeues_only_a_job_that_got_somewhere(tmp_path, saves):
+@pytest.mark.parametrize(("saves", "code"), [(True, 143), (False, 143), (True, 1)])
+def test_slurm_requeues_only_a_job_that_got_somewhere(tmp_path, saves, code):
+    """One that has saved exits 1 if its mirror is behind."""
     srun = f"""import os, signal, time
 print("saved step 7. To resume" * {saves}, flush=True)
 os.kill(os.getppid(), signal.SIGUSR1)
 while not os.path.exists("scancel.called"): time.sleep(0.01)
-raise SystemExit(143)"""
+raise SystemExit({code})"""
     record = "import sys; open(sys.argv[0] + '.called', 'w').write(' '.join(sys.argv[1:]))"
     for name, source in {"srun": srun, "scancel": record, "scontrol": record}.items():
         environment = stand_in(tmp_path, name, source) | {"SLURM_JOB_ID": "5"}
-    said = launch("slurm.sh", code=143, env=environment, cwd=tmp_path, timeout=60)
+    said = launch("slurm.sh", code=code, env=environment, cwd=tmp_path, timeout=60)
     assert (tmp_path / "scancel.called").read_text() == "--signal=TERM 5"
     assert (tmp_path / "scontrol.called").exists() == saves == ("Raise --time" not in said)
 
@@ -194,6 +201,26 @@ def test_dockers_dry_run_shows_no_secret_and_makes_no_folder(tmp_path):
     assert "needs --coordinator" in launch("docker.py", "--nodes=2", code=2)
 
 
+def test_docker_gives_a_stores_keys_only_to_a_run_that_names_the_store(tmp_path):
+    for name in (".aws/credentials", "google.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("hunter2")
+    environment = {"HOME": str(tmp_path), "AWS_SECRET_ACCESS_KEY": "hunter2"}
+    environment |= {"AWS_CONFIG_FILE": "gone", "GOOGLE_APPLICATION_CREDENTIALS": "google.json"}
+    none, s3, gcs = (
+        launch("docker.py", "--dry-run", override, env=environment, cwd=tmp_path)
+        for override in ("steps=1", "checkpoint.mirror=s3://b/run", "data.path=gs://b/data")
+    )
+    assert "AWS" not in none + gcs and "GOOGLE" not in none + s3 and "hunter2" not in s3 + gcs
+    assert "--env=AWS_SECRET_ACCESS_KEY " in s3 and "AWS_CONFIG_FILE" not in s3
+    for printed, name, file in (
+        (s3, "AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials"),
+        (gcs, "GOOGLE_APPLICATION_CREDENTIALS", "google.json"),
+    ):
+        inside = re.search(rf"--env={name}=(\S+)", printed)[1]
+        assert f"source={tmp_path / file},target={inside},readonly" in printed
+
+
 def test_docker_hands_on_a_signal_and_then_stops_tensorboard(tmp_path):
     docker = """import os, signal, sys, time
 print(sys.argv[1], "--detach" in sys.argv, file=open("calls", "a"))
@@ -210,6 +237,7 @@ if "train" in sys.argv:
 def manifests():
     options = ["--name=llama", "--nodes=4", "--secret=hub", "--resource=memory=64Gi"]
     options += ["--rdma", "--annotation=example.org/networks=a=b", "--env", VARIABLE]
+    options += ["--key-files=cloud", "--service-account=trainer"]
     items = json.loads(launch("kubernetes.py", "--dry-run", *options, *AWKWARD))["items"]
     return {item["kind"]: item for item in items}
 
@@ -235,6 +263,16 @@ def test_the_pods_user_gets_each_folder_of_a_new_volume(manifests, tmp_path):
     assert len(folders) == 3
     for stat in ((tmp_path / name).stat() for name in folders):
         assert stat.st_uid == pod["securityContext"]["fsGroup"] or stat.st_mode & 0o7 == 0o7
+
+
+def test_the_pods_get_their_role_and_their_key_files(manifests):
+    pod = manifests["Job"]["spec"]["template"]["spec"]
+    (keys,) = (
+        x["name"] for x in pod["volumes"] if x.get("secret", {}).get("secretName") == "cloud"
+    )
+    (mount,) = (x for x in pod["containers"][0]["volumeMounts"] if x["name"] == keys)
+    assert (mount["mountPath"], mount["readOnly"]) == ("/run/secrets/fp8train", True)
+    assert pod["serviceAccountName"] == "trainer"
 
 
 def test_the_pods_find_each_other_and_their_run(manifests):

@@ -63,8 +63,6 @@ def test_a_run_that_was_moved_to_such_a_path_is_not_called_damaged(cli, done):
     [
         "run_dir=gs://bucket/run",
         "run_dir=s3://bucket/run -m",
-        "init_from=s3://bucket/run",
-        "branch_from=gs://bucket/run",
         "data.cache_dir=s3://bucket/run",
     ],
 )

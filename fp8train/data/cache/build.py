@@ -165,6 +165,6 @@ class CacheBuilder:
                 share = min(tokens / most if most else done / total, 1)
                 self.progress(f"tokenizing {reader.label}", tokens, share)
                 left[work.start] -= report is None
-                if reader.on_hub and not (left[work.start] or work.limit):
+                if reader.is_remote and not (left[work.start] or work.limit):
                     for file in reader.files[work.start : work.stop]:
                         shutil.rmtree(downloads / file.key, ignore_errors=True)

@@ -50,6 +50,11 @@ def is_hub_name(path: str) -> bool:
     )
 
 
+def is_litter(name: str) -> bool:
+    """Whether a file or a folder of this name is hidden or temporary."""
+    return bool(_LITTER.fullmatch(name))
+
+
 def expanded(path: str | None) -> Path:
     """Return the file, folder or glob of `data.path`. None is Python's standard library."""
     return local_path(path or sysconfig.get_path("stdlib"))
@@ -64,7 +69,7 @@ def find_files(path: str | None, notes: Notes | None = None) -> list[Path]:
     if named.is_file():
         files = [named]
     elif named.is_dir():
-        files = _without_paperwork(sorted(_walk(named, notes, set())), notes)
+        files = without_paperwork(sorted(_walk(named, notes, set())), notes)
     elif named.exists():
         raise UsageError(f"{path} is a pipe or a device, and cannot be read twice. Give a file.")
     elif (index := Path(f"{named}.idx")).is_file():  # Megatron names a pair by its prefix.
@@ -109,13 +114,13 @@ def _walk(
         notes.add("skipped # folder(s) of a cache or a run", str(path))
         return
     for entry in entries:
-        if _LITTER.fullmatch(entry.name) or unwanted.fullmatch(entry.name):
+        if is_litter(entry.name) or unwanted.fullmatch(entry.name):
             notes.add("skipped # hidden or temporary file(s) or folder(s)", str(entry))
         else:
             yield from _walk(entry, notes, seen, unwanted)
 
 
-def _without_paperwork(files: list[Path], notes: Notes) -> list[Path]:
+def without_paperwork(files: list[Path], notes: Notes) -> list[Path]:
     """Drop files such as a README or a licence, if they lie beside files of rows."""
 
     def is_paperwork(file: Path) -> bool:

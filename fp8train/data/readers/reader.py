@@ -1,4 +1,4 @@
-"""Turns one data source, local or on the Hub, into a list of files."""
+"""Turns one data source, local, in a store or on the Hub, into a list of files."""
 
 import dataclasses
 import functools
@@ -14,11 +14,13 @@ from fp8train.data.readers.columnar_rows import count_parquet_rows
 from fp8train.data.readers.data_file import DataFile, Reading
 from fp8train.data.readers.decoding import BinaryFile
 from fp8train.data.readers.hub_datasets import list_split
+from fp8train.data.readers.in_store import StoredFiles
 from fp8train.data.readers.locate import expanded, find_files, is_hub_name, kind_of
 from fp8train.data.readers.piece import Piece
 from fp8train.data.readers.records import NO_TEXT
 from fp8train.data.readers.splits import files_of_split, splits_in
 from fp8train.errors import UsageError, suggest, warn
+from fp8train.stores.urls import cached_at, in_store
 
 
 class Reader:
@@ -27,6 +29,7 @@ class Reader:
     def __init__(self, source: DataSource) -> None:
         self.source, self.notes = source, Notes()  # of the files that are left out
         self.on_hub = source.path is not None and is_hub_name(source.path)
+        self.is_remote = self.on_hub or in_store(source.path)
         self.label = source.path or "Python's standard library"
         try:  # This also refuses a codec that gives no text, such as "zip".
             b"x".decode(source.encoding or "utf-8", "ignore")
@@ -39,12 +42,14 @@ class Reader:
             if source.format == "megatron":
                 raise UsageError(f"format=megatron is for local files. Download {source.path}.")
             return
-        self.found = list(map(self._local, find_files(source.path, self.notes)))  # in any split
+        self._where = "in a store" if self.is_remote else "local"
+        self._folder, self._by_path = self._find()
+        self.found = list(self._by_path.values())  # in any split
         for key in ("subset", "revision", "files"):
             if getattr(source, key):
                 raise UsageError(
                     f"{key}={getattr(source, key)} chooses within a Hub data set, but "
-                    f"{self.label} is local. Drop it, and name the files in the path."
+                    f"{self.label} is {self._where}. Drop it, and name the files in the path."
                 )
         self.files = self._local_split()
         if source.text_field and self.is_plain_text:
@@ -77,7 +82,7 @@ class Reader:
     def home(self) -> list[Any]:
         """Return the source's place and how it is read. Sources with one home share a cache."""
         source, place = self.source, self.source.path
-        if not self.on_hub:  # It is the deepest folder that holds all that the path names.
+        if not self.is_remote:  # It is the deepest folder that holds all that the path names.
             named = expanded(source.path).absolute()
             place = str(next(x for x in (named, *named.parents) if x.is_dir()).resolve())
         return [place, source.text_field, source.encoding]
@@ -124,17 +129,27 @@ class Reader:
             return 1
         return sum(1 for _ in itertools.islice(read_rows(self.reading(file)), enough))
 
+    def _find(self) -> tuple[Path | None, dict[Path, DataFile]]:
+        """Return the folder that the source is, if it is one, and its files by their paths."""
+        path = self.source.path
+        if path and in_store(path):
+            stored = StoredFiles(path, self.notes)
+            folder = cached_at(stored.folder, "data")  # It lends the files local paths.
+            files = {folder / name: x for name, x in stored.data_files(self.source.format).items()}
+            return folder if stored.is_folder else None, files
+        files = {file: self._local(file) for file in find_files(path, self.notes)}
+        return expanded(path) if path and expanded(path).is_dir() else None, files
+
     def _local_split(self) -> list[DataFile]:
         """List the files of `source.split`: by default "train", or else the only split."""
-        asked, folder = self.source.split, expanded(self.source.path)
-        if not (self.source.path and folder.is_dir()):
+        asked, folder, files = self.source.split, self._folder, self._by_path
+        if not folder:
             if asked:
                 raise UsageError(
                     f"split={asked} chooses within a folder or a Hub data set, and {self.label} "
-                    "is local, and no folder. Drop it, and name the files in the path."
+                    f"is {self._where}, and no folder. Drop it, and name the files in the path."
                 )
             return self.found
-        files = {Path(file.name): file for file in self.found}
         splits = splits_in(folder, list(files))
 
         def listing(name: str) -> tuple[list[DataFile], None]:
@@ -146,7 +161,7 @@ class Reader:
             return listing(*splits)[0]
         for name in () if asked else sorted(splits.keys() - {"train"}):
             phrase = f'left out # file(s) of the split "{name}" (data.val_split holds it out)'
-            self.notes.add(phrase, *map(str, splits[name]), count=len(splits[name]))
+            self.notes.add(phrase, *(files[x].name for x in splits[name]), count=len(splits[name]))
         return files_of_split(asked, listing, self._count)
 
     def _local(self, path: Path) -> DataFile:

@@ -1,4 +1,4 @@
-"""Reads a file on the Hub a block at a time, and explains the errors of the Hub's clients."""
+"""Reads a file on the Hub or in a store a block at a time, and explains the Hub's errors."""
 
 import contextlib
 import io
@@ -11,6 +11,8 @@ import filelock
 
 from fp8train.errors import Failure, UsageError, first_line
 from fp8train.hub import Unavailable
+from fp8train.stores.store import Store
+from fp8train.stores.urls import in_store
 
 RETRIES, LONGEST_WAIT = 6, 30  # The waits double from 1 s on, and add up to a minute.
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
@@ -63,6 +65,13 @@ class RemoteFile(io.RawIOBase):
             return path.read_bytes()
 
     def _fetch(self, start: int, stop: int) -> bytes:
+        if not in_store(self._url):
+            return self._fetch_from_hub(start, stop)
+        if len(body := Store(self._url).read("", start, stop)) != stop - start:
+            raise Failure(f"{self._label} changed while it was read. Run the command again.")
+        return body
+
+    def _fetch_from_hub(self, start: int, stop: int) -> bytes:
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
         asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}

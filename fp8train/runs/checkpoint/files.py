@@ -21,6 +21,7 @@ from fp8train.runs.checkpoint.inventory import find_damage
 from fp8train.runs.checkpoint.items import Items, Survey
 from fp8train.runs.checkpoint.manifest import Damaged, Manifest
 from fp8train.runs.checkpoint.paths import check_readable
+from fp8train.runs.mirror.copies import fetch_items
 
 _NO_LIMIT = 10**6  # seconds. `timeout.other` is the limit, once the run waits for a save.
 _READ_BACK_BYTES = 2**30  # for each device, at one time
@@ -58,6 +59,7 @@ def load_items(checkpoint: Path, manifest: Manifest, survey: Survey, shapes: Ite
     """
     items, damage = {}, None
     try:
+        fetch_items(checkpoint, shapes)
         items = _read(checkpoint, shapes)
     except Damaged as error:
         damage = str(error)

@@ -21,6 +21,7 @@ from fp8train.runs.checkpoint.manifest import (
     seal,
 )
 from fp8train.runs.checkpoint.staging import Staging
+from fp8train.runs.mirror.background import Mirror
 from fp8train.runs.state import StateSpec, TrainState
 
 _CHANNEL = "checkpoint"
@@ -33,8 +34,14 @@ class CheckpointWriter:
     """
 
     def __init__(
-        self, run: Path, spec: StateSpec, manifest: Manifest, config: CheckpointConfig
+        self,
+        run: Path,
+        spec: StateSpec,
+        manifest: Manifest,
+        config: CheckpointConfig,
+        mirror: Mirror | None = None,
     ) -> None:
+        self.mirror = mirror or Mirror()
         self._run, self._spec, self._manifest, self._config = run, spec, manifest, config
         self._staging, self._survey = Staging(spec), Survey(spec.layout)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -101,7 +108,8 @@ class CheckpointWriter:
             group.gather(None, _CHANNEL)
             raise _failure(path, damage)
         if group.leads:
-            store.prune(self._run, self._config, spare, self._passing)
+            store.prune(self._run, self._config, spare, self._passing, self.mirror.prune)
+            self.mirror.follow()
 
 
 def _damage(checkpoint: Path, written: Items) -> str | None:

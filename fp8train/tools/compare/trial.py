@@ -27,6 +27,8 @@ def compare(config: Config, baseline: Baseline, most: int, tolerance: float) -> 
             "precision and --baseline are the same recipe, so there is nothing to compare. "
             "Change one, as in precision=fp8 --baseline bf16."
         )
+    if config.checkpoint.mirror:
+        raise UsageError("a mirror holds one run, and compare trains many. Drop checkpoint.mirror.")
     sources = config.data.named_sources().values()
     if config.data.val_fraction == 0 and not any(source.has_own_held_out for source in sources):
         raise UsageError("data.val_fraction=0 leaves no validation loss to compare. Raise it.")

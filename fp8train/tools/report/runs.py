@@ -12,6 +12,8 @@ from fp8train.errors import UsageError
 from fp8train.files import read_object, read_steps
 from fp8train.runs.folder import read_config
 from fp8train.runs.journal import Journal
+from fp8train.runs.mirror.copies import fetch_logs
+from fp8train.stores.urls import check_place, in_store
 from fp8train.tools.report.events import History
 
 MOST_RUNS = 200
@@ -52,6 +54,10 @@ def find_runs(given: Sequence[str]) -> list[Path]:
     """Return the run folders at these paths. A sweep's or a comparison's folder holds several."""
     found = []
     for name in given:
+        check_place("RUN", name)
+        if in_store(name):
+            found += fetch_logs(name)
+            continue
         path = Path(name).expanduser().absolute()
         if not path.is_dir():
             raise UsageError(f"{name} is not a folder. Give a run folder, such as one in runs/.")
