@@ -19,6 +19,8 @@ def refuse_url(setting: str, text: str | None) -> None:
         raise UsageError(
             f"{setting} is the URL {text}, and only a folder works. Mount the bucket on every "
             "host, with gcsfuse or the like, and give the path of the mount."
+            + " Or give the URL as checkpoint.mirror, which copies the run there."
+            * (setting == "run_dir")
         )
 
 

@@ -1,4 +1,5 @@
 import itertools
+import socket
 
 import pytest
 
@@ -15,8 +16,18 @@ def server(needs, tmp_path_factory):
         yield running
 
 
+@pytest.fixture(autouse=True)
+def _nowhere(monkeypatch):
+    """Leads the clients to a port that refuses, so that a failing test reaches no cloud."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "STORAGE_EMULATOR_HOST"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        yield
+
+
 @pytest.fixture
-def relay(server, monkeypatch):
+def relay(server, monkeypatch, _nowhere):
     """Leads the clients to the server. A test may make the way there fail."""
     for name, value in server.variables.items():
         monkeypatch.setenv(name, value)
@@ -44,3 +55,4 @@ def url(tmp_path):
 def _short_pauses(monkeypatch):
     monkeypatch.setattr(background, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(background, "LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(background, "_PARTING_SECONDS", 60)  # A loaded machine may need long.

@@ -276,6 +276,22 @@ def test_a_job_that_lives_keeps_a_second_one_out(url, a, b, monkeypatch):
     assert not b.exists() and steps_in(job.save(2).send().url) == [1, 2]
 
 
+def test_a_clone_of_the_machine_is_not_taken_for_it(url, a, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(lease, "_BOOT", boot := tmp_path / "boot")
+    boot.write_text("first")
+    Job(a, url).save(1).send()
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 600)
+    monkeypatch.setattr(lease.time, "sleep", lambda _: pytest.fail("it waited for its own lease"))
+    restored(url, a)
+
+    boot.write_text("second")
+    job = read_index(Store(url)).job
+    monkeypatch.setattr(lease.time, "sleep", lambda _: lease.renew(Store(url), job, a))
+    with pytest.raises(MirrorTaken):
+        restored(url, a)
+    assert "whether another job still writes" in capsys.readouterr().out
+
+
 def test_a_job_that_was_taken_for_dead_writes_nothing_that_counts(url, a, b, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0)
     old = Job(a, url, keep=1).save(1).send().save(2)

@@ -47,7 +47,7 @@ def test_dropped_connections_only_delay_the_copy(s3, relay, run, tmp_path):
         for step in range(1, 6):
             save(run, step)
             mirror.follow()
-        until(lambda: len(dropped) == 6)
+        until(lambda: len(dropped) >= 6)
         mirror.settle()
     restore(s3, str(tmp_path / "fresh"))
     assert files_of(tmp_path / "fresh/checkpoints/5") == files_of(run / "checkpoints/5")

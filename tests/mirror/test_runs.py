@@ -89,7 +89,23 @@ def test_a_store_that_goes_down_stops_no_step(cli, ok, tiny, s3, relay, unbroken
     assert outcome.code == 1 and f"error: the mirror {s3} is behind" in outcome.err
     assert outcome.err.count("note:") <= 1 and curve("run") == curve(unbroken)
     relay.mend()
-    assert "has finished" in ok(*command).out and steps_in(s3) == steps_in(unbroken)
+    said = ok(*command).out
+    assert "has finished" in said and "is up to date" in said and "up to date" not in outcome.out
+    assert steps_in(s3) == steps_in(unbroken)
+
+
+def test_a_compact_run_goes_on_and_is_read_in_the_full_form(cli, ok, tiny, s3, monkeypatch):
+    ok(*tiny, "optimizer.compact=true", "run_dir=unbroken")
+    command = [*tiny, "optimizer.compact=true", f"checkpoint.mirror={s3}", "run_dir=run"]
+    stop_at(monkeypatch, 3)
+    assert cli(*command).code == 143
+    lose_the_machine("run")
+    assert "resumed at step 3" in ok(*command).out and curve("run") == curve("unbroken")
+    last = read_manifest(Path("run/checkpoints/6"))
+    assert last.compact and last == read_manifest(Path("unbroken/checkpoints/6"))
+    for parent, branch in ((s3, "ours"), ("unbroken", "theirs")):
+        ok(*tiny, f"branch_from={parent}@4", f"run_dir={branch}")
+    assert curve("ours") == curve("theirs") != []
 
 
 def test_every_command_reads_a_mirror(cli, ok, tiny, s3, unbroken, corpus):
@@ -110,6 +126,9 @@ def test_every_command_reads_a_mirror(cli, ok, tiny, s3, unbroken, corpus):
     assert json.loads(ok("report", s3, "--json").out)["runs"] == [s3]
     assert Path("report.html").exists() and list(cached_at(s3).glob("tensorboard/events*"))
 
+    lose_the_machine()
+    assert s3 in ok(*tiny, "steps=1", "objective=distill", f"objective.teacher={s3}").out
+    lose_the_machine()
     ok(*tiny, f"branch_from={s3}@2", "run_dir=branch")
     assert curve("branch") == curve(unbroken)[2:]
     assert "Choose from: 2, 4, 6" in cli(*tiny, f"init_from={s3}@3").err

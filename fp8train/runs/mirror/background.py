@@ -46,6 +46,8 @@ class Mirror:
         if self.url:
             self.follow()
             self.lag = current_group().decide(self.wait)
+            if not self.lag:
+                say(f"the mirror {self.url} is up to date.")
 
     def wait(self) -> str | None:
         """Wait for as long as the copy makes progress. If it is left behind, say how."""
@@ -167,9 +169,9 @@ class LiveMirror(Mirror):
         self._failures = 0
         if self._pending is snapshot:
             self._pending = None
-        if self._fault:
-            self._fault = None
+        if self._fault and not self._ending:
             say(f"the mirror {self.url} works again.")
+        self._fault = None
         self._changed.notify_all()
 
     def _failed(self, error: Exception, snapshot: FolderSnapshot, pause: float) -> None:

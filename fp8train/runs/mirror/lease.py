@@ -12,9 +12,11 @@ from pathlib import Path
 
 from fp8train.errors import UsageError, printable
 from fp8train.stores.store import Absent, Store
+from fp8train.tracking.console import say
 
 BEAT_SECONDS = 5.0
 LEASE_SECONDS = 15.0
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
 class MirrorTaken(UsageError):
@@ -22,10 +24,13 @@ class MirrorTaken(UsageError):
 
 
 def place_of(run: Path) -> str:
-    return f"{socket.gethostname()}:{run}"
+    """Name a folder among those of all machines. Clones of one image may share a host name."""
+    boot = f" (boot {_BOOT.read_text()[:8]})" if _BOOT.exists() else ""
+    return f"{socket.gethostname()}:{run}{boot}"
 
 
 def renew(store: Store, job: str, run: Path) -> None:
+    """Show that `job` is alive, in the folder `run`."""
     store.write(f"leases/{job}", json.dumps([place_of(run), time.time()]).encode())
 
 
@@ -46,7 +51,11 @@ def refuse_if_alive(store: Store, job: str, own: Path | None) -> None:
     """
     if not (job and (first := _lease(store, job))) or (own and first[0] == place_of(own)):
         return
-    end = time.monotonic() + LEASE_SECONDS - max(time.time() - first[1], 0)
+    if (left := LEASE_SECONDS - max(time.time() - first[1], 0)) > 1:
+        say(
+            f"waiting up to {left:.0f} s, to see whether another job still writes to {store.url}..."
+        )
+    end = time.monotonic() + left
     while time.monotonic() < end:
         time.sleep(BEAT_SECONDS / 5)
         if not (latest := _lease(store, job)):

@@ -9,7 +9,7 @@ from fp8train.data.sources import Begun
 from fp8train.data.tokenizer import Tokenizer, load_tokenizer
 from fp8train.errors import UsageError
 from fp8train.runs.checkpoint.manifest import read_manifest
-from fp8train.runs.checkpoint.store import choose, list_checkpoints, split_step
+from fp8train.runs.checkpoint.store import choose, find_run, list_checkpoints
 from fp8train.runs.text import text_of_run
 from fp8train.training.objective import Objective
 from fp8train.training.objectives import register_objective
@@ -86,7 +86,7 @@ class Distill(Objective):
 
 def _tokenizer_of(name: str) -> Tokenizer:
     """Load the tokenizer of a run, a model folder or a Hub name."""
-    run, step = split_step(name)
+    run, step = find_run("objective.teacher", name)
     if not list_checkpoints(run):
         return load_tokenizer(name)
     trained_on = read_manifest(choose(run, step)).identity["data"]
