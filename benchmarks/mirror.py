@@ -41,7 +41,7 @@ MOMENTS = {
 
 
 def kills(folder: Path, relay: Relay, count: int, seed: int) -> bool:
-    steps, url, run = 150 * count, f"s3://{BUCKET}/kills", folder / "broken"
+    steps, url, run = 200 + 15 * count, f"s3://{BUCKET}/kills", folder / "broken"
     often = [f"steps={steps}", "log.every=1", "checkpoint.every=10", "checkpoint.keep=2"]
     often += ["eval.every=70", "eval.max_tokens=256"]
 
@@ -73,7 +73,7 @@ def kills(folder: Path, relay: Relay, count: int, seed: int) -> bool:
     same, index = outcome(run) == outcome(folder / "unbroken"), read_index(Store(url))
     resumed = f"resumed at step {mirrored[-1]}\n" in last.output and mirrored == sorted(mirrored)
     pruned = index.checkpoints.keys() == list_checkpoints(folder / "unbroken").keys()
-    strays = len(Store(url).list().keys() - {index.name, *(x.name for x in index.blobs())})
+    strays = sorted(Store(url).list().keys() - {index.name, *(x.name for x in index.blobs())})
     print(f"{dict(seen)}\n{steps} losses and the last checkpoint are bit-equal: {same}.")
     print(f"The mirror never went back, and the last start resumed from it: {resumed}.")
     print(f"It keeps the unbroken run's checkpoints: {pruned}. Stray objects: {strays}.")

@@ -70,8 +70,8 @@ def _gcs() -> Any:
     from gcsfs.core import GCSFileSystem  # The plain one, which speaks only HTTP.
 
     gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config/gcloud")
-    has_key = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
-    has_key = has_key or (gcloud / "application_default_credentials.json").is_file()
+    named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    has_key = named or (gcloud / "application_default_credentials.json").is_file()
     with _metadata_off(GOOGLE_SWITCH) as off:
         # google-auth reads the switch only as it is imported, which may have been long ago. It
         # asks no address once it has found a file.

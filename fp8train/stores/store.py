@@ -12,7 +12,8 @@ from fp8train.errors import Failure
 from fp8train.stores.clients import client_for
 from fp8train.stores.faults import StoreDown, explained
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 
 THREADS = 8
 _REQUEST_SECONDS = 600

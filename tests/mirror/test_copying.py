@@ -163,6 +163,16 @@ def test_a_kill_at_any_request_leaves_a_whole_checkpoint(tmp_path):
     assert newest == sorted(newest) and set(newest) == {1, 2}
 
 
+def test_the_lease_of_a_job_that_was_killed_as_it_claimed_is_cleared(url, a):
+    Job(a, url).save(1).send().end()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        kill_at(patch, 1, Store, "write")
+        Job(a, url)
+    assert Store(url).list("leases")
+    Job(a, url).send().end()
+    assert not Store(url).list("leases")
+
+
 def test_a_kill_at_any_move_of_a_restore_is_made_good_by_the_next(url, a, b, tmp_path):
     job = Job(a, url).save(1, val_loss=2.0).send()
     shutil.copytree(a, b)

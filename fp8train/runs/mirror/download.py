@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from fp8train.files import flush
@@ -29,7 +29,7 @@ def download(store: Store, files: Files, folder: Path) -> None:
     The parts that an interrupted download has left there are not fetched again.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    wanted = {folder / x for name in files for x in (name, *Path(name).parents)}
+    wanted = {folder / x for name in files for x in (Path(name), *Path(name).parents)}
     for path in set(folder.rglob("*")) - wanted:
         remove(path)
     parts: list[tuple[str, int, Blob]] = []
@@ -41,14 +41,13 @@ def download(store: Store, files: Files, folder: Path) -> None:
             os.truncate(folder / name, size)
         parts += [(name, start, blob) for start, blob in zip(starts, blobs, strict=True)]
 
-    def fetch_all(advance: Callable[[], None]) -> None:
-        in_parallel(lambda part: (_fetch(store, folder, *part), advance()), parts)
+    def fetch(part: tuple[str, int, Blob]) -> None:
+        _fetch(store, folder, *part)
+        advance()
 
-    if len(parts) > _QUIET_PARTS:
-        with progress("parts fetched", len(parts)) as advance:
-            fetch_all(advance)
-    else:
-        fetch_all(lambda: None)
+    quiet = len(parts) <= _QUIET_PARTS
+    with nullcontext(lambda: None) if quiet else progress("parts fetched", len(parts)) as advance:
+        in_parallel(fetch, parts)
     for path in folder.rglob("*"):
         flush(path)
 

@@ -5,12 +5,14 @@ It only spares a live job from being displaced. The index is what keeps two jobs
 
 import contextlib
 import json
+import re
 import secrets
 import socket
 import time
 from pathlib import Path
 
 from fp8train.errors import UsageError, printable
+from fp8train.runs.mirror.index import JOB
 from fp8train.stores.store import Absent, Store
 from fp8train.tracking.console import say
 
@@ -26,7 +28,7 @@ class MirrorTaken(UsageError):
 def place_of(run: Path) -> str:
     """Name a folder among those of all machines. Clones of one image may share a host name."""
     boot = f" (boot {_BOOT.read_text()[:8]})" if _BOOT.exists() else ""
-    return f"{socket.gethostname()}:{run}{boot}"
+    return f"{socket.gethostname()}{boot}:{run}"
 
 
 def renew(store: Store, job: str, run: Path) -> None:
@@ -36,6 +38,12 @@ def renew(store: Store, job: str, run: Path) -> None:
 
 def release(store: Store, job: str) -> None:
     store.delete(f"leases/{job}")
+
+
+def outdated(store: Store, job: str) -> list[str]:
+    """List the leases of the jobs before `job`, and of any that was killed as it claimed."""
+    found = (re.fullmatch(f"leases/({JOB})", name) for name in store.list("leases"))
+    return [x[0] for x in found if x and x[1] != job and x[1][:6] <= job[:6]]
 
 
 def check_writable(store: Store) -> None:

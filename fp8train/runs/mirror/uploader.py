@@ -163,8 +163,7 @@ class Uploader:
 
         # Only what was listed while the mirror was still this job's, and only names of ours.
         unused = [*filter(BLOB.fullmatch, listed.keys() - {blob.name for blob in index.blobs()})]
-        leases = {f"leases/{job}" for job in map(job_of, older) if job != self.job}
-        for names in (older, [*unused, *leases]):
+        for names in (older, [*unused, *lease.outdated(store, self.job)]):
             in_parallel(store.delete, names)
         self._present = {name: listed[name] for name in listed.keys() - set(unused)}
 
