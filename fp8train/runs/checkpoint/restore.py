@@ -107,6 +107,6 @@ def _whole_items(manifest: Manifest, shapes: Items) -> set[str]:
 
     def has(item: str, name: str, like: Any) -> bool:
         record = manifest.arrays.get(item, {}).get(name)
-        return bool(record) and tuple(record["shape"]) == like.shape
+        return record is not None and tuple(record["shape"]) == like.shape
 
     return {item for item, some in shapes.items() if all(has(item, *x) for x in some.items())}
