@@ -9,7 +9,7 @@ vocab_size: null  # null: the tokenizer's
 tie_embeddings: false
 rope_theta: 10000.0
 norm_eps: 1.0e-5
-remat: none  # none, dots or full
+remat: none  # none, dots, attention or full
 z_loss: 0.0  # the weight of the logits' z-loss, such as 1e-4
 
 pretrained: null  # a Hub name or a folder: it brings its own size, weights and tokenizer

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fp8train.config.data import DataConfig
+from fp8train.config.mesh import MeshShape
 from fp8train.errors import UsageError
 
 
@@ -97,6 +98,10 @@ REFUSALS: dict[tuple[str | Trait, str | Trait], str] = {
         "the recipe {} cannot use a one-byte base: one FP8 copy of a weight does not serve both of "
         "its passes. With lora.rank, use precision=fp8, fp8_current, fp8_block or bf16."
     ),
+    (_MLP, "mesh.context!=1"): 'model=mlp has no rows to split. Move "context" to "data" in mesh.',
+    ("mesh.context!=1", Trait.TRANSFORMS_STEP): (
+        '{} has no scales for what crosses the mesh axis "context". Use precision=fp8.'
+    ),
     ("kernels=pallas", Trait.TRANSFORMS_STEP): "kernels=pallas does not serve {}. Use kernels=xla.",
     **{
         (key, Trait.TRANSFORMS_STEP): f"{key} does not work under {{}}. Drop it."
@@ -113,6 +118,7 @@ def check_combinations(settings: Mapping[str, Any], traits: Traits | None = None
     Only a recipe that is built can give its `traits`, and that takes JAX. Until then, those of
     scalify are known by its name.
     """
+    settings = {**settings, "mesh": MeshShape.parse(settings.get("mesh") or "1x1")._asdict()}
     if traits is None:
         known = (Trait.TRANSFORMS_STEP, Trait.HOLDS_STATE, Trait.ROUNDS_TWICE)
         is_scalify = settings.get("precision", {}).get("recipe") == "scalify"

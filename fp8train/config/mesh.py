@@ -8,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 from fp8train.errors import UsageError, suggest
 
-AXES = ("replica", "data", "expert", "model")
+AXES = ("replica", "data", "expert", "context", "model")
 """The mesh's axes. Neighbouring devices, whose links are the fastest, lie along the last."""
 
 _SIZE = "[1-9][0-9]{0,5}"
 
 MeshAxes = tuple[Literal["replica", "data", "model"], ...]
+
+_FIXED = {"experts": ("expert",), "length": ("context",), "sequence": ("context",)}
 
 
 class MeshShape(NamedTuple):
@@ -23,6 +25,7 @@ class MeshShape(NamedTuple):
     model: int = 1
     replica: int = 1  # the copies of the weights, each of which is split over the other axes
     expert: int = 1  # splits a layer's experts; and all else as "data" does
+    context: int = 1  # splits each row; and the weights as "data" does
 
     @classmethod
     def parse(cls, given: Any) -> "MeshShape":
@@ -53,15 +56,15 @@ class MeshShape(NamedTuple):
 
     @property
     def axes(self) -> dict[str, int]:
-        """The sizes by name, in the order of `AXES`."""
-        return {name: getattr(self, name) for name in AXES}
+        """The sizes by name, in the order of `AXES`. A mesh that keeps rows whole has no "context"."""
+        return {name: getattr(self, name) for name in AXES if name != "context" or self.context > 1}
 
     @property
     def size(self) -> int:
         return math.prod(self)
 
     def __str__(self) -> str:
-        if self.replica == self.expert == 1:
+        if self.replica == self.expert == self.context == 1:
             return f"{self.data}x{self.model}"
         shown = ((name, n) for name, n in self.axes.items() if n > 1 or name in ("data", "model"))
         return "{" + ",".join(f"{name}:{size}" for name, size in shown) + "}"
@@ -80,6 +83,16 @@ class MeshShape(NamedTuple):
                 f"layer. Use one of {sizes}."
             )
 
+    def check_length(self, seq_len: int) -> None:
+        """Refuse rows that the "context" axis cannot cut into equal parts."""
+        if rest := seq_len % self.context:
+            below = seq_len - rest
+            raise UsageError(
+                f"seq_len={seq_len} does not split over the {self.context} devices of mesh axis "
+                f'"context" (mesh={self}). Use {f"{below} or " if below else ""}'
+                f"{below + self.context}."
+            )
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -87,6 +100,10 @@ class Rules:
 
     "replica" and "expert" always split the batch, and "expert" always splits the logical axis
     "experts". An array with no such axis has its "hidden" one split by "expert" too, if by "data".
+
+    "context" always splits a row's tokens: "sequence" in the residual stream, and elsewhere the
+    logical axis "length". It splits "hidden" too, if "data" does. The logical axis "groups" has an
+    entry for each shard of a batch's tokens.
     """
 
     batch: MeshAxes = ()
@@ -109,7 +126,13 @@ class Rules:
         self, axis: str, size: int, mesh: Mapping[str, int], *, of_experts: bool = False
     ) -> tuple[str, ...]:
         """Find the mesh axes that split a logical axis: as many of its rule's as divide `size`."""
-        own = ("expert",) if axis == "experts" else getattr(self, axis)
+        if axis == "groups":
+            parts = self.split("length", 0, mesh)
+            return self.split("batch", size // math.prod(mesh[x] for x in parts), mesh) + parts
+        own = _FIXED.get(axis, ()) + getattr(self, axis, ())
+        if axis == "hidden" and "data" in own:
+            after = own.index("data") + 1
+            own = (*own[:after], "context", *own[after:])
         if axis == "batch" or (axis == "hidden" and "data" in own and not of_experts):
             after = own.index("data") + 1 if "data" in own else 0
             own = (*("replica",) * (axis == "batch"), *own[:after], "expert", *own[after:])

@@ -26,7 +26,7 @@ from fp8train.config.parse import Count, CountOrZero, NonNegative, Positive, bet
 from fp8train.config.rope import Rope, RopeScaling
 from fp8train.errors import UsageError
 
-_Remat = Literal["none", "dots", "full"]
+_Remat = Literal["none", "dots", "attention", "full"]
 _T = TypeVar("_T")
 _OfExperts = Annotated[_T, Needs("experts")]
 _OfTraining = Annotated[_T, NOT_IDENTITY, ADJUSTABLE]

@@ -211,6 +211,8 @@ class Config:
             )
         if (mesh := self.mesh_shape) and not getattr(self.model, "awaits_sizes", False):
             mesh.check_experts(getattr(self.model, "experts", None))
+        if mesh and isinstance(self.model, ModelConfig) and not {AUTO, "seq_len"} <= {*self.blanks}:
+            mesh.check_length(self.seq_len)
 
     @property
     def run_path(self) -> Path | None:

@@ -1,12 +1,18 @@
-"""Causal grouped-query attention in plain JAX, in memory that grows linearly with the sequence."""
+"""Causal grouped-query attention in plain JAX, in memory that grows linearly with the sequence.
+
+The keys may be several times as many as the queries, in every form of attention. The queries are
+then a *stripe* of the row: each stands at the last of `stride` keys.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from fp8train.kernels.lowering import Lowering
@@ -15,6 +21,9 @@ from fp8train.parallel.layout import constrain
 BLOCK = 512  # queries whose scores are held at one time
 # A long row is cut into stretches, each with a loop of its own. Four skip 3/8 of all scores.
 _STRETCHES, _STRETCHED_ABOVE = 4, 2048
+
+ATTENDED = "attended"
+"""Names what attention's forward pass gives, for a remat policy that saves it."""
 
 Queries = Float[Array, "batch seq kv_heads group dim"]
 Keys = Float[Array, "batch seq kv_heads dim"]
@@ -39,7 +48,7 @@ def blockwise_attention(
             queries = constrain(queries, ("batch", None, "heads", None, None))
         return _attend(queries, keys, values, visible, lowering, sinks)
 
-    return in_blocks(attend, BLOCK, q, k, v, reach, window)
+    return checkpoint_name(in_blocks(attend, BLOCK, q, k, v, reach, window), ATTENDED)
 
 
 def in_blocks(
@@ -56,30 +65,34 @@ def in_blocks(
     Each block is recomputed in the backward pass, so neither its scores nor its mask are saved.
     """
     length, reach = q.shape[1], within(reach, window, q)
+    stride = k.shape[1] // length
     if length <= size:
-        return attend(q, k, v, visible_keys(0, length, length, reach))
+        return attend(q, k, v, visible_keys(0, length, k.shape[1], reach, stride))
     count = -(-length // size)
     padded = jnp.pad(q, [(0, 0), (0, count * size - length), *[(0, 0)] * (q.ndim - 2)])
     blocks = jnp.moveaxis(padded.reshape(q.shape[0], count, size, *q.shape[2:]), 1, 0)
     if reach is not None:  # A padded query must see some key, or its softmax is NaN.
-        reach = jnp.pad(reach, [(0, 0), (0, count * size - length)], constant_values=count * size)
+        every = count * size * stride
+        reach = jnp.pad(reach, [(0, 0), (0, count * size - length)], constant_values=every)
     # Their gradients are summed over the blocks, which needs float32.
     wide = k.astype(jnp.float32), v.astype(jnp.float32)
 
     def stretch(start: int, stop: int) -> Array:
         """Attend with these blocks. They take equally many keys, and none beyond their last."""
-        end = min(stop * size, length)
-        span = end if window is None else min(size + window + -window % 128, end)
+        end, covered = min(stop * size, length) * stride, size * stride
+        span = end if window is None else min(covered + window + -window % 128, end)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def one(block: tuple[Array, Array]) -> Array:
             queries, first = block
-            left = 0 if span == end else jnp.clip(first + size - span, 0, end - span)
+            begin = first if stride == 1 else first * stride
+            left = 0 if span == end else jnp.clip(begin + covered - span, 0, end - span)
             keys, values = (
                 lax.dynamic_slice_in_dim(x, left, span, 1).astype(k.dtype) for x in wide
             )
             own = None if reach is None else lax.dynamic_slice_in_dim(reach, first, size, axis=1)
-            return attend(queries, keys, values, visible_keys(first - left, size, span, own))
+            visible = visible_keys(begin - left, size, span, own, stride)
+            return attend(queries, keys, values, visible)
 
         return lax.map(one, (blocks[start:stop], size * jnp.arange(start, stop)))
 
@@ -104,11 +117,17 @@ def attention_weights(scores: Float[Array, "batch kv_heads group ..."], sinks: S
     return jnp.exp(scores - jnp.logaddexp(jax.nn.logsumexp(scores, -1, keepdims=True), sinks))
 
 
+def key_at(query: Any, stride: int) -> Any:
+    """Return the index of the key at which a query stands."""
+    return query if stride == 1 else query * stride + (stride - 1)
+
+
 def visible_keys(
-    first: Array | int, queries: int, keys: int, reach: Reach
+    first: Array | int, queries: int, keys: int, reach: Reach, stride: int = 1
 ) -> Bool[Array, "#batch queries keys"]:
-    """Return a mask of the keys that each query sees. `first` is the first query's index."""
-    behind = ((first + jnp.arange(queries))[:, None] - jnp.arange(keys)[None])[None]
+    """Return a mask of the keys that each query sees. The queries begin at the key `first`."""
+    places = first + key_at(jnp.arange(queries), stride)
+    behind = (places[:, None] - jnp.arange(keys)[None])[None]
     return behind >= 0 if reach is None else (behind >= 0) & (behind <= reach[:, :, None])
 
 

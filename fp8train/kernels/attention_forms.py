@@ -1,7 +1,8 @@
 """The fast implementations (*forms*) of attention, and which of them a device can run.
 
-Each takes queries, keys, values, any sinks, and a `Reach`, which is None unless rows are packed.
-The option `window` is the length of a sliding window. `blockwise_attention` is their reference.
+Each takes queries, keys, values, any sinks, and a `Reach`, which is None unless rows are packed
+or striped. The option `window` is the length of a sliding window. `blockwise_attention` is their
+reference.
 """
 
 import functools
@@ -70,7 +71,7 @@ def _pallas_attention(
         return attend(q, k, v, reach, interpret, None if sinks is None else sinks.ravel())
 
     q, k, v, sinks, reach = arrays
-    reach = within(reach, q.shape[1] if window is None else window, q)
+    reach = within(reach, k.shape[1] if window is None else window, q)
     return _on_each_device(local, q, k, v, sinks, reach)
 
 
@@ -84,7 +85,8 @@ def abstract_form(form: Kernel) -> Kernel:
 
     def attend(q: Array, k: Array, v: Array, mask: Any, _: Any, sinks: Any = None) -> Array:
         bias = [] if ours or mask is None else [jnp.where(mask, 0, -jnp.inf).astype(q.dtype)]
-        mixed = _attention(ours, "CAUSAL" if q.shape[1] == k.shape[1] else "NO_MASK", q, k, v, bias)
+        kind = "CAUSAL" if ours or q.shape[1] == k.shape[1] else "NO_MASK"
+        mixed = _attention(ours, kind, q, k, v, bias)
         return mixed if sinks is None else mixed * sinks.astype(q.dtype)[None, None, :, None]
 
     return replace(form, fast=functools.partial(form.fast, attend=attend))
@@ -144,16 +146,19 @@ def _plain(lowering: Lowering, *arrays: Any, window: int | None) -> Queries:
 def _trial_inputs(most: int, *given: Any, window: Any) -> TrialInputs:
     """Pack documents of many lengths. Rows that must be shortened keep their last partial tile."""
     q, k, v, sinks, reach = given
-    rows, length, heads = q.shape[:3]
+    (rows, length, heads), stride = k.shape[:3], k.shape[1] // q.shape[1]
     if rows * length > most:
         rows, length, heads = 2, min(length, 2 * most + length % 128), min(heads, 2)
+        length += -length % stride
         window = None if window is None else min(window, length // 3)
-    arrays = [x.update(shape=(rows, length, heads, *x.shape[3:])) for x in (q, k, v)]
+    sides = (q, length // stride), (k, length), (v, length)
+    arrays = [x.update(shape=(rows, n, heads, *x.shape[3:])) for x, n in sides]
     arrays.append(None if sinks is None else sinks.update(shape=(heads, sinks.shape[1])))
     index = np.arange(length, dtype=np.int32)
     starts = [np.isin(index, firsts) for firsts in ([1, 3, length // 2], [length // 7, length - 2])]
     positions = index - np.maximum.accumulate(np.where(starts, index, 0), axis=1)
-    arrays.append(None if reach is None else np.resize(positions, (rows, length)))
+    positions = np.resize(positions[:, stride - 1 :: stride], (rows, length // stride))
+    arrays.append(None if reach is None else positions)
     return arrays, {"window": window}
 
 
@@ -185,6 +190,11 @@ TEXTBOOK = _form("a count of FLOPs", _textbook)
 CUDNN = _form("cuDNN", cudnn_attention)
 MASKED_CUDNN = _form("cuDNN, masked in blocks", cudnn_attention)
 PALLAS = _form("Pallas", _pallas_attention)
+
+
+def attends(primitive: Primitive, *_: Any, **__: Any) -> bool:
+    """Whether it is the forward pass of cuDNN's attention, or of a stand-in: a remat policy."""
+    return primitive.name in ("dot_product_attention_fwd_wrapper", _forward_p.name)
 
 
 def forms_for(

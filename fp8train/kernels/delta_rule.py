@@ -58,11 +58,15 @@ def one_token(token: Updates, state: State) -> tuple[Values, State]:
     return (q * state).sum(-2)[:, None], state
 
 
-def in_chunks(tokens: Updates, lowering: Lowering) -> tuple[Values, State]:
+def in_chunks(
+    tokens: Updates, lowering: Lowering, across: tuple[str, ...] = ()
+) -> tuple[Values, State]:
     """Apply the rule to whole rows. Returns their results in float32, and the last state.
 
     A chunk's effect on the state is linear. So all chunks are solved at once, in matmuls that take
     the values' type, and one matmul for each chunk then carries the state along, in float32.
+
+    Within a `shard_map`, the rows may be one device's part of longer ones, along the axes `across`.
     """
     (rows, length), dtype = tokens.v.shape[:2], tokens.v.dtype
     size = min(CHUNK, 1 << (length - 1).bit_length())
@@ -91,12 +95,39 @@ def in_chunks(tokens: Updates, lowering: Lowering) -> tuple[Values, State]:
     lasting = k[:, :, :, None].astype(jnp.float32) * between[..., -1, :, None]
     lost = dot("nbhgik,nbhgil->nbhgkl", lasting, erased, result=dtype)
     gained = dot("nbhgik,nbhgiv->nbhgkv", lasting, new)
-    last, states = _carried(dot, carried[..., -1, None, None], lost, gained)
+    chunks = carried[..., -1, None, None], lost, gained
+    last, states = _carried_across(dot, across, *chunks) if across else _carried(dot, None, *chunks)
     written = new.astype(jnp.float32) - dot("nbhgik,nbhgkv->nbhgiv", erased, states)
     scores = dot("nbhik,nbhjk->nbhij", q, k)[:, :, :, None] * between
     mixed = dot("nbhgij,nbhgjv->nbhgiv", scores, written)
     mixed += carried[..., None] * dot("nbhik,nbhgkv->nbhgiv", q, states)
     return lax.collapse(jnp.moveaxis(mixed, (0, -2), (1, 2)), 1, 3)[:, :length], last
+
+
+def _carried_across(
+    dot: _Dot, across: tuple[str, ...], kept: Array, lost: Array, gained: Array
+) -> tuple[State, Array]:
+    """Carry the state along parts of rows, with no device waiting for another's loop.
+
+    Each state is A + B @ S, where S is the one with which the device's part begins. So A and B are
+    carried side by side, from zero and the identity, and the devices then work out their S.
+    """
+    keys, values = gained.shape[-2:]
+    spare = [(0, 0)] * (gained.ndim - 1)
+    first = jnp.eye(keys, values + keys, values, dtype=jnp.float32)
+    first = jnp.broadcast_to(first, (*gained.shape[1:-1], values + keys))
+    last, states = _carried(dot, first, kept, lost, jnp.pad(gained, [*spare, (0, keys)]))
+    count, index = lax.axis_size(across), lax.axis_index(across)
+
+    def from_earlier(x: Array, distance: int) -> Array:
+        return lax.ppermute(x, across, [(n, n + distance) for n in range(count - distance)])
+
+    for distance in (1 << n for n in range((count - 1).bit_length())):  # a parallel prefix scan
+        joined = jnp.matmul(last[..., values:], from_earlier(last, distance), precision="highest")
+        joined += jnp.pad(last[..., :values], [*spare[1:], (0, keys)])
+        last = jnp.where(index >= distance, joined, last)
+    begun = dot("nbhgkl,bhglv->nbhgkv", states[..., values:], from_earlier(last[..., :values], 1))
+    return last[..., :values], (states[..., :values].astype(jnp.float32) + begun).astype(dot.dtype)
 
 
 def _along(dot: _Dot, subscripts: str, first: State, chunks: Any, reverse: bool) -> Any:
@@ -111,22 +142,29 @@ def _along(dot: _Dot, subscripts: str, first: State, chunks: Any, reverse: bool)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _carried(dot: _Dot, kept: Array, lost: Array, gained: Array) -> tuple[State, Array]:
-    """Carry the state along. Autodiff would fill more stacks, and add a matmul to the loop."""
-    return _along(dot, "bhgkl,bhglv->bhgkv", jnp.zeros_like(gained[0]), (kept, lost, gained), False)
+def _carried(
+    dot: _Dot, first: State | None, kept: Array, lost: Array, gained: Array
+) -> tuple[State, Array]:
+    """Carry the state along, from zero or from a constant `first`.
+
+    Autodiff would fill more stacks, and add a matmul to the loop.
+    """
+    first = jnp.zeros_like(gained[0]) if first is None else first
+    return _along(dot, "bhgkl,bhglv->bhgkv", first, (kept, lost, gained), False)
 
 
-def _carried_forward(dot: _Dot, kept: Array, lost: Array, gained: Array) -> Any:
-    last, states = _carried(dot, kept, lost, gained)
+def _carried_forward(dot: _Dot, first: Any, kept: Array, lost: Array, gained: Array) -> Any:
+    last, states = _carried(dot, first, kept, lost, gained)
     return (last, states), (kept, lost, states)
 
 
-def _carried_backward(dot: _Dot, saved: Any, g: tuple[State, Array]) -> tuple[Array, Array, Array]:
+def _carried_backward(dot: _Dot, saved: Any, g: tuple[State, Array]) -> tuple[Any, ...]:
     kept, lost, states = saved
     _, after = _along(dot, "bhglk,bhglv->bhgkv", g[0], (kept, lost, g[1]), True)
     of_lost = -dot("nbhgkv,nbhglv->nbhgkl", after, states, result=dot.dtype)
     after = after.astype(jnp.float32)
-    return (after * states.astype(jnp.float32)).sum((-2, -1), keepdims=True), of_lost, after
+    of_kept = (after * states.astype(jnp.float32)).sum((-2, -1), keepdims=True)
+    return None, of_kept, of_lost, after
 
 
 _carried.defvjp(_carried_forward, _carried_backward)

@@ -14,9 +14,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
+from fp8train.kernels.attention import ATTENDED, key_at
 from fp8train.kernels.frames import Launch
 from fp8train.kernels.kernel import Pace
 from fp8train.kernels.teams import (
@@ -40,19 +42,20 @@ _NOTHING = -1e30  # A running maximum before any key is seen. Infinity would giv
 
 def attention(
     q: Float[Array, "batch seq heads dim"],
-    k: Float[Array, "batch seq kv_heads dim"],
-    v: Float[Array, "batch seq kv_heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads dim"],
     reach: Int[Array, "batch seq"],
     interpret: Any,
     sinks: Float[Array, "heads"] | None = None,
 ) -> Array:
     """Let each query attend to itself and to the `reach` tokens before it, and to any sink."""
-    _, length, heads, dim = q.shape
+    (_, length, heads, dim), stride = q.shape, k.shape[1] // q.shape[1]
     # Zeros fill the tiles. A query that is added so sees only itself.
     spare = [(0, 0), (0, -length % TILE), (0, 0), (0, -dim % _SQUARE)]
-    q, k, v = (jnp.pad(x, spare) for x in (q, k, v))
-    first = jnp.maximum(jnp.arange(q.shape[1])[None] - jnp.pad(reach, spare[:2]), 0)
-    sizes = _Sizes(heads, heads // k.shape[2], q.shape[3], dim**-0.5, interpret)
+    of_keys = [spare[0], (0, spare[1][1] * stride), *spare[2:]]
+    q, k, v = jnp.pad(q, spare), jnp.pad(k, of_keys), jnp.pad(v, of_keys)
+    first = jnp.maximum(key_at(jnp.arange(q.shape[1])[None], stride) - jnp.pad(reach, spare[:2]), 0)
+    sizes = _Sizes(heads, heads // k.shape[2], q.shape[3], stride, dim**-0.5, interpret)
     sinks = None if sinks is None else sinks.astype(jnp.float32)
     mixed = _attention(sizes, *(lax.collapse(x, 2) for x in (q, k, v)), first, sinks)
     return mixed.reshape(q.shape)[:, :length, :, :dim]
@@ -65,6 +68,7 @@ class _Sizes:
     heads: int
     group: int
     dim: int
+    stride: int  # keys for each query
     scale: float
     interpret: Any
 
@@ -77,6 +81,10 @@ class _Sizes:
     def span(self) -> int:
         """The queries in a backward step: enough to give each consumer a square of dq."""
         return CONSUMERS * _SQUARE**2 // self.dim
+
+    def in_keys(self, queries: Any) -> Any:
+        """Return how many keys lie beside so many queries. It serves counts of tiles too."""
+        return queries if self.stride == 1 else queries * self.stride
 
     def head(self, index: Any) -> Any:
         return pl.ds(index * self.dim, self.dim)
@@ -96,7 +104,8 @@ def _forward(
     team, tiles = team_for(sizes.interpret), q.shape[1] // TILE
     grid, tile = (len(q), tiles, sizes.heads), [((TILE, sizes.dim), q.dtype)]
     # The pace is that of one long document. The first tile of keys is outside the loop.
-    pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=((tiles - 1) / 2,))
+    steps = sizes.in_keys(tiles + 1) / 2 - 1
+    pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
     mixed, log_sums = team.run(
         Launch("attention", grid, pace),
         _roles(functools.partial(_QueryTile, sizes, team)),
@@ -105,6 +114,7 @@ def _forward(
         pipelines={"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
         turns=team.barrier(num_arrivals=1, num_barriers=CONSUMERS),
     )
+    mixed, log_sums = checkpoint_name(mixed, ATTENDED), checkpoint_name(log_sums, ATTENDED)
     if sinks is not None:
         # A sink is a key whose value is zero. It only adds to the sums, so no kernel knows of it.
         without, log_sums = log_sums, jnp.logaddexp2(log_sums, _exponents(sinks))
@@ -131,7 +141,7 @@ class _QueryTile:
         self.row, self.head = team.block_index(0), team.block_index(2)
         self.tile = earliest.shape[1] - 1 - team.block_index(1)  # The longest loops start first.
         self.start, self.latest = lax.div(earliest[self.row, self.tile], TILE), latest
-        self.steps = self.tile + 1 - self.start
+        self.steps = sizes.in_keys(self.tile + 1) - self.start
 
     def produce(self, queries: Pipeline, keys: Pipeline, values: Pipeline) -> None:
         queries.put(0, self._queries())
@@ -204,17 +214,19 @@ class _QueryTile:
 
     def _visible(self, scores: Array, step: Any, first: Array, top: Array, latest: Array) -> Array:
         """Mask a step's scores, if the diagonal or a document's start crosses them."""
-        left, team = (self.start + step) * TILE, self.team
+        left, team, stride = (self.start + step) * TILE, self.team, self.sizes.stride
 
         def from_first(scores: Array) -> Array:
             firsts = team.broadcast(first - team.opaque(left), 0, scores.shape)
             return _masked(team, scores, lambda key, own: firsts - own <= key)
 
         def causal(scores: Array) -> Array:
-            query = team.iota(scores.shape, 0) + team.opaque(top - left)
+            rows = self.sizes.in_keys(team.iota(scores.shape, 0))
+            query = rows + team.opaque(key_at(top, stride) - left)
             return _masked(team, scores, lambda key, own: key <= query - own)
 
-        return _if(step == self.steps - 1, causal, _if(left < latest, from_first, scores))
+        crossed = step == self.steps - 1 if stride == 1 else step >= self.steps - stride
+        return _if(crossed, causal, _if(left < latest, from_first, scores))
 
     def _softmax(self, scores: Array, highest: Array, total: Array) -> tuple[Array, ...]:
         """Advance the online softmax. Returns the weights, maximum, sum and the old sums' decay."""
@@ -229,7 +241,7 @@ def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, 
     products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
     deltas = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
     team, span = team_for(sizes.interpret), sizes.span
-    grid, tiles = (len(q), q.shape[1] // TILE, sizes.heads // sizes.group), q.shape[1] // TILE
+    grid, tiles = (len(q), k.shape[1] // TILE, sizes.heads // sizes.group), q.shape[1] // TILE
     steps = (tiles + 1) / 2 * TILE / span * sizes.group
     pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
     earliest, latest = _extremes(first, span)
@@ -238,7 +250,7 @@ def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, 
     dk, dv, dq = team.run(
         Launch("attention_gradient", grid, pace, zeroed=True),
         _roles(functools.partial(_KeyTile, sizes, team)),
-        (q, g, log_sums, deltas, k, v, first, latest, _stops(earliest, tiles)),
+        (q, g, log_sums, deltas, k, v, first, latest, _stops(earliest, grid[1])),
         [(k.shape, k.dtype), (k.shape, k.dtype), (slabs, "float32")],
         pipelines={
             "keys": (1, [((TILE, sizes.dim), k.dtype)] * 2),
@@ -266,6 +278,8 @@ class _KeyTile:
         self.dk, self.dv, self.dq = refs[-3:]
         self.row, self.tile, self.head = map(team.block_index, range(3))
         self.start = self.tile * (TILE // self.span)
+        if sizes.stride > 1:
+            self.start = lax.div(self.start, sizes.stride)
         self.count = stops[self.row, self.tile] - self.start
 
     def produce(self, keys: Pipeline, queries: Pipeline) -> None:
@@ -347,7 +361,8 @@ class _KeyTile:
 
     def _visible(self, scores: Array, span: Array, top: Array) -> Array:
         """Mask a step's scores, if the diagonal or a document's start crosses them."""
-        team, left = self.team, span * self.span
+        team, left, in_keys = self.team, span * self.span, self.sizes.in_keys
+        at = key_at(left, self.sizes.stride)
 
         def from_first(scores: Array) -> Array:
             first = team.load_vector(self.first.at[self.row, pl.ds(left, self.span)], 1)
@@ -355,11 +370,11 @@ class _KeyTile:
             return jnp.where(team.broadcast(first, 1, scores.shape) <= key, scores, -jnp.inf)
 
         def causal(scores: Array) -> Array:
-            key = team.iota(scores.shape, 0) + team.opaque(top - left)
-            return _masked(team, scores, lambda query, own: key - own <= query)
+            key = team.iota(scores.shape, 0) + team.opaque(top - at)
+            return _masked(team, scores, lambda query, own: key - in_keys(own) <= in_keys(query))
 
         scores = _if(top < self.latest[self.row, span], from_first, scores)
-        return _if(left < top + len(scores), causal, scores)
+        return _if(at < top + len(scores), causal, scores)
 
 
 def _if(needed: Array, mask: Callable[[Array], Array], scores: Array) -> Array:

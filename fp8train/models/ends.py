@@ -25,7 +25,7 @@ from fp8train.precision.recipe import Recipe
 
 Table = Float[Array, "vocab width"]
 Tokens = Int[Array, "batch seq"]
-_ROWS, _STORED = ("batch", None, None), ("vocab", "hidden")
+_ROWS, _STORED = ("batch", "length", None), ("vocab", "hidden")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -36,7 +36,7 @@ class LayerEmbedding(nnx.Module):
 
     def __call__(self, x: Stream, look_up: Callable[[Any], Array], lowering: Lowering) -> ByLayer:
         """Return each layer's input, given the first layer's and a way to look up the tokens."""
-        shape, rows = (*x.shape[:2], self.layers, self.features), ("batch", None, None)
+        shape, rows = (*x.shape[:2], self.layers, self.features), ("batch", "length", None)
         sides = (constrain(x, rows), constrain(self.projection[...].astype(x.dtype), (None, None)))
         precision = "highest" if x.dtype == jnp.float32 else None
         projected = jnp.matmul(*map(lowering.operand, sides), precision=precision)

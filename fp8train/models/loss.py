@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from fp8train.kernels.softmax import log_sum_exp
 from fp8train.numerics.observation import amax_of
 from fp8train.numerics.quantize import quantize
+from fp8train.parallel.context import context_axes, part_count, per_part
 from fp8train.parallel.layout import Axes, constrain, shard_count
 from fp8train.parallel.manual import mesh_axes_of, per_shard
 from fp8train.precision.backend import Backend
@@ -39,8 +40,8 @@ TokenLoss = Callable[[Array, PerToken, Any], dict[str, PerToken]]
 _Gradients = tuple[Stream, HeadWeight | None, Array | None]  # the last of the trained columns
 Visit = Callable[[Array | None, Any], tuple[Array, Any]]
 
-_WHOLE_ROWS: Axes = ("batch", None, None)
-_BY_VOCAB: Axes = ("batch", None, "vocab")
+_WHOLE_ROWS: Axes = ("groups", None, None)
+_BY_VOCAB: Axes = ("groups", None, "vocab")
 _STORED: Axes = ("hidden", "vocab")
 _TRAINED = ("loss", "z_loss")  # the terms that have a gradient. Any other is only logged.
 _SCALING = CurrentScaling()  # of an FP8 head, under any recipe: it needs no state
@@ -70,7 +71,7 @@ def tempered(temperature: float) -> TokenLoss:
 class Head:
     """The loss of the logits `x @ kernel`.
 
-    Each data shard's tokens are a *group*, with its own copy of the kernel and of its gradient.
+    Each shard of the tokens is a *group*, with its own copy of the kernel and of its gradient.
     So both cross the mesh once, however many chunks there are.
     """
 
@@ -251,7 +252,7 @@ def _copies(kernel: Operand, rows: int) -> Operand:
     def copy(values: HeadWeight) -> Array:
         with jax.named_scope("gather_weight"):
             gathered = constrain(constrain(values, _STORED), (None, "vocab"))
-        shape = (shard_count("batch", rows), *values.shape)
+        shape = (shard_count("batch", rows) * part_count(), *values.shape)
         return constrain(jnp.broadcast_to(gathered, shape), _BY_VOCAB)
 
     return kernel.map(copy)
@@ -260,16 +261,20 @@ def _copies(kernel: Operand, rows: int) -> Operand:
 def _cut(kernel: HeadWeight, *per_token: Any) -> list[Any]:
     """Cut the arrays into chunks x groups x tokens, padded with zeros."""
     rows, length = per_token[0].shape[:2]
-    groups, vocab = shard_count("batch", rows), kernel.shape[1]
-    tokens = rows // groups * length
+    (groups, tokens), vocab = _grouping(rows, length), kernel.shape[1]
     logits = tokens * vocab // shard_count("vocab", vocab)
     count = max(-(-logits // CHUNK), 1 + (logits > CHUNK // 8))
     size = -(-tokens // count)
     size += -size % 16 if count > 1 else 0  # for the tensor cores
 
     def cut(x: Array) -> Array:
-        axes = ("batch", *(None,) * (x.ndim - 1))
-        x = constrain(x, axes).reshape(groups, tokens, *x.shape[2:])
+        (by_row, axes), shape = _axes(x.ndim), (groups, tokens, *x.shape[2:])
+        if context_axes():
+            (x,) = per_part(
+                lambda own: (own.reshape(1, *shape[1:]),), [(x, by_row)], [(shape, axes)]
+            )
+        else:
+            x = constrain(x, by_row).reshape(shape)
         x = jnp.pad(x, [(0, 0), (0, -tokens % size)] + [(0, 0)] * (x.ndim - 2))
         return constrain(jnp.moveaxis(x.reshape(groups, -1, size, *x.shape[2:]), 1, 0), axes)
 
@@ -279,4 +284,22 @@ def _cut(kernel: HeadWeight, *per_token: Any) -> list[Any]:
 def _join(chunks: Array, shape: tuple[int, ...]) -> Array:
     """Undo `_cut`: join the chunks into an array of `shape`."""
     grouped = jax.lax.collapse(jnp.moveaxis(chunks, 0, 1), 1, 3)
-    return grouped[:, : shape[0] * shape[1] // len(grouped)].reshape(shape)
+    grouped = grouped[:, : _grouping(*shape[:2])[1]]
+    if not context_axes():
+        return grouped.reshape(shape)
+    (by_row, axes), rows = _axes(len(shape)), shape[0] // shard_count("batch", shape[0])
+    return per_part(
+        lambda own: (own.reshape(rows, -1, *shape[2:]),), [(grouped, axes)], [(shape, by_row)]
+    )[0]
+
+
+def _grouping(rows: int, length: int) -> tuple[int, int]:
+    """Return how many groups these rows make, and how many tokens each has."""
+    shards, parts = shard_count("batch", rows), part_count()
+    return shards * parts, rows // shards * -(-length // parts)
+
+
+def _axes(rank: int) -> tuple[Axes, Axes]:
+    """Return the logical axes of an array with an entry for each token: in rows, and in groups."""
+    rest = (None,) * (rank - 2)
+    return ("batch", "length", *rest), ("groups", None, *rest)

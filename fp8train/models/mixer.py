@@ -28,7 +28,7 @@ from fp8train.precision.recipe import Recipe
 STREAM: Axes = ("batch", "sequence", "embed")
 """The logical axes of the residual stream."""
 
-BY_HEAD: Axes = ("batch", None, "heads", None)
+BY_HEAD: Axes = ("batch", "length", "heads", None)
 
 Shape = int | tuple[int, ...]
 
@@ -47,20 +47,20 @@ class LayerBuilder:
         self, features: Shape, axes: Axes = ("mlp",), bias: bool = False, stored: Any = None
     ) -> Linear:
         """Build a projection from the model's width to `features`, with the logical `axes`."""
-        own = MatmulAxes(STREAM, ("hidden", *axes), ("batch", None, *axes))
+        own = MatmulAxes(STREAM, ("hidden", *axes), ("batch", "length", *axes))
         return self._linear((self.config.width, features), 1, own, bias, stored or Stored(inputs=1))
 
     def to_stream(
         self, features: Shape, axes: Axes = ("mlp",), bias: bool = False, stored: Any = None
     ) -> Linear:
         """Build a projection back to the model's width. In a deep model it starts out small."""
-        own = MatmulAxes(("batch", None, *axes), (*axes, "hidden"), STREAM)
+        own = MatmulAxes(("batch", "length", *axes), (*axes, "hidden"), STREAM)
         gain, stored = 1 / (2 * self.config.layers), stored or Stored(inputs=len(axes))
         return self._linear((features, self.config.width), gain, own, bias, stored)
 
     def to_heads(self, rank: int, heads: int, dim: int) -> Linear:
         """Build a projection from `rank` features, which no device splits, to the heads."""
-        own = MatmulAxes(("batch", None, None), ("hidden", "heads", None), BY_HEAD)
+        own = MatmulAxes(("batch", "length", None), ("hidden", "heads", None), BY_HEAD)
         return self._linear((rank, (heads, dim)), 1, own, False, Stored(inputs=1))
 
     def _linear(

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from fp8train.kernels.attention import ATTENDED
+from fp8train.kernels.attention_forms import attends
 from fp8train.models.stored import Arrays
 from fp8train.models.template import Template
 from fp8train.precision.frozen import FrozenWeight
@@ -29,6 +31,9 @@ _SAVED_DOTS = jax.checkpoint_policies.save_from_both_policies(
 )
 # A frozen projection may be the sum of several dots, and only that sum is worth saving.
 _SAVED_FROZEN_DOTS = jax.checkpoint_policies.save_only_these_names(PROJECTED)
+_SAVED_ATTENTION = jax.checkpoint_policies.save_from_both_policies(
+    attends, jax.checkpoint_policies.save_only_these_names(ATTENDED)
+)
 
 _LONGEST_PATTERN = 16
 
@@ -92,7 +97,8 @@ class Stack:
         # Frozen values are not scanned: each pass reads its layer from the whole stack.
         frozen = {n: w for n in self.layers_of if isinstance(w := arrays[n], FrozenWeight)}
         scanned = {**arrays, **{n: replace(w, values=None) for n, w in frozen.items()}}
-        policy = None if remat == "full" else _SAVED_FROZEN_DOTS if frozen else _SAVED_DOTS
+        dots = _SAVED_FROZEN_DOTS if frozen else _SAVED_DOTS
+        policy = {"dots": dots, "attention": _SAVED_ATTENTION}.get(remat)
         results, lent, ready = [], dict[str, Any](), iter(quantized)
         for cycle, own in zip(self.cycles, self._by_cycle(scanned), strict=True):
             layers = [self._layer(apply, cycle, run, frozen, lent) for run in cycle]

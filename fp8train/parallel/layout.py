@@ -38,6 +38,11 @@ class Layout:
     def __str__(self) -> str:
         return str(MeshShape(**self.mesh.shape))
 
+    @property
+    def row_axes(self) -> tuple[str, ...]:
+        """The mesh axes that cut each row into parts."""
+        return self._split("length", 0, False) or ()
+
     def sharding(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
         """Return an array's sharding. `axes` name its last dimensions, so layers need no name."""
         self._check_distinct(axes)
@@ -72,7 +77,8 @@ class Layout:
         wanted, used = (
             self.rules.split(axis, n, self.mesh.shape, of_experts=of_experts) for n in (0, size)
         )
-        asked = (axis == "experts" or getattr(self.rules, axis)) and not isinstance(axis, OfGroups)
+        named = axis == "experts" or getattr(self.rules, axis, ())
+        asked = named and not isinstance(axis, OfGroups)
         if used != wanted and asked and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
             warn(
@@ -106,6 +112,16 @@ class Layout:
 
 def active_layout() -> Layout | None:
     return _active.get()
+
+
+@contextlib.contextmanager
+def no_layout() -> Iterator[None]:
+    """Trace what is inside as for one device: it runs on a shard, within a `shard_map`."""
+    token = _active.set(None)
+    try:
+        yield
+    finally:
+        _active.reset(token)
 
 
 def shard_count(axis: str, size: int) -> int:

@@ -11,7 +11,9 @@ from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.lowering import Lowering
+from fp8train.kernels.split_attention import split_attention
 from fp8train.numerics.formats import Format
+from fp8train.parallel.context import context_axes
 from fp8train.precision.recipe import Recipe
 
 # Unrolled, compile time grows with the depth. These are the most layers for which that pays.
@@ -57,7 +59,8 @@ class Backend:
             unroll = _unrolls(model, backend.kernels, device, devices)
         if recipe.wraps_step:
             return replace(backend, unroll=unroll)
-        how, notice = {"packed": bool(config.data.pack), "sinks": model.attention_sinks}, None
+        packed = bool(config.data.pack) or in_stripes(config)  # Each gives the queries a reach.
+        how, notice = {"packed": packed, "sinks": model.attention_sinks}, None
         sizes = sorted(model.head_sizes, reverse=True)
         serving = {n: forms_for(device, backend.kernels, n, recipe.dtype, **how) for n in sizes}
         dim = next(filter(serving.get, sizes), 0)
@@ -89,9 +92,24 @@ class Backend:
         self, q: Queries, k: Keys, v: Keys, reach: Reach, window: int | None, sinks: Sinks = None
     ) -> Queries:
         """Causal attention in that form. A query sees at most `window` earlier tokens."""
+        if context_axes():
+
+            def local(q: Queries, k: Keys, v: Keys, reach: Reach, sinks: Sinks) -> Queries:
+                return self.attend(q, k, v, reach, window, sinks)
+
+            return split_attention(local, q, k, v, reach, sinks)
         if self.form and max(q.shape[-1], v.shape[-1]) <= self.largest_head:
             return self.kernels.run(self.form, q, k, v, sinks, reach, window=window)
         return blockwise_attention(q, k, v, self.lowering, reach, window, sinks)
+
+
+def in_stripes(config: Config) -> bool:
+    """Return whether the "context" axis has more devices than attention's heads can occupy."""
+    model, mesh = config.model, config.mesh_shape
+    if not (mesh and isinstance(model, ModelConfig)):
+        return False
+    by_head = config.rules.split("heads", model.axis_sizes["heads"], mesh.axes)
+    return model.heads // math.prod(mesh.axes[name] for name in by_head) % mesh.context > 0
 
 
 def _unrolls(model: ModelConfig, kernels: Kernels, device: Any, devices: int) -> bool:
@@ -104,5 +122,6 @@ def _unrolls(model: ModelConfig, kernels: Kernels, device: Any, devices: int) ->
     """
     if device.platform == "cpu":
         return devices == 1 and model.layers <= _UNROLLED_ON_A_CPU and model.remat == "none"
-    pays = model.layers <= _UNROLLED_ON_GPUS and model.remat != "full" and not model.experts
+    saves_much = model.remat in ("none", "dots")
+    pays = model.layers <= _UNROLLED_ON_GPUS and saves_much and not model.experts
     return kernels.fused and pays

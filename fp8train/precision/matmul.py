@@ -41,8 +41,9 @@ _FACTORS = {
 MULTIPLIED = "multiplied"
 """Names a forward GEMM of our own, which a remat policy does not know for a dot."""
 
-# Arrays are stored split along these axes, and gathered along them for a matmul.
-_GATHERED = ("hidden", "sequence", "embed")
+# Arrays are stored split along these axes, and gathered along them for a matmul. A row is gathered
+# only as far as the device's part of it.
+_GATHERED = {"hidden": None, "sequence": "length", "embed": None}
 
 
 @dataclass(frozen=True)
@@ -360,4 +361,4 @@ def _gather(operand: Operand, role: Role, axes: MatmulAxes) -> Operand:
 
 def gathered_axes(stored: Axes) -> Axes:
     """Return the axes of a stored array once it is gathered for a matmul."""
-    return tuple(None if axis in _GATHERED else axis for axis in stored)
+    return tuple(axis and _GATHERED.get(axis, axis) for axis in stored)

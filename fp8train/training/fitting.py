@@ -78,7 +78,8 @@ def in_microbatches(config: Config, mesh: Mesh) -> Config:
 
 def smaller(config: Config, mesh: Mesh) -> Config | None:
     """The next config to try, where this one does not fit the memory. Rows are cut last."""
-    shorter = config.seq_len * 3 // 4 // SHORTEST * SHORTEST
+    unit = math.lcm(SHORTEST, _parts(config))
+    shorter = config.seq_len * 3 // 4 // unit * unit
     tries = (
         _split(config, mesh, 1),
         _trying(config, {"model.remat": "full"}),
@@ -94,8 +95,15 @@ def _trying(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def _within(config: Config, length: int) -> int:
-    model = config.model
-    return min(length, (isinstance(model, ModelConfig) and model.longest) or length)
+    """Round a length up to one that the mesh can split, or down to the most that the model takes."""
+    model, parts = config.model, _parts(config)
+    length += -length % parts
+    longest = (isinstance(model, ModelConfig) and model.longest) or length
+    return min(length, max(longest - longest % parts, parts))
+
+
+def _parts(config: Config) -> int:
+    return config.mesh_shape.context if config.mesh_shape else 1
 
 
 def _shards(config: Config, mesh: Mesh) -> int:

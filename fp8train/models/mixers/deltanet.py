@@ -16,6 +16,7 @@ from fp8train.models.layers import RMSNorm, normalized, wide_dot
 from fp8train.models.mixer import BY_HEAD, LayerBuilder, Mixer, register_mixer
 from fp8train.models.packed import Places
 from fp8train.models.stored import Stored
+from fp8train.parallel.context import context_axes, delayed, per_part
 from fp8train.parallel.layout import Axes, constrain
 from fp8train.precision.experts.exchange import Stream
 
@@ -80,12 +81,14 @@ class DeltaNet(Mixer):
         with jax.named_scope("gates"):
             gates = wide_dot(norm(x), jnp.concatenate([self.decay[...], self.rate[...]]))
         gates = gates.reshape(*x.shape[:2], 2, self.heads, self.group)
-        gates = constrain(gates, ("batch", None, None, "heads", None))
+        gates = constrain(gates, ("batch", "length", None, "heads", None))
         qkv, z = jnp.split(both, [self.channels], axis=-1)
         return Tokens(qkv, z, gates), x
 
     def mix(self, projected: Tokens, places: Places) -> Channels:
         def mixed(tokens: Tokens) -> Channels:
+            if context_axes():
+                return self._split_rows(tokens, places)
             return self._whole_rows(tokens, places)[0]
 
         # What the chunks' solutions would keep is several times the size of their inputs.
@@ -117,17 +120,38 @@ class DeltaNet(Mixer):
             mixed, state = delta_rule.in_chunks(updates, self.lowering)
         return self._gated(mixed, tokens.z), state
 
+    def _split_rows(self, tokens: Tokens, places: Places) -> Channels:
+        """Mix rows of which each device has a part. The tokens stay, and the states travel."""
+        updates, across = self._updates(tokens, tokens.qkv, places, split=True), context_axes()
+
+        def local(*own: Array) -> tuple[Values]:
+            return delta_rule.in_chunks(Updates(*own), self.lowering, across)[:1]
+
+        axes = (*BY_HEAD, None)
+        with jax.named_scope("state"):
+            arguments = [(x, axes[: x.ndim]) for x in updates]
+            (mixed,) = per_part(local, arguments, [(updates.v.shape, axes)])
+        return self._gated(mixed, tokens.z)
+
     def _after(self, earlier: Channels, new: Channels) -> Channels:
         return jnp.concatenate([earlier.astype(new.dtype), new], axis=1)
 
-    def _updates(self, tokens: Tokens, channels: Channels, places: Places) -> Updates:
-        """Convolve `channels`, which are the tokens' own behind `taps - 1` earlier ones."""
+    def _updates(
+        self, tokens: Tokens, channels: Channels, places: Places, *, split: bool = False
+    ) -> Updates:
+        """Convolve `channels`, which are the tokens' own behind `taps - 1` earlier ones.
+
+        If the rows are `split`, those earlier ones are left out, and fetched from other devices.
+        """
         (rows, length), positions = tokens.z.shape[:2], places.positions_in(tokens.z)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)  # Only the narrow input is saved.
         def convolved(channels: Channels, weights: Array) -> tuple[Array, ...]:
+            moved = delayed(channels, BY_HEAD, self.taps - 1) if split else None
+
             def tap(index: int) -> Array:
-                own = channels[:, index : index + length].astype(jnp.float32)
+                own = moved[index] if moved else channels[:, index : index + length]
+                own = own.astype(jnp.float32)
                 inside = positions[:, :, None, None] >= self.taps - 1 - index  # its document
                 return jnp.where(inside, own, 0) * weights[index][None, None]
 

@@ -104,11 +104,18 @@ class Instruction:
         return flash.MATMULS.get(self.kernel, 0) if self.is_ours else 0
 
     @property
+    def _keys(self) -> int:
+        """The length of an attention kernel's rows. Ours may take only a stripe of the queries."""
+        left = self.operands[0]
+        alike = (x for x in self.operands if x.dtype == left.dtype) if self.is_ours else [left]
+        return max(x.shape[1] for x in alike)
+
+    @property
     def flops(self) -> int:
         """A matmul's FLOPs on one device, over all its runs."""
         left, result = self.operands[0], self.results[0]
         if self._dots:  # As if causal, on batch x length x the rest. Skipped tiles are not known.
-            return self._dots * left.size * left.shape[1] * self.runs
+            return self._dots * left.size * self._keys * self.runs
         if self.is_own_gemm:  # As if every tile had rows. It skips those that have none.
             return 2 * left.size * result.shape[-1] * self.runs
         # A dot and a call of cuBLAS each list the contracted axes. A block-scaled dot has the last.
