@@ -23,6 +23,7 @@ from fp8train.models.skeleton import Blueprint, Skeleton
 from fp8train.models.stack import QuantizedKernels, Stack
 from fp8train.models.stored import STACK, Arrays, Part, Read
 from fp8train.models.template import Template
+from fp8train.parallel.context import in_parts
 from fp8train.parallel.layout import constrain
 from fp8train.parallel.manual import shard_shape
 from fp8train.precision.backend import Backend
@@ -190,10 +191,10 @@ class Transformer:
         self, rows: Int[Array, "batch seq_plus_one"], experts: Routes = None
     ) -> Prediction:
         ids, places, scored = unpack(rows) if self.packed else (rows, PLAIN, None)
-        x, load = self.hidden(ids[:, :-1], places, experts)
+        x, load = self.hidden(*in_parts((ids[:, :-1], places)), experts)
         if load is not None and self.training:
             self._loads.append((load, scored_share(rows) if self.packed else 1))
-        return Prediction(self.ends.final_norm(x), ids[:, 1:], scored, self.ends)
+        return Prediction(self.ends.final_norm(x), *in_parts((ids[:, 1:], scored)), self.ends)
 
     def hidden(
         self, tokens: Tokens, places: Places = PLAIN, experts: Routes = None

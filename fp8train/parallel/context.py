@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fp8train.parallel.layout import Axes, active_layout, no_layout
+from fp8train.parallel.layout import Axes, active_layout, constrain, no_layout
 from fp8train.parallel.manual import device_count, per_shard
 
 
@@ -20,6 +20,15 @@ def context_axes() -> tuple[str, ...]:
 def part_count() -> int:
     """Return into how many parts the active layout cuts each row."""
     return device_count(context_axes())
+
+
+def in_parts(tree: Any) -> Any:
+    """Have each device take its part of some arrays of rows x tokens, which it has made whole."""
+    if not context_axes():
+        return tree
+    return jax.tree.map(
+        lambda x: constrain(constrain(x, ("batch", None)), ("batch", "length")), tree
+    )
 
 
 def per_part(

@@ -9,7 +9,7 @@ from fp8train.tools.plan.space import REMATS, Candidate
 
 EXHAUSTIVE_UP_TO = 600  # candidates
 
-_ACCUMULATE, _MODEL, _REPLICA, _EXPERT, _REMAT = range(5)
+_ACCUMULATE, _MODEL, _REPLICA, _CONTEXT, _EXPERT, _REMAT = range(6)
 
 Key = Callable[[Candidate], tuple[bool, float]]
 """Says whether a candidate is too large, and then gives its memory, or else its time."""
@@ -56,7 +56,8 @@ def _start(candidates: Sequence[Candidate]) -> Candidate:
 
 def _neighbours(x: Candidate, among: Sequence[Candidate], too_large: bool) -> Iterator[Candidate]:
     yield from (y for y in among if _place(y) == _place(x))  # under other rules
-    steps = [(_ACCUMULATE, 1 if too_large else -1), *itertools.product((_MODEL, _REPLICA), (1, -1))]
+    along_axes = itertools.product((_MODEL, _REPLICA, _CONTEXT), (1, -1))
+    steps = [(_ACCUMULATE, 1 if too_large else -1), *along_axes]
     yield from filter(None, (_next(x, among, *step) for step in steps))
 
 
@@ -72,5 +73,5 @@ def _next(x: Candidate, among: Sequence[Candidate], setting: int, sign: int) -> 
 
 
 def _place(x: Candidate) -> tuple[float, ...]:
-    sizes = (x.accumulate, x.shape.model, x.shape.replica, x.shape.expert)
+    sizes = (x.accumulate, x.shape.model, x.shape.replica, x.shape.context, x.shape.expert)
     return *map(math.log2, sizes), REMATS.index(x.remat)

@@ -1,6 +1,7 @@
 """The ways to run a config: mesh, rules, remat and accumulation. Needs no JAX."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,12 +9,18 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from fp8train.config.combinations import check_combinations
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.config.schema import Config
 from fp8train.errors import UsageError
 
-REMATS = ("none", "dots", "full")
+REMATS = ("none", "dots", "attention", "full")
 MAX_DEVICES = 2**17
+
+LONG_ROW = 8192
+"""Only for rows of more tokens does `plan` try the "context" axis, and `model.remat=attention`."""
+
+_SHORTEST_PART = 2048  # tokens of a row, on each device of that axis
 
 REMEDIES = ("optimizer.compact=true", "optimizer.offload=true", "lora.rank=16")
 """The ways to save memory that `plan` tries if nothing fits. Those that change least come first."""
@@ -55,6 +62,18 @@ class Space:
     def experts(self) -> int:
         """How many experts a layer has. A dense model's MLP counts as one."""
         return getattr(self.config.model, "experts", None) or 1
+
+    @property
+    def contexts(self) -> list[int]:
+        """The sizes of the "context" axis to try."""
+        length = self.config.seq_len
+        if length <= LONG_ROW:
+            return [1]
+        try:
+            check_combinations(dataclasses.asdict(self.config) | {"mesh": "{context:2}"})
+        except UsageError:
+            return [1]
+        return [n for n in _divisors(length) if length // n >= _SHORTEST_PART]
 
     @property
     def remedies(self) -> tuple[str, ...]:
@@ -100,14 +119,16 @@ class Space:
         distinct: dict[Any, Candidate] = {}
         for layout in layouts or (runnable if self.mesh else []):
             distinct.setdefault((layout.accumulate, *self.parts(layout).values()), layout)
-        remats = ["none"] if not self.remats else [self.remat] if self.remat else REMATS
+        tried = [x for x in REMATS if x != "attention" or self.config.seq_len > LONG_ROW]
+        remats = ["none"] if not self.remats else [self.remat] if self.remat else tried
         return [layout._replace(remat=remat) for remat in remats for layout in distinct.values()]
 
     def device_counts(self) -> Iterator[int]:
         """Yield the counts of devices for which there is a candidate, in rising order."""
         sizes, free = self._axis_sizes(), replace(self, mesh=None)
         by_model = _divisors(math.gcd(sizes["heads"], sizes["mlp"]))
-        counts = {d * m for d in _divisors(self.config.batch_size) for m in by_model}
+        axes = itertools.product(_divisors(self.config.batch_size), self.contexts, by_model)
+        counts = set(map(math.prod, axes))
         return (n for n in sorted(counts) if n <= MAX_DEVICES and free.candidates(n))
 
     def require_candidates(self, devices: int) -> list[Candidate]:
@@ -124,10 +145,12 @@ class Space:
         split = f"the width of {sizes['mlp']}"
         if "heads" in self.config.model.axis_sizes:
             split = f"the {sizes['heads']} key-value heads and the MLP's width of {sizes['mlp']}"
+        rows = f'"context" the rows, into parts of at least {_SHORTEST_PART:,} tokens, '
         raise UsageError(
-            f'no mesh can use devices={devices} with {batch}: "data" must divide the batch, and '
-            f'"model" {split}. Use {" or ".join(f"devices={n}" for n in near)}, or a batch_size '
-            f"that is a multiple of {self._fewest_rows(devices)}."
+            f'no mesh can use devices={devices} with {batch}: "data" must divide the batch, '
+            f'{rows * (len(self.contexts) > 1)}and "model" {split}. Use '
+            f"{' or '.join(f'devices={n}' for n in near)}, or a batch_size that is a multiple of "
+            f"{self._fewest_rows(devices)}."
         )
 
     def _fewest_rows(self, devices: int) -> int:
@@ -150,23 +173,23 @@ class Space:
         state = each * config.model.matrix_parameters
         nodes = (n for n in _divisors(devices)[:-1] if n % (card.gpus_per_node or devices) == 0)
         groups = [n for n in nodes if state / n < card.memory_bytes]
-        for group in (devices, *groups[:2]):
-            for e in _divisors(math.gcd(group, self.experts)):
-                rest = group // e
-                yield from (MeshShape(rest // m, m, devices // group, e) for m in _divisors(rest))
+        for group, c in itertools.product((devices, *groups[:2]), self.contexts):
+            for e in _divisors(math.gcd(group // c, self.experts)) if group % c == 0 else ():
+                rest, others = group // c // e, (devices // group, e, c)
+                yield from (MeshShape(rest // m, m, *others) for m in _divisors(rest))
 
     def _batch_fault(self, x: Candidate) -> str | None:
         return self.rules[x.rules].batch_fault(self.config.batch_size, x.accumulate, x.shape.axes)
 
     def _uses_every_device(self, candidate: Candidate) -> bool:
         splits = self.splits(candidate)
-        busy = {*splits["batch"], *(set(splits["heads"]) & set(splits["mlp"]))}
+        busy = {*splits["batch"], *splits["length"], *(set(splits["heads"]) & set(splits["mlp"]))}
         return all(name in busy for name, size in candidate.shape.axes.items() if size > 1)
 
     def _axis_sizes(self) -> dict[str, int]:
         model = self.config.model
         sizes = {field.name: model.width for field in dataclasses.fields(Rules)}
-        return sizes | model.axis_sizes | {"sequence": self.config.seq_len}
+        return sizes | model.axis_sizes | dict.fromkeys(("sequence", "length"), self.config.seq_len)
 
 
 def _divisors(n: int) -> list[int]:

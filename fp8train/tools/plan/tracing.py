@@ -1,8 +1,9 @@
 """The real step, traced for an abstract GPU and cut down to one device.
 
 A trace takes a second or two, and a search has a hundred candidates. So candidates are first
-costed from a *sketch*: one trace for all that share a remat policy and an "expert" axis, with its
-arrays labelled by logical axis. A sketch is exact except where the step adapts to its shard's size.
+costed from a *sketch*: one trace for all that share a remat policy, an "expert" axis and a way to
+split rows, with its arrays labelled by logical axis. A sketch is exact except where the step adapts
+to its shard's size.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from fp8train.costs.lowering import Lowered, lower
 from fp8train.costs.placement import Placement
 from fp8train.costs.reading import JaxprReader, spec_of
 from fp8train.parallel.abstract import AbstractLayout
-from fp8train.precision.backend import Backend
+from fp8train.precision.backend import Backend, in_stripes
 from fp8train.precision.experts.rounds import LATER_ROUNDS
 from fp8train.runs.state import TrainState
 from fp8train.tools.plan.gpu import as_on_gpu
@@ -28,7 +29,8 @@ from fp8train.tools.plan.space import Candidate, Space
 from fp8train.training.abstract import AbstractProgram
 from fp8train.training.objective import Objective
 
-# A sketch splits its batch in two, so that what has a row for each data shard stays distinct.
+# A sketch splits its batch in two, so that what has a row for each data shard stays distinct. It
+# does the same to its rows, if the candidate splits those.
 _GROUPS = 2
 _TOKENS = 16_384  # on a device of a sketch: enough for the step to work in chunks, as at scale
 _EVEN = {LATER_ROUNDS: 0}  # Times are those of even routing. Memory is that of any.
@@ -65,26 +67,30 @@ class Sketches:
         self._space = space
         splits = [space.splits(candidate) for candidate in candidates]
         self._axes = {"batch"} | {axis for split in splits for axis in split if split[axis]}
-        self._axes -= {"experts"}
+        self._axes -= {"experts", "length"}
         self._rows = min(max(_TOKENS // space.config.seq_len, 1), max(map(space.rows, candidates)))
-        self._traced: dict[tuple[str, int, int], TracedStep] = {}
+        self._traced: dict[tuple[Any, ...], TracedStep] = {}
 
     def __call__(self, candidate: Candidate) -> TracedStep:
         """Return the candidate's sketch, placed on the candidate's mesh."""
         space, microbatches = self._space, min(candidate.accumulate, 2)
         across, mesh = candidate.shape.expert, candidate.shape.axes
-        key = (candidate.remat, microbatches, across)
+        cuts = candidate.shape.context > 1
+        key = (candidate.remat, microbatches, across, cuts, in_stripes(space.configure(candidate)))
         if key not in self._traced:
             rows = microbatches * _GROUPS * across * self._rows
             config = replace(space.configure(candidate), batch_size=rows, accumulate=microbatches)
-            self._traced[key] = _traced(_Sketch(config, _LogicalLayout(config, self._axes, across)))
+            layout = _LogicalLayout(config, self._axes | {"length"} if cuts else self._axes, across)
+            self._traced[key] = _traced(_Sketch(config, layout))
         splits = {
             axis: tuple(name for name in used if (name == "expert") == (axis == "experts"))
             for axis, used in space.splits(candidate).items()
         }
+        splits["sequence"] = splits["sequence"][len(splits["length"]) :]  # It has both labels.
         traced = {"batch": _GROUPS, "experts": across}
         parts: dict[str, float] = {a: math.prod(mesh[x] for x in splits[a]) for a in splits}
         parts |= traced
+        traced |= {"length": _GROUPS} if cuts else {}
         parts["rows"] = self._rows / space.rows(candidate)
         parts["microbatches"] = microbatches / candidate.accumulate
         return replace(self._traced[key], placement=Placement(mesh, splits, parts, traced))
@@ -104,12 +110,17 @@ class _LogicalLayout(AbstractLayout):
         names = [field.name for field in dataclasses.fields(Rules) if field.name in axes]
         rules: dict[str, Any] = {name: (name,) for name in names}
         self._across = ("experts",) * (experts > 1)
-        sizes = dict.fromkeys(names, 1) | {"batch": _GROUPS} | dict.fromkeys(self._across, experts)
+        self._along = ("length",) * ("length" in axes)
+        sizes = dict.fromkeys(names, 1) | dict.fromkeys(("batch", *self._along), _GROUPS)
+        sizes |= dict.fromkeys(self._across, experts)
         super().__init__(config.hardware, sizes, Rules(**rules))
 
     def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:
+        if axis == "groups":
+            return ("batch", *self._across, *self._along)
         also = axis in ("batch", "experts") or (axis == "hidden" and not of_experts)
-        return getattr(self.rules, axis, ()) + self._across * also or None
+        first = self._along * (axis in ("length", "sequence"))
+        return first + getattr(self.rules, axis, ()) + self._across * also or None
 
 
 class _SketchReader(JaxprReader):
