@@ -65,6 +65,20 @@ def test_documents_windows_and_any_reach_at_all(dim):
             np.testing.assert_allclose(got, want, atol=2e-5)
 
 
+@pytest.mark.parametrize(("stride", "dim"), [(3, 128), (4, 24)])
+def test_a_stripe_of_the_queries(stride, dim):
+    """Its results are those of all queries, when the others' get no gradient."""
+    rng, passes, own = np.random.default_rng(0), both_passes(True), np.s_[:, stride - 1 :: stride]
+    q, k, v, g = random_arrays(rng, 1, 150 * stride, dim, np.float32)
+    g[:, np.arange(1, g.shape[1] + 1) % stride > 0] = 0
+    for mean, window in ((1e9, 1000), (100, 1000), (1e9, 130), (1e9, 0)):
+        reach = np.minimum(documents(rng, *q.shape[:2], mean), window)
+        mixed, dq, dk, dv = in_float64(q, k, v, g, reach)
+        found = passes(q[own], k, v, g[own], reach[own])
+        for got, want in zip(found, (mixed[own], dq[own], dk, dv), strict=True):
+            np.testing.assert_allclose(got, want, atol=2e-5)
+
+
 def test_tiles_that_are_masked_whole_are_never_read():
     """A NaN in a tile that is multiplied would spread, even under a weight of zero."""
     arrays = random_arrays(np.random.default_rng(0), 1, 512, 128, np.float32)

@@ -13,6 +13,7 @@ from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
 from fp8train.costs.rates import Rates
 from fp8train.errors import warn
+from fp8train.kernels.split_attention import EXCHANGE
 from fp8train.numerics.observation import STATISTICS_SCOPE
 from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.memory import peak_bytes
@@ -220,6 +221,7 @@ def _collectives(found: list[Instruction], mesh: Mapping[str, int]) -> list[dict
         owner = "head" if re.search(r"\bhead\b", op.scope) else "block"
         carries = f"{owner} {' and '.join(roles)}" if roles else "other"
         carries = "routed tokens" if TOKENS in op.scope else carries
+        carries = "attention's heads" if EXCHANGE in op.scope else carries
         over = "+".join(axes_spanned(op.attributes, mesh))
         for array in op.payload:
             key = {"op": str(op.collective), "carries": carries, "dtype": array.dtype}
