@@ -1,7 +1,11 @@
-"""How far 20 float32 steps of `tiny` differ from one device's, on each mesh and rule set."""
+"""How far 20 float32 steps of `tiny` differ from one device's, on each mesh and rule set.
+
+With the argument `context`, it tries that axis on each kind of row and of mixer.
+"""
 
 import itertools
 import logging
+import sys
 
 import jax
 import numpy as np
@@ -13,6 +17,16 @@ from fp8train.training.inputs import open_data
 
 MESHES = ("4x2", "2x4", "8x1")
 RULES = ("fsdp_tp", "embed_tp", "fsdp", "dp")
+SPLIT_ROWS = ("{data:2,context:4}", "{context:8}")  # The second has more devices than heads.
+KINDS = (
+    "data.pack=false",
+    "data.pack=true",
+    "model.sliding_window=9",
+    "model.attention_sinks=true model.kv_heads=2 data.pack=true model.sliding_window=9",
+    "model=tiny_latent",
+    "model=tiny_hybrid",
+    "model=tiny_moe",
+)
 
 
 def losses(*overrides: str) -> np.ndarray:
@@ -31,13 +45,16 @@ def losses(*overrides: str) -> np.ndarray:
 def main() -> None:
     logging.disable(logging.WARNING)
     local_mesh((8, 1))
-    reference = losses("mesh=1x1")
     cases = [("1x1", RULES[0], 2), *itertools.product(MESHES, RULES, (1, 2))]
+    by_kind = {"": [f"mesh={mesh} rules={rules} accumulate={n}" for mesh, rules, n in cases]}
+    if sys.argv[1:] == ["context"]:
+        by_kind = {kind: [f"mesh={mesh}" for mesh in SPLIT_ROWS] for kind in KINDS}
     gaps = []
-    for mesh, rules, accumulate in cases:
-        settings = (f"mesh={mesh}", f"rules={rules}", f"accumulate={accumulate}")
-        gaps.append(np.abs(losses(*settings) - reference).max())
-        print(f"{' '.join(settings):<40}{gaps[-1]:.1e}", flush=True)
+    for kind, layouts in by_kind.items():
+        reference = losses("mesh=1x1", *kind.split())
+        for layout in layouts:
+            gaps.append(np.abs(losses(*layout.split(), *kind.split()) - reference).max())
+            print(f"{gaps[-1]:.1e}  {layout} {kind}", flush=True)
     print(f"Largest difference: {max(gaps):.1e} ({jax.default_backend()}, jax {jax.__version__})")
 
 

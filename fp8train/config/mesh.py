@@ -56,7 +56,7 @@ class MeshShape(NamedTuple):
 
     @property
     def axes(self) -> dict[str, int]:
-        """The sizes by name, in the order of `AXES`. A mesh that keeps rows whole has no "context"."""
+        """The sizes by name, in the order of `AXES`. "context" is left out if it is 1."""
         return {name: getattr(self, name) for name in AXES if name != "context" or self.context > 1}
 
     @property

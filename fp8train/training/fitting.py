@@ -95,7 +95,7 @@ def _trying(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def _within(config: Config, length: int) -> int:
-    """Round a length up to one that the mesh can split, or down to the most that the model takes."""
+    """Round a length up to one that the mesh can split, but no further than the model reads."""
     model, parts = config.model, _parts(config)
     length += -length % parts
     longest = (isinstance(model, ModelConfig) and model.longest) or length

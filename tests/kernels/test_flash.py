@@ -43,6 +43,15 @@ def both_passes(interpret):
     return jax.jit(passes)
 
 
+def of_a_stripe(passes, stride, q, k, v, g, reach):
+    """Pair a stripe's results with those of all queries, where the others get no gradient."""
+    own, only = np.s_[:, stride - 1 :: stride], np.zeros_like(g)
+    only[own] = g[own]
+    mixed, dq, dk, dv = in_float64(q, k, v, only, reach)
+    found = passes(q[own], k, v, g[own], reach[own])
+    return zip(found, (mixed[own], dq[own], dk, dv), strict=True)
+
+
 def random_arrays(rng, batch, length, dim, dtype):
     shapes = [(batch, length, heads, dim) for heads in (4, 2, 2, 4)]
     return [rng.normal(size=shape).astype(dtype) for shape in shapes]
@@ -67,15 +76,11 @@ def test_documents_windows_and_any_reach_at_all(dim):
 
 @pytest.mark.parametrize(("stride", "dim"), [(3, 128), (4, 24)])
 def test_a_stripe_of_the_queries(stride, dim):
-    """Its results are those of all queries, when the others' get no gradient."""
-    rng, passes, own = np.random.default_rng(0), both_passes(True), np.s_[:, stride - 1 :: stride]
-    q, k, v, g = random_arrays(rng, 1, 150 * stride, dim, np.float32)
-    g[:, np.arange(1, g.shape[1] + 1) % stride > 0] = 0
+    rng, passes = np.random.default_rng(0), both_passes(True)
+    arrays = random_arrays(rng, 1, 150 * stride, dim, np.float32)
     for mean, window in ((1e9, 1000), (100, 1000), (1e9, 130), (1e9, 0)):
-        reach = np.minimum(documents(rng, *q.shape[:2], mean), window)
-        mixed, dq, dk, dv = in_float64(q, k, v, g, reach)
-        found = passes(q[own], k, v, g[own], reach[own])
-        for got, want in zip(found, (mixed[own], dq[own], dk, dv), strict=True):
+        reach = np.minimum(documents(rng, 1, 150 * stride, mean), window)
+        for got, want in of_a_stripe(passes, stride, *arrays, reach):
             np.testing.assert_allclose(got, want, atol=2e-5)
 
 
@@ -91,8 +96,8 @@ def test_tiles_that_are_masked_whole_are_never_read():
 
 
 @needs_layouts
-@pytest.mark.parametrize("dim", [64, 128])
-def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, monkeypatch):
+@pytest.mark.parametrize(("dim", "stride"), [(64, 1), (128, 1), (128, 2)])
+def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, stride, monkeypatch):
     """The third tile of queries has a tile of keys with no mask, and the last skips two."""
     # Each block starts its registers' names and its clock anew, and so would race with the last.
     names = itertools.count(-100, -1)
@@ -104,8 +109,7 @@ def test_the_gpus_own_copies_barriers_and_dots_are_right_and_have_no_race(dim, m
         [x[:, :, : x.shape[2] // 2] for x in arrays],
         np.int32(np.r_[:384, 10:60, :78])[None],
     )
-    found = both_passes(DETECTOR)(*arrays, reach)
-    for got, want in zip(found, in_float64(*arrays, reach), strict=True):
+    for got, want in of_a_stripe(both_passes(DETECTOR), stride, *arrays, reach):
         assert np.linalg.norm(np.float64(got) - want) < 1e-2 * np.linalg.norm(want)
     assert_no_race()
 
