@@ -29,8 +29,7 @@ from fp8train.tools.plan.space import Candidate, Space
 from fp8train.training.abstract import AbstractProgram
 from fp8train.training.objective import Objective
 
-# A sketch splits its batch in two, so that what has a row for each data shard stays distinct. It
-# does the same to its rows, if the candidate splits those.
+# A sketch splits its batch in two, so that what has a row for each data shard stays distinct.
 _GROUPS = 2
 _TOKENS = 16_384  # on a device of a sketch: enough for the step to work in chunks, as at scale
 _EVEN = {LATER_ROUNDS: 0}  # Times are those of even routing. Memory is that of any.
@@ -75,12 +74,14 @@ class Sketches:
         """Return the candidate's sketch, placed on the candidate's mesh."""
         space, microbatches = self._space, min(candidate.accumulate, 2)
         across, mesh = candidate.shape.expert, candidate.shape.axes
-        cuts = candidate.shape.context > 1
-        key = (candidate.remat, microbatches, across, cuts, in_stripes(space.configure(candidate)))
+        context = candidate.shape.context  # A sketch cuts its rows by the least factor of that.
+        along = next((n for n in range(2, context + 1) if context % n == 0), 1)
+        striped = along > 1 and in_stripes(space.configure(candidate))
+        key = (candidate.remat, microbatches, across, along, striped)
         if key not in self._traced:
             rows = microbatches * _GROUPS * across * self._rows
             config = replace(space.configure(candidate), batch_size=rows, accumulate=microbatches)
-            layout = _LogicalLayout(config, self._axes | {"length"} if cuts else self._axes, across)
+            layout = _LogicalLayout(config, self._axes, across, along)
             self._traced[key] = _traced(_Sketch(config, layout))
         splits = {
             axis: tuple(name for name in used if (name == "expert") == (axis == "experts"))
@@ -90,7 +91,7 @@ class Sketches:
         traced = {"batch": _GROUPS, "experts": across}
         parts: dict[str, float] = {a: math.prod(mesh[x] for x in splits[a]) for a in splits}
         parts |= traced
-        traced |= {"length": _GROUPS} if cuts else {}
+        traced["length"] = along
         parts["rows"] = self._rows / space.rows(candidate)
         parts["microbatches"] = microbatches / candidate.accumulate
         return replace(self._traced[key], placement=Placement(mesh, splits, parts, traced))
@@ -104,15 +105,18 @@ class _Sketch(AbstractProgram):
 
 
 class _LogicalLayout(AbstractLayout):
-    """A mesh with an axis for each of these logical axes, and one of real size for any experts."""
+    """A mesh with an axis for each of these logical axes, and one of real size for any experts.
 
-    def __init__(self, config: Config, axes: Collection[str], experts: int) -> None:
+    If it cuts each row into several `parts`, it has an axis for those too.
+    """
+
+    def __init__(self, config: Config, axes: Collection[str], experts: int, parts: int) -> None:
         names = [field.name for field in dataclasses.fields(Rules) if field.name in axes]
         rules: dict[str, Any] = {name: (name,) for name in names}
         self._across = ("experts",) * (experts > 1)
-        self._along = ("length",) * ("length" in axes)
-        sizes = dict.fromkeys(names, 1) | dict.fromkeys(("batch", *self._along), _GROUPS)
-        sizes |= dict.fromkeys(self._across, experts)
+        self._along = ("length",) * (parts > 1)
+        sizes = dict.fromkeys(names, 1) | {"batch": _GROUPS} | dict.fromkeys(self._across, experts)
+        sizes |= dict.fromkeys(self._along, parts)
         super().__init__(config.hardware, sizes, Rules(**rules))
 
     def _split(self, axis: str, size: int, of_experts: bool) -> tuple[str, ...] | None:
