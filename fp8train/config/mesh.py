@@ -156,3 +156,17 @@ class Rules:
             f"{named} (mesh={MeshShape(**mesh)}). "
             f"Use {f'{below} or ' if below else ''}{below + unit}."
         )
+
+
+class WholeRows(Rules):
+    """Rules under which "context" splits no row. It splits the batch and weights like "data"."""
+
+    def split(
+        self, axis: str, size: int, mesh: Mapping[str, int], *, of_experts: bool = False
+    ) -> tuple[str, ...]:
+        if axis not in ("batch", "groups"):
+            own = mesh if axis == "hidden" else {**mesh, "context": 1}
+            return super().split(axis, size, own, of_experts=of_experts)
+        used, parts = super().split("batch", size, mesh), mesh.get("context", 1)
+        divides = size % (parts * math.prod(mesh[name] for name in used)) == 0
+        return used + ("context",) * (parts > 1 and divides)

@@ -1,9 +1,10 @@
 """What the model makes of `eval.prompt` at each evaluation."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import jax
 
+from fp8train.config.mesh import WholeRows
 from fp8train.config.model import ModelConfig
 from fp8train.data.readers.piece import Piece
 from fp8train.data.text_format import TextFormat
@@ -29,7 +30,7 @@ class Sampler:
         self._ids = prompt_ids(asked, text.tokenizer, text.chat, replace(model, context=context))
         capacity = capacity_for(model, context, len(self._ids) + self._count)
         # The weights stay split as the run splits them, so that their copy fits beside it.
-        rules = replace(config.rules, batch=(), sequence=(), embed=())
+        rules = WholeRows(**asdict(replace(config.rules, batch=(), sequence=(), embed=())))
         mesh = program.layout.mesh
         blueprint = program.objective.blueprint
         self._engine = Engine(blueprint, mesh, slots=1, capacity=capacity, rules=rules)

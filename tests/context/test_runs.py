@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fp8train.config.mesh import MeshShape, WholeRows
 from fp8train.data import flags
 from fp8train.errors import UsageError
 from fp8train.parallel.placement import shard_bytes
@@ -31,6 +32,12 @@ def test_weights_are_sharded_as_along_data():
 def test_what_the_axis_cannot_split_is_refused(settings, message):
     with pytest.raises(UsageError, match=message):
         load_config(["mesh={data:2,context:4}", settings])
+
+
+def test_a_decoder_splits_its_slots_and_weights_along_the_axis_and_no_text():
+    rules, mesh = WholeRows(batch=("data",), hidden=("data",)), MeshShape(data=2, context=4).axes
+    assert rules.split("batch", 16, mesh) == rules.split("hidden", 16, mesh) == ("data", "context")
+    assert rules.split("batch", 2, mesh) == ("data",) and rules.split("length", 16, mesh) == ()
 
 
 def test_a_length_that_is_auto_suits_the_axis():
