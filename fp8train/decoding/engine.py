@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from fp8train.config.mesh import Rules
+from fp8train.config.mesh import Rules, WholeRows
 from fp8train.config.model import ModelConfig
 from fp8train.decoding.decoder import Decoder, DecoderWeights
 from fp8train.decoding.sampling import Sampling
@@ -28,8 +28,8 @@ from fp8train.models.stored import sharded
 from fp8train.models.transformer import TransformerBlueprint
 from fp8train.parallel.layout import Axes, Layout, constrain
 
-RULES = Rules(batch=("data",), heads=("model",), mlp=("model",), vocab=("model",))
-"""Slots on "data", and heads on "model". No weight has to be gathered for a token."""
+RULES = WholeRows(batch=("data",), heads=("model",), mlp=("model",), vocab=("model",))
+"""Slots on "data" and "context", and heads on "model". No weight has to be gathered for a token."""
 
 SMALLEST_BUCKET = 16
 _CAPACITY_STEP = 64  # Near lengths share a compiled program.
@@ -179,7 +179,7 @@ def capacity_for(model: ModelConfig, context: int, longest: int) -> int:
 
 
 def batch_shards(mesh: Mapping[str, int]) -> int:
-    """Count the parts into which a mesh splits the slots, or a batch's rows, under `RULES`."""
+    """Count the parts into which a mesh splits the slots, under `RULES`."""
     return math.prod(mesh.values()) // mesh["model"]
 
 

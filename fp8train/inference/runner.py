@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
 
-from fp8train.config.mesh import MeshShape
+from fp8train.config.mesh import MeshShape, Rules
 from fp8train.decoding.decoder import DecoderWeights
 from fp8train.decoding.engine import RULES, Engine, batch_shards, capacity_for
 from fp8train.inference.served import TokenScaled
@@ -54,7 +54,7 @@ class Runner:
         shape = MeshShape(model=devices // across, expert=across)
         shape = shape if mesh is None else MeshShape.parse(mesh)
         shape.check_experts(source.model.experts)
-        self.layout = Layout(local_mesh(shape), RULES)
+        self.layout = Layout(local_mesh(shape), Rules(**asdict(RULES)))  # Scoring splits rows.
         scaled = section == source.trained_in  # Scales suit only their own recipe.
         load = functools.partial(source.load, self.layout, scaled)
         self.load = functools.cache(load) if keep else load
@@ -62,8 +62,9 @@ class Runner:
             self._engine = functools.lru_cache(2)(self._engine)  # type: ignore[method-assign]
 
     def rows(self, wanted: int) -> int:
-        """Round a count of rows up to one that splits over the mesh."""
-        return wanted + -wanted % batch_shards(self.layout.mesh.shape)
+        """Round a count of rows to score up to one that splits over the mesh."""
+        mesh = self.layout.mesh.shape
+        return wanted + -wanted % (batch_shards(mesh) // mesh.get("context", 1))
 
     def whole_model(
         self, blueprint: TransformerBlueprint, *, by_token: bool = False
@@ -107,7 +108,8 @@ class Runner:
         """Build an engine and load its weights, for texts of at most `longest` tokens."""
         model = self.source.model
         # A recipe that wraps the step has scales that span all that runs at once.
-        slots = self.rows(1 if self.recipe.wraps_step else slots)
+        slots = 1 if self.recipe.wraps_step else slots
+        slots += -slots % batch_shards(self.layout.mesh.shape)
         capacity = capacity_for(model, model.longest, longest)
         return self._engine(slots=slots, capacity=capacity, cache_dtype=CACHES[cache], **options)
 

@@ -66,9 +66,10 @@ class _Deal:
     def attend(
         self, attend: Attend, q: Queries, k: Keys, v: Keys, reach: Reach, sinks: Sinks
     ) -> Queries:
-        """Attend in two halves of this device's heads, so that one travels beside the other's work.
+        """Attend in two halves, so that one travels beside the other's work.
 
-        The arrays are this device's part of the rows, and so is the result.
+        They are halves of this device's heads, or of its rows if it has one head. The arrays are
+        this device's part of the rows, and so is the result.
         """
         grid = (self.by_key, self.by_query, self.stripes)
         *head_share, stripe = _place(lax.axis_index(self.axes), grid)
@@ -80,19 +81,22 @@ class _Deal:
         if sinks is not None:
             sinks = _picked(_picked(sinks.reshape(sizes), head_share[1], 2), head_share[0], 0)
 
-        def mixed(q: Array, k: Keys, v: Keys, sinks: Sinks) -> Array:
+        def mixed(q: Array, k: Keys, v: Keys, reach: Reach, sinks: Sinks) -> Array:
             return self._back(attend(self._queries(q), k, v, reach, sinks))
 
         keys = functools.partial(self._keys, stripe=stripe)
-        if sizes[1] % 2 == 0:
+        if sizes[1] > 1:
             halves = zip(*map(_halves, (q, k, v, sinks), (4, 3, 3, 0)), strict=True)
-            found = jnp.concatenate([mixed(a, keys(b), keys(c), d) for a, b, c, d in halves], 4)
-        elif sizes[3] % 2 == 0:
+            axis, found = 4, [mixed(a, keys(b), keys(c), reach, d) for a, b, c, d in halves]
+        elif sizes[3] > 1:
             k, v, halves = keys(k), keys(v), zip(_halves(q, 6), _halves(sinks, 1), strict=True)
-            found = jnp.concatenate([mixed(a, k, v, d) for a, d in halves], 6)
+            axis, found = 6, [mixed(a, k, v, reach, d) for a, d in halves]
         else:
-            found = mixed(q, keys(k), keys(v), sinks)
-        return found.reshape(*shape, -1)
+            halves = zip(
+                *(_halves(x, 0) if rows > 1 else [x] for x in (q, k, v, reach)), strict=True
+            )
+            axis, found = 0, [mixed(a, keys(b), keys(c), d, sinks) for a, b, c, d in halves]
+        return jnp.concatenate(found, axis).reshape(*shape, -1)
 
     def _queries(self, q: Array) -> Queries:
         """Send rows x tokens x stripes x by_key x heads x by_query x group x dim to the devices."""
@@ -147,4 +151,4 @@ def _picked(x: Array, index: Array, axis: int) -> Array:
 
 
 def _halves(x: Array | None, axis: int) -> list[Array] | list[None]:
-    return [None, None] if x is None else jnp.split(x, 2, axis)
+    return [None, None] if x is None else jnp.split(x, [x.shape[axis] // 2], axis)
