@@ -73,7 +73,7 @@ def in_groups(config: Config, mesh: Mesh, group: int, length: int) -> Config:
 
 def in_microbatches(config: Config, mesh: Mesh) -> Config:
     """Choose an `accumulate` that gives a device a few thousand tokens at a time."""
-    return _split(config, mesh, max(_MICROBATCH_TOKENS // config.seq_len, 1))
+    return _split(config, mesh, max(_MICROBATCH_TOKENS * _parts(config) // config.seq_len, 1))
 
 
 def smaller(config: Config, mesh: Mesh) -> Config | None:

@@ -45,10 +45,10 @@ def textbook(q, k, v, sinks, reach):
 @pytest.mark.parametrize(
     ("mesh", "heads", "group", "packed", "window", "form"),
     [
-        ("{data:2,context:2,model:2}", 8, 1, True, None, None),  # by key head, in two halves
+        ("{data:2,context:2,model:2}", 12, 1, True, None, None),  # by key head, one and then two
         ("{context:4}", 2, 4, False, 9, None),  # by both kinds of head, in two halves
         ("{context:8}", 2, 3, False, None, None),  # in four stripes
-        ("{context:6}", 1, 2, True, 20, None),  # in three
+        ("{context:6}", 1, 2, True, 20, None),  # in three, and a row at a time
         pytest.param("{context:4}", 1, 2, True, None, PALLAS, marks=pytest.mark.slow),
     ],
 )

@@ -1,15 +1,20 @@
 """The "context" axis in a run: its settings, its shards, and the results of one device."""
 
+import json
+
+import jax
 import numpy as np
 import pytest
 
 from fp8train.config.mesh import MeshShape, WholeRows
 from fp8train.data import flags
+from fp8train.decoding.engine import Engine, capacity_for
 from fp8train.errors import UsageError
 from fp8train.parallel.placement import shard_bytes
 from fp8train.runs.settings import load_config
 from fp8train.training import fitting
-from tests.helpers import SMALL, prose, read_metrics, small_program
+from fp8train.training.drivers.sampler import slots_for
+from tests.helpers import SMALL, prose, read_metrics, small_program, through_the_host, train_steps
 
 
 def test_weights_are_sharded_as_along_data():
@@ -38,6 +43,19 @@ def test_a_decoder_splits_its_slots_and_weights_along_the_axis_and_no_text():
     rules, mesh = WholeRows(batch=("data",), hidden=("data",)), MeshShape(data=2, context=4).axes
     assert rules.split("batch", 16, mesh) == rules.split("hidden", 16, mesh) == ("data", "context")
     assert rules.split("batch", 2, mesh) == ("data",) and rules.split("length", 16, mesh) == ()
+
+
+def test_the_samplers_caches_are_as_small_as_it_counts_them():
+    program = small_program("objective=grpo", "objective.group=2", "mesh={data:2,context:4}")
+    mesh, blueprint = program.layout.mesh, program.objective.blueprint
+    slots, counted = slots_for(program.config, program.skeleton, mesh.shape)
+    engine = Engine(blueprint, mesh, slots=slots, capacity=capacity_for(blueprint.config, 16, 16))
+    assert shard_bytes(engine.state_shapes.layers) == counted
+
+
+def test_a_microbatch_is_sized_by_a_devices_own_tokens():
+    config = load_config(["mesh={context:4}", "batch_size=8", "seq_len=4096"])
+    assert fitting.in_microbatches(config, config.mesh_shape.axes).accumulate == 2
 
 
 def test_a_length_that_is_auto_suits_the_axis():
@@ -83,3 +101,16 @@ def test_a_run_evaluates_and_resumes_with_and_without_the_axis(cli, corpus):
     for key, count in (("loss", 6), ("val_loss", 3)):
         got, want = ([x[key] for x in read_metrics(name) if key in x] for name in ("run", "whole"))
         assert len(got) >= count and got == pytest.approx(want, abs=1e-5)
+    scored = ["eval", "run", "--data", corpus, "--seq-len", "30", "--json", "--mesh"]
+    whole, split = (json.loads(cli(*scored, mesh).out)["loss"] for mesh in ("1x1", "{context:4}"))
+    assert split == pytest.approx(whole, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_compact_state_trains_and_is_saved_as_along_data():
+    settings = ["model.layers=1", "precision=fp32", "optimizer.compact=true"]
+    split, whole = (small_program(*settings, f"mesh={x}") for x in ("{data:2,context:2}", "4x1"))
+    assert shard_bytes(split.state_shapes) == shard_bytes(whole.state_shapes)
+    (state, losses), wanted = train_steps(split, 12), train_steps(whole, 12)[1]
+    np.testing.assert_allclose(losses, wanted, atol=0.002 * (wanted[0] - wanted[-1]))
+    jax.tree.map(np.testing.assert_array_equal, through_the_host(split, state)[:3], state[:3])

@@ -1,8 +1,11 @@
 """The "context" axis in `plan`, and in a compile for H100s."""
 
+import re
+
 import pytest
 
 from fp8train.config.mesh import MeshShape
+from fp8train.errors import UsageError
 from fp8train.parallel.memory import peak_bytes
 from fp8train.runs.settings import load_config
 from fp8train.tools.plan.request import read_request
@@ -20,6 +23,12 @@ def test_plan_tries_the_axis_for_long_rows_where_it_works():
     assert tried("seq_len=8192") == ({1}, False)
     assert tried("seq_len=12288") == ({1, 2, 4}, True)
     assert tried("seq_len=12288", "precision=scalify")[0] == {1}
+
+
+def test_plan_names_the_nearest_length_that_splits():
+    space = read_request(["model=llama_8b", "batch_size=1", "seq_len=131070"], 64).space
+    with pytest.raises(UsageError, match=r'"context" the rows, .* or seq_len=131072, or a batch'):
+        space.require_candidates(64)
 
 
 @pytest.mark.slow
@@ -46,3 +55,16 @@ def test_stripes_on_h100s_share_the_work_and_hold_no_scores(cuda_extra):
     assert sum(x.flops for x in found if x.is_attention) == 7 * length**2 * 256 // 4
     assert peak_bytes(step) < length**2 // 4
     assert "attention's heads" in {x["carries"] for x in report["collectives"]}
+
+
+@pytest.mark.slow
+def test_the_shipped_llama_attends_beside_its_exchange(cuda_extra):
+    _, step = compile_step(without_data(load_config(["experiment=llama_8b_128k"])))
+    marks = {"all-to-all-start": "(", "all-to-all-done": ")"}
+    order = "".join(
+        "A" if x.is_attention else "M" if x.is_matmul else marks.get(x.opcode, "")
+        for x in instructions(step.as_text())
+    )
+    # Each pass attends in two halves, and none is repeated.
+    assert order.count("A") == 4 and len(re.findall(r"\(M*A[AM]*\)", order)) >= 3
+    assert peak_bytes(step) < 36 * 2**30

@@ -146,12 +146,24 @@ class Space:
         if "heads" in self.config.model.axis_sizes:
             split = f"the {sizes['heads']} key-value heads and the MLP's width of {sizes['mlp']}"
         rows = f'"context" the rows, into parts of at least {_SHORTEST_PART:,} tokens, '
+        length = self._nearest_length(devices) if self.config.seq_len > LONG_ROW else None
+        fixes = [*(f"devices={n}" for n in near), *[f"seq_len={length}"] * bool(length)]
         raise UsageError(
             f'no mesh can use devices={devices} with {batch}: "data" must divide the batch, '
-            f'{rows * (len(self.contexts) > 1)}and "model" {split}. Use '
-            f"{' or '.join(f'devices={n}' for n in near)}, or a batch_size that is a multiple of "
+            f'{rows * bool(length or self.contexts[1:])}and "model" {split}. Use '
+            f"{' or '.join(fixes)}, or a batch_size that is a multiple of "
             f"{self._fewest_rows(devices)}."
         )
+
+    def _nearest_length(self, devices: int) -> int | None:
+        """Return the nearest `seq_len` at which the "context" axis gives a candidate, if any."""
+        own = self.config.seq_len
+        near = {own // n * n + step for n in _divisors(devices) for step in (0, n)} - {0}
+        for length in sorted(near, key=lambda n: (abs(n - own), n)):
+            config = replace(self.config, seq_len=length, mesh=None)
+            if replace(self, config=config).candidates(devices):
+                return length
+        return None
 
     def _fewest_rows(self, devices: int) -> int:
         """Return the smallest batch that has a candidate. Tensor parallelism needs fewer rows."""
