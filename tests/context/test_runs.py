@@ -54,8 +54,10 @@ def test_the_samplers_caches_are_as_small_as_it_counts_them():
 
 
 def test_a_microbatch_is_sized_by_a_devices_own_tokens():
-    config = load_config(["mesh={context:4}", "batch_size=8", "seq_len=4096"])
-    assert fitting.in_microbatches(config, config.mesh_shape.axes).accumulate == 2
+    config = load_config(["mesh={context:4}", "batch_size=auto", "seq_len=4096"])
+    mesh = config.mesh_shape.axes
+    fitted = fitting.in_microbatches(fitting.assumed(config, mesh), mesh)
+    assert (fitted.batch_size, fitted.accumulate) == (8, 2)
 
 
 def test_a_length_that_is_auto_suits_the_axis():

@@ -26,9 +26,8 @@ def test_plan_tries_the_axis_for_long_rows_where_it_works():
 
 
 def test_plan_names_the_nearest_length_that_splits():
-    space = read_request(["model=llama_8b", "batch_size=1", "seq_len=131070"], 64).space
     with pytest.raises(UsageError, match=r'"context" the rows, .* or seq_len=131072, or a batch'):
-        space.require_candidates(64)
+        read_request(["model=llama_8b", "batch_size=1", "seq_len=131070"], 64)
 
 
 @pytest.mark.slow
