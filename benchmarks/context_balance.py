@@ -42,7 +42,7 @@ def pairs_by_device(
 ) -> np.ndarray:
     """Return how many scores each device computes, for rows whose tokens have these positions."""
 
-    def counting(q: jax.Array, k: jax.Array, v: jax.Array, reach: Any, _: None) -> jax.Array:
+    def counting(q: jax.Array, k: jax.Array, v: jax.Array, reach: Any, _: Any) -> jax.Array:
         reach = within(reach, window, q)
         last = key_at(jnp.arange(q.shape[1]), k.shape[1] // q.shape[1])[None]
         own = count(last - reach, jnp.broadcast_to(last, reach.shape))

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -150,5 +151,5 @@ def _picked(x: Array, index: Array, axis: int) -> Array:
     return lax.dynamic_index_in_dim(x, index, axis, keepdims=False)
 
 
-def _halves(x: Array | None, axis: int) -> list[Array] | list[None]:
+def _halves(x: Array | None, axis: int) -> list[Any]:
     return [None, None] if x is None else jnp.split(x, [x.shape[axis] // 2], axis)

@@ -191,10 +191,12 @@ class Transformer:
         self, rows: Int[Array, "batch seq_plus_one"], experts: Routes = None
     ) -> Prediction:
         ids, places, scored = unpack(rows) if self.packed else (rows, PLAIN, None)
-        x, load = self.hidden(*in_parts((ids[:, :-1], places)), experts)
+        tokens, places = in_parts((ids[:, :-1], places))
+        x, load = self.hidden(tokens, places, experts)
         if load is not None and self.training:
             self._loads.append((load, scored_share(rows) if self.packed else 1))
-        return Prediction(self.ends.final_norm(x), *in_parts((ids[:, 1:], scored)), self.ends)
+        x, (targets, scored) = self.ends.final_norm(x), in_parts((ids[:, 1:], scored))
+        return Prediction(x, targets, scored, self.ends)
 
     def hidden(
         self, tokens: Tokens, places: Places = PLAIN, experts: Routes = None

@@ -77,7 +77,7 @@ class Layout:
         wanted, used = (
             self.rules.split(axis, n, self.mesh.shape, of_experts=of_experts) for n in (0, size)
         )
-        named = axis == "experts" or getattr(self.rules, axis, ())
+        named = axis == "experts" or bool(getattr(self.rules, axis, ()))
         asked = named and not isinstance(axis, OfGroups)
         if used != wanted and asked and (axis, size) not in self._noticed:
             self._noticed.add((axis, size))
