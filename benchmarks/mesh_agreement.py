@@ -17,14 +17,16 @@ from fp8train.training.inputs import open_data
 
 MESHES = ("4x2", "2x4", "8x1")
 RULES = ("fsdp_tp", "embed_tp", "fsdp", "dp")
-SPLIT_ROWS = ("{data:2,context:4}", "{context:8}")  # The second has more devices than heads.
+# The second has more devices than heads. The last splits no row, and shows what rounding does.
+SPLIT_ROWS = ("{data:2,context:4}", "{context:8}", "2x1")
 KINDS = (
     "data.pack=false",
     "data.pack=true",
     "model.sliding_window=9",
     "model.attention_sinks=true model.kv_heads=2 data.pack=true model.sliding_window=9",
     "model=tiny_latent",
-    "model=tiny_hybrid",
+    "model=tiny_hybrid seq_len=256 batch_size=2",
+    "model=tiny_hybrid",  # A device's part is then shorter than a chunk of the delta rule.
     "model=tiny_moe",
 )
 
