@@ -26,6 +26,7 @@ def refused(cli, *arguments):
         "train checkpoint.mirror=s3://me:hunter2/x@bucket/run",
         "train checkpoint.mirror=s3://hunter2@bucket/run seed=1,2 -m",
         "train init_from=gs://bucket/run?token=hunter2",
+        "train init_from=https://me:hunter2@127.0.0.1/a.jsonl?signature=hunter2",
         "train data.path=s3://me:x/hunter2@bucket/data",
         "prepare data.path=s3://me:x/hunter2@bucket/data",
         "export https://me:x/hunter2@host/run --out model",

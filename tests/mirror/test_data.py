@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +105,7 @@ def test_only_what_has_changed_is_fetched(cli, s3, relay):
 
     def prepare():
         fetched.clear()
-        outcome = cli("prepare", f"data.path={s3}", "data.workers=1")
+        outcome = cli("prepare", f"data.path={s3}", "data.workers=1", "data.cache_dir=cache")
         assert outcome.code == 0, outcome.err
         return set(fetched)
 
@@ -114,4 +113,4 @@ def test_only_what_has_changed_is_fetched(cli, s3, relay):
     assert prepare() == {"a.txt", "b.txt"} and not prepare()
     Store(s3).write("b.txt", prose(5000).upper().encode())
     assert prepare() == {"b.txt"}
-    assert not list(Path(os.environ["XDG_CACHE_HOME"]).glob("fp8train/tokens/*/downloads"))
+    assert any(Path("cache").iterdir()) and not list(Path("cache").rglob("downloads"))

@@ -215,7 +215,7 @@ def test_a_missing_package_names_the_extra(cli, monkeypatch, name):
     refused(cli("train", f"trackers=[{name}]"), f"'.[{name}]'")
 
 
-@pytest.mark.parametrize("setting", ["data.path", "run_dir", "model.pretrained", "init_from"])
+@pytest.mark.parametrize("setting", ["data.path", "run_dir", "model.pretrained"])
 def test_a_url_that_is_refused_is_shown_without_its_key(cli, setting):
     outcome = cli("train", f"{setting}=https://me:{KEY}@127.0.0.1/a.jsonl?signature={KEY}")
     refused(outcome, "***@127.0.0.1/a.jsonl?***")
