@@ -271,5 +271,5 @@ def test_on_an_h100_one_kernel_updates_each_weight_and_sends_nothing(cuda_extra)
         held = {found[1] for x in lines if (found := re.search(own, x))}
         operands = [held & set(re.findall(r"%[\w.-]+", x.partition(" = ")[2])) for x in lines]
         assert len(held) == 3 and [x for x in operands if x] == [held], name
-    sent = [x for x in lines if "/optimizer/" in x and ("all-" in x or "collective-" in x)]
-    assert not sent
+    sent = [x for x in lines if re.search(r" (all-|collective-|reduce-scatter|async-)\S*\(", x)]
+    assert sent and not [x for x in sent if "/optimizer/" in x]
