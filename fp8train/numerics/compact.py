@@ -19,8 +19,9 @@ Noise = UInt32[Array, "*shape"] | None
 CODE_NOISE_BITS = 12
 """How many bits of noise `encode` reads. `split` reads 8, and `to_bfloat16` 16."""
 
-_DROPPED = 20  # of a float32's 23 mantissa bits. A code keeps three.
-_ONE = np.uint32(127 << 3)  # the bits of 1.0, without those
+_KEPT = 4  # of a float32's 23 mantissa bits
+_DROPPED = 23 - _KEPT
+_ONE = np.uint32(127 << _KEPT)  # the bits of 1.0, without those
 
 
 def bits_of(x: Wide) -> UInt32[Array, "*shape"]:
@@ -58,14 +59,14 @@ def joined(high: BFloat16[Array, "*shape"], low: Int8[Array, "*shape"]) -> Wide:
 
 
 def encode(x: Wide, bound: Wide, dtype: Any, noise: Noise) -> Array:
-    """Round `x` to a one-byte float with three mantissa bits, scaled by a power of two.
+    """Round `x` to a one-byte float with four mantissa bits, scaled by a power of two.
 
-    The codes reach at least 1.87 times `bound`. As int8 they have a sign, and reach down to 2^-16
-    of it. As uint8 they reach down to 2^-32, and only 0 becomes 0: Adam divides by these.
+    The codes reach at least 1.93 times `bound`. As int8 they have a sign, and reach down to 2^-9
+    of it. As uint8 they reach down to 2^-17, and only 0 becomes 0: Adam divides by these.
 
     >>> x, bound = jnp.float32([0.3, -0.001, 0]), jnp.float32([0.3] * 3)
     >>> decode(encode(x, bound, "int8", None), bound).tolist()
-    [0.3125, -0.0009765625, 0.0]
+    [0.296875, -0.0009765625, 0.0]
     """
     y = jnp.abs(x) * _power_of_two(254 - _unit(bound, dtype))
     z = jnp.where(y < 1, y + 1, 2 * y)  # Subnormal codes are then the mantissas between 1 and 2.
@@ -90,8 +91,8 @@ def decode(codes: Array, bound: Wide) -> Wide:
 
 def _unit(bound: Wide, dtype: Any) -> Array:
     """Return the biased exponent of the smallest normal code. No code is a subnormal float32."""
-    binades = jnp.iinfo(dtype).max >> 3
-    return jnp.maximum((bits_of(bound) >> 23).astype(jnp.int32) + 2 - binades, 4)
+    binades = jnp.iinfo(dtype).max >> _KEPT
+    return jnp.maximum((bits_of(bound) >> 23).astype(jnp.int32) + 2 - binades, _KEPT + 1)
 
 
 def _power_of_two(biased: Array) -> Wide:

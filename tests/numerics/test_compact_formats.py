@@ -19,12 +19,12 @@ def every_noise(bits, x):
 
 
 def table(dtype, bound):
-    """Each code's value: eight subnormals, and then eight to each power of two."""
+    """Each code's value: 16 subnormals, and then 16 to each power of two."""
     count = np.iinfo(dtype).max + 1
     values = [
-        m / 8 if e == 0 else (1 + m / 8) * 2.0 ** (e - 1) for e in range(32) for m in range(8)
+        m / 16 if e == 0 else (1 + m / 16) * 2.0 ** (e - 1) for e in range(16) for m in range(16)
     ]
-    return np.array(values[:count]) / values[count - 8] * 2.0 ** (np.floor(np.log2(bound)) + 1)
+    return np.array(values[:count]) / values[count - 16] * 2.0 ** (np.floor(np.log2(bound)) + 1)
 
 
 def rounded(x, digits):
@@ -66,8 +66,8 @@ def test_a_moment_goes_to_its_neighbours_in_the_table_with_no_bias(dtype, bound)
     values, bound = table(dtype, bound), np.float32(bound)
     codes = np.arange(len(values)).astype(dtype)
     np.testing.assert_array_equal(compact.decode(codes, bound), values)
-    assert values[-1] > 1.87 * bound and values[1] <= bound * 2.0 ** (
-        -16 * (1 + (dtype == "uint8"))
+    assert values[-1] > 1.93 * bound and values[1] <= bound * 2.0 ** (
+        -9 if dtype == "int8" else -17
     )
 
     rng = np.random.default_rng(1)

@@ -72,11 +72,11 @@ def adamw_in_numpy(config, weight, gradients, rate):
     return weight, mu, nu
 
 
-def noisy_gradients(steps):
-    """A trend under noise. Neighbours differ a thousandfold, and one row wakes up halfway."""
+def noisy_gradients(steps, decades=1.5):
+    """A trend under noise. Neighbours differ by powers of ten, and one row wakes up halfway."""
     rng = np.random.default_rng(0)
     gradients = rng.standard_normal((steps, *SHAPE)) + 0.5 * rng.standard_normal(SHAPE)
-    gradients *= 10 ** rng.uniform(-3, 0, SHAPE)
+    gradients *= 10 ** rng.uniform(-decades, 0, SHAPE)
     gradients[: steps // 2, 0, 0] = 0
     return np.float32(gradients.astype(jnp.bfloat16))
 
@@ -89,11 +89,23 @@ def test_steps_far_below_a_bfloat16s_spacing_add_up_as_in_float64(b2):
     wanted, mu, nu = adamw_in_numpy(config, first, gradients, 1e-5)
     found, wanted = found - first, wanted - first
     assert np.vdot(found, wanted) / np.vdot(wanted, wanted) == pytest.approx(1, abs=0.02)
-    assert np.linalg.norm(found - wanted) < 0.12 * np.linalg.norm(wanted)
-    assert np.linalg.norm((found - wanted)[0, 0]) < 0.15 * np.linalg.norm(wanted[0, 0])
+    assert np.linalg.norm(found - wanted) < 0.07 * np.linalg.norm(wanted)
+    assert np.linalg.norm((found - wanted)[0, 0]) < 0.09 * np.linalg.norm(wanted[0, 0])
     assert np.mean(moments.nu[NAME].wide() / nu) == pytest.approx(1, abs=0.02)
-    # Three mantissa bits add about 3.7% a step, which b1 = 0.9 lets grow to 8.5%.
-    assert np.mean((moments.mu[NAME].wide() - mu) ** 2 / nu) < 0.1**2 * np.mean(mu**2 / nu)
+    # Four mantissa bits add about 1.8% a step, which b1 = 0.9 lets grow to 4.2%.
+    assert np.mean((moments.mu[NAME].wide() - mu) ** 2 / nu) < 0.06**2 * np.mean(mu**2 / nu)
+
+
+def test_a_weight_whose_gradients_are_far_below_its_neighbours_is_slowed_and_not_shaken():
+    config, gradients = OptimizerConfig(lr=1e-3, weight_decay=0), noisy_gradients(400, decades=6)
+    first, sizes = np.zeros(SHAPE, "f4"), np.abs(gradients).mean(0)
+    found = updated(config, first, gradients, 1e-3)[0]
+    wanted = adamw_in_numpy(config, first, gradients, 1e-3)[0]
+    for size in 10.0 ** np.arange(-6, 0):
+        ours, theirs = (x[(size < sizes) & (sizes < 10 * size)] for x in (found, wanted))
+        share = np.vdot(ours, theirs) / np.vdot(theirs, theirs)
+        assert (0.95 if size > 0.005 else 0) < share < 1.05
+        assert np.linalg.norm(ours - share * theirs) < 0.3 * np.linalg.norm(theirs)
 
 
 @pytest.mark.parametrize("config", [OptimizerConfig(lr=1), MuonConfig(lr=1, name="muon")])
@@ -222,8 +234,8 @@ def test_a_checkpoint_converts_both_ways_on_another_mesh(cli, command, run, noti
     for name, x in full.weights.items():
         np.testing.assert_allclose(weights[name], x, rtol=2**-16)
         for ours, theirs in zip(moments[1:], full.optimizer[1:], strict=True):
-            least = 2**-16 * np.abs(theirs[name]).max()
-            np.testing.assert_allclose(ours[name], theirs[name], rtol=2**-4, atol=least)
+            least = 2**-9 * np.abs(theirs[name]).max()
+            np.testing.assert_allclose(ours[name], theirs[name], rtol=2**-5, atol=least)
     assert moments.count == 8 and not notices
 
 
