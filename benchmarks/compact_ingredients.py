@@ -26,7 +26,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "split": lambda x, noise: _split(x, None),
         "encode": lambda x, bound, dtype, noise: _encode(x, bound, dtype, None),
     },
-    "weights_in_16_bits_to_nearest": {"split": lambda x, noise: _high_only(x, None)},
 }
 """For each variant, the functions of `numerics.compact` that it replaces."""
 
