@@ -6,14 +6,13 @@ own. The user allows that by setting the client's own switch to "false".
 
 import contextlib
 import functools
-import importlib.util
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8train.errors import UsageError
+from fp8train.errors import require_extra
 
 AWS_SWITCH, GOOGLE_SWITCH = "AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"
 _EXTRAS = {"s3": ("s3", "s3fs"), "gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs")}
@@ -32,11 +31,7 @@ def client_for(url: str) -> Any:
 
         return LocalFileSystem(auto_mkdir=True)
     extra, module = _EXTRAS[scheme]
-    if not importlib.util.find_spec(module):
-        raise UsageError(
-            f"{url} needs the extra {extra}. In fp8train's checkout, run: "
-            f"pip install -e '.[{extra}]'. From a wheel: pip install 'fp8train[{extra}]'"
-        )
+    require_extra(url, extra, module)
     return _client(extra, frozenset(x for x in os.environ.items() if x[0].startswith(_VARIABLES)))
 
 
