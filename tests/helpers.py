@@ -107,6 +107,17 @@ def started(program):
     return state._replace(scales=program.calibrate(state, batch_for(program)))
 
 
+def check_that_a_bad_step_is_skipped(program):
+    """A step that is not finite leaves the weights and the optimizer's state as they were."""
+    state = program.step(started(program), program.empty_window(), batch_for(program))[0]
+    weights = state.weights | {"final_norm.weight": state.weights["final_norm.weight"] * np.inf}
+    state = state._replace(weights=weights)
+    before = jax.tree.map(np.array, state[:2])
+    after = program.step(state, program.empty_window(), batch_for(program))[0]
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.map(np.array, after[:2]), before)
+    assert int(after.counters.skipped) == 1
+
+
 def through_the_host(program, state):
     """The state as a save and a load would leave it, with no file between them."""
     items = Staging(program)(stored_slots(program, state))

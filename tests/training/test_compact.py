@@ -32,11 +32,11 @@ from fp8train.training.inputs import without_data
 from tests.helpers import (
     ROOT,
     batch_for,
+    check_that_a_bad_step_is_skipped,
     curve,
     read_metrics,
     run_command,
     small_program,
-    started,
     through_the_host,
     train_steps,
 )
@@ -169,14 +169,7 @@ def test_a_deltanets_gradients_are_the_full_states_in_16_bits():
 
 
 def test_a_step_that_is_not_finite_changes_nothing():
-    program = small_program("precision=fp8", "mesh=1x1", ON)
-    state = program.step(started(program), program.empty_window(), batch_for(program))[0]
-    weights = state.weights | {"final_norm.weight": state.weights["final_norm.weight"] * np.inf}
-    state = state._replace(weights=weights)
-    before = jax.tree.map(np.array, state[:2])
-    after = program.step(state, program.empty_window(), batch_for(program))[0]
-    jax.tree.map(np.testing.assert_array_equal, jax.tree.map(np.array, after[:2]), before)
-    assert int(after.counters.skipped) == 1
+    check_that_a_bad_step_is_skipped(small_program("precision=fp8", "mesh=1x1", ON))
 
 
 @pytest.mark.parametrize("other", ["precision=scalify", "optimizer.offload=true"])

@@ -16,7 +16,12 @@ from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import entry_of
 from fp8train.tools.verify.report import compile_step, speed_of
 from fp8train.training.inputs import without_data
-from tests.helpers import batch_for, read_metrics, small_program, started, train_steps
+from tests.helpers import (
+    check_that_a_bad_step_is_skipped,
+    read_metrics,
+    small_program,
+    train_steps,
+)
 from tests.inference.test_bad_input import refused
 from tests.pretrained import as_json
 
@@ -34,14 +39,7 @@ def test_the_same_losses():
 
 
 def test_a_step_that_is_not_finite_changes_nothing():
-    program = small_program(*SPREAD, ON)
-    state = program.step(started(program), program.empty_window(), batch_for(program))[0]
-    weights = state.weights | {"final_norm.weight": state.weights["final_norm.weight"] * np.inf}
-    state = state._replace(weights=weights)
-    before = jax.tree.map(np.array, state[:2])
-    after = program.step(state, program.empty_window(), batch_for(program))[0]
-    jax.tree.map(np.testing.assert_array_equal, jax.tree.map(np.array, after[:2]), before)
-    assert int(after.counters.skipped) == 1
+    check_that_a_bad_step_is_skipped(small_program(*SPREAD, ON))
 
 
 @pytest.mark.slow
