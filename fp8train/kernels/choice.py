@@ -15,8 +15,8 @@ from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.layout import Axes
 from fp8train.parallel.manual import shard_shape
 
-HOPPER = (9, 0)
-"""The compute capability for which the kernels are tuned: that of the H100 and the H200."""
+HOPPER, BLACKWELL = TUNED = (9, 0), (10, 0)
+"""The compute capabilities for which the kernels are tuned: the H100 and H200, and the B200."""
 
 
 class Call(NamedTuple):
@@ -45,7 +45,7 @@ class Kernels:
     def choose(cls, setting: str, device: Any, key: str = "kernels") -> "Kernels":
         """Resolve "auto", "xla" or "pallas" for a device. An error names the setting as `key`."""
         convert(KernelChoice, setting, key)
-        if setting == "xla" or (setting == "auto" and compute_capability(device) != HOPPER):
+        if setting == "xla" or (setting == "auto" and compute_capability(device) not in TUNED):
             return cls.XLA
         if device.platform == "cpu":
             return cls.INTERPRETED

@@ -33,11 +33,14 @@ class Tiling:
 
     def amax(self, x: Float[Array, "..."]) -> Array:
         """Return each tile's largest magnitude, as float32."""
-        flat, padded, split = self._shapes(x.shape)
-        spare = [(0, full - size) for size, full in zip(flat, padded, strict=True)]
-        tiles = jnp.pad(jnp.abs(x.astype(jnp.float32)).reshape(flat), spare).reshape(split)
+        tiles = self._tiles(jnp.abs(x.astype(jnp.float32)))
         with jax.named_scope(STATISTICS_SCOPE):
-            return tiles.max(axis=range(1, len(split), 2))
+            return tiles.max(axis=range(1, tiles.ndim, 2))
+
+    def total(self, x: Float[Array, "..."]) -> Array:
+        """Return each tile's sum."""
+        tiles = self._tiles(x)
+        return tiles.sum(axis=range(1, tiles.ndim, 2))
 
     def spread(self, by_tile: Array, shape: tuple[int, ...]) -> Array:
         """Broadcast each tile's entry to that tile's elements, in a tensor of this shape."""
@@ -59,6 +62,12 @@ class Tiling:
                 return None
             found += tuple(spec)[side][: first + 1]
         return jax.P(*found)
+
+    def _tiles(self, x: Array) -> Array:
+        """Pad `x` with zeros, and reshape it so that the odd axes run within a tile."""
+        flat, padded, split = self._shapes(x.shape)
+        spare = [(0, full - size) for size, full in zip(flat, padded, strict=True)]
+        return jnp.pad(x.reshape(flat), spare).reshape(split)
 
     def _shapes(self, shape: tuple[int, ...]) -> tuple[list[int], list[int], list[int]]:
         """Return the shape with axes merged; then padded to whole tiles; then split into tiles."""

@@ -66,7 +66,7 @@ class Backend:
         dim = next(filter(serving.get, sizes), 0)
         if not backend.kernels.fused:
             notice = (
-                f"the Pallas kernels are tuned for compute capability 9.0, so the "
+                f"the Pallas kernels are tuned for compute capabilities 9.0 and 10.0, so the "
                 f"{device.device_kind} runs plain JAX in their place. kernels=xla hides this note."
             )
         elif recipe.dtype != "float32" and serving[sizes[0]] in ((), (MASKED_CUDNN,)):

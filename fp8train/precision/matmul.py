@@ -268,6 +268,7 @@ class Matmul:
             return diagnose(x, operand.values, scale, fmt, scatter=scatter)
         rotated = self.recipe.rotates and role is not Role.WEIGHT
         ways = [operand, *[operand.over_rows()] * (operand.by_rows is not None and not rotated)]
+        ways = [w for w in ways if w.overall is not None] or ways  # An FP4 copy has the most error.
         found = [
             diagnose(x, w.restored(), 1 / w.each_scale_inv(), fmt, scatter=scatter) for w in ways
         ]

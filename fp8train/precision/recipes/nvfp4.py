@@ -10,15 +10,13 @@ from fp8train.config.parse import Share
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.blocks import Tiling
 from fp8train.numerics.formats import E2M1, E4M3, Format
+from fp8train.numerics.fp4 import BLOCK, Rounded, outer_scale, to_fp4
 from fp8train.numerics.hadamard import rotate_rows
 from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of
-from fp8train.numerics.quantize import MIN_SCALE, quantize, round_at_random
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import DRAW, Recipe, Role, ScaleState, register_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.tiled import TiledRecipe
-
-BLOCK = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,35 +81,26 @@ class NVFP4(TiledRecipe):
 def _quantize(
     x: jax.Array, tiling: Tiling, key: jax.Array | None, lowering: Lowering
 ) -> tuple[Operand, Summary]:
-    """Quantize `x` to E2M1. The values are held in E4M3, which includes them all.
+    x = x.astype(jnp.float32)
+    with jax.named_scope(STATISTICS_SCOPE):
+        amax = amax_of(x)
+    outer = outer_scale(amax)
+    return as_operand(x, to_fp4(x, tiling, outer, key=key), tiling, amax, outer, lowering)
+
+
+def as_operand(
+    x: jax.Array, found: Rounded, tiling: Tiling, amax: Any, outer: Any, lowering: Lowering
+) -> tuple[Operand, Summary]:
+    """Wrap what `x` was rounded to, and measure it. The values are held in E4M3, which has them.
 
     Four bits clip and flush many values by design. So what counts as an underflow is a value whose
     whole block has lost its scale, and nothing counts as an overflow.
     """
-    x = x.astype(jnp.float32)
     with jax.named_scope(STATISTICS_SCOPE):
-        amax = amax_of(x)
-    telling = (amax > 0) & jnp.isfinite(amax)
-    overall = jnp.maximum(_over(amax, E4M3.largest * E2M1.largest), MIN_SCALE)
-    overall = jnp.where(telling, overall, 1)
-    blocks = _over(tiling.amax(x), E2M1.largest) / overall
-    blocks = quantize(blocks, jnp.float32(1), E4M3, jnp.float32)
-    steps = tiling.spread(blocks * overall, x.shape)
-    scaled = jnp.clip(x / jnp.where(steps == 0, jnp.inf, steps), -E2M1.largest, E2M1.largest)
-    if key is None:
-        values = quantize(scaled, jnp.float32(1), E2M1, jnp.float32)
-    else:
-        values = round_at_random(scaled, E2M1, key)
-    with jax.named_scope(STATISTICS_SCOPE):
-        lost = ((steps == 0) & (x != 0)).sum(dtype=jnp.float32)
-    size = jnp.float32(x.size)
-    operand = Operand(values.astype(lowering.value or E4M3.dtype), blocks, tiling, overall=overall)
-    return operand, Summary(amax, jnp.zeros(()), lost, size, -size * jnp.log2(overall))
-
-
-def _over(x: jax.Array, divisor: float) -> jax.Array:
-    """Divide exactly. XLA would multiply by a rounded reciprocal, or join it with the next."""
-    return jax.lax.optimization_barrier(x / jax.lax.optimization_barrier(jnp.float32(divisor)))
+        lost = ((found.steps == 0) & (x != 0)).sum(dtype=jnp.float32)
+    size, values = jnp.float32(x.size), found.values.astype(lowering.value or E4M3.dtype)
+    seen = Summary(amax, jnp.zeros(()), lost, size, -size * jnp.log2(outer))
+    return Operand(values, found.scales, tiling, overall=outer), seen
 
 
 register_recipe("nvfp4", NVFP4)
