@@ -1,12 +1,13 @@
 """Hides the differences between the supported versions of JAX, and our uses of private APIs."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 
 
 def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -40,6 +41,73 @@ def ptx_of_each(instruction: str, x: jax.Array, layout: Any) -> jax.Array:
     return inline(lambda _, array: array.foreach(one, create_array=True))(x)
 
 
+def regrouped(
+    arrays: Sequence[jax.Array], order: Sequence[int], shape: tuple[int, ...], old: Any, new: Any
+) -> jax.Array:
+    """Inside a Mosaic GPU kernel, make an array in the layout `new` of values that each thread has.
+
+    `order` counts through a thread's values of `arrays`, which have the layout `old`.
+    """
+    ir, vector = (importlib.import_module(f"jaxlib.mlir.{x}") for x in ("ir", "dialects.vector"))
+
+    def regroup(_: Any, *given: Any) -> Any:
+        width, layout = given[0].layout.vector_length, new.to_mgpu()
+        held, size = [x for array in given for x in array.registers.flat], layout.vector_length
+        values = [vector.extract(held[at // width], [], [at % width]) for at in order]
+        kind = ir.VectorType.get((size,), given[0].mlir_dtype)
+        registers = [vector.from_elements(kind, run) for run in _runs(values, size)]
+        return _of_registers(given[0], registers, shape, layout, given[0].is_signed)
+
+    result = mosaic_gpu().ShapeDtypeStruct(shape, arrays[0].dtype, layout=new)
+    inline = mosaic_gpu().inline_mgpu(arg_types=(old,) * len(arrays), return_type=result)
+    return inline(regroup)(*arrays)
+
+
+def ptx_of_words(
+    programs: Sequence[str], taken: int, x: jax.Array, layout: Any, result: Any
+) -> jax.Array:
+    """Inside a Mosaic GPU kernel, run PTX on each thread's 32-bit words of `x`.
+
+    From each `taken` words, each of the `programs` makes one word of the `result`, which is one of
+    Mosaic's `ShapeDtypeStruct`s.
+    """
+    ir, vector, llvm = (
+        importlib.import_module(f"jaxlib.mlir.{x}")
+        for x in ("ir", "dialects.vector", "dialects.llvm")
+    )
+    utils = importlib.import_module("jax.experimental.mosaic.gpu.utils")
+
+    def run(_: Any, given: Any) -> Any:
+        word, new = ir.IntegerType.get_signless(32), result.layout.to_mgpu()
+        kind = ir.VectorType.get((new.vector_length,), utils.dtype_to_ir_type(result.dtype))
+        had, has = (utils.bitwidth(own) // 32 for own in (given.registers.flat[0].type, kind))
+        held = (utils.bitcast(own, ir.VectorType.get((had,), word)) for own in given.registers.flat)
+        words = [vector.extract(own, [], [at]) for own in held for at in range(had)]
+        rules = ",".join(["=r", *"r" * taken])
+        made = [
+            llvm.inline_asm(word, own, text, rules)
+            for own in _runs(words, taken)
+            for text in programs
+        ]
+        joined = (
+            vector.from_elements(ir.VectorType.get((has,), word), own) for own in _runs(made, has)
+        )
+        registers = [utils.bitcast(own, kind) for own in joined]
+        return _of_registers(given, registers, result.shape, new, utils.is_signed(result.dtype))
+
+    return mosaic_gpu().inline_mgpu(arg_types=(layout,), return_type=result)(run)(x)
+
+
+def _runs(values: list[Any], size: int) -> list[list[Any]]:
+    return [values[at : at + size] for at in range(0, len(values), size)]
+
+
+def _of_registers(like: Any, registers: list[Any], shape: Any, layout: Any, signed: Any) -> Any:
+    """Build one of Mosaic's own arrays, as `like` is."""
+    held = np.fromiter(registers, object).reshape(layout.registers_shape(shape))
+    return type(like)(_registers=held, _layout=layout, _is_signed=signed)
+
+
 def ptx(instruction: str) -> None:
     """Inside a Mosaic GPU kernel, emit a PTX instruction that has no operands in registers."""
     ir, llvm = (importlib.import_module(f"jaxlib.mlir.{x}") for x in ("ir", "dialects.llvm"))
@@ -62,6 +130,11 @@ def cudnn_on(capability: str) -> AbstractContextManager[Any]:
     return mock.patch.object(
         module, "check_compute_capability", lambda least: float(capability) >= float(least)
     )
+
+
+def cudnn_needs_a_device() -> bool:
+    """Return whether XLA refuses to compile any call of cuDNN for a GPU that is not there."""
+    return jax.__version_info__ >= (0, 12)
 
 
 def coordination_store() -> Any:

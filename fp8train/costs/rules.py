@@ -65,6 +65,10 @@ def _counted(
         return Work(2 * terms * outputs[0].size, dtype, "matmul")
     if name == primitives.SCALED_DOT:
         return Work(2 * inputs[0].shape[-1] * outputs[0].size, _widest(inputs[:2]), "matmul")
+    if name == "fp8train_microscaled_dot":  # It takes two scales, and then two matrices.
+        packed = inputs[2].dtype.name == "uint8"
+        terms, dtype = inputs[2].shape[1] * (1 + packed), inputs[2].dtype.name
+        return Work(2 * terms * outputs[0].size, "float4_e2m1fn" if packed else dtype, "matmul")
     if name == "ragged_dot_general":  # Each element on the left meets one group's columns.
         numbers = params["ragged_dot_dimension_numbers"]
         (_, contracted), (_, batch) = numbers.dot_dimension_numbers

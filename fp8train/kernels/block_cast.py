@@ -164,20 +164,24 @@ def _compared(found: BlockCast) -> list[Array]:
 
     The raw values may differ, since a last bit before the cast can tip a scale into the next.
     """
-    copies = [_dequantized(values, scale_inv.T) for values, scale_inv in found.copies]
+    copies = [dequantized(values, scale_inv.T) for values, scale_inv in found.copies]
     return [*copies, *(found.seen[row] for row in (0, 1, 3))]
 
 
-def _dequantized(values: Array, scale_inv: Array) -> Array:
+def dequantized(values: Array, scale_inv: Array) -> Array:
+    """Multiply each 128 values of a row by their scale."""
     return values.astype(jnp.float32) * jnp.repeat(scale_inv, BLOCK, axis=1)
 
 
-def _dequantized_tiles(values: Array, scale_inv: Array) -> tiles.TileSource:
+def dequantized_tiles(values: Array, scale_inv: Array) -> tiles.TileSource:
+    """Describe `dequantized` to a cast."""
+
     def produce(_: Frame, x: Array, inverse: Array) -> list[Array]:
         return [x.astype(jnp.float32) * inverse]
 
-    return tiles.elementwise("recast", produce, values, by_row=[scale_inv.T], cheap=True)
+    source = tiles.elementwise("recast", produce, values, by_row=[scale_inv.T], cheap=True)
+    return source._replace(held=False)
 
 
-RECAST = block_kernel("recast", _dequantized, _dequantized_tiles)
+RECAST = block_kernel("recast", dequantized, dequantized_tiles)
 """Casts a matrix that is in E4M3 already, given a column of scales for each 128 of its columns."""

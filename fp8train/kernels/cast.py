@@ -12,8 +12,10 @@ from jax import Array, lax
 
 from fp8train.kernels.block_cast import block_kernel
 from fp8train.kernels.kernel import Kernel, TrialInputs, fewer_rows
+from fp8train.kernels.micro_cast import micro_kernel
 from fp8train.kernels.rounding import Cast, magnitude, out_of_range, scaled
 from fp8train.kernels.rows import RowGrid
+from fp8train.kernels.survey import survey_kernel
 from fp8train.kernels.tiles import TileSource, cast_tiles, elementwise
 from fp8train.numerics.formats import Format
 from fp8train.numerics.observation import amax_of, measure
@@ -24,9 +26,11 @@ _BLOCK_ROWS = 16
 
 @dataclass(frozen=True)
 class CastingKernel(Kernel):
-    """A kernel that casts under one scale, with its counterpart that has a scale for each block."""
+    """A kernel that casts under one scale, with its counterparts for the other recipes."""
 
-    in_blocks: Kernel = field(kw_only=True)
+    in_blocks: Kernel = field(kw_only=True)  # of 128
+    in_microblocks: Kernel = field(kw_only=True)  # MXFP8
+    survey: Kernel = field(kw_only=True)  # the pass before a cast to NVFP4
 
 
 def casting_kernel(
@@ -52,8 +56,19 @@ def casting_kernel(
         counts = jnp.stack([seen.overflows + jnp.isnan(x).sum(dtype=jnp.float32), seen.underflows])
         return Cast(values, seen.amax, counts, values.T if both_ways else None)
 
-    in_blocks = block_kernel(name, plain, tiled)
-    return CastingKernel(name, fast, reference, compared=_without_underflows, in_blocks=in_blocks)
+    return CastingKernel(
+        name,
+        fast,
+        reference,
+        compared=_without_underflows,
+        in_blocks=block_kernel(name, plain, tiled),
+        in_microblocks=micro_kernel(name, plain, tiled),
+        survey=survey_kernel(name, plain, tiled, stores=plain is not _itself),
+    )
+
+
+def _itself(x: Array) -> Array:
+    return x
 
 
 def _without_underflows(found: Any) -> Any:
@@ -118,7 +133,8 @@ def _row_width(x: Any) -> int:
     return next((n for n in (4096, 2048, 1024, 512, 256, 128) if x.size % n == 0), x.shape[-1])
 
 
-def _tiled(x: Array) -> TileSource:
+def tiled(x: Array) -> TileSource:
+    """Describe a matrix that is in memory to a cast."""
     return elementwise("cast", lambda _, x: [x], x, cheap=True)
 
 
@@ -128,4 +144,4 @@ def _trial_inputs(most: int, x: Any, scale: Any, **options: Any) -> TrialInputs:
     return fewer_rows(most, x.update(shape=(x.size // width, width)), scale, **options)
 
 
-CAST = replace(casting_kernel("cast", lambda x: x, _tiled, _by_rows), trial_inputs=_trial_inputs)
+CAST = replace(casting_kernel("cast", _itself, tiled, _by_rows), trial_inputs=_trial_inputs)

@@ -66,12 +66,23 @@ def decoded(scales: Array, fmt: Format) -> Array:
 
 
 def packed(values: Array) -> Array:
-    """Pack E2M1 values, held in any type, two to a byte along the last axis."""
-    pairs = values.astype(E2M1.dtype).reshape(*values.shape[:-1], -1, 2)
-    return lax.bitcast_convert_type(pairs, jnp.uint8)
+    """Pack E2M1 values, held in any type, two to a byte along the last axis.
+
+    This uses no array of 4-bit values, whose bitcasts XLA fails to compile in some fusions.
+
+    >>> packed(jnp.array([1, -6, 0.5, 3])).tobytes().hex()
+    'f251'
+    """
+    x = values.astype(jnp.float32)
+    size = jnp.abs(x)
+    codes = jnp.minimum(2 * size, jnp.minimum(size + 2, size / 2 + 4)).astype(jnp.uint8)
+    codes = jnp.where(jnp.signbit(x), codes | 8, codes).reshape(*x.shape[:-1], -1, 2)
+    return codes[..., 0] | codes[..., 1] << 4
 
 
 def unpacked(values: Array, dtype: Any = jnp.float32) -> Array:
     """Undo `packed`."""
-    pairs = lax.bitcast_convert_type(values, E2M1.dtype)
-    return pairs.reshape(*values.shape[:-1], -1).astype(dtype)
+    codes = jnp.stack([values, values >> 4], -1).reshape(*values.shape[:-1], -1)
+    rank = (codes & 7).astype(jnp.float32)
+    size = jnp.maximum(rank / 2, jnp.maximum(rank - 2, 2 * rank - 8))
+    return jnp.where(codes & 8, -size, size).astype(dtype)

@@ -74,6 +74,7 @@ class TileSource(NamedTuple):
     grid: TileGrid
     # Runs in the kernel, given references to the arrays and the grid's scratch.
     fragments: Callable[[Frame, TileGrid, Sequence[Any], Any], Iterator[Fragment]]
+    held: bool = True  # whether each part then lies in the fetched tile of its own index
 
 
 def fits(height: int, width: int) -> bool:
@@ -82,6 +83,11 @@ def fits(height: int, width: int) -> bool:
 
 def bands() -> list[Any]:
     return [pl.ds(top, _BAND) for top in range(0, HEIGHT, _BAND)]
+
+
+def nth(index: Any, size: int) -> Any:
+    """Return the slice of a tile with this index, among tiles of this size."""
+    return pl.ds(index * size, size)
 
 
 def own_rows(frame: Frame, band: Any = None) -> Any:
@@ -219,7 +225,7 @@ def cast_tiles(source: TileSource, scale: Array | None, fmt: Format, interpret: 
             fragments.append(x)
             by_row.append(frame.abs(x.values).max(axis=1))
         with frame.copying_out(staged, results):
-            amax = _largest(by_row)
+            amax = largest(by_row)
             overflows = ~(jnp.abs(amax * multiplier) <= fmt.largest * OVERFLOW_SLACK)  # or is NaN
             pairs = ((x.reload(), multiplier) for x in fragments)
             sample.record(frame, statistics, amax, overflows, pairs, fmt)
@@ -241,12 +247,13 @@ def _amax_of_tiles(source: TileSource, grid: TileGrid, frame: Frame) -> Array:
     def body(*refs: Any, fetched: Any = None) -> None:
         fragments = source.fragments(frame, grid, refs[:-1], fetched)
         by_row = [frame.abs(x.values).max(axis=1) for x in fragments]
-        refs[-1][frame.block_index(0), frame.block_index(1)] = _largest(by_row)
+        refs[-1][frame.block_index(0), frame.block_index(1)] = largest(by_row)
 
     launch, results = grid.launch(f"{source.name}_amax"), [(grid.shape, "float32")]
     (by_tile,) = frame.launch(launch, body, source.arrays, results, fetched=grid.scratch(frame))
     return magnitude(by_tile).max()
 
 
-def _largest(by_row: list[Array]) -> Array:
+def largest(by_row: list[Array]) -> Array:
+    """Return a tile's amax, given that of each row of each fragment."""
     return functools.reduce(jnp.maximum, by_row).astype(jnp.float32).max()

@@ -27,6 +27,16 @@ def outer_scale(amax: Array) -> Array:
     return jnp.where((amax > 0) & jnp.isfinite(amax), scale, 1)
 
 
+def short_outer_scale(amax: Array) -> Array:
+    """Round `outer_scale` up to four significant bits. The product of two is a bfloat16.
+
+    >>> short_outer_scale(2688 * jnp.float32([1.125, 1.126])).tolist()
+    [1.125, 1.25]
+    """
+    bits = outer_scale(amax).view(jnp.uint32)
+    return ((bits + 0xFFFFF) >> 20 << 20).view(jnp.float32)
+
+
 def binary_outer_scale(amax: Array, top: float = E2M1.largest) -> Array:
     """Return the least power of two under which a block can hold `amax` as the value `top`.
 

@@ -1,6 +1,7 @@
 """The random Hadamard transform, which spreads an outlier over 16 values."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float
 
 SCOPE = "hadamard"
 SIZE = 16
+GAIN = 1 / math.sqrt(SIZE)
 SIGNS = np.array([1, -1, -1, 1, 1, 1, -1, 1, -1, -1, -1, 1, 1, -1, 1, 1], np.float32)
 """Any fixed vector serves, as long as both operands of a dot have the same."""
 
@@ -28,6 +30,15 @@ def rotate_rows(x: Float[Array, "..."], lead: int) -> Float[Array, "..."]:
     rows = x.astype(jnp.float32).reshape(math.prod(kept), -1, *x.shape[lead:])
     whole, rest = jnp.split(rows, [rows.shape[1] // SIZE * SIZE], axis=1)
     groups = whole.reshape(len(rows), whole.shape[1] // SIZE, SIZE, *x.shape[lead:])
-    matrix = scipy.linalg.hadamard(SIZE, np.float32) * SIGNS[None] / math.sqrt(SIZE)
+    matrix = scipy.linalg.hadamard(SIZE, np.float32) * SIGNS[None] * GAIN
     mixed = jnp.einsum("ij,bgj...->bgi...", matrix, groups, precision="highest")
     return jnp.concatenate([mixed.reshape(whole.shape), rest], axis=1).reshape(x.shape)
+
+
+def butterflies(rows: Sequence[Array]) -> list[Array]:
+    """Mix 16 arrays as `rotate_rows` mixes rows, but without the `GAIN`, in four additions each."""
+    found = [x if sign > 0 else -x for x, sign in zip(rows, SIGNS, strict=True)]
+    for step in (1, 2, 4, 8):
+        pairs = ((found[at & ~step], found[at | step], at & step) for at in range(SIZE))
+        found = [a - b if second else a + b for a, b, second in pairs]
+    return found

@@ -8,12 +8,12 @@ from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.kernels.attention import Keys, Queries, Reach, Sinks, blockwise_attention
 from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for
-from fp8train.kernels.choice import Kernels
+from fp8train.kernels.choice import BLACKWELL, Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.split_attention import split_attention
-from fp8train.numerics.formats import Format
 from fp8train.parallel.context import context_axes
+from fp8train.parallel.devices import compute_capability
 from fp8train.precision.recipe import Recipe
 
 # Unrolled, compile time grows with the depth. These are the most layers for which that pays.
@@ -29,7 +29,7 @@ class Backend:
     forms: tuple[Kernel, ...] = ()  # of attention, the best first
     largest_head: float = math.inf  # that they serve. Larger ones run in plain JAX.
     unroll: bool = False  # the layers of the training step. Other passes are rare, and loop.
-    microscaling: tuple[Format, ...] = ()  # those for which the device has block-scaled GEMMs
+    microscaling: bool = False  # whether the device has GEMMs for MXFP8 and NVFP4
     peels_head: bool = True  # whether the head's first chunk of tokens runs before its loop
     notice: str | None = None  # why a GPU misses the tuned path, if the user did not choose that
     by_token: bool = False  # whether each token's input is rounded as if it were alone
@@ -47,7 +47,9 @@ class Backend:
         """Return the backend for matmuls alone, as the setting `kernels` and the device allow."""
         if recipe.wraps_step:
             return cls.plain(device)
-        return cls(Lowering.for_device(device), Kernels.choose(kernels, device))
+        blackwell = compute_capability(device) >= BLACKWELL
+        chosen = Kernels.choose(kernels, device)
+        return cls(Lowering.for_device(device), chosen, microscaling=blackwell)
 
     @classmethod
     def for_transformer(cls, config: Config, recipe: Recipe, device: Any, devices: int) -> Self:

@@ -54,7 +54,7 @@ class Casting:
         options |= {"fmt": self.fmt, "both_ways": both_ways}
 
         def call(scale: jax.Array | None, *arrays: jax.Array) -> Any:
-            return self.kernels.run(kernel, *_matrices(arrays, local[:lead]), scale, **options)
+            return self.kernels.run(kernel, *as_matrices(arrays, local[:lead]), scale, **options)
 
         def measure(*arrays: jax.Array) -> tuple[jax.Array]:
             return (jax.lax.pmax(call(None, *arrays), split),)
@@ -97,7 +97,7 @@ class BlockCasting(Casting):
         split, ways = mesh_axes_of(shape, self.axes), BOTH[: len(tilings)]
 
         def quantize(*arrays: jax.Array) -> tuple[Any, ...]:
-            matrices = _matrices(arrays, local[:lead])
+            matrices = as_matrices(arrays, local[:lead])
             found: BlockCast = self.kernels.run(kernel.in_blocks, *matrices, ways=ways, **options)
             (values, scales), *others = found.copies
             own = [values.reshape(local), scales.T.reshape(grids[0])]
@@ -117,7 +117,8 @@ class BlockCasting(Casting):
         return Operand(arrays[0], arrays[1], tilings[0], by_rows), Summary(amax, *counts)
 
 
-def _matrices(arrays: tuple[jax.Array, ...], rows: tuple[int, ...]) -> list[jax.Array]:
+def as_matrices(arrays: tuple[jax.Array, ...], rows: tuple[int, ...]) -> list[jax.Array]:
+    """Reshape each array but a vector or a scalar to a matrix, whose rows had these axes."""
     return [x.reshape(math.prod(rows), -1) if x.ndim > 1 else x for x in arrays]
 
 

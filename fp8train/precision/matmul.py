@@ -11,9 +11,11 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from fp8train.errors import warn
-from fp8train.kernels import block_gemm
+from fp8train.kernels import block_gemm, micro_dot
 from fp8train.kernels.lowering import Lowering
+from fp8train.kernels.microblocks import MX_BLOCK
 from fp8train.kernels.rounding import Cast
+from fp8train.numerics.blocks import BLOCK
 from fp8train.numerics.diagnosis import diagnose
 from fp8train.numerics.observation import Summary, observe
 from fp8train.parallel.layout import Axes, constrain
@@ -22,9 +24,10 @@ from fp8train.precision.backend import Backend
 from fp8train.precision.block_dot import ShardedSide, block_dot
 from fp8train.precision.casting import BlockCasting, Casting
 from fp8train.precision.dot import Side, dot, over_columns, over_rows
-from fp8train.precision.microscaling import microscaled_dot
+from fp8train.precision.micro_casting import FP4Casting, MicroCasting, laid_out
+from fp8train.precision.microscaling import MicroSide, microscaled_dot
 from fp8train.precision.operand import Operand, Transposed
-from fp8train.precision.recipe import Recipe, Role, ScaleState
+from fp8train.precision.recipe import DRAW, Recipe, Role, ScaleState
 from fp8train.precision.weight import Quantized, TrainedWeight, Weight
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = PASSES = ("forward", "input_grad", "weight_grad")
@@ -107,8 +110,10 @@ class Matmul:
     @property
     def microscaled(self) -> bool:
         """Whether its dots are Blackwell's block-scaled GEMMs."""
-        known = self.recipe.format(Role.INPUT) in self.backend.microscaling
-        return self.narrow and self.recipe.microscaled and known
+        if not (self.narrow and self.recipe.microscaled and self.backend.microscaling):
+            return False
+        needed = {micro_dot.KERNELS[self.recipe.format(role)].name for role in Role}
+        return needed.isdisjoint(self.backend.kernels.fallbacks)
 
     @property
     def in_blocks(self) -> bool:
@@ -132,9 +137,9 @@ class Matmul:
         asked = (self.backend.kernels, fmt, shape, axes or (), lead)
         if self.recipe.tiled:
             both = not self.frozen and (self.training or role is not Role.INPUT)
-            blocks = BlockCasting(*asked, both)
-            serves = self.in_blocks and role is not Role.WEIGHT and axes and blocks.serves
-            return cast(blocks) if serves else None
+            blocks = self._block_casting((*asked, both), role, state)
+            serves = blocks and role is not Role.WEIGHT and axes and blocks.serves
+            return cast(blocks) if blocks and serves else None
         casting = Casting(*asked, self._transposes(shape, role))
         if only_both_ways and not casting.both_ways:
             return None
@@ -151,6 +156,16 @@ class Matmul:
         overflows, underflows = found.counts[0], found.counts[1]
         return operand, Summary(found.amax, overflows, underflows, size, size * jnp.log2(scale))
 
+    def _block_casting(self, asked: Any, role: Role, state: ScaleState) -> BlockCasting | None:
+        """Return the request that suits this matmul's GEMM, if that takes scales by block."""
+        if not self.microscaled:
+            return BlockCasting(*asked) if self.in_blocks else None
+        if not (scheme := self.recipe.fp4_scheme(role)):
+            return MicroCasting(*asked)
+        draw = state[DRAW][role] if scheme.stochastic else jnp.zeros(())
+        gathered, outer = gathered_axes(self.axes.of(role) or ()), self.recipe.outer_scale
+        return FP4Casting(*asked, scheme=scheme, outer_scale=outer, gathered=gathered, draw=draw)
+
     def operand(self, x: jax.Array, role: Role, state: ScaleState, lead: int = 0) -> Quantized:
         """Quantize `x` where it is stored, so that what crosses the mesh is already narrow.
 
@@ -166,9 +181,9 @@ class Matmul:
         if self.backend.by_token and role is Role.INPUT and recipe.fp8 and not recipe.wraps_step:
             return self._by_token(x, state, lead).map(lambda values: constrain(values, axes)), None
         seen: Any
-        operand, seen = recipe.operand(
-            x, role, state, lead, lowering=self.backend.lowering, probing=self.backend.probing
-        )
+        how = {"lowering": self.backend.lowering, "probing": self.backend.probing}
+        how |= {"microscaled": True} if self.microscaled else {}
+        operand, seen = recipe.operand(x, role, state, lead, **how)
         if self.backend.diagnosing and seen is not None:
             seen = self.diagnose(x, role, operand, seen)
         if self.wide_weight and role is Role.WEIGHT:
@@ -195,9 +210,17 @@ class Matmul:
 
     def weight_operands(self, stack: Weight, state: ScaleState) -> Quantized:
         """Quantize the weights of a stack of layers."""
-        if self.backend.kernels.fused:  # Under `vmap`, a kernel is not the one that was checked.
-            return lax.map(lambda own: self.weight_operand(*own), (stack, state))
+        # Under `vmap`, a kernel is not the one that was checked.
+        if self.backend.kernels.fused or self.microscaled:
+            return lax.map(lambda own: self.ready_weight(*own), (stack, state))
         return jax.vmap(self.weight_operand)(stack, state)
+
+    def ready_weight(self, weight: Weight, state: ScaleState) -> Quantized:
+        """Do as `weight_operand`, in a layout that may suit nothing but this matmul's GEMMs."""
+        operand, seen = self.weight_operand(weight, state)
+        if self.microscaled and self.training:
+            operand = laid_out(operand, self.axes.weight)
+        return operand, seen
 
     def for_update(self, observations: jax.Array) -> jax.Array:
         """Return the observations from which the next step's scales are made."""
@@ -212,32 +235,33 @@ class Matmul:
         dtype = self.recipe.reduction_dtype if role is Role.WEIGHT else self.recipe.dtype
         axes = self.axes.of(role)
         with self.scope(name):
-            if self.microscaled:
-                y = microscaled_dot(left, right, self.recipe.format(role), dtype)
-                return constrain(y, axes)
-            if sides := self._sharded_sides(name, left, right):
-                y = block_dot(self.backend.kernels, *sides, dtype, axes)
-                return checkpoint_name(y, MULTIPLIED) if name == FORWARD else y
-            return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD)
+            if not (sides := self._sharded_sides(name, left, right)):
+                return dot(self.backend, left, right, dtype, axes, fast=name == FORWARD)
+            multiply: Any = microscaled_dot if self.microscaled else block_dot
+            y = multiply(self.backend.kernels, *sides, dtype, axes)
+            return checkpoint_name(y, MULTIPLIED) if name == FORWARD else y
 
     def scope(self, name: str) -> Any:
         """Return the named scope that tells `verify` a dot's pass, and its promised type."""
         promise = (TILED_SCOPE if self.recipe.tiled else FP8_SCOPE) if self.narrow else "wide"
         return jax.named_scope(f"{promise}/{name}")
 
-    def _sharded_sides(self, name: str, *sides: Side) -> tuple[ShardedSide, ShardedSide] | None:
-        """Return the operands of a pass as our GEMM takes them, if it does."""
-        if not self.in_blocks:
+    def _sharded_sides(self, name: str, *sides: Side) -> list[Any] | None:
+        """Return the operands of a pass as a GEMM with scales by block takes them, if one does."""
+        if not (self.in_blocks or self.microscaled):
             return None
-        left, right = (
-            ShardedSide.of(side, gathered_axes(self.axes.of(role) or ()))
+        kind: Any = MicroSide if self.microscaled else ShardedSide
+        found = [
+            kind.of(side, gathered_axes(self.axes.of(role) or ()))
             for side, role in zip(sides, _FACTORS[name], strict=True)
-        )
-        if left.scales is not None and right.scales is not None:
-            return left, right
+        ]
+        if all(side.scales is not None for side in found):
+            return found
+        size = MX_BLOCK if self.microscaled else BLOCK
         warn(
-            "the mesh cuts through the tiles of 128 in some projections, so those are emulated. "
-            "`fp8train verify` names them. Use a mesh that leaves each device a multiple of 128.",
+            f"the mesh cuts through the tiles of {size} in some projections, so those are "
+            "emulated. `fp8train verify` names them. Use a mesh that leaves each device a "
+            f"multiple of {size}.",
             once=True,
         )
         return None
@@ -297,7 +321,7 @@ def forward(
     """Run the forward pass on an input that is quantized already."""
     axes, n = spec.axes, spec.contracted
     (due, xq), x_seen = weight.after(x[0], spec), x[1]
-    wq, w_seen = spec.weight_operand(due, state)
+    wq, w_seen = spec.ready_weight(due, state)
     left = over_columns(_gather(xq.over_columns(), Role.INPUT, axes), xq.values.ndim - n)
     right = over_rows(_gather(wq.over_rows(), Role.WEIGHT, axes), n)
     y = spec.dot(FORWARD, left, right, Role.GRADIENT)
@@ -323,7 +347,7 @@ def backward_from(spec: Matmul, residuals: Residuals, g: Quantized) -> _Gradient
     rows, dw = _rows(spec, residuals), None
     if spec.frozen:
         weight, gq = wq.after(gq, spec)
-        wq = spec.weight_operand(weight, state)[0].over_columns()
+        wq = spec.ready_weight(weight, state)[0].over_columns()
     xq = xq and _gather(xq, Role.INPUT, spec.axes)
     wq, gq = _gather(wq, Role.WEIGHT, spec.axes), _gather(gq, Role.GRADIENT, spec.axes)
     dx = spec.dot(INPUT_GRAD, over_columns(gq, rows), over_columns(wq, spec.contracted), Role.INPUT)

@@ -1,79 +1,112 @@
-"""The dot that Blackwell's tensor cores run on MXFP8 and NVFP4 operands, through cuDNN."""
+"""A dot on two operands in MXFP8 or NVFP4, by Blackwell's GEMM on each device's shards."""
 
-import functools
-import logging
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
+from fp8train.kernels import micro_dot, microblocks
+from fp8train.kernels.choice import Kernels
+from fp8train.kernels.microblocks import BLOCKS, ROWS, MicroBlocks
 from fp8train.numerics.blocks import Tiling
-from fp8train.numerics.formats import E2M1, E4M3, Format
-from fp8train.parallel.compiler import compiler_options
-from fp8train.parallel.devices import compute_capability
+from fp8train.numerics.formats import E2M1, E4M3
+from fp8train.parallel.layout import Axes
+from fp8train.parallel.manual import device_count, per_shard, shard_shape, spec_of, summed
+from fp8train.precision.casting import rows_last
 from fp8train.precision.dot import Side
-from fp8train.precision.recipe import Recipe, Role
-
-log = logging.getLogger(__name__)
-
-BLOCK = 32
-TARGET = "__cudnn$blockScaledDot"
+from fp8train.precision.operand import Operand, Swizzled
 
 
-_KINDS = {E4M3: (BLOCK, jnp.float8_e8m0fnu), E2M1: (16, E4M3.dtype)}  # the block, the scales' type
-
-
-def microscaled_dot(left: Side, right: Side, fmt: Format, dtype: DTypeLike) -> jax.Array:
-    """Multiply two operands in `fmt`, whose blocks run along the contracted axes."""
-    (a, a_scales, a_kept), (b, b_scales, b_kept) = _matrices(left, fmt), _matrices(right, fmt)
-    product = jax.nn.scaled_matmul(a, b, a_scales, b_scales, preferred_element_type=dtype)
-    if overall := [x.overall for x, _ in (left, right) if x.overall is not None]:
-        product = (product.astype(jnp.float32) * math.prod(overall)).astype(dtype)
-    return product.reshape(*a_kept, *b_kept)
-
-
-def _matrices(side: Side, fmt: Format) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:
-    """Return the values and the scales as 1 x kept x contracted, and the kept axes' sizes."""
-    (operand, contracted), (block, kind) = side, _KINDS[fmt]
-    assert isinstance(operand.form, Tiling) and operand.scale_inv is not None
-    shape, lead = operand.values.shape, operand.form.lead
-    rows, by_rows = math.prod(shape[:lead]), contracted.start == 0
+def micro_blocks(operand: Operand, *, over_rows: bool) -> MicroBlocks:
+    """Lay a tiled operand out for a dot over its rows or its columns, and pad it to whole tiles."""
+    tiling, fmt = operand.tiling, E4M3 if operand.overall is None else E2M1
+    assert tiling and operand.scale_inv is not None
+    rows = math.prod(operand.values.shape[: tiling.lead])
     values = operand.values.reshape(rows, -1)
-    scales = operand.scale_inv.reshape(-(-rows // operand.form.height), -1)
-    values, scales = (values.T, scales.T) if by_rows else (values, scales)
-    if operand.form.height == operand.form.width:  # The GEMM has a scale for each row.
-        scales = jnp.repeat(scales, block, axis=0)[: len(values)]
-    values = jnp.pad(values, ((0, 0), (0, -values.shape[1] % block))).astype(fmt.dtype)
-    if fmt is E4M3:
-        exponents = (lax.bitcast_convert_type(scales, jnp.int32) >> 23).astype(jnp.uint8)
-        scales = lax.bitcast_convert_type(exponents, kind)
-    return values[None], scales.astype(kind)[None], shape[lead:] if by_rows else shape[:lead]
+    scales = microblocks.encoded(operand.scale_inv, fmt).reshape(-(-rows // tiling.height), -1)
+    values, scales = (values.T, scales.T) if over_rows else (values, scales)
+    if tiling.height == tiling.width:  # The GEMM has a scale for each row.
+        scales = jnp.repeat(scales, tiling.height, axis=0)[: len(values)]
+    values, scales = _padded(values, ROWS), _padded(scales, ROWS // BLOCKS[fmt])
+    values = microblocks.packed(values) if fmt is E2M1 else values.astype(fmt.dtype)
+    return MicroBlocks(values, microblocks.swizzled(scales), operand.overall)
 
 
-def native_formats(recipe: Recipe, device: Any) -> tuple[Format, ...]:
-    """Return the recipe's formats for which this device has block-scaled GEMMs."""
-    return tuple(fmt for fmt in microscaled_formats(recipe) if microscaling_compiles(device, fmt))
+def _padded(x: jax.Array, columns: int) -> jax.Array:
+    return jnp.pad(x, [(0, -len(x) % ROWS), (0, -x.shape[1] % columns)])
 
 
-def microscaled_formats(recipe: Recipe) -> tuple[Format, ...]:
-    """Return the formats in which the recipe and its rules want block-scaled GEMMs."""
-    return tuple({own.format(Role.INPUT): None for own in recipe.with_rules if own.microscaled})
+class MicroSide(NamedTuple):
+    """One side of a dot, and how the mesh splits it."""
+
+    operand: Operand
+    spec: tuple[Any, ...]  # of its values
+    scales: jax.P | None  # None if a block lies in two shards
+    kept: slice  # its axes that the result has
+    contracted: slice
+
+    @classmethod
+    def of(cls, side: Side, axes: Axes) -> "MicroSide":
+        """Describe a side whose tensor has these logical axes."""
+        (operand, contracted), form = side, side[0].form
+        if isinstance(form, Swizzled):
+            axes = rows_last(axes, -form.lead) if form.turned else axes
+            shape, tiling, over_rows = form.shape, form.tiles, False
+        else:
+            assert isinstance(form, Tiling)
+            shape, tiling, over_rows = operand.values.shape, form, contracted.start == 0
+        spec = tuple(spec_of(shape, axes))
+        scales = tiling.split(shape, shard_shape(shape, axes), spec)
+        if scales is None and tiling.height == tiling.width:  # Only the contracted axis matters.
+            thin = replace(tiling, width=1) if over_rows else replace(tiling, height=1)
+            repeated = thin.amax(tiling.spread(operand.scale_inv, shape))
+            return cls.of((operand._replace(scale_inv=repeated, form=thin), contracted), axes)
+        ends = [slice(tiling.lead), slice(tiling.lead, None)]
+        return cls(operand, spec, scales, *ends[:: -1 if over_rows else 1])
+
+    def arguments(self) -> list[tuple[Any, Any]]:
+        values, scales, _, _, overall = self.operand
+        found = [(values, jax.P(*self.spec)), (scales, self.scales)]
+        if overall is None:
+            return found
+        shards = [tuple(jax.tree.leaves(self.spec)) or None] * overall.ndim
+        return [*found, (overall, jax.P(*shards))]
+
+    def local(self, values: jax.Array, scales: jax.Array, *overall: jax.Array) -> MicroBlocks:
+        """Lay a shard out as the GEMM takes it."""
+        form, outer = self.operand.form, overall[0].reshape(()) if overall else None
+        if not isinstance(form, Swizzled):
+            shard = Operand(values, scales, form, overall=outer)
+            return micro_blocks(shard, over_rows=self.contracted.start is None)
+        rows = math.prod(values.shape[self.kept])
+        return MicroBlocks(
+            values.reshape(rows, -1), scales.reshape(rows // ROWS, -1, 32, 16), outer
+        )
 
 
-@functools.cache
-def microscaling_compiles(device: Any, fmt: Format) -> bool:
-    """Compile one such GEMM to see. Without the card or the right cuDNN, XLA widens in silence."""
-    if compute_capability(device) < (10, 0):
-        return False
-    placed = jax.NamedSharding(jax.sharding.Mesh([device], "one"), jax.P())
-    values = jax.ShapeDtypeStruct((1, 128, 4 * _KINDS[fmt][0]), fmt.dtype, sharding=placed)
-    scales = jax.ShapeDtypeStruct((1, 128, 4), _KINDS[fmt][1], sharding=placed)
-    try:
-        trial = jax.jit(jax.nn.scaled_matmul, compiler_options=compiler_options("gpu"))
-        return TARGET in (trial.lower(values, values, scales, scales).compile().as_text() or "")
-    except (RuntimeError, ValueError, NotImplementedError) as error:
-        log.debug(f"Block-scaled dots do not compile: {error}")
-        return False
+def microscaled_dot(
+    kernels: Kernels, left: MicroSide, right: MicroSide, dtype: DTypeLike, axes: Axes | None
+) -> jax.Array:
+    """Multiply. The result has the kept axes of `left` and then those of `right`."""
+    if axes and axes[-1] == "hidden":
+        # XLA scatters a sum along the first axis, and would transpose this whole gradient for it.
+        found = microscaled_dot(kernels, right, left, dtype, (axes[-1], *axes[:-1]))
+        return jnp.moveaxis(found, 0, -1)
+    count, over = len(left.arguments()), tuple(jax.tree.leaves(left.spec[left.contracted]))
+
+    def local(*arrays: jax.Array) -> tuple[jax.Array]:
+        a, b = left.local(*arrays[:count]), right.local(*arrays[count:])
+        rows, columns = arrays[0].shape[left.kept], arrays[count].shape[right.kept]
+        given = micro_dot.arguments(a, b, dtype)
+        y = kernels.run(micro_dot.KERNELS[a.fmt], *given, dtype=jnp.dtype(dtype))
+        return (y[: math.prod(rows), : math.prod(columns)].reshape(1, *rows, *columns),)
+
+    arguments = left.arguments() + right.arguments()
+    if axes is None:  # It is on one device's shards already.
+        return local(*(x for x, _ in arguments))[0][0]
+    shape = [n for x in (left, right) for n in x.operand.values.shape[x.kept]]
+    spec = jax.P(over or None, *(name for x in (left, right) for name in x.spec[x.kept]))
+    return summed(per_shard(local, arguments, [((device_count(over), *shape), spec)])[0], axes)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from fp8train.kernels.microblocks import ROWS
 from fp8train.numerics.blocks import Tiling
 
 
@@ -19,6 +20,24 @@ class Transposed:
     tiling: Tiling | None = None  # of the scales, which lie as for the tensor itself
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Swizzled:
+    """Marks a copy that only Blackwell's GEMM reads. It is `MicroBlocks`, with a tensor's axes.
+
+    Its scales have the axes of `tiles.grid`, and then each tile's bytes. NVFP4's values are packed
+    along the last axis, and it has an outer scale for each shard that a GEMM takes.
+    """
+
+    shape: tuple[int, ...]  # of the copy, unpacked
+    lead: int  # how many of its axes the dot keeps
+    turned: bool = False  # whether those are the tensor's columns
+
+    @property
+    def tiles(self) -> Tiling:
+        return Tiling(self.lead, ROWS, ROWS)
+
+
 class Operand(NamedTuple):
     """A matmul's operand, quantized or wide. `values * scale_inv` approximates the original.
 
@@ -28,13 +47,14 @@ class Operand(NamedTuple):
 
     values: jax.Array
     scale_inv: jax.Array | None = None  # a scalar, or one for each tile
-    form: Tiling | Transposed | None = None
+    form: Tiling | Transposed | Swizzled | None = None
     by_rows: "Operand | None" = None
     overall: jax.Array | None = None  # a scalar that multiplies every tile's scale
 
     @property
     def tiling(self) -> Tiling | None:
-        return self.form.tiling if isinstance(self.form, Transposed) else self.form
+        form = self.form.tiling if isinstance(self.form, Transposed) else self.form
+        return form if isinstance(form, Tiling) else None
 
     def untiled(self, dtype: DTypeLike) -> "Operand":
         """Multiply each tile's scale in, which is exact even in bfloat16, and undo any transpose.
@@ -56,7 +76,8 @@ class Operand(NamedTuple):
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> "Operand":
         """Apply `function` to each copy of the values that is laid out like the original."""
-        values = self.values if isinstance(self.form, Transposed) else function(self.values)
+        turned = isinstance(self.form, Transposed) or getattr(self.form, "turned", False)
+        values = self.values if turned else function(self.values)
         return self._replace(values=values, by_rows=self.by_rows and self.by_rows.map(function))
 
     def each_scale_inv(self) -> jax.Array:

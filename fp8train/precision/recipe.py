@@ -11,6 +11,7 @@ from fp8train.config.parse import Range, check_fields, parse
 from fp8train.config.per_layer import read_rules
 from fp8train.config.registry import Registry
 from fp8train.errors import UsageError
+from fp8train.kernels.fp4_cast import Scheme
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.formats import E4M3, E5M2, Format
 from fp8train.numerics.observation import Summary, amax_of, measure
@@ -123,6 +124,14 @@ class Recipe:
     def rotates(self) -> bool:
         """Whether an input's or a gradient's copy `by_rows` is in a basis of its own."""
         return False
+
+    def fp4_scheme(self, role: Role) -> Scheme | None:
+        """Return how a kernel casts an input or a gradient to NVFP4, or None if it is not."""
+        return None
+
+    def outer_scale(self, amax: jax.Array) -> jax.Array:
+        """Return that cast's outer scale. The product of any two must be exact in bfloat16."""
+        raise NotImplementedError
 
     def for_layer(self, layer: int, depth: int) -> "Recipe":
         """Return the recipe of a layer to which no rule applies."""

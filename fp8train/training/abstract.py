@@ -16,9 +16,7 @@ from fp8train.models.stored import Part
 from fp8train.models.transformer import Tuning
 from fp8train.optim.updaters import updater_for
 from fp8train.parallel.abstract import AbstractLayout
-from fp8train.parallel.devices import compute_capability
 from fp8train.precision.backend import Backend
-from fp8train.precision.microscaling import microscaled_formats
 from fp8train.training.build import checked_objective
 from fp8train.training.objective import Objective
 from fp8train.training.step import Program
@@ -46,12 +44,10 @@ class AbstractProgram(Program):
 
     def _with_stand_ins(self, objective: Objective, backend: Backend) -> Backend:
         """Interpret the kernels: they then have the same operands, and need no Mosaic."""
-        has_gemms = compute_capability(self.device) >= (10, 0)
         return replace(
             backend,
             kernels=replace(backend.kernels, interpret=True),
             forms=tuple(map(abstract_form, backend.forms)),
-            microscaling=microscaled_formats(objective.recipe) * has_gemms,
         )
 
 

@@ -16,7 +16,6 @@ from fp8train.models.stored import Arrays
 from fp8train.optim.updaters import updater_for
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
-from fp8train.precision.microscaling import native_formats
 from fp8train.precision.recipe import build_recipe
 from fp8train.runs.base import Base
 from fp8train.runs.preflight import check_recipe
@@ -39,10 +38,9 @@ def build_program(
     objective, backend = checked_objective(config, layout, mesh.devices.flat[0])
     present = [x for x in jax.local_devices() if x in mesh.devices]
     device = present[0] if present else mesh.devices.flat[0]
-    backend = replace(backend, microscaling=native_formats(objective.recipe, device))
     if backend.notice:
         warn(backend.notice, once=True)
-    if backend.kernels.fused or backend.forms:
+    if backend.kernels.fused or backend.forms or backend.microscaling:
         timed = bool(present) and config.kernels == "auto" and chosen is None
         interpret, limit = backend.kernels.interpret, config.timeout.kernel
         judge = choosing.Judge(device, interpret, bool(present), timed, limit)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fp8train.precision.microscaling import BLOCK
+from fp8train.kernels.microblocks import MX_BLOCK
 from fp8train.precision.recipe import Role, register_recipe
 from fp8train.precision.tiled import TiledRecipe
 
@@ -19,7 +19,7 @@ class MXFP8(TiledRecipe):
     microscaled: ClassVar[bool] = True
 
     def tile(self, role: Role) -> tuple[int, int]:
-        return 1, BLOCK
+        return 1, MX_BLOCK
 
 
 register_recipe("mx", MXFP8)

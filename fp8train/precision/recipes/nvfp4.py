@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.config.parse import Share
+from fp8train.kernels.fp4_cast import Scheme
 from fp8train.kernels.lowering import Lowering
 from fp8train.numerics.blocks import Tiling
 from fp8train.numerics.formats import E2M1, E4M3, Format
-from fp8train.numerics.fp4 import BLOCK, Rounded, outer_scale, to_fp4
+from fp8train.numerics.fp4 import BLOCK, Rounded, outer_scale, short_outer_scale, to_fp4
 from fp8train.numerics.hadamard import rotate_rows
 from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of
 from fp8train.precision.operand import Operand
@@ -43,6 +44,12 @@ class NVFP4(TiledRecipe):
     def rotates(self) -> bool:
         return self.hadamard
 
+    def fp4_scheme(self, role: Role) -> Scheme:
+        return Scheme(E2M1, self.hadamard, self.stochastic and role is Role.GRADIENT)
+
+    def outer_scale(self, amax: jax.Array) -> jax.Array:
+        return short_outer_scale(amax)
+
     def for_layer(self, layer: int, depth: int) -> Recipe:
         if layer < depth - round(self.wide_share * depth):
             return replace(self, per_layer=())
@@ -58,18 +65,18 @@ class NVFP4(TiledRecipe):
         self, x: jax.Array, role: Role, state: ScaleState, *, lowering: Lowering, probing: bool
     ) -> tuple[Operand, Summary]:
         tiling = Tiling(x.ndim - 1, *self.tile(role))
-        return _quantize(x, tiling, self._key(role, state, 0), lowering)
+        return _quantize(x, tiling, self._key(role, state, 0), lowering, outer_scale)
 
     def operand(
         self, x: jax.Array, role: Role, state: ScaleState, lead: int, **how: Any
     ) -> tuple[Operand, Summary]:
-        (across, along), lowering = self.tile(role), how["lowering"]
-        key = self._key(role, state, 0)
-        operand, seen = _quantize(x, Tiling(lead, across, along), key, lowering)
+        across, along = self.tile(role)
+        rule = how["lowering"], self.outer_scale if how.get("microscaled") else outer_scale
+        operand, seen = _quantize(x, Tiling(lead, across, along), self._key(role, state, 0), *rule)
         if across == along:
             return operand, seen
         x = rotate_rows(x, lead) if self.hadamard and role is not Role.WEIGHT else x
-        by_rows, _ = _quantize(x, Tiling(lead, along, across), self._key(role, state, 1), lowering)
+        by_rows, _ = _quantize(x, Tiling(lead, along, across), self._key(role, state, 1), *rule)
         return operand._replace(by_rows=by_rows), seen
 
     def _key(self, role: Role, state: ScaleState, copy: int) -> jax.Array | None:
@@ -79,12 +86,12 @@ class NVFP4(TiledRecipe):
 
 
 def _quantize(
-    x: jax.Array, tiling: Tiling, key: jax.Array | None, lowering: Lowering
+    x: jax.Array, tiling: Tiling, key: jax.Array | None, lowering: Lowering, scale_for: Any
 ) -> tuple[Operand, Summary]:
     x = x.astype(jnp.float32)
     with jax.named_scope(STATISTICS_SCOPE):
         amax = amax_of(x)
-    outer = outer_scale(amax)
+    outer = scale_for(amax)
     return as_operand(x, to_fp4(x, tiling, outer, key=key), tiling, amax, outer, lowering)
 
 

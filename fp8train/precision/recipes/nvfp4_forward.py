@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from fp8train.config.parse import Share
+from fp8train.kernels.fp4_cast import Scheme
 from fp8train.kernels.lowering import Lowering
+from fp8train.kernels.microblocks import MX_BLOCK
 from fp8train.numerics import fp4
 from fp8train.numerics.blocks import Tiling
 from fp8train.numerics.formats import E2M1, E4M3, Format
 from fp8train.numerics.observation import STATISTICS_SCOPE, Summary, amax_of
-from fp8train.precision.microscaling import BLOCK
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Recipe, Role, ScaleState, register_recipe
 from fp8train.precision.recipes.mx import MXFP8
@@ -36,10 +37,16 @@ class NVFP4Forward(TiledRecipe):
     microscaled: ClassVar[bool] = True
 
     def tile(self, role: Role) -> tuple[int, int]:
-        return 1, BLOCK if role is Role.GRADIENT else fp4.BLOCK
+        return 1, MX_BLOCK if role is Role.GRADIENT else fp4.BLOCK
 
     def format(self, role: Role) -> Format:
         return E4M3 if role is Role.GRADIENT else E2M1
+
+    def fp4_scheme(self, role: Role) -> Scheme | None:
+        return None if role is Role.GRADIENT else Scheme(E4M3)
+
+    def outer_scale(self, amax: jax.Array) -> jax.Array:
+        return fp4.binary_outer_scale(amax)
 
     def for_layer(self, layer: int, depth: int) -> Recipe:
         if layer < depth - round(self.wide_share * depth):
@@ -60,9 +67,9 @@ class NVFP4Forward(TiledRecipe):
         if role is Role.GRADIENT:
             return super().operand(x, role, state, lead, **how)
         # The forward pass contracts an input's columns, and a weight's rows.
-        across, along = Tiling(lead, 1, fp4.BLOCK), Tiling(lead, BLOCK, 1)
+        across, along = Tiling(lead, 1, fp4.BLOCK), Tiling(lead, MX_BLOCK, 1)
         if role is Role.WEIGHT:
-            across, along = Tiling(lead, fp4.BLOCK, 1), Tiling(lead, 1, BLOCK)
+            across, along = Tiling(lead, fp4.BLOCK, 1), Tiling(lead, 1, MX_BLOCK)
         forward, seen = self.to_fp4(x, role, across, how["lowering"])
         backward, _ = quantize_tiles(self.for_backward(x, role, forward), along, how["lowering"])
         columns, rows = (backward, forward) if role is Role.WEIGHT else (forward, backward)

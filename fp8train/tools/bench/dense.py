@@ -17,7 +17,6 @@ from fp8train.parallel.layout import Layout, constrain
 from fp8train.parallel.memory import peak_bytes
 from fp8train.precision.backend import Backend
 from fp8train.precision.matmul import Matmul, MatmulAxes
-from fp8train.precision.microscaling import native_formats
 from fp8train.precision.recipe import Role, build_recipe
 from fp8train.tools.bench.timing import Contender
 
@@ -47,7 +46,7 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
         recipe = build_recipe(config.precision)
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
         backend = Backend.choose(config.kernels, recipe, device)
-        backend = replace(backend, microscaling=native_formats(recipe, device), probing=False)
+        backend = replace(backend, probing=False)
         matmul = Matmul(recipe, backend, axes=_AXES)
         passes, state = _passes(matmul), recipe.init()
         if state:

@@ -68,12 +68,6 @@ def _caveats(step: TracedStep, candidate: Candidate) -> Iterator[str]:
         yield "sampling is timed by the bytes that it reads, for answers of the greatest length."
     if candidate.shape.expert > 1:
         yield "times are for even routing. The device with the busiest experts sets the real pace."
-    if step.program.backend.microscaling and candidate.shape.model > 1:
-        yield (
-            'XLA repeats MXFP8 and NVFP4 matmuls along the mesh axis "model", so this run will '
-            "take more time and memory than planned. Check it with --compile, or hold the mesh at "
-            f"mesh={candidate.devices}x1."
-        )
 
 
 def rank(space: Space, candidates: Sequence[Candidate]) -> list[Estimate]:

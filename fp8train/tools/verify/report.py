@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fp8train.compat import cudnn_on
+from fp8train.compat import cudnn_needs_a_device, cudnn_on
 from fp8train.config.memory import usable_bytes
 from fp8train.config.schema import Config
 from fp8train.costs.rates import Rates
 from fp8train.errors import warn
+from fp8train.kernels import micro_dot
 from fp8train.kernels.split_attention import EXCHANGE
 from fp8train.numerics.observation import STATISTICS_SCOPE
-from fp8train.parallel.devices import compute_capability
 from fp8train.parallel.memory import peak_bytes
-from fp8train.precision import microscaling
 from fp8train.precision.experts.exchange import TOKENS
 from fp8train.precision.matmul import FORWARD, FP8_SCOPE, INPUT_GRAD, PASSES, TILED_SCOPE
 from fp8train.precision.recipe import Role, build_recipe
@@ -35,9 +34,10 @@ from fp8train.training.build import build_program
 from fp8train.training.inputs import without_data
 from fp8train.training.step import Program
 
-_FP8_GEMMS = ("__cublas$lt$matmul$f8", microscaling.TARGET)
+_FP8_GEMMS = ("__cublas$lt$matmul$f8", micro_dot.TARGET)
 _ROUNDED = "XLA rounded its scale to bfloat16, which biases every result. Use kernels=xla"
 _KEPT_WIDE = "the recipe keeps it wide"
+_UNKNOWN = f"cannot tell: jax {jax.__version__} compiles cuDNN's GEMMs only where there is a GPU"
 
 
 class Verification(NamedTuple):
@@ -181,10 +181,15 @@ def _why_wide(matmul: Instruction, program: Program) -> str:
         return f"{card.name} has no FP8 units ({has}; FP8 needs 8.9)"
     if TILED_SCOPE not in matmul.scope:
         return "XLA widened its operands, and chose no FP8 GEMM"
-    blackwell = compute_capability(program.device) >= (10, 0)
-    if blackwell and microscaling.microscaled_formats(program.recipe):
-        return f"emulated: under jax {jax.__version__}, XLA widens this block-scaled dot"
+    if _lacks_cudnn(program):
+        return _UNKNOWN
     return f"emulated on {card.name}, where no FP8 GEMM takes these tiles' scales"
+
+
+def _lacks_cudnn(program: Program) -> bool:
+    """Whether block-scaled GEMMs were left out of the compile, only because there is no device."""
+    names = {kernel.name for kernel in micro_dot.KERNELS.values()}
+    return cudnn_needs_a_device() and not names.isdisjoint(program.backend.kernels.fallbacks)
 
 
 def _traffic(found: list[Instruction], sites: Collection[str]) -> list[dict[str, Any]]:

@@ -48,12 +48,14 @@ def _target_config(hardware: Hardware) -> str:
     major, minor = map(int, hardware.compute_capability.split("."))
     cudnn = _cudnn_version()
     # Without runtime_version, XLA takes the toolkit for too old, and silently widens FP8.
+    # jax 0.10 reads cuDNN's version from dnn_version_info, and later ones from dnn_version.
     return f"""
         platform_name: "CUDA"
         device_description_str: {json.dumps(hardware.name, ensure_ascii=False)}
         runtime_version {{ major: 13 minor: 0 }}
         dnn_version_info {{ major: {cudnn[0]} minor: {cudnn[1]} }}
         gpu_device_info {{
+            dnn_version: "{".".join(cudnn[:3])}"
             cuda_compute_capability {{
                 major: {major} minor: {minor}
                 feature_extension: {"ACCELERATED_FEATURES" if major >= 9 else "NONE"}
