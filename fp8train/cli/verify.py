@@ -61,7 +61,8 @@ def _show(report: dict[str, Any]) -> None:
     if report["machine_code"]:
         _show_machine_code(report["machine_code"])
     say(f"Kernels: {report['kernels']}")
-    say(f"{narrow} share of matmul FLOPs: {report['fp8_flops_share']:.1%}")
+    least = "at least " * bool(report["cannot_tell"])
+    say(f"{narrow} share of matmul FLOPs: {least}{report['fp8_flops_share']:.1%}")
     say(f"Traffic outside matmuls and attention: {report['traffic_bytes'] / 1e9:,.2f} GB a device")
     say(f"Reductions for scales, a step: {report['scale_reductions']:,}")
     if own := report.get("sampler"):
@@ -101,7 +102,8 @@ def _collective(c: dict[str, Any]) -> list[str]:
 
 
 def _verdict(matmul: dict[str, Any]) -> str:
-    return f"no: {matmul['reason']}" if "reason" in matmul else "yes"
+    reason = matmul.get("reason", "yes")
+    return reason if reason == "yes" or reason.startswith("cannot tell") else f"no: {reason}"
 
 
 def _memory(report: dict[str, Any]) -> str:

@@ -65,18 +65,15 @@ def test_the_page_for_a_card_with_slow_links_and_no_fp8(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "said", "slower"),
-    [
-        ("precision=fp8_block mesh=8x1", "has no FP8 matmul for this recipe's scales", True),
-        ("precision=mxfp8 hardware=b200 mesh=4x2", "XLA repeats MXFP8 and NVFP4 matmuls", False),
-    ],
+    ("settings", "emulated"),
+    [("precision=fp8_block mesh=8x1", True), ("precision=mxfp8 hardware=b200 mesh=4x2", False)],
 )
-def test_the_page_owns_up_to_a_recipe_with_tiles(cli, settings, said, slower):
+def test_the_page_owns_up_to_a_recipe_with_tiles(cli, settings, emulated):
     held = "model=llama_8b seq_len=4096 rules=fsdp_tp model.remat=none accumulate=2 kernels=xla"
     outcome = cli("plan", *held.split(), *settings.split())
-    assert (outcome.code, said in outcome.out + outcome.err) == (0, True)
+    said = "has no FP8 matmul for this recipe's scales" in outcome.out + outcome.err
     [gain] = re.findall(r"^FP8 +([\d.]+) times", outcome.out, re.MULTILINE)
-    assert (float(gain) < 1) == slower
+    assert (outcome.code, said, float(gain) < 1) == (0, emulated, emulated)
 
 
 @pytest.mark.slow

@@ -16,9 +16,8 @@ from fp8train.precision.matmul import Matmul
 from fp8train.precision.recipe import Role
 from fp8train.precision.recipes.nvfp4 import NVFP4
 from fp8train.precision.scales import with_draws
-from fp8train.tools.verify.report import compile_step, read_program
 from tests.experts.test_layer import MOE
-from tests.helpers import batch_for, small_config, small_program, through_the_host, train_steps
+from tests.helpers import batch_for, small_program, through_the_host, train_steps
 from tests.inference.test_bad_input import refused
 from tests.plugins.test_optimizers import bits
 
@@ -152,21 +151,6 @@ def test_it_trains_with_its_last_layer_wide_and_resumes_exactly():
     )
     after = [program.step(x, program.empty_window(), batch_for(program))[0] for x in states]
     assert bits(after[0]) == bits(after[1])
-
-
-@pytest.mark.slow
-def test_verify_calls_it_native_only_where_it_is(cuda_extra):
-    """`test_per_layer` has the H100, which emulates it."""
-    sizes = ["model.layers=1", "model.width=256", "model.mlp_width=512", "seq_len=128", "mesh=2x1"]
-    program, step = compile_step(
-        small_config(*sizes, "precision=nvfp4", "hardware=b200", "kernels=xla")
-    )
-    report = read_program(program, step.as_text())
-    native = sum(x["dtype"] == "f4e2m1fn" for x in report["matmuls"])
-    expected = jax.__version_info__ < (0, 11)
-    assert (native, len(report["failures"])) == ((12, 0) if expected else (0, 12))
-    wide = {x["site"] for x in report["matmuls"] if x["dtype"] == "f32"}
-    assert "hadamard" in wide and not wide & {"attention.qkv", "mlp.down"}
 
 
 def test_lora_is_refused(cli):

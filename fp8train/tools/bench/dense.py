@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 
 from fp8train.config.mesh import Rules
 from fp8train.config.schema import Config
+from fp8train.kernels.choice import Kernels
+from fp8train.kernels.trials import choosing
 from fp8train.numerics import observation
 from fp8train.parallel.devices import has_fp8_units
 from fp8train.parallel.layout import Layout, constrain
@@ -46,8 +48,8 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
         recipe = build_recipe(config.precision)
         inputs = jit(recipe.wrap(lambda dtype=recipe.dtype: arrays(dtype)))()  # type: ignore[misc]
         backend = Backend.choose(config.kernels, recipe, device)
-        backend = replace(backend, probing=False)
-        matmul = Matmul(recipe, backend, axes=_AXES)
+        matmul = Matmul(recipe, replace(backend, probing=False), axes=_AXES)
+        matmul = _checked(matmul, layout, inputs) if matmul.microscaled else matmul
         passes, state = _passes(matmul), recipe.init()
         if state:
             state = jit(passes)(state, *inputs)[-1]
@@ -68,6 +70,19 @@ def dense_contenders(configs: dict[str, Config], mesh: Mesh, dim: int) -> dict[s
     scales, inputs = op.init(jax.random.key(0), one, one, axes), jit(lambda: arrays("bfloat16"))()
     contenders["Flax's FP8 op"] = contender(flax_passes, scales, inputs, not has_fp8_units(device))
     return contenders
+
+
+def _checked(matmul: Matmul, layout: Layout, inputs: Any) -> Matmul:
+    """Replace the kernels that fail on the card, as a run does."""
+
+    def on(kernels: Kernels) -> Matmul:
+        return replace(matmul, backend=replace(matmul.backend, kernels=kernels))
+
+    def trace(kernels: Kernels) -> None:
+        jax.eval_shape(layout.active()(_passes(on(kernels))), matmul.recipe.init(), *inputs)
+
+    judge = choosing.Judge(layout.mesh.local_devices[0])
+    return on(choosing.chosen(matmul.backend.kernels, trace, judge))
 
 
 def _passes(matmul: Matmul) -> Callable[..., Any]:

@@ -24,6 +24,22 @@ INSTRUCTIONS = {
     "swiglu_gradient_cast_in_blocks": 34,
     "rope_gradient_cast_both_ways": 17,
     "rope_gradient_cast_in_blocks": 28,
+    # These run only on a B200.
+    "cast_to_mxfp8": 11,
+    "recast_to_mxfp8": 15,
+    "norm_cast_to_mxfp8": 16,
+    "swiglu_cast_to_mxfp8": 28,
+    "swiglu_gradient_cast_to_mxfp8": 22,
+    "rope_gradient_cast_to_mxfp8": 17,
+    "cast_survey_rotated": 8,
+    "norm_cast_survey_rotated": 12,
+    "swiglu_cast_survey": 19,
+    "swiglu_cast_survey_rotated": 23,
+    "swiglu_gradient_cast_survey_rotated": 17,
+    "rope_gradient_cast_survey_rotated": 13,
+    "cast_to_nvfp4_and_mxfp8": 15,
+    "cast_to_nvfp4_rotated": 14,
+    "cast_to_nvfp4_rotated_at_random": 22,
 }
 """Instructions for each element, as `verify` reads them for an H100. The rest are memory-bound."""
 

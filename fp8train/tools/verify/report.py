@@ -37,7 +37,7 @@ from fp8train.training.step import Program
 _FP8_GEMMS = ("__cublas$lt$matmul$f8", micro_dot.TARGET)
 _ROUNDED = "XLA rounded its scale to bfloat16, which biases every result. Use kernels=xla"
 _KEPT_WIDE = "the recipe keeps it wide"
-_UNKNOWN = f"cannot tell: jax {jax.__version__} compiles cuDNN's GEMMs only where there is a GPU"
+_UNKNOWN = "cannot tell without a GPU"
 
 
 class Verification(NamedTuple):
@@ -59,7 +59,7 @@ def verify(config: Config) -> Verification:
         compiled = compile_sampler(program, sampler)
         peaks["sampler"], matmuls = compiled.peak_bytes, _sampled(compiled.matmuls, program)
         sampled["sampler"] = compiled.figures | {"matmuls": matmuls}
-        report["failures"] += [m for m in matmuls if m.get("reason", _KEPT_WIDE) != _KEPT_WIDE]
+        report["failures"] += _failures(matmuls)
     memory = {"peak_bytes": max(peaks.values()), "step_peak_bytes": peaks["step"], "peaks": peaks}
     memory |= {"usable_bytes": usable, "fits": max(peaks.values()) <= usable}
     return Verification(hlo, report | sampled | memory | speed_of(program, step, entry))
@@ -98,7 +98,13 @@ def speed_of(
     config, found = program.config, list(walk(entry))
     code = MachineCode.of(compiled, found)
     report: dict[str, Any] = {"machine_code": code.report(found)}
-    if why := unpredictable(entry, config.hardware):
+    if absent := needing_a_device(program):
+        warn(
+            f"verify cannot tell about {' and '.join(absent)}: jax {jax.__version__} compiles "
+            "calls of cuDNN only where there is a GPU. Memory and traffic are those of a stand-in, "
+            "and the step's time is left out. jax 0.11.2 can tell."
+        )
+    elif why := unpredictable(entry, config.hardware):
         warn(f"the step's time is left out: {why}")
     elif code.complete:
         tokens, mesh = config.batch_size * config.seq_len, program.layout.mesh.shape
@@ -123,9 +129,10 @@ def _read(program: Program, entry: list[Instruction]) -> dict[str, Any]:
         "mesh": str(program.layout),
         "devices": program.layout.mesh.size,
         "kernels": describe.kernels(program),
+        "cannot_tell": needing_a_device(program),
         "matmuls": matmuls,
         "fp8_flops_share": in_fp8 / max(sum(matmul["flops"] for matmul in matmuls), 1),
-        "failures": [m for m in matmuls if m.get("reason", _KEPT_WIDE) != _KEPT_WIDE] + biased,
+        "failures": _failures(matmuls) + biased,
         "collectives": _collectives([x for x in found if x.collective], program.layout.mesh.shape),
         "traffic_bytes": sum(kernel["bytes"] for kernel in traffic),
         "traffic": traffic,
@@ -181,15 +188,19 @@ def _why_wide(matmul: Instruction, program: Program) -> str:
         return f"{card.name} has no FP8 units ({has}; FP8 needs 8.9)"
     if TILED_SCOPE not in matmul.scope:
         return "XLA widened its operands, and chose no FP8 GEMM"
-    if _lacks_cudnn(program):
+    if any(kernel.name in needing_a_device(program) for kernel in micro_dot.KERNELS.values()):
         return _UNKNOWN
     return f"emulated on {card.name}, where no FP8 GEMM takes these tiles' scales"
 
 
-def _lacks_cudnn(program: Program) -> bool:
-    """Whether block-scaled GEMMs were left out of the compile, only because there is no device."""
-    names = {kernel.name for kernel in micro_dot.KERNELS.values()}
-    return cudnn_needs_a_device() and not names.isdisjoint(program.backend.kernels.fallbacks)
+def _failures(matmuls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [m for m in matmuls if m.get("reason", _KEPT_WIDE) not in (_KEPT_WIDE, _UNKNOWN)]
+
+
+def needing_a_device(program: Program) -> list[str]:
+    """Name the kernels that were left out of the compile because its GPUs are not there."""
+    absent = cudnn_needs_a_device() and program.device not in jax.devices()
+    return sorted(name for name in program.backend.kernels.fallbacks if absent and "cuDNN" in name)
 
 
 def _traffic(found: list[Instruction], sites: Collection[str]) -> list[dict[str, Any]]:

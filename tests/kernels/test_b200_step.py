@@ -1,0 +1,42 @@
+"""What a step in MXFP8 or NVFP4 compiles to for a B200, and what `verify` says of it."""
+
+import json
+
+import pytest
+
+from fp8train import compat
+from fp8train.tools.verify.hlo import instructions
+from fp8train.tools.verify.report import compile_step, read_program
+from tests.helpers import SMALL, small_config
+
+SIZES = ["model.layers=1", "model.width=256", "model.mlp_width=512", "model.heads=2"]
+SIZES += ["model.kv_heads=2", "seq_len=256", "hardware=b200", "diagnostics.every=0"]
+
+
+@pytest.mark.slow
+def test_every_projection_is_native_and_no_device_repeats_one(cuda_extra):
+    """`test_per_layer` has the H100, which emulates them."""
+    rule = "precision.per_layer=[{sites:mlp,precision:nvfp4_forward}]"
+    config = small_config(*SIZES, "precision=nvfp4", rule, "mesh=2x2")
+    program, step = compile_step(config)
+    report = read_program(program, step.as_text())
+    found = {(x["site"], x["pass"]): x for x in report["matmuls"] if "reason" not in x}
+    assert len(found) == 12 and not report["failures"] + report["cannot_tell"]
+    for (site, phase), matmul in found.items():
+        in_fp8 = site.startswith("mlp") and phase != "forward"
+        assert matmul["dtype"] == ("f8e4m3fn" if in_fp8 else "f4e2m1fn")
+    tokens = config.batch_size * config.seq_len
+    assert found["mlp.down", "forward"]["flops"] == 2 * tokens * 256 * 512
+    kernels = {x.kernel for x in instructions(step.as_text()) if x.is_ours}
+    assert {"cast_to_nvfp4_rotated_at_random", "cast_to_nvfp4_and_mxfp8"} < kernels
+    assert "swiglu_gradient_cast_to_mxfp8" in kernels
+
+
+@pytest.mark.skipif(not compat.cudnn_needs_a_device(), reason="this jax can tell")
+def test_verify_says_what_it_cannot_tell(cli, cuda_extra):
+    outcome = cli("verify", *SMALL, *SIZES, "precision=mxfp8", "kernels=xla", "--json")
+    report = json.loads(outcome.out)
+    assert outcome.code == 0 and "verify cannot tell about MXFP8 GEMM in cuDNN" in outcome.err
+    assert report["cannot_tell"] == ["MXFP8 GEMM in cuDNN", "attention in cuDNN"]
+    unknown = [x for x in report["matmuls"] if x.get("reason") == "cannot tell without a GPU"]
+    assert len(unknown) == 12 and not report["failures"] and "schedule" not in report
