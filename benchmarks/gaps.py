@@ -19,6 +19,7 @@ from benchmarks.runs import AS_CONFIGURED, KEEP_MEMORY, experiment, train
 
 FIRST_SEED = 1000  # No setting is tuned on these.
 SEEDS = {"fp8": 10, "scalify": 10, "fp8_current": 5, "fp8_block": 5, "mxfp8": 5, "nvfp4": 5}
+SEEDS |= {"nvfp4_forward": 5}
 ABLATIONS = {
     f"nvfp4 precision.{setting}": 5
     for setting in ("stochastic=false", "hadamard=false", "square_weights=false", "wide_share=0")

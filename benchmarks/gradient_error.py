@@ -23,7 +23,7 @@ from fp8train.training.build import build_program
 from fp8train.training.inputs import open_data
 from fp8train.training.step import Batch, Program
 
-RECIPES = ["bf16", "fp8", "fp8_current", "fp8_block", "mxfp8", "nvfp4"]
+RECIPES = ["bf16", "fp8", "fp8_current", "fp8_block", "mxfp8", "nvfp4", "nvfp4_forward"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -127,7 +127,7 @@ def test_verify_says_how_to_install_the_cuda_extra(cli, monkeypatch):
 
 
 def test_hydras_habits(cli):
-    recipes = "bf16, fp32, fp8, fp8_block, fp8_current, mxfp8, nvfp4, scalify"
+    recipes = "bf16, fp32, fp8, fp8_block, fp8_current, mxfp8, nvfp4, nvfp4_forward, scalify"
     assert f"precision: {recipes}" in cli("train", "--help").out
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/short.yaml").write_text("# @package _global_\nseq_len: 7\n")
