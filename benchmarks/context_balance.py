@@ -13,8 +13,8 @@ import numpy as np
 
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.kernels.attention import key_at, within
-from fp8train.kernels.flash import TILE
 from fp8train.kernels.split_attention import split_attention
+from fp8train.kernels.tiled_attention import TILE
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
 

@@ -1,24 +1,20 @@
-"""Flash attention on one device, in which each query sees the keys from its own first one on.
+"""Flash attention for compute capability 9.0, in Mosaic GPU.
 
-That serves packed documents and sliding windows, with no mask in memory. A team takes 128 queries
-or 128 keys, visits only the tiles of the other kind that they meet, and masks only those that an
-edge crosses. The structure is that of FlashAttention-3 (Shah et al., 2024).
+A team takes 128 queries or 128 keys, visits only the tiles of the other kind that they meet, and
+masks only those that an edge crosses. It is built like FlashAttention-3 (Shah et al., 2024).
 """
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from fp8train.kernels.attention import ATTENDED, key_at
+from fp8train.kernels.attention import key_at
 from fp8train.kernels.frames import Launch
 from fp8train.kernels.kernel import Pace
 from fp8train.kernels.teams import (
@@ -30,64 +26,69 @@ from fp8train.kernels.teams import (
     Team,
     team_for,
 )
+from fp8train.kernels.tiled_attention import NOTHING, TILE, Passes, extremes, stops
 
-TILE = 128
 LARGEST_HEAD = 128  # Beyond it, a tile's two gradients do not fit in registers.
 MATMULS = {"attention": 2, "attention_gradient": 5}
 """The kernels' names, and how many matmuls each makes for a tile of scores."""
 
 _SQUARE = 64  # the side of a consumer's part of the queries' gradient
-_NOTHING = -1e30  # A running maximum before any key is seen. Infinity would give NaN.
 
 
-def attention(
-    q: Float[Array, "batch seq heads dim"],
-    k: Float[Array, "batch keys kv_heads dim"],
-    v: Float[Array, "batch keys kv_heads dim"],
-    reach: Int[Array, "batch seq"],
-    interpret: Any,
-    sinks: Float[Array, "heads"] | None = None,
-) -> Array:
-    """Let each query attend to itself and to the `reach` tokens before it, and to any sink."""
-    (_, length, heads, dim), stride = q.shape, k.shape[1] // q.shape[1]
-    # Zeros fill the tiles. A query that is added so sees only itself.
-    spare = [(0, 0), (0, -length % TILE), (0, 0), (0, -dim % _SQUARE)]
-    of_keys = [spare[0], (0, spare[1][1] * stride), *spare[2:]]
-    q, k, v = jnp.pad(q, spare), jnp.pad(k, of_keys), jnp.pad(v, of_keys)
-    first = jnp.maximum(key_at(jnp.arange(q.shape[1])[None], stride) - jnp.pad(reach, spare[:2]), 0)
-    sizes = _Sizes(heads, heads // k.shape[2], q.shape[3], stride, dim**-0.5, interpret)
-    sinks = None if sinks is None else sinks.astype(jnp.float32)
-    mixed = _attention(sizes, *(lax.collapse(x, 2) for x in (q, k, v)), first, sinks)
-    return mixed.reshape(q.shape)[:, :length, :, :dim]
+class _Passes(Passes):
+    """The launches of both kernels."""
 
-
-@dataclass(frozen=True)
-class _Sizes:
-    """The static settings of both kernels, whose arrays are batch x length x (heads x dim)."""
-
-    heads: int
-    group: int
-    dim: int
-    stride: int  # keys for each query
-    scale: float
-    interpret: Any
-
-    @property
-    def to_exponent(self) -> float:
-        """The factor that turns a score into an exponent. All logarithms are in base 2."""
-        return self.scale * math.log2(math.e)
+    @staticmethod
+    def padded(dim: int) -> int:
+        return dim + -dim % _SQUARE
 
     @property
     def span(self) -> int:
         """The queries in a backward step: enough to give each consumer a square of dq."""
         return CONSUMERS * _SQUARE**2 // self.dim
 
-    def in_keys(self, queries: Any) -> Any:
-        """Return how many keys lie beside so many queries. It serves counts of tiles too."""
-        return queries if self.stride == 1 else queries * self.stride
+    def forward(self, q: Array, k: Array, v: Array, first: Array) -> tuple[Array, Array]:
+        team, tiles = team_for(self.interpret), q.shape[1] // TILE
+        grid, tile = (len(q), tiles, self.heads), [((TILE, self.dim), q.dtype)]
+        # The pace is that of one long document. The first tile of keys is outside the loop.
+        steps = self.in_keys(tiles + 1) / 2 - 1
+        pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
+        return team.run(
+            Launch("attention", grid, pace),
+            _roles(functools.partial(_QueryTile, self, team)),
+            (q, k, v, first, *extremes(first, TILE)),
+            [(q.shape, q.dtype), ((len(q), self.heads, q.shape[1]), "float32")],
+            pipelines={"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
+            turns=team.barrier(num_arrivals=1, num_barriers=CONSUMERS),
+        )
 
-    def head(self, index: Any) -> Any:
-        return pl.ds(index * self.dim, self.dim)
+    def backward(
+        self, q: Array, k: Array, v: Array, first: Array, g: Array, log_sums: Array, deltas: Array
+    ) -> tuple[Array, Array, Array]:
+        team, span = team_for(self.interpret), self.span
+        grid, tiles = (len(q), k.shape[1] // TILE, self.heads // self.group), q.shape[1] // TILE
+        steps = (tiles + 1) / 2 * TILE / span * self.group
+        pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
+        earliest, latest = extremes(first, span)
+        slabs = (len(q), self.heads, self.dim // SLAB, q.shape[1] * SLAB // SLAB_RUN, SLAB_RUN)
+        exchanged = team.barrier(num_arrivals=CONSUMERS, num_barriers=2)
+        dk, dv, dq = team.run(
+            Launch("attention_gradient", grid, pace, zeroed=True),
+            _roles(functools.partial(_KeyTile, self, team)),
+            (q, g, log_sums, deltas, k, v, first, latest, stops(earliest, grid[1], TILE)),
+            [(k.shape, k.dtype), (k.shape, k.dtype), (slabs, "float32")],
+            pipelines={
+                "keys": (1, [((TILE, self.dim), k.dtype)] * 2),
+                "queries": (2, [((span, self.dim), q.dtype)] * 2 + [((span,), "float32")] * 2),
+            },
+            shared=(team.shared((2, TILE, span), q.dtype, span), exchanged),
+            staged=team.slabs(_SQUARE, _SQUARE),
+        )
+        dq = jnp.moveaxis(dq.reshape(*slabs[:3], -1, SLAB), 3, 1).reshape(q.shape)
+        return (dq * self.scale).astype(q.dtype), dk, dv
+
+
+attention = _Passes.attention
 
 
 def _roles(tile: Callable[..., Any]) -> tuple[Callable[..., None], ...]:
@@ -98,36 +99,6 @@ def _roles(tile: Callable[..., Any]) -> tuple[Callable[..., None], ...]:
     )
 
 
-def _forward(
-    sizes: _Sizes, q: Array, k: Array, v: Array, first: Array, sinks: Array | None
-) -> tuple[Array, Any]:
-    team, tiles = team_for(sizes.interpret), q.shape[1] // TILE
-    grid, tile = (len(q), tiles, sizes.heads), [((TILE, sizes.dim), q.dtype)]
-    # The pace is that of one long document. The first tile of keys is outside the loop.
-    steps = sizes.in_keys(tiles + 1) / 2 - 1
-    pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
-    mixed, log_sums = team.run(
-        Launch("attention", grid, pace),
-        _roles(functools.partial(_QueryTile, sizes, team)),
-        (q, k, v, first, *_extremes(first, TILE)),
-        [(q.shape, q.dtype), ((len(q), sizes.heads, q.shape[1]), "float32")],
-        pipelines={"queries": (1, tile), "keys": (2, tile), "values": (2, tile)},
-        turns=team.barrier(num_arrivals=1, num_barriers=CONSUMERS),
-    )
-    mixed, log_sums = checkpoint_name(mixed, ATTENDED), checkpoint_name(log_sums, ATTENDED)
-    if sinks is not None:
-        # A sink is a key whose value is zero. It only adds to the sums, so no kernel knows of it.
-        without, log_sums = log_sums, jnp.logaddexp2(log_sums, _exponents(sinks))
-        left = jnp.exp2(without - log_sums).swapaxes(1, 2)[..., None]
-        by_head = mixed.reshape(*left.shape[:3], -1).astype(jnp.float32)
-        mixed = (by_head * left).astype(q.dtype).reshape(q.shape)
-    return mixed, (q, k, v, first, sinks, mixed, log_sums)
-
-
-def _exponents(sinks: Array) -> Float[Array, "1 heads 1"]:
-    return sinks[None, :, None] * math.log2(math.e)
-
-
 class _QueryTile:
     """The forward kernel's code for one tile of queries, and the keys that they see.
 
@@ -135,7 +106,7 @@ class _QueryTile:
     matmuls. Each also computes a tile's softmax while the last one's weights multiply its values.
     """
 
-    def __init__(self, sizes: _Sizes, team: Team, refs: tuple[Any, ...]) -> None:
+    def __init__(self, sizes: _Passes, team: Team, refs: tuple[Any, ...]) -> None:
         self.sizes, self.team = sizes, team
         self.q, self.k, self.v, self.first, earliest, latest, self.out, self.log_sums = refs
         self.row, self.head = team.block_index(0), team.block_index(2)
@@ -193,7 +164,7 @@ class _QueryTile:
         pl.when(consumer == 1)(lambda: team.arrive(turns, 0))
         (found,) = team.accumulate(begin, [scores])
         keys.release(0)
-        nothing = (team.full((band,), _NOTHING), team.full((band,), 0))
+        nothing = (team.full((band,), NOTHING), team.full((band,), 0))
         wide, *by_row, _ = self._softmax(self._visible(found, 0, first, *edge), *nothing)
         carry = lax.fori_loop(1, self.steps, visit, (mixed, wide.astype(own.dtype), *by_row))
         (mixed, weights, highest, total), last = carry, self.steps - 1
@@ -236,35 +207,6 @@ class _QueryTile:
         return weights, new, total * decay + weights.sum(axis=1), decay
 
 
-def _backward(sizes: _Sizes, kept: Any, g: Array) -> tuple[Array, Array, Array, None, Any]:
-    q, k, v, first, sinks, mixed, log_sums = kept
-    products = g.astype(jnp.float32) * mixed.astype(jnp.float32)
-    deltas = products.reshape(*g.shape[:2], sizes.heads, -1).sum(-1).swapaxes(1, 2)
-    team, span = team_for(sizes.interpret), sizes.span
-    grid, tiles = (len(q), k.shape[1] // TILE, sizes.heads // sizes.group), q.shape[1] // TILE
-    steps = (tiles + 1) / 2 * TILE / span * sizes.group
-    pace = Pace(CONSUMER_THREADS * math.prod(grid), taken=2 / (tiles + 1), trips=(steps,))
-    earliest, latest = _extremes(first, span)
-    slabs = (len(q), sizes.heads, sizes.dim // SLAB, q.shape[1] * SLAB // SLAB_RUN, SLAB_RUN)
-    exchanged = team.barrier(num_arrivals=CONSUMERS, num_barriers=2)
-    dk, dv, dq = team.run(
-        Launch("attention_gradient", grid, pace, zeroed=True),
-        _roles(functools.partial(_KeyTile, sizes, team)),
-        (q, g, log_sums, deltas, k, v, first, latest, _stops(earliest, grid[1])),
-        [(k.shape, k.dtype), (k.shape, k.dtype), (slabs, "float32")],
-        pipelines={
-            "keys": (1, [((TILE, sizes.dim), k.dtype)] * 2),
-            "queries": (2, [((span, sizes.dim), q.dtype)] * 2 + [((span,), "float32")] * 2),
-        },
-        shared=(team.shared((2, TILE, span), q.dtype, span), exchanged),
-        staged=team.slabs(_SQUARE, _SQUARE),
-    )
-    dq = jnp.moveaxis(dq.reshape(*slabs[:3], -1, SLAB), 3, 1).reshape(q.shape)
-    if sinks is not None:
-        sinks = -(jnp.exp2(_exponents(sinks) - log_sums) * deltas).sum((0, 2))
-    return (dq * sizes.scale).astype(q.dtype), dk, dv, None, sinks
-
-
 class _KeyTile:
     """The backward kernel's code for one tile of keys, and the queries that see them.
 
@@ -272,15 +214,15 @@ class _KeyTile:
     That of the queries is added to global memory in float32, in whatever order the teams come.
     """
 
-    def __init__(self, sizes: _Sizes, team: Team, refs: tuple[Any, ...]) -> None:
+    def __init__(self, sizes: _Passes, team: Team, refs: tuple[Any, ...]) -> None:
         self.sizes, self.team, self.span = sizes, team, sizes.span
-        *self.by_query, self.k, self.v, self.first, self.latest, stops = refs[:-3]
+        *self.by_query, self.k, self.v, self.first, self.latest, ends = refs[:-3]
         self.dk, self.dv, self.dq = refs[-3:]
         self.row, self.tile, self.head = map(team.block_index, range(3))
         self.start = self.tile * (TILE // self.span)
         if sizes.stride > 1:
             self.start = lax.div(self.start, sizes.stride)
-        self.count = stops[self.row, self.tile] - self.start
+        self.count = ends[self.row, self.tile] - self.start
 
     def produce(self, keys: Pipeline, queries: Pipeline) -> None:
         keys.put(0, self._keys())
@@ -388,23 +330,3 @@ def _masked(team: Team, scores: Array, visible: Callable[[Array, Array], Array])
     """
     columns = team.iota(scores.shape, 1)
     return jnp.where(visible(columns & ~6, columns & 6), scores, -jnp.inf)
-
-
-def _extremes(first: Int[Array, "batch seq"], span: int) -> tuple[Array, Array]:
-    """Return the earliest and the latest first key of each `span` queries."""
-    spans = first.reshape(len(first), -1, span)
-    return spans.min(-1), spans.max(-1)
-
-
-def _stops(earliest: Int[Array, "batch spans"], tiles: int) -> Int[Array, "batch tiles"]:
-    """Return, for each tile of keys, the span of queries after the last one that sees it."""
-    sees = earliest[:, None] < TILE * jnp.arange(1, tiles + 1)[None, :, None]
-    return jnp.where(sees, jnp.arange(1, earliest.shape[1] + 1)[None, None], 0).max(-1)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(sizes: _Sizes, q: Array, k: Array, v: Array, first: Array, sinks: Any) -> Array:
-    return _forward(sizes, q, k, v, first, sinks)[0]
-
-
-_attention.defvjp(_forward, _backward)
