@@ -56,6 +56,11 @@ def mosaic_mixes_fp8_formats() -> bool:
     return jax.__version_info__ >= (0, 11, 2)
 
 
+def pallas_triton() -> Any:
+    """Import Pallas's Triton backend on first use: it is deprecated, so a later jax may lack it."""
+    return importlib.import_module("jax.experimental.pallas.triton")
+
+
 def cudnn_on(capability: str) -> AbstractContextManager[Any]:
     """Have JAX check cuDNN's attention against this compute capability, and not a local GPU's."""
     module = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
