@@ -27,7 +27,10 @@ THREADS = 8  # Compiling takes most of the time, and mostly frees the interprete
 
 _ALL, _FEW = sys.maxsize, 256
 _ROWS = (_ALL, 4096, _FEW)  # The call's own; and fewer, for as long as memory runs out.
-_NO_ROOM = re.compile("RESOURCE_EXHAUSTED|out[ _]of[ _]memory|ALLOC_FAILED", re.IGNORECASE)
+# A kernel that exceeds a core's shared or tensor memory does so at any size: that is a fault.
+_NO_ROOM = re.compile(
+    r"RESOURCE_EXHAUSTED(?!: \w+ memory size limit)|out[ _]of[ _]memory|ALLOC_FAILED", re.IGNORECASE
+)
 _PERIOD = 1_000_003  # Random values repeat after so many. It is prime, so no two rows are alike.
 _BURST_SECONDS, _LONGEST_BURST, _ROUNDS = 0.02, 20, 5
 
