@@ -64,8 +64,12 @@ class Passes(abc.ABC):
         reach: Int[Array, "batch seq"],
         interpret: Any,
         sinks: Float[Array, "heads"] | None = None,
+        **own: Any,
     ) -> Array:
-        """Let each query attend to itself and to the `reach` tokens before it, and to any sink."""
+        """Let each query attend to itself and to the `reach` tokens before it, and to any sink.
+
+        `own` gives the fields that a subclass adds.
+        """
         (_, length, heads, dim), stride = q.shape, k.shape[1] // q.shape[1]
         # Zeros fill the tiles. A query that is added so sees only itself.
         spare = [(0, 0), (0, -length % TILE), (0, 0), (0, cls.padded(dim) - dim)]
@@ -73,7 +77,7 @@ class Passes(abc.ABC):
         q, k, v = jnp.pad(q, spare), jnp.pad(k, of_keys), jnp.pad(v, of_keys)
         places = key_at(jnp.arange(q.shape[1])[None], stride)
         first = jnp.maximum(places - jnp.pad(reach, spare[:2]), 0)
-        passes = cls(heads, heads // k.shape[2], q.shape[3], stride, dim**-0.5, interpret)
+        passes = cls(heads, heads // k.shape[2], q.shape[3], stride, dim**-0.5, interpret, **own)
         sinks = None if sinks is None else sinks.astype(jnp.float32)
         mixed = _attention(passes, *(lax.collapse(x, 2) for x in (q, k, v)), first, sinks)
         return mixed.reshape(q.shape)[:, :length, :, :dim]
