@@ -7,7 +7,7 @@ from typing import Any, Self
 from fp8train.config.model import ModelConfig
 from fp8train.config.schema import Config
 from fp8train.kernels.attention import Keys, Queries, Reach, Sinks, blockwise_attention
-from fp8train.kernels.attention_forms import MASKED_CUDNN, forms_for
+from fp8train.kernels.attention_forms import MASKED_CUDNN, TRITON, forms_for
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.kernels.lowering import Lowering
@@ -61,14 +61,17 @@ class Backend:
             return replace(backend, unroll=unroll)
         packed = bool(config.data.pack) or in_stripes(config)  # Each gives the queries a reach.
         how, notice = {"packed": packed, "sinks": model.attention_sinks}, None
+        how["triton"] = kernels != "xla"
         sizes = sorted(model.head_sizes, reverse=True)
         serving = {n: forms_for(device, backend.kernels, n, recipe.dtype, **how) for n in sizes}
         dim = next(filter(serving.get, sizes), 0)
         if not backend.kernels.fused:
             notice = (
                 f"the Pallas kernels are tuned for compute capabilities 9.0 and 10.0, so the "
-                f"{device.device_kind} runs plain JAX in their place. kernels=xla hides this note."
+                f"{device.device_kind} runs plain JAX in their place."
             )
+            if not (dim and serving[dim][0] in TRITON.values()):  # which it would turn off
+                notice += " kernels=xla hides this note."
         elif recipe.dtype != "float32" and serving[sizes[0]] in ((), (MASKED_CUDNN,)):
             notice = (
                 f"no kernel of ours serves heads of size {sizes[0]} on the {device.device_kind}, "

@@ -8,7 +8,7 @@ from fp8train.training.objectives import objective_of
 from tests.helpers import small_config, small_program, train_steps
 
 CUDNN, PALLAS = "attention in cuDNN", "attention in Pallas"
-MASKED = "attention in cuDNN, masked in blocks"
+MASKED, TRITON = "attention in cuDNN, masked in blocks", "attention in Triton"
 
 
 @pytest.mark.parametrize(
@@ -24,9 +24,12 @@ MASKED = "attention in cuDNN, masked in blocks"
         ("9.0", "precision=fp32", "Pallas", None, True, None),
         ("9.0", "precision=scalify", "XLA", None, False, None),
         ("9.0", "kernels=xla", "XLA", CUDNN, False, None),
-        ("8.9", "", "XLA", CUDNN, False, "tuned for compute capability 9.0"),
-        ("10.0", "", "XLA", CUDNN, False, "tuned for compute capability 9.0"),
-        ("10.0", "kernels=pallas data.pack=true", "Pallas", MASKED, True, "a slower form"),
+        ("8.9", "", "XLA", CUDNN, False, "in their place. kernels=xla hides this note"),
+        ("8.9", "data.pack=true", "XLA", TRITON, False, "tuned for compute capabilities 9.0 and"),
+        ("8.0", "data.pack=true kernels=xla", "XLA", MASKED, False, None),
+        ("10.0", "", "Pallas", CUDNN, True, None),
+        ("10.0", "data.pack=true", "Pallas", TRITON, True, None),
+        ("10.0", "data.pack=true model.head_dim=512", "Pallas", None, True, "a slower form"),
     ],
 )
 def test_a_card_of_any_name_gets_what_it_can_run(
