@@ -78,6 +78,7 @@ def _counted(
     if matmuls := _ATTENTION_MATMULS.get(name):  # A causal kernel skips the masked half.
         length = inputs[1].shape[2 if params.get("layout") else 1]
         halves = 1 if "CAUSAL" in str(params["mask_type"]) else 2
+        matmuls = params.get("matmuls", matmuls)  # A stand-in may state a count of its own.
         return Work(matmuls * inputs[0].size * length * halves, _widest(inputs[:1]), "attention")
     return Work(uncosted=frozenset([name]))
 

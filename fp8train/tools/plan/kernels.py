@@ -1,7 +1,7 @@
 """What `plan` assumes of our kernels, whose machine code only a compile shows."""
 
 from fp8train.costs.graph import Node
-from fp8train.costs.rates import BEST_OWN_RATE
+from fp8train.costs.rates import BEST_OWN_RATE, OWN_RATE
 from fp8train.kernels import block_gemm
 from fp8train.kernels.kernel import Pace
 
@@ -36,6 +36,8 @@ def instructions(node: Node) -> float:
 
 def rate(node: Node) -> float:
     """Return the share of the library's rate at which a node multiplies."""
+    if node.params.get("ours") == "triton":  # No warps of its own fetch its tiles.
+        return OWN_RATE
     return BEST_OWN_RATE if is_own_gemm(node) or node.params.get("ours") else 1
 
 
