@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8train.kernels import block_gemm, flash
+from fp8train.kernels import block_gemm, flash, triton_flash
 from fp8train.precision.experts.rounds import LATER_ROUNDS, RECOMPUTED
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
@@ -75,6 +75,11 @@ class Instruction:
         return self.target.startswith("mosaic_gpu")
 
     @property
+    def is_triton(self) -> bool:
+        """Whether it calls a kernel of Pallas's Triton backend, whose machine code is not read."""
+        return self.target == "__gpu$xla.gpu.triton"
+
+    @property
     def is_own_gemm(self) -> bool:
         """Whether it is one of our GEMMs, which never widen their operands."""
         return self.is_ours and self.kernel in block_gemm.NAMES
@@ -92,7 +97,7 @@ class Instruction:
     @property
     def kernel(self) -> str:
         """The name of a Pallas kernel's function, or else what XLA calls this kind of kernel."""
-        if self.is_ours:
+        if self.is_ours or self.is_triton:
             return self.scope.split("/")[-2]
         return self.target or re.sub(r"[._][0-9]+", "", self.name)
 
@@ -101,13 +106,15 @@ class Instruction:
         """How many matmuls an attention kernel makes with each tile of scores; else 0."""
         if self.target.startswith(_FLASH):
             return 5 if "Backward" in self.target else 2
+        if self.is_triton:
+            return triton_flash.MATMULS.get(self.kernel, 0)
         return flash.MATMULS.get(self.kernel, 0) if self.is_ours else 0
 
     @property
     def _keys(self) -> int:
-        """The length of an attention kernel's rows. Ours may take only a stripe of the queries."""
-        left = self.operands[0]
-        alike = (x for x in self.operands if x.dtype == left.dtype) if self.is_ours else [left]
+        """The length of an attention kernel's keys. Its queries may be a stripe, or a block."""
+        left, keys = self.operands[:2]
+        alike = (x for x in self.operands if x.dtype == left.dtype) if self.is_ours else [keys]
         return max(x.shape[1] for x in alike)
 
     @property
@@ -115,7 +122,8 @@ class Instruction:
         """A matmul's FLOPs on one device, over all its runs."""
         left, result = self.operands[0], self.results[0]
         if self._dots:  # As if causal, on batch x length x the rest. Skipped tiles are not known.
-            return self._dots * left.size * self._keys * self.runs
+            halves = 2 if '"mask_type":"NO_MASK"' in self.attributes else 1  # It skips no tile.
+            return halves * self._dots * left.size * self._keys * self.runs
         if self.is_own_gemm:  # As if every tile had rows. It skips those that have none.
             return 2 * left.size * result.shape[-1] * self.runs
         # A dot and a call of cuBLAS each list the contracted axes. A block-scaled dot has the last.

@@ -8,7 +8,7 @@ from typing import Any
 from fp8train.config.hardware import Hardware
 from fp8train.costs.graph import Work
 from fp8train.costs.placement import Transfer
-from fp8train.costs.rates import LAUNCH_SECONDS, Rates
+from fp8train.costs.rates import LAUNCH_SECONDS, OWN_RATE, Rates
 from fp8train.errors import UsageError
 from fp8train.tools.verify.groups import axes_spanned
 from fp8train.tools.verify.hlo import Instruction, walk
@@ -123,6 +123,7 @@ class _Clock:
             unit = "attention" if matmul.is_attention else "matmul"
             work = Work(dtype=_TYPES.get(matmul.operands[0].dtype[:2], "bfloat16"), unit=unit)
             rate = self.rates.flops(work) * (self.code.rate(op) if op.is_ours else 1)
+            rate *= OWN_RATE if op.is_triton else 1  # No warps of its own fetch its tiles.
             seconds.append(matmul.flops / matmul.runs / rate)
             kind = "attention" if matmul.is_attention else f"{matmul.operands[0].dtype} matmul"
         if not (moved or max(seconds)):
