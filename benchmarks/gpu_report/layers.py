@@ -11,7 +11,7 @@ import numpy as np
 import fp8train
 from benchmarks.gpu_report.setting import Rows, Setting
 from benchmarks.gpu_report.steps import beside_bf16, timed
-from fp8train.kernels.attention_forms import CUDNN, PALLAS, forms_for
+from fp8train.kernels.attention_forms import CUDNN, MASKED_CUDNN, forms_for
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.parallel.compiler import compiler_options
@@ -22,7 +22,8 @@ def attention(setting: Setting) -> Rows:
     """Both passes of our kernel, beside cuDNN's causal ones, which know no documents."""
     shape, rounds, device = setting.size.attention, setting.size.rounds, jax.devices()[0]
     kernels = Kernels.choose("pallas" if device.platform == "cpu" else "auto", device)
-    if PALLAS not in forms_for(device, kernels, shape[-1], "bfloat16", packed=True):
+    best = next(iter(forms_for(device, kernels, shape[-1], "bfloat16", packed=True)), None)
+    if best is None or best is MASKED_CUDNN:
         yield "packed attention", f"not timed: the {device.device_kind} does not run our kernel"
         return
     q, g = jax.random.normal(jax.random.key(0), (2, *shape), jnp.bfloat16)
@@ -39,7 +40,7 @@ def attention(setting: Setting) -> Rows:
         jitted = jax.jit(passes, compiler_options=compiler_options(device.platform))
         return functools.partial(jitted, q, k, v, g, reach)
 
-    ours = {"one document a row": run(PALLAS, 1), "seven documents a row": run(PALLAS, 7)}
+    ours = {"one document a row": run(best, 1), "seven documents a row": run(best, 7)}
     library = {"cuDNN": run(CUDNN, None)} if kernels.on_gpu else {}
     seconds = interleave(ours | library, rounds, burst=rounds)
     for name in ours:
