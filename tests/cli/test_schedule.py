@@ -84,7 +84,7 @@ def test_a_kernel_of_ours_waits_for_its_instructions_its_bytes_or_its_share_of_t
 
 @pytest.mark.parametrize(("mask", "keys", "share"), [("CAUSAL", 2048, 0.5), ("NO_MASK", 8192, 1)])
 def test_cudnns_attention_is_charged_for_all_the_keys_of_a_block(mask, keys, share):
-    config = f'backend_config={{"mask_type":"{mask}"}}'
+    config = f'backend_config={{"mask_type": "{mask}"}}'
     call = f'custom-call(%q, %k, %k), custom_call_target="__cudnn$fmhaScaleBiasSoftmax", {config}'
     inputs = "%q = bf16[1,2048,4,64] parameter(2)", f"%k = bf16[1,{keys},2,64] parameter(3)"
     attention = program(*inputs, f"%a = bf16[1,4,2048,64] {call}")[-1]

@@ -122,7 +122,7 @@ class Instruction:
         """A matmul's FLOPs on one device, over all its runs."""
         left, result = self.operands[0], self.results[0]
         if self._dots:  # As if causal, on batch x length x the rest. Skipped tiles are not known.
-            halves = 2 if '"mask_type":"NO_MASK"' in self.attributes else 1  # It skips no tile.
+            halves = 2 if '"NO_MASK"' in self.attributes else 1  # cuDNN then skips no tile.
             return halves * self._dots * left.size * self._keys * self.runs
         if self.is_own_gemm:  # As if every tile had rows. It skips those that have none.
             return 2 * left.size * result.shape[-1] * self.runs
