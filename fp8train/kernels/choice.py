@@ -52,7 +52,7 @@ class Kernels:
         if compute_capability(device) < HOPPER:
             raise UsageError(
                 f"{key}=pallas cannot run on {device.device_kind}: Mosaic GPU needs an NVIDIA GPU "
-                f"of compute capability 9.0 or later, such as the H100. Use {key}=xla."
+                f"of compute capability 9.0 or later, such as the H100. Use {key}=auto."
             )
         return cls.PALLAS
 
