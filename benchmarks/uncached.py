@@ -12,11 +12,11 @@ from fp8train.inference.source import Source
 def float32_logits(source: Source, length: int) -> Callable[[Sequence[int]], np.ndarray]:
     """For texts of up to `length` tokens."""
     runner = Runner(source, "fp32")
-    skeleton, weights, _ = runner.whole_model(runner.blueprint)
+    skeleton, weights, scales = runner.whole_model(runner.blueprint)
 
     @jax.jit
     def run(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
-        whole = skeleton.assemble(weights, {})
+        whole = skeleton.assemble(weights, scales)
         return whole.ends.logits(whole.hidden(tokens[None])[0][0])
 
     def logits(tokens: Sequence[int]) -> np.ndarray:

@@ -15,7 +15,7 @@ from fp8train.config.parse import Count, CountOrZero, NonNegative, Range, conver
 from fp8train.config.plugins import load_plugins
 from fp8train.data.readers.in_store import StoredFiles
 from fp8train.data.readers.locate import find_files, is_hub_name
-from fp8train.errors import Failure, UsageError
+from fp8train.errors import Failure, UsageError, warn
 from fp8train.files import refuse_url
 from fp8train.inference.prompts import as_prompts
 from fp8train.inference.tasks import Tasks
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from fp8train.inference.source import Source
 
 Cache = Literal["bf16", "fp8"]
-DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "fp8"}
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_QUANTIZED = ("fp8", "nvfp4")
 _Mass = Annotated[float, Range(lambda x: 0 < x <= 1, "above 0, and at most 1")]
 _REPORT_SECONDS = 30
 _FOR_TASKS = ("include_path", "shots", "limit", "chat")
@@ -238,35 +239,42 @@ class Model:
         *,
         dtype: str | None = None,
         data: PathLike | None = None,
+        max_shift: float | str | None = None,
         adapter: bool = False,
         on_written: Callable[[dict[str, Any]], object] = lambda written: None,
     ) -> dict[str, Any]:
         """Write a folder that `transformers` loads, and return what `export --json` prints.
 
-        `dtype` is "fp32", "bf16", "fp16" or "fp8", and by default as stored. With `adapter`, a
-        run's adapters are written for PEFT, and not merged. If the export rounds the model, the
-        shift in loss is then measured, on `data` or else on a run's held-out data. `on_written`
-        gets the description before that.
+        `dtype` is "fp32", "bf16", "fp16", "fp8" or "nvfp4", and by default as stored. With
+        `adapter`, a run's adapters are written for PEFT, and not merged.
 
-            model.export("my-model", dtype="fp8")["loss"]["shift"]
+        A quantized export is calibrated and scored on `data`, or else on a run's own. If its loss
+        has surely risen by more than `max_shift`, such as 0.02 or "2%", the most harmful sites stay
+        wide. By default that is 2% for "fp8", and 5% for "nvfp4". `on_written` gets the description
+        once the folder is there, before a run is scored in its own recipe.
+
+            done = model.export("my-model", dtype="nvfp4", data="sample.jsonl", max_shift="3%")
+            done["loss"]["shift"], done["wide_sites"]
         """
         refuse_url("--out", out := _text(out, "--out"))
-        names: Any = (*DTYPES, *DTYPES.values())
+        names: Any = (*DTYPES, *DTYPES.values(), *_QUANTIZED)
         convert(Literal[names] | None, dtype, "--dtype")
-        if adapter and dtype == "fp8":
+        if adapter and dtype in _QUANTIZED:
             raise UsageError(
-                "--adapter writes wide matrices, and --dtype fp8 a merged model. Drop one."
+                f"--adapter writes wide matrices, and --dtype {dtype} a merged model. Drop one."
             )
+        if max_shift is not None and dtype not in _QUANTIZED:
+            raise UsageError("--max-shift has no effect without --dtype fp8 or nvfp4. Drop it.")
+        limit = None if max_shift is None else _share(max_shift)
 
         from fp8train.inference.export import export
         from fp8train.inference.shift import Shifts
 
-        shifts = Shifts(
-            self._source, None if data is None else _text(data, "--data"), served=dtype == "fp8"
-        )
-        written = export(self._source, out, dtype and DTYPES.get(dtype, dtype), adapter=adapter)
+        source, dtype = self._source, dtype and DTYPES.get(dtype, dtype)
+        shifts = Shifts(source, None if data is None else _text(data, "--data"), dtype, limit)
+        written = export(source, out, dtype, adapter=adapter, choose=shifts.choose)
         on_written(written)
-        return written | shifts.measure(written["out"])
+        return shifts.completed(written)
 
     @functools.cached_property
     def _source(self) -> "Source":
@@ -295,3 +303,21 @@ def _text(path: PathLike, name: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"{name} is a {type(path).__name__}. Give a path or a name.")
     return os.fspath(path)
+
+
+def _share(given: float | str) -> float:
+    """Read `--max-shift`, which is a share or a percentage.
+
+    >>> _share("2%"), _share("0.02"), _share(1)
+    (0.02, 0.02, 1.0)
+    """
+    number, percent, rest = str(given).strip().partition("%")
+    try:
+        share = float(number) / (100 if percent else 1)
+    except ValueError:
+        share = math.nan
+    if rest or not 0 <= share < math.inf:
+        raise UsageError(f"--max-shift {given} must be a share of 0 or more, such as 0.02 or 2%.")
+    if share > 1 and not percent:
+        warn(f"--max-shift {given} means {share:.0%}. For {share:g}%, write the percent sign.")
+    return share

@@ -1,53 +1,54 @@
 """Writes a source as a Hugging Face model folder or a PEFT adapter, whole or not at all."""
 
-import contextlib
 import functools
-import json
-import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from fp8train.config.model import ModelConfig
 from fp8train.data.tokenizer_files import TEMPLATE
-from fp8train.errors import Failure, UsageError, first_line, warn
-from fp8train.files import lies_in, make_folder, read_object, write_atomically
-from fp8train.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, SINGLE, local_path
+from fp8train.errors import UsageError, warn
+from fp8train.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SINGLE
 from fp8train.inference import extended_base
+from fp8train.inference.export_folder import checked_target, listing, replacing
+from fp8train.inference.export_shards import Shard, in_type, shards_of, write_json, write_weights
 from fp8train.inference.peft import PeftExport
+from fp8train.inference.quantizing.description import described, quantization_config
+from fp8train.inference.quantizing.formats import SERVING_FORMATS
+from fp8train.inference.quantizing.quantizer import Choice, Quantizer
 from fp8train.inference.runner import Runner
-from fp8train.inference.served import quantize_rows
 from fp8train.inference.source import Source
-from fp8train.models import quantized
 from fp8train.models.carried import Carried, Naming
 from fp8train.models.experts import ROUTER_BIAS
 from fp8train.models.hub_config import family_of, to_config_json
 from fp8train.models.hub_tensors import HubTensor, tensors
 from fp8train.models.stored import Read
-from fp8train.runs.folder import read_config
+from fp8train.parallel.layout import Layout
 from fp8train.runs.needs import naming_plugins
 
 SHARD_BYTES = 2 * 2**30  # The host holds one shard at a time.
-RECEIPT = ".fp8train-export.json"  # what an export wrote, so that a later one may replace it
 
-Shard = dict[str, np.ndarray]
 Settings = dict[str, Any]
+Chooser = Callable[[Quantizer], Choice]
 
 
-def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False) -> dict[str, Any]:
+def export(
+    source: Source,
+    out: str,
+    dtype: str | None,
+    *,
+    adapter: bool = False,
+    choose: Chooser = Quantizer.unmeasured,
+) -> Settings:
     """Write `source` to the folder `out`, and describe it. With no `dtype`, tensors keep theirs.
 
-    The `dtype` "fp8" is that of the layers' projections. The other tensors are then bfloat16.
-    Any adapters are merged into their wide base, unless only the `adapter` is asked for.
+    The `dtype` "fp8" or "nvfp4" is that of the sites that `choose` picks. The other tensors are
+    then bfloat16. Any adapters are merged into their wide base, unless only the `adapter` is asked
+    for.
     """
     if adapter and not source.base:
         raise UsageError("--adapter needs a run that was trained with lora.rank. Drop it.")
@@ -58,218 +59,117 @@ def export(source: Source, out: str, dtype: str | None, *, adapter: bool = False
     name, family = family_of(config)
     model = replace(model, family=name)
     if fault := family.serving_fault(model):
-        if dtype == "fp8":
+        if dtype in SERVING_FORMATS:
             raise UsageError(
-                f"--dtype fp8 is for serving, and {fault}. No other architecture fits this model. "
-                "Drop --dtype fp8, to export it for transformers."
+                f"--dtype {dtype} is for serving, and {fault}. No other architecture fits this "
+                f"model. Drop --dtype {dtype}, to export it for transformers."
             )
         warn(f"this export is for transformers, and not for a server: {fault}.")
-    target = local_path(out).resolve()
-    _check_replaceable(target)
-    _check_not_needed(target, source)
-    runner = Runner(source, "fp32")  # It needs neither the run's recipe nor its scales.
-    read, _ = runner.load()
-    if adapter and source.base and source.base_is_named:  # A merge reads all of it anyway.
-        source.base.verify(runner.layout)
-    outgrown = extended_base.outgrown_base(source.base, model) if adapter and source.base else None
+    target = checked_target(out, source)
+    layout = Runner(source, "fp32").layout  # It needs neither the run's recipe nor its scales.
     if fault := family.tokenizer_fault(source.text.tokenizer.definition):
         warn(
             f"{fault}, so AutoTokenizer may give other ids than training saw. Load this tokenizer "
             "with PreTrainedTokenizerFast.from_pretrained."
         )
-    make_folder(target.parent, "--out")
-    scratch = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
-    try:
-        folder = scratch / "new"
-        folder.mkdir()
-        if adapter:
-            adapters = PeftExport(source, model)
-            settings = adapters.config()
-            if outgrown:
-                extended_base.write_base(folder / extended_base.FOLDER, outgrown, model)
-                place = str(target / extended_base.FOLDER)
-                settings |= {"base_model_name_or_path": place, "revision": None}
-                warn(f"the adapter's base is {place}: {outgrown.name}, with the run's RoPE.")
-            _write_json(folder / ADAPTER_CONFIG, settings)
-            own = {name: _in_type(name, x, dtype) for name, x in adapters.tensors(read)}
-            written = _write_weights(folder, [own], ADAPTER_WEIGHTS)
-            source.text.write(folder, ends_with_answer=source.chatted)
+    if adapter:
+        written = _export_adapter(target, source, model, layout, dtype)
+    else:
+        carried = source.carried()
+        carried = carried if carried and carried.model_type == config["model_type"] else None
+        whole = _WholeModel(source, model, config, carried)
+        if dtype in SERVING_FORMATS:
+            written = whole.export_quantized(target, layout, dtype, choose)
         else:
-            read = source.tuning.merged(source.model, read)
-            config, written = _write_model(folder, source, model, config, read, dtype)
-        files = _listing(folder)
-        write_atomically(folder / RECEIPT, json.dumps(files))
-        _check_replaceable(target)
-        _replace(target, folder, scratch / "old")
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    written["files"] = sorted(files)
-    return {"out": str(target), "architecture": config["architectures"][0], **written}
+            written = whole.export_wide(target, layout, dtype)
+        config = carried.around(config) if carried else config
+    found = {"out": str(target), "architecture": config["architectures"][0], **written}
+    return found | {"files": sorted(listing(target))}
 
 
-def _write_json(path: Path, values: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(values, indent=2) + "\n")
+def _export_adapter(
+    target: Path, source: Source, model: ModelConfig, layout: Layout, dtype: str | None
+) -> Settings:
+    assert source.base
+    read, _ = source.load(layout, False)
+    if source.base_is_named:  # A merge reads all of it anyway.
+        source.base.verify(layout)
+    outgrown = extended_base.outgrown_base(source.base, model)
+    with replacing(target) as folder:
+        adapters = PeftExport(source, model)
+        settings = adapters.config()
+        if outgrown:
+            extended_base.write_base(folder / extended_base.FOLDER, outgrown, model)
+            place = str(target / extended_base.FOLDER)
+            settings |= {"base_model_name_or_path": place, "revision": None}
+            warn(f"the adapter's base is {place}: {outgrown.name}, with the run's RoPE.")
+        write_json(folder / ADAPTER_CONFIG, settings)
+        own = {name: in_type(name, x, dtype) for name, x in adapters.tensors(read)}
+        written = write_weights(folder, [own], ADAPTER_WEIGHTS)
+        source.text.write(folder, ends_with_answer=source.chatted)
+    return written
 
 
-def _write_model(
-    folder: Path,
-    source: Source,
-    model: ModelConfig,
-    config: Settings,
-    read: Read,
-    dtype: str | None,
-) -> tuple[Settings, Settings]:
-    """Write a whole model, with what it carries. Returns its config.json, and its description."""
-    carried = source.carried()
-    carried = carried if carried and carried.model_type == config["model_type"] else None
-    naming = carried.naming if carried else Naming()
-    wanted = list(tensors(model, stacked=naming.stacked and dtype != "fp8"))
-    whole = functools.lru_cache(3)(lambda *which: np.asarray(read(*which)))  # for all its experts
-    wide = (
-        "bfloat16" if dtype == "fp8" else dtype or whole(wanted[0].parts[0].name, None).dtype.name
-    )
+class _WholeModel:
+    """Exports a model with any adapters merged, and with what it carries."""
 
-    def converted() -> Iterator[Shard]:
+    def __init__(
+        self, source: Source, model: ModelConfig, config: Settings, carried: Carried | None
+    ) -> None:
+        self._source, self._model, self._config, self._carried = source, model, config, carried
+        self._naming = carried.naming if carried else Naming()
+
+    def export_wide(self, target: Path, layout: Layout, dtype: str | None) -> Settings:
+        """Write every tensor in `dtype`, or else as it is stored."""
+        source, wanted = self._source, list(tensors(self._model, stacked=self._naming.stacked))
+        read = source.tuning.merged(source.model, source.load(layout, False)[0])
+        declared = dtype or read(wanted[0].parts[0].name, None).dtype.name
+        with replacing(target) as folder:
+            return self._write(folder, self._wide(wanted, read, dtype), declared, {})
+
+    def export_quantized(
+        self, target: Path, layout: Layout, dtype: str, choose: Chooser
+    ) -> Settings:
+        """Write the sites that `choose` picks in `dtype`, and all else in bfloat16."""
+        wanted = list(tensors(self._model))
+        quantizer = Quantizer(self._source, wanted, SERVING_FORMATS[dtype], layout)
+        read = quantizer.reader()
+
+        def converted(choice: Choice) -> Iterator[Shard]:
+            yield from self._wide((x for x in wanted if not x.is_projection), read, "bfloat16")
+            for site in quantizer.sites:
+                if site not in choice.narrow:
+                    yield from self._wide(site.every_tensor, read, "bfloat16")
+                    continue
+                for module, own in quantizer.tensors(site, choice.input_scales):
+                    yield {self._naming(module + end): x for end, x in own.items()}
+
+        with replacing(target) as folder:  # first, to refuse a place that cannot be written
+            choice = choose(quantizer)
+            settings = quantization_config(quantizer, choice, wanted, self._carried)
+            written = self._write(folder, converted(choice), "bfloat16", settings)
+        return written | described(quantizer, choice)
+
+    def _wide(self, wanted: Iterable[HubTensor], read: Read, dtype: str | None) -> Iterator[Shard]:
+        whole = functools.lru_cache(3)(lambda *which: np.asarray(read(*which)))  # for its experts
         for tensor in wanted:
             array = tensor.theirs([whole(part.name, tensor.layer) for part in tensor.parts])
-            if dtype == "fp8" and tensor.is_projection and not tensor.experts:
-                yield _in_fp8(naming(tensor.name), array)
-            else:  # A router's bias is large beside its differences, so it is never narrowed.
-                exact = tensor.parts[0].name == ROUTER_BIAS and array.dtype == np.float32
-                yield {
-                    naming(tensor.name): array
-                    if exact
-                    else _in_type(tensor.name, array, dtype and wide)
-                }
-        yield from ({name: x} for name, x in (carried.tensors(jnp.dtype(wide)) if carried else ()))
+            # A router's bias is large beside its differences, so it is never narrowed.
+            exact = tensor.parts[0].name == ROUTER_BIAS and array.dtype == np.float32
+            yield {self._naming(tensor.name): in_type(tensor.name, array, None if exact else dtype)}
 
-    written = _write_weights(folder, _shards(converted(), SHARD_BYTES), SINGLE)
-    config, written["dtype"] = config | dict.fromkeys(("dtype", "torch_dtype"), wide), dtype or wide
-    if dtype == "fp8":
-        config["quantization_config"] = quantized.served(_left_wide(wanted, carried))
-    config = carried.around(config) if carried else config
-    _write_json(folder / "config.json", config)
-    source.text.write(folder)
-    if carried:
-        carried.copy_processor(folder, template=not (folder / TEMPLATE).exists())
-    return config, written
+    def _write(self, folder: Path, own: Iterable[Shard], wide: str, more: Settings) -> Settings:
+        """Write the text model's `own` tensors and all other files. `more` goes in config.json."""
+        carried = self._carried
 
+        def groups() -> Iterator[Shard]:
+            yield from own
+            yield from ({n: x} for n, x in (carried.tensors(jnp.dtype(wide)) if carried else ()))
 
-def _left_wide(wanted: list[HubTensor], carried: Carried | None) -> list[str]:
-    """Return a pattern for each kind of module that an FP8 export has in a wide type."""
-    gates = (x for x in wanted if x.parts[0].role in ("router", "table"))
-    names = {x.module.rpartition(".")[2] for x in gates if x.parts[0].layers or x.parts[0].inputs}
-    patterns = [rf".*\.{name}$" for name in sorted(names - {"lm_head"})]
-    if any(x.experts for x in wanted):
-        warn("the experts stay in bfloat16: this family stores them together, with no scales.")
-        patterns.append(r".*\.experts\b")
-    return patterns + [rf"(.*\.)?{re.escape(x)}\." for x in (carried.modules() if carried else ())]
-
-
-def _shards(groups: Iterable[Shard], most: float) -> Iterator[Shard]:
-    """Gather groups of tensors into shards of at most so many bytes, or of one group."""
-    shard: Shard = {}
-    size = 0
-    for arrays in groups:
-        if shard and size + sum(x.nbytes for x in arrays.values()) > most:
-            yield shard
-            shard.clear()
-            size = 0
-        shard |= arrays
-        size += sum(x.nbytes for x in arrays.values())
-    yield shard
-
-
-def _in_fp8(name: str, array: np.ndarray) -> Shard:
-    if not np.isfinite(array).all():
-        raise UsageError(f"{name} is not finite, so it has no scale. Use another step.")
-    values, scales = map(np.asarray, quantize_rows(array))
-    return {name: values, name + quantized.SCALES[0]: scales}
-
-
-def _in_type(name: str, array: np.ndarray, dtype: str | None) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        array = array.astype(
-            jnp.dtype("bfloat16" if dtype == "fp8" else dtype or array.dtype), copy=False
-        )
-    if dtype == "float16" and not np.isfinite(array).all():
-        raise UsageError(f"{name} does not fit float16. Use --dtype bfloat16.")
-    return np.ascontiguousarray(array)
-
-
-def _write_weights(folder: Path, shards: Iterable[Shard], single: str) -> dict[str, Any]:
-    """Write the shards and their index. A shard's name holds their count, so it comes last."""
-    contents: list[list[str]] = []
-    dtype, parameters, size = None, 0, 0
-    for shard in shards:
-        path = folder / str(len(contents))
-        try:
-            safetensors.numpy.save_file(shard, path, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise Failure(f"could not write the weights: {first_line(error)}.") from error
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private.
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-        contents.append(list(shard))
-        dtype = dtype or next(iter(shard.values())).dtype.name
-        parameters += sum(x.size for n, x in shard.items() if not n.endswith(".weight_scale"))
-        size += sum(x.nbytes for x in shard.values())
-    count = len(contents)
-    places: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        name = single if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
-        (folder / str(number)).rename(folder / name)
-        places |= dict.fromkeys(names, name)
-    if count > 1:
-        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
-    return {"dtype": dtype, "parameters": parameters, "bytes": size}
-
-
-def _listing(folder: Path) -> dict[str, list[int]]:
-    paths = (*folder.iterdir(), *folder.glob(f"{extended_base.FOLDER}/*"))
-    stats = {str(x.relative_to(folder)): x.lstat() for x in paths if x.name != RECEIPT}
-    return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
-
-
-def _check_not_needed(target: Path, source: Source) -> None:
-    """Refuse a target that holds what the source is made from, even if only a link leads there."""
-    needs = list(source.needs)
-    if source.run:  # To resume, it reads the model, the template and the tokenizer that it names.
-        with contextlib.suppress(UsageError):  # Its checkpoints open without a config.
-            config = read_config(source.run)
-            names = [config["model"].get("pretrained"), config["data"].get("chat_template")]
-            needs += [*filter(None, names), *{config["data"]["tokenizer"]} - {"bytes"}]
-    for path in map(local_path, needs):
-        files = filter(Path.is_file, path.iterdir()) if path.is_dir() else ()
-        if any(lies_in(own, target) for own in (path, *files)):
-            raise UsageError(
-                f"--out {target} would replace the files of {path}, which this export's source "
-                "needs. Name another folder."
-            )
-
-
-def _check_replaceable(target: Path) -> None:
-    """Refuse a target unless it is missing, empty, or an earlier export that nobody touched."""
-    if not target.exists():
-        return
-    if not target.is_dir():
-        raise UsageError(f"--out {target} is a file. Name a new folder.")
-    if target == Path.cwd() or target.is_mount():
-        raise UsageError(f"--out {target} cannot be replaced in one step. Name a folder inside it.")
-    receipt = read_object(target / RECEIPT)
-    if others := sorted(n for n, stat in _listing(target).items() if receipt.get(n) != stat):
-        raise UsageError(
-            f"--out {target} holds {others[0]}, which is not as an export left it, and it would "
-            "be lost. Name a new or an empty folder."
-        )
-
-
-def _replace(target: Path, new: Path, aside: Path) -> None:
-    try:
-        if target.exists():
-            target.rename(aside)
-        new.rename(target)
-    except BaseException:
-        if aside.exists() and not target.exists():
-            aside.rename(target)
-        raise
+        written = write_weights(folder, shards_of(groups(), SHARD_BYTES), SINGLE)
+        config = self._config | dict.fromkeys(("dtype", "torch_dtype"), wide) | more
+        write_json(folder / "config.json", carried.around(config) if carried else config)
+        self._source.text.write(folder)
+        if carried:
+            carried.copy_processor(folder, template=not (folder / TEMPLATE).exists())
+        return written | {"dtype": wide}

@@ -11,18 +11,18 @@ import jax
 from fp8train.config.mesh import MeshShape, Rules
 from fp8train.decoding.decoder import DecoderWeights
 from fp8train.decoding.engine import RULES, Engine, batch_shards, capacity_for
-from fp8train.inference.served import TokenScaled
+from fp8train.inference.served import Served
 from fp8train.inference.source import Source
 from fp8train.models import ring
 from fp8train.models.base import Freezing, load_base
 from fp8train.models.skeleton import Skeleton
-from fp8train.models.stored import Arrays, stack
+from fp8train.models.stored import Arrays, Read, stack
 from fp8train.models.transformer import Prediction, TransformerBlueprint
 from fp8train.parallel.compile_cache import keep_compiles
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
-from fp8train.precision.recipe import build_recipe
+from fp8train.precision.recipe import Recipe, build_recipe
 from fp8train.precision.recipes.wide import Wide
 from fp8train.runs.needs import naming_plugins
 from fp8train.scaled.array import as_array
@@ -44,7 +44,7 @@ class Runner:
             self.recipe = build_recipe(section)
         source.check_recipe(section, self.recipe)
         if source.rounds_inputs and isinstance(self.recipe, Wide):
-            self.recipe = TokenScaled(dtype=self.recipe.dtype)
+            self.recipe = Served(dtype=self.recipe.dtype, formats=source.rounds_inputs)
         if precision and isinstance(tuning, Freezing):  # The base then follows that recipe.
             tuning = replace(tuning, held=None)
         self.blueprint = TransformerBlueprint(source.model, self.recipe, tuning)
@@ -56,7 +56,7 @@ class Runner:
         shape.check_experts(source.model.experts)
         self.layout = Layout(local_mesh(shape), Rules(**asdict(RULES)))  # Scoring splits rows.
         scaled = section == source.trained_in  # Scales suit only their own recipe.
-        load = functools.partial(source.load, self.layout, scaled)
+        load = functools.partial(_load, source, self.layout, scaled, self.recipe)
         self.load = functools.cache(load) if keep else load
         if keep:  # Each engine has a copy of the weights.
             self._engine = functools.lru_cache(2)(self._engine)  # type: ignore[method-assign]
@@ -79,9 +79,9 @@ class Runner:
         return skeleton, weights, skeleton.first_scales() | saved
 
     @functools.cached_property
-    def summed_loss(self) -> Callable[[jax.Array], jax.Array]:
-        """A function that sums the losses of packed rows. It keeps its weights and compiles."""
-        return self.scorer(lambda prediction: prediction.losses().sum())
+    def losses(self) -> Callable[[jax.Array], jax.Array]:
+        """A function from packed rows to each token's loss. It keeps its weights and compiles."""
+        return self.scorer(Prediction.losses)
 
     def scorer(
         self, score: Callable[[Prediction], Any], *, by_token: bool = False
@@ -116,3 +116,9 @@ class Runner:
     def _engine(self, **options: Any) -> tuple[Engine, DecoderWeights]:
         engine = Engine(self.blueprint, self.layout.mesh, **options)
         return engine, engine.decoder.load(*self.load())
+
+
+def _load(source: Source, layout: Layout, scaled: bool, recipe: Recipe) -> tuple[Read, Arrays]:
+    """Open a source's weights, and the state of `recipe` as far as the source has it."""
+    read, scales = source.load(layout, scaled)
+    return read, source.input_scales() if isinstance(recipe, Served) else scales

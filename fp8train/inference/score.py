@@ -53,7 +53,7 @@ def score_rows(runner: Runner, rows: Rows, seq_len: int) -> Totals:
     shape = batch_shape(runner, rows.count, seq_len)
     for batch, lengths in padded_batches(_each(rows), shape, flags.PADDING):
         placed = jax.device_put(batch, runner.layout.sharding(("batch", None), shape))
-        yield float(runner.summed_loss(placed)), count_targets(batch, lengths)
+        yield float(np.asarray(runner.losses(placed), float).sum()), count_targets(batch, lengths)
 
 
 def batch_shape(runner: Runner, rows: int, seq_len: int) -> tuple[int, int]:

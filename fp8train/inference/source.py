@@ -16,10 +16,10 @@ from fp8train.config.registry import MIXERS
 from fp8train.data.text_format import TextFormat
 from fp8train.errors import UsageError, suggest
 from fp8train.hub import ModelFiles, local_path
+from fp8train.inference.served import published_scales
 from fp8train.models import quantized
 from fp8train.models.carried import Carried
 from fp8train.models.hub_config import pretrained_model
-from fp8train.models.hub_tensors import tensors
 from fp8train.models.huggingface import Safetensors
 from fp8train.models.lora import Lora, tuning_of
 from fp8train.models.stored import Arrays, Read, reader
@@ -53,10 +53,12 @@ class Source:
     packed: bool = False
     chatted: bool = False  # whether it is a run that learned conversations
     run: Path | None = None
+    step: int | None = None  # of its checkpoint
     tuning: Tuning = field(default_factory=Tuning)
     base: Base | None = None  # of its adapters
     base_is_named: bool = False  # by the command, and so is yet to be checked
-    rounds_inputs: bool = False  # whether it is published to take each token's input in FP8
+    rounds_inputs: tuple[str, ...] = ()  # the formats in which it is published to take inputs
+    input_scales: Callable[[], Arrays] = dict  # reads the state of `Served` for those
     needs: tuple[str, ...] = ()  # the model itself; or a run's base, where it lay and where it lies
     carried: Callable[[], Carried | None] = lambda: None  # opens what it has beside the text model
 
@@ -102,16 +104,14 @@ def open_source(name: str, step: Step = None, base: str | None = None) -> Source
     model = model.resolved(text.tokenizer.rows_needed(model))
     seq_len = min(model.context or SEQ_LEN, SEQ_LEN)
     weights = functools.cache(lambda: Safetensors(files, model))
-
-    def projections() -> Iterator[str]:
-        return (x.module for x in tensors(model) if x.is_projection and not x.experts)
-
+    rounded = quantized.rounds_inputs(quantized.declared(files))
     return Source(
         model,
         text,
         lambda layout, scaled: (weights(), {}),
         seq_len,
-        rounds_inputs=quantized.rounds_inputs(quantized.declared(files), projections),
+        rounds_inputs=rounded,
+        input_scales=lambda: published_scales(weights(), model, rounded),
         needs=(name, *([files.base.name] if files.base else [])),
         carried=lambda: weights().carried,
     )
@@ -157,6 +157,7 @@ def _open_run(run: Path, step: Step, place: str | None) -> Source:
         packed=identity["data"].get("pack", False),
         chatted=identity["data"].get("chat", False),
         run=run,
+        step=int(checkpoint.name),
         tuning=tuning,
         base=base,
         base_is_named=place is not None,

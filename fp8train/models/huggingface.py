@@ -76,6 +76,12 @@ class Safetensors:
             array = np.concatenate([array, mean.repeat(more, axis)], axis)
         return self.adapter.with_rows(array, name) if self.adapter else array
 
+    def input_scale(self, name: str, layer: int | None, dtype: str) -> np.ndarray:
+        """Return `WeightFiles.input_scale` for a layer of one of our arrays, by any expert."""
+        some, part = self._tensors[name, layer], self._parts[name]
+        found = np.array([self._files.input_scale(tensor.name, dtype) for tensor in some], "f4")
+        return np.resize(found, part.shape[: part.by_expert])  # One tensor may hold all experts.
+
     def _check(self, tensor: HubTensor) -> None:
         name, label = tensor.name, self._files.label
         if (entry := self._files.entries.get(name)) is None:
@@ -86,7 +92,8 @@ class Safetensors:
         if entry.dtype not in WIDE_TYPES and not self._files.is_quantized(name):
             raise UsageError(
                 f"{name} of {label} is stored as {entry.dtype}, which is not implemented. "
-                f"Use weights in {', '.join(WIDE_TYPES)}, or in FP8 with a quantization_config."
+                f"Use weights in {', '.join(WIDE_TYPES)}, or in FP8 or NVFP4 with a "
+                "quantization_config."
             )
         if entry.shape != tensor.shape:
             raise UsageError(

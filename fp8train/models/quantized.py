@@ -1,11 +1,10 @@
-"""Quantized weights in Hugging Face's files: the formats that we read, and the one that we write.
+"""Quantized weights in Hugging Face's files: the formats that we read, and those that we write.
 
-In all but MXFP4, a projection's `.weight` is in FP8, outputs by inputs, and its scales multiply
-it. This module needs no JAX.
+In FP8, a projection's `.weight` is outputs by inputs, and its scales multiply it. In NVFP4 and
+MXFP4 a byte holds two values. This module needs no JAX.
 """
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -21,30 +20,43 @@ UNUSED = (
     *(f"{x}_scale" for x in ("input", "activation", "output", "q", "k", "v", "kv", "prob")),
     "_zero_point",  # of a format that is symmetric
 )
-_FORMATS = ("float-quantized", "naive-quantized")
+# The tensors of a module in NVFP4, after its name. Both global scales divide.
+PACKED, BLOCK_SCALES = ".weight_packed", ".weight_scale"
+WEIGHT_GLOBAL, INPUT_GLOBAL = ".weight_global_scale", ".input_global_scale"
+NVFP4_BLOCK = 16
+
+_FORMATS = {"fp8": "float-quantized", "nvfp4": "nvfp4-pack-quantized"}
 _OF_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8")
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_BY_TOKEN = {"strategy": "token", "dynamic": True}
+_FP4 = _FP8 | {"num_bits": 4, "strategy": "tensor_group", "group_size": NVFP4_BLOCK}
+_WEIGHTS = {"fp8": _FP8 | {"strategy": "channel"}, "nvfp4": _FP4}
+_INPUTS = {
+    "fp8": _FP8 | {"strategy": "token", "dynamic": True},
+    "nvfp4": _FP4 | {"dynamic": "local"},  # Only the blocks' scales come from the input itself.
+}
 BlockShape = tuple[int, ...]
 
 
-def served(wide: Sequence[str] = ()) -> dict[str, Any]:
-    """Return an export's `quantization_config`: a scale for each row, and for each input token.
+def served(ignore: Sequence[str] = (), dtype: str = "fp8", inputs: bool = True) -> dict[str, Any]:
+    """Return the `quantization_config` of an export in "fp8" or "nvfp4".
 
-    `wide` has a regular expression for each kind of module that is not in FP8, beside the head.
+    `ignore` names the modules that stay wide, beside the head. Without `inputs`, a server rounds
+    only the weights.
     """
+    # Unless it is told, `transformers` does not round the scales of an input's blocks.
+    scales = {"scale_dtype": "torch.float8_e4m3fn"} if dtype == "nvfp4" else {}
     group = {
         "targets": ["Linear"],
-        "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": _FP8 | _BY_TOKEN,
+        "weights": _WEIGHTS[dtype] | {"dynamic": False} | scales,
+        "input_activations": _INPUTS[dtype] | scales if inputs else None,
     }
     return {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": _FORMATS[dtype],
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head", *(f"re:{pattern}" for pattern in wide)],
+        "ignore": ["lm_head", *ignore],
     }
 
 
@@ -75,7 +87,7 @@ def block_sizes(config: Any) -> set[BlockShape]:
     elif method == "mxfp4":
         blocks = []
     elif method == "compressed-tensors":
-        blocks = list(map(_block_of, _weights_of(config)))
+        blocks = [_block_of(*group) for group in _groups_of(config)]
     elif method == "modelopt":
         inner = convert(dict[str, Any], config.get("quantization") or config, "quantization")
         if (algorithm := str(inner.get("quant_algo")).upper()) not in _OF_MODELOPT:
@@ -92,23 +104,15 @@ def block_sizes(config: Any) -> set[BlockShape]:
     return {convert(tuple[Count, ...], x, "a block's size") for x in blocks if x}
 
 
-def rounds_inputs(config: Any, projections: Callable[[], Iterable[str]]) -> bool:
-    """Return whether a config has the inputs of all these modules in FP8, with a scale a token."""
+def rounds_inputs(config: Any) -> tuple[str, ...]:
+    """Return the formats whose modules round their inputs as an export's do: "fp8", "nvfp4"."""
     if not config or _method(config) != "compressed-tensors":
-        return False
-    wanted = _FP8 | _BY_TOKEN
-    inputs = [x.get("input_activations") for x in (config.get("config_groups") or {}).values()]
-    spared = convert(tuple[str, ...], config.get("ignore"), "quantization_config.ignore")
-    # A name is taken from its layer on, since a text model may be nested.
-    names = (
-        x[3:] if x[:3] == "re:" else f".*{re.escape(x.rpartition('model.')[2])}$" for x in spared
-    )
-    try:
-        patterns = list(map(re.compile, names))
-    except re.error as error:
-        raise UsageError(f"quantization_config.ignore has a broken pattern: {error}.") from error
-    everywhere = bool(inputs) and not any(x.match(name) for name in projections() for x in patterns)
-    return everywhere and all(isinstance(x, dict) and wanted.items() <= x.items() for x in inputs)
+        return ()
+    found: dict[str, bool] = {}
+    for dtype, group in _groups_of(config):
+        inputs = convert(dict[str, Any], group.get("input_activations") or {}, "input_activations")
+        found[dtype] = found.get(dtype, True) and _INPUTS[dtype].items() <= inputs.items()
+    return tuple(dtype for dtype, rounds in found.items() if rounds)
 
 
 def dequantize(values: np.ndarray, scales: np.ndarray, block: BlockShape) -> np.ndarray:
@@ -118,18 +122,40 @@ def dequantize(values: np.ndarray, scales: np.ndarray, block: BlockShape) -> np.
     return values.astype(np.float32) * scales[rows][:, columns if scales.shape[1] > 1 else [0]]
 
 
+def from_nvfp4(packed: np.ndarray, scales: np.ndarray, overall: np.ndarray) -> np.ndarray:
+    """Return a weight in float32, from its bytes, its blocks' scales and its global scale."""
+    steps = scales.astype(np.float32) / overall.astype(np.float32).reshape(())
+    blocks = _unpacked(packed).reshape(*steps.shape, NVFP4_BLOCK)
+    return (blocks * steps[..., None]).reshape(len(packed), -1)
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """Pack E2M1 values that are held in E4M3, two to a byte. The even one takes the low half.
+
+    >>> to_bytes(np.array([0.5, -6], ml_dtypes.float8_e4m3fn)).tobytes().hex()
+    'f1'
+    """
+    every = np.arange(256, dtype=np.uint8).view(TYPES["F8_E4M3"]).astype(np.float32)
+    codes = np.nan_to_num(every).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)[values.view("u1")]
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def _unpacked(packed: np.ndarray) -> np.ndarray:
+    """Return the two E2M1 values of each byte in float32, along a new last axis."""
+    values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    return np.stack([np.tile(values, 16), values.repeat(16)], axis=-1)[packed]
+
+
 def from_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """Return gpt-oss's weights, experts x inputs x outputs, in bfloat16, which holds them exactly.
 
     `blocks` is experts x outputs x blocks x 16 bytes, and a byte's low half comes first.
     """
-    values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    pairs = np.stack([np.tile(values, 16), values.repeat(16)], axis=-1)  # of each byte
     found = np.empty((*scales.shape[:2], 32 * scales.shape[2]), ml_dtypes.bfloat16)
     for expert, (own, steps) in enumerate(
         zip(blocks, scales.view(ml_dtypes.float8_e8m0fnu), strict=True)
     ):
-        found[expert] = (pairs[own] * steps.astype(np.float32)[..., None, None]).reshape(
+        found[expert] = (_unpacked(own) * steps.astype(np.float32)[..., None, None]).reshape(
             len(own), -1
         )
     return found.swapaxes(1, 2)
@@ -148,30 +174,36 @@ def block_for(
     return (1, weight[1]) if scales in ((weight[0],), (weight[0], 1)) else None
 
 
-def _weights_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Return how each group of a `compressed-tensors` model holds its weights."""
+def _groups_of(config: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    """Return each group of a `compressed-tensors` model, after its format: "fp8" or "nvfp4"."""
     for key in ("sparsity_config", "transform_config"):
         own = convert(dict[str, Any], config.get(key) or {}, key)
         if own and own.get("format") != "dense":
             raise _unread(key)
     groups = convert(dict[str, dict[str, Any]], config.get("config_groups") or {}, "config_groups")
+    known = {form: dtype for dtype, form in _FORMATS.items()} | {"naive-quantized": "fp8"}
+    found: list[tuple[str, Mapping[str, Any]]] = []
     for group in groups.values():
-        if (form := group.get("format") or config.get("format")) not in _FORMATS:
+        if (form := str(group.get("format") or config.get("format"))) not in known:
             raise _unread(f"format={form}")
-    return [convert(dict[str, Any], x.get("weights") or {}, "weights") for x in groups.values()]
+        found.append((known[form], group))
+    return found
 
 
-def _block_of(weights: Mapping[str, Any]) -> Any:
-    for key, wanted in _FP8.items():
+def _block_of(dtype: str, group: Mapping[str, Any]) -> Any:
+    """Return the block of a group in FP8, if it has one. Refuses weights that we cannot read."""
+    weights = convert(dict[str, Any], group.get("weights") or {}, "weights")
+    for key, wanted in (_FP8 if dtype == "fp8" else _FP4).items():
         if weights.get(key, wanted) != wanted:
-            raise _unread(f"{key}={weights[key]}")
-    if (strategy := weights.get("strategy")) not in ("tensor", "channel", "block"):
+            raise _unread(f"format={_FORMATS[dtype]} and {key}={weights[key]}")
+    strategy = weights.get("strategy")
+    if dtype == "fp8" and strategy not in ("tensor", "channel", "block"):
         raise _unread(f"strategy={strategy}")
     return weights.get("block_structure")
 
 
 def _unread(what: str) -> UsageError:
     return UsageError(
-        f"a quantization_config with {what} is not implemented. Use the model's wide weights, or "
-        "FP8 ones with a scale for each tensor, row or block."
+        f"a quantization_config with {what} is not implemented. Use the model's wide weights, FP8 "
+        "ones with a scale for each tensor, row or block, or NVFP4 ones in compressed-tensors."
     )

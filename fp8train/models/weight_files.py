@@ -53,18 +53,38 @@ class WeightFiles:
         self.label, self.entries = files.name, entries(files)
         self._scaled: dict[str, tuple[TensorEntry, quantized.BlockShape]] = {}
         self._packed: dict[str, tuple[TensorEntry, TensorEntry]] = {}  # in MXFP4
+        self._in_nvfp4: dict[str, tuple[TensorEntry, ...]] = {}  # as `from_nvfp4` takes them
+        self._input_scales: dict[str, TensorEntry] = {}
         in_fp8 = any(entry.dtype in quantized.TYPES for entry in self.entries.values())
         self.quantization = quantized.declared(files, in_fp8=in_fp8)
         self.entries |= replaced or {}
         if self.quantization:
-            self._find_scales(quantized.block_sizes(self.quantization))
+            blocks = quantized.block_sizes(self.quantization)
+            self._find_nvfp4()  # first, since its scales would pass for weights in FP8
+            self._find_scales(blocks)
             self._find_packed()
 
     def is_quantized(self, name: str) -> bool:
-        return name in self._scaled or name in self._packed
+        return name in self._scaled or name in self._packed or name in self._in_nvfp4
+
+    def input_scale(self, name: str, dtype: str) -> float:
+        """Return the global scale of a weight's input in "nvfp4", or 1 if the weight is in "fp8".
+
+        It is 0 for a weight that is not in that format.
+        """
+        if dtype == "fp8" or name not in self._in_nvfp4:
+            return float(dtype == "fp8" and name in self._scaled)
+        if name not in self._input_scales:
+            raise UsageError(
+                f"{name} of {self.label} has no input_global_scale, which its config.json implies. "
+                "Fetch or quantize the model again."
+            )
+        return self._input_scales[name].read().item()
 
     def read(self, name: str) -> np.ndarray:
-        """Read a tensor in the file's type. FP8 comes in float32, and MXFP4 in bfloat16."""
+        """Read a tensor in the file's type. MXFP4 comes in bfloat16, other formats in float32."""
+        if name in self._in_nvfp4:
+            return quantized.from_nvfp4(*(entry.read() for entry in self._in_nvfp4[name]))
         if name in self._packed:
             return quantized.from_mxfp4(*(entry.read() for entry in self._packed[name]))
         values = self.entries[name].read()
@@ -80,7 +100,35 @@ class WeightFiles:
     def stored(self, name: str) -> list[TensorEntry]:
         """Return the entries from which a tensor is read."""
         scales = [self._scaled[name][0]] if name in self._scaled else []
-        return list(self._packed.get(name, [self.entries[name], *scales]))
+        packed = self._packed.get(name) or self._in_nvfp4.get(name)
+        return list(packed or [self.entries[name], *scales])
+
+    def _find_nvfp4(self) -> None:
+        """Join the bytes and the scales of each NVFP4 weight, as one tensor."""
+        for name in [name for name in self.entries if name.endswith(quantized.PACKED)]:
+            module, packed = name.removesuffix(quantized.PACKED), self.entries.pop(name)
+            ends = (quantized.BLOCK_SCALES, quantized.WEIGHT_GLOBAL, quantized.INPUT_GLOBAL)
+            scales, overall, of_input = (self.entries.pop(module + end, None) for end in ends)
+            rows, blocks = scales.shape if scales and len(scales.shape) == 2 else (0, 0)
+            shape = (rows, blocks * quantized.NVFP4_BLOCK)
+            fits = packed.dtype == "U8" and packed.shape == (rows, shape[1] // 2)
+            if not (fits and overall and scales and scales.dtype == "F8_E4M3"):
+                raise UsageError(
+                    f"{module} of {self.label} is not in NVFP4's form: a weight_packed of bytes, "
+                    "a weight_scale in E4M3 for each 8 of them, and a weight_global_scale. Fetch "
+                    "it again."
+                )
+            for entry in filter(None, (overall, of_input)):
+                value = entry.read() if entry.dtype in WIDE_TYPES else np.zeros(0)
+                if value.size != 1 or not 0 < value.item() < np.inf:
+                    raise UsageError(
+                        f"{entry.name} of {self.label} must be one finite number above 0. Fetch or "
+                        "quantize the model again."
+                    )
+            weight, stored = f"{module}.weight", packed.name.removesuffix("_packed")
+            self.entries[weight] = TensorEntry(packed.path, stored, shape, "F32")
+            self._in_nvfp4[weight] = packed, scales, overall
+            self._input_scales |= {weight: of_input} if of_input else {}
 
     def _find_scales(self, blocks: set[quantized.BlockShape]) -> None:
         """Pair each FP8 weight with its scales, and take all scales out of `entries`."""

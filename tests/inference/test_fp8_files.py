@@ -94,6 +94,7 @@ def test_each_scale_multiplies_its_part(cli, tmp_path, form):
         (compressed("channel", type="int"), "type=int"),
         (compressed("channel", symmetric=False), "symmetric=False"),
         (quantized.served() | {"format": "nvfp4-pack-quantized"}, "format=nvfp4"),
+        (quantized.served() | {"format": "mxfp4-pack-quantized"}, "format=mxfp4"),
         (
             quantized.served() | {"transform_config": {"config_groups": {}}},
             "transform_config",
