@@ -1,21 +1,16 @@
-"""GEMMs with a scale for each 128 contracted values, whose rows may be grouped by expert.
+"""Hopper's GEMMs with a scale for each 128 contracted values. Rows may be grouped by expert.
 
 Both operands have the contracted axis last. The tensor cores sum one block of it at a time, and
 that sum is scaled and added in float32, so their own lossy accumulation never runs further.
 
 The structure is that of DeepSeek's DeepGEMM. A team makes tile after tile of 128 x 256 results,
-and each is stored while the next is computed. A cluster's two teams work on neighbouring rows, and
-multicast the right operand. The scales arrive in shared memory with their tiles.
-
-Rows come in tiles of 128, and `ends` counts the tiles up to each group's last. A dense GEMM is one
-group. Tiles past the last group give zeros, at no cost in FLOPs. Operands in 16 bits have None for
-their scales.
+and each is stored while the next is computed. The scales arrive in shared memory with their tiles.
+Operands in 16 bits have None for their scales. `gemm_jobs` says how rows are grouped.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,34 +18,16 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from fp8train.kernels.frames import Launch
-from fp8train.kernels.kernel import Kernel, Pace, TrialInputs
+from fp8train.kernels.gemm_jobs import Job, Jobs, group_of
+from fp8train.kernels.kernel import Kernel, TrialInputs
 from fp8train.kernels.teams import CONSUMER_THREADS, CONSUMERS, Pipeline, team_for
 from fp8train.numerics.blocks import BLOCK
 
 _STEP_BYTES = 128  # of each row of a tile, in one step: the span of a swizzle
 _STAGES = 3
 _STAGED_BYTES = 2**15  # for each consumer's results
-_NEIGHBOURS = 8  # pairs of tiles that run side by side, so that both operands stay in the L2 cache
 _WINDOW = 32  # of the weight's scales: a copy takes no fewer
 _FEWEST_TRIED = 7  # tiles of rows in a trial: more than the pipeline has stages
-
-# A collective holds some cores for a time. If each core had one team for the whole GEMM, those
-# teams would start late, and take twice the time. So a long GEMM comes in several waves of teams.
-_MOST_WAVES, _FEWEST_STEPS = 8, 96
-
-NAMES = ("block_gemm", "block_gemm_by_group")
-"""The names of the two kernels in a compiled program."""
-
-
-class _Span(NamedTuple):
-    """The blocks of the operands that a team multiplies for one tile of results."""
-
-    first: Any  # block along the contracted axis
-    blocks: Array  # how many
-    of_b: tuple[Array, ...]  # this team's leading index in `b`
-    shared: Any  # whether the other team of the cluster has the same
-    live: Any  # whether this team's rows belong to a group
 
 
 def project(
@@ -60,16 +37,9 @@ def project(
 
     The scales are K/128 x M, and G x N/128 x K/128.
     """
-
-    def span(_: Any, row: Array, pair: Sequence[Array], groups: Any) -> _Span:
-        top, bottom, own = (jnp.minimum(groups[at], len(b) - 1) for at in (*pair, row))
-        blocks = jnp.where(groups[pair[0]] < len(b), a.shape[1] // BLOCK, 0)
-        return _Span(0, blocks, (own,), len(b) == 1 or top == bottom, groups[row] < len(b))
-
     if b_scales is not None:
         b_scales = jnp.pad(b_scales.mT, [(0, 0), (0, 0), (0, -b_scales.shape[1] % _WINDOW)])
-    arrays = (a, b, group_of(ends, len(a) // BLOCK))
-    return _Gemm(NAMES[0], span, arrays, (a_scales, b_scales), (), **how).run()
+    return _Gemm(a, b, ends, (a_scales, b_scales), **how).run()
 
 
 def weight_gradient(
@@ -79,93 +49,37 @@ def weight_gradient(
 
     The scales are M/128 x K, and M/128 x N.
     """
-
-    def span(group: Array, _: Any, __: Any, edges: Any) -> _Span:
-        return _Span(edges[group], edges[group + 1] - edges[group], (), True, True)
-
-    arrays = (a, b, jnp.pad(ends, (1, 0)))
-    return _Gemm(NAMES[1], span, arrays, (a_scales, b_scales), ends.shape, **how).run()
-
-
-class _Job(NamedTuple):
-    """The place of one tile of results, and its operands."""
-
-    place: tuple[Array, ...]  # its group, if the result has that axis
-    row: Array
-    column: Array
-    exists: Array  # False for the second team of a cluster, after an odd last tile
-    span: _Span
+    return _Gemm(a, b, ends, (a_scales, b_scales), **how).run()
 
 
 class _Gemm:
-    """One call of either GEMM: how its work is shared out, and the code of both roles."""
+    """One call of either GEMM: the code of both roles."""
 
     def __init__(
-        self,
-        name: str,
-        span: Callable[..., _Span],
-        arrays: tuple[Array, Array, Array],
-        scales: tuple[Array | None, Array | None],
-        groups: tuple[int, ...],
-        *,
-        dtype: Any,
-        interpret: Any,
+        self, a: Array, b: Array, ends: Array, scales: Sequence[Any], *, dtype: Any, interpret: Any
     ) -> None:
-        (a, b, _), team = arrays, team_for(interpret, paired=True)
-        self.name, self.span, self.team, self.groups = name, span, team, groups
-        self.arrays = (*arrays, *(x for x in scales if x is not None))
-        self.result, self.scaled = ((*groups, len(a), b.shape[-2]), dtype), scales[0] is not None
-        self.width, self.depth = (2 - b.shape[-2] // BLOCK % 2) * BLOCK, _STEP_BYTES // a.itemsize
+        self.team, self.depth = team_for(interpret, paired=True), _STEP_BYTES // a.itemsize
+        self.jobs = Jobs(self.team, a, b, ends, self.depth)
+        self.groups, self.width, self.dtype = self.jobs.groups, self.jobs.width, dtype
+        self.arrays = (a, b, self.jobs.table, *(x for x in scales if x is not None))
+        self.scaled, self.band = scales[0] is not None, BLOCK // self.team.consumers
         # How many columns of results a consumer copies out at one time.
         self.sent = min(_STAGED_BYTES // (64 * jnp.dtype(dtype).itemsize), self.width)
-        self.band, self.rows = BLOCK // team.consumers, len(a) // BLOCK
-        self.across = (pl.cdiv(self.rows, team.cluster_size), b.shape[-2] // self.width)
-        self.jobs = math.prod(groups + self.across)
-        self.steps = a.shape[1] / self.depth / math.prod(groups)  # of a job, on average
-        self.abreast = min(team.cores // team.cluster_size, self.jobs)  # clusters in a wave
-        rounds = pl.cdiv(self.jobs, self.abreast)
-        waves = max(min(int(rounds * self.steps) // _FEWEST_STEPS, rounds // 2, _MOST_WAVES), 1)
-        self.each = pl.cdiv(rounds, waves)  # jobs of one team
 
     def run(self) -> Array:
-        (a, b, _, *scales), (shape, dtype), team = self.arrays, self.result, self.team
-        moved = sum(x.size * x.itemsize for x in (a, b, *scales))
-        moved += math.prod(shape) * jnp.dtype(dtype).itemsize
-        pairs = pl.cdiv(self.jobs, self.abreast * self.each) * self.abreast
-        threads = CONSUMER_THREADS * pairs * team.cluster_size
-        pace = Pace(threads, trips=(self.jobs / pairs, self.steps))
-        cost = pl.CostEstimate(
-            flops=2 * a.size * shape[-1], transcendentals=0, bytes_accessed=moved
-        )
+        (a, b, _, *scales), dtype, team = self.arrays, self.dtype, self.team
         tiles: list[Any] = [
             ((self.width, self.depth), b.dtype),
             ((BLOCK, self.depth), a.dtype),
         ]
         tiles += [((BLOCK,), "f4"), ((self.width if self.groups else _WINDOW,), "f4")] * self.scaled
         staged = team.shared((CONSUMERS, self.band, self.sent), dtype, self.sent)
-        launch, roles = Launch(self.name, (pairs,), pace, cost), (self._produce, self._consume)
+        launch = self.jobs.launch(CONSUMER_THREADS, scales, dtype)
+        roles, results = (self._produce, self._consume), [(self.jobs.shape, dtype)]
         scratch = {"pipelines": {"pipeline": (_STAGES, tiles)}, "staged": staged}
-        return team.run(launch, roles, self.arrays, [self.result], **scratch)[0]
+        return team.run(launch, roles, self.arrays, results, **scratch)[0]
 
-    def _each_job(self, table: Any, visit: Callable[[_Job, Array, Array], None]) -> None:
-        """Call `visit` with each of this team's jobs, its steps, and the steps before it."""
-        team, wave, size = self.team, self.abreast * self.each, self.team.cluster_size
-        first = lax.div(team.block_index(0), self.abreast) * wave
-        first += lax.rem(team.block_index(0), self.abreast)
-
-        def body(index: Array, done: Array) -> Array:
-            group, pair, column = _place(first + index * self.abreast, *self.across)
-            rows = [pair * size + rank for rank in (0, size - 1, team.rank)]
-            top, bottom, row = (jnp.minimum(x, self.rows - 1) for x in rows)
-            span = self.span(group, row, (top, bottom), table)
-            steps = span.blocks * (BLOCK // self.depth)
-            visit(_Job((group,) * len(self.groups), row, column, rows[2] == row, span), steps, done)
-            return done + steps
-
-        left = lax.div(self.jobs - first + self.abreast - 1, self.abreast)
-        lax.fori_loop(0, jnp.minimum(left, self.each), body, jnp.int32(0))
-
-    def _parts(self, refs: Sequence[Any], job: _Job, step: Array) -> list[Any]:
+    def _parts(self, refs: Sequence[Any], job: Job, step: Array) -> list[Any]:
         """Return what a step reads of `b`, of `a` and of their scales."""
         (a, b, _, *scales), of_b = refs, job.span.of_b
         step += job.span.first * (BLOCK // self.depth)
@@ -179,28 +93,28 @@ class _Gemm:
         ]
 
     def _produce(self, *refs: Any, pipeline: Pipeline) -> None:
-        def visit(job: _Job, steps: Array, done: Array) -> None:
-            @pl.loop(0, steps)
+        def visit(job: Job) -> None:
+            @pl.loop(0, job.steps)
             def _(step: Array) -> None:
-                pipeline.put(done + step, self._parts(refs[:-1], job, step), job.span.shared)
+                pipeline.put(job.done + step, self._parts(refs[:-1], job, step), job.span.shared)
 
-        self._each_job(refs[2], visit)
+        self.jobs.each(refs[2], visit)
 
     def _consume(self, *refs: Any, pipeline: Pipeline, staged: Any) -> None:
         team = self.team
         own = pl.ds(team.consumer * self.band, self.band)
         staged = team.own(staged)
 
-        def visit(job: _Job, steps: Array, done: Array) -> None:
+        def visit(job: Job) -> None:
             def take(step: Array) -> tuple[Any, ...]:
-                b, a, *scales = pipeline.take(done + step, self._parts(refs[:-1], job, step))
+                b, a, *scales = pipeline.take(job.done + step, self._parts(refs[:-1], job, step))
                 return a.at[own], b, *(x.at[own] for x in scales[:1]), *scales[1:]
 
             def release(step: Array) -> None:
-                pipeline.release(done + step, loaded=self.scaled)
+                pipeline.release(job.done + step, loaded=self.scaled)
 
             summing = self._sum_scaled if self.scaled else self._sum
-            totals = summing(job, steps, take, release)
+            totals = summing(job, take, release)
 
             @pl.when(job.exists)
             def _() -> None:
@@ -212,9 +126,9 @@ class _Gemm:
                     into = refs[-1].at[*job.place, rows, columns]
                     team.copy_out(parts[at : at + count], into, staged)
 
-        self._each_job(refs[2], visit)
+        self.jobs.each(refs[2], visit)
 
-    def _sum_scaled(self, job: _Job, steps: Array, take: Any, release: Any) -> list[Array]:
+    def _sum_scaled(self, job: Job, take: Any, release: Any) -> list[Array]:
         """Sum each block's product under its scales. One consumer scales while one multiplies."""
         team, shape = self.team, (self.band, BLOCK)
 
@@ -236,14 +150,14 @@ class _Gemm:
             return found
 
         zeros = [team.full(shape, 0)] * (self.width // BLOCK)
-        return lax.fori_loop(0, steps, visit, zeros)
+        return lax.fori_loop(0, job.steps, visit, zeros)
 
-    def _sum(self, _: _Job, steps: Array, take: Any, release: Any) -> list[Array]:
+    def _sum(self, job: Job, take: Any, release: Any) -> list[Array]:
         """Sum products that have no scales in the tensor cores, with one always in flight."""
         team = self.team
 
         def body(total: Any) -> None:
-            @pl.loop(0, steps)
+            @pl.loop(0, job.steps)
             def _(step: Array) -> None:
                 a, b = take(step)
                 team.mma(total, a, team.transposed(b))
@@ -251,21 +165,8 @@ class _Gemm:
                 pl.when(step > 0)(lambda: release(step - 1))
 
         (total,) = team.accumulate(body, [team.full((self.band, self.width), 0)])
-        pl.when(steps > 0)(lambda: release(steps - 1))
+        pl.when(job.steps > 0)(lambda: release(job.steps - 1))
         return [total[:, left : left + BLOCK] for left in range(0, self.width, BLOCK)]
-
-
-def _place(number: Array, rows: int, columns: int) -> tuple[Array, Array, Array]:
-    """Return a job's group, row and column. Jobs go through `_NEIGHBOURS` rows at a time."""
-    group, number = lax.div(number, rows * columns), lax.rem(number, rows * columns)
-    top = lax.div(number, _NEIGHBOURS * columns) * _NEIGHBOURS
-    number, height = number - top * columns, jnp.minimum(rows - top, _NEIGHBOURS)
-    return group, top + lax.rem(number, height), lax.div(number, height)
-
-
-def group_of(ends: Array, count: int) -> Array:
-    """Return the group of each of `count` tiles, or `len(ends)` for a tile past the last group."""
-    return (jnp.arange(count)[:, None] >= ends[None]).sum(1)
 
 
 def _dequantized(values: Array, scales: Array | None) -> Array:

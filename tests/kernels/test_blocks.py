@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fp8train import compat
-from fp8train.kernels import block_cast, block_gemm, cast, combine, norm, rope, swiglu
+from fp8train.kernels import block_cast, block_gemm, cast, combine, gemm_jobs, norm, rope, swiglu
 from fp8train.kernels.choice import Call
 from fp8train.kernels.trials.choosing import Judge
 from fp8train.tools.verify.hlo import instructions
@@ -190,7 +190,7 @@ def test_the_gemms_compile_for_an_h100_at_real_sizes(
         *(operand((n, rows), (rows // 128, n)) for n in (inputs, outputs)),
     )
     flops = {x.kernel: x.flops for x in instructions(compiled.as_text()) if x.is_matmul}
-    assert flops == dict.fromkeys(block_gemm.NAMES, 2 * rows * inputs * outputs)
+    assert flops == dict.fromkeys(gemm_jobs.NAMES, 2 * rows * inputs * outputs)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from fp8train.costs.rates import BEST_OWN_RATE
-from fp8train.kernels import block_cast, block_gemm, cast, flash, swiglu
+from fp8train.kernels import block_cast, block_gemm, cast, flash, gemm_jobs, swiglu
 from fp8train.kernels.rows import RowGrid
 from fp8train.numerics.formats import E4M3
 from fp8train.tools.verify.hlo import instructions
@@ -59,7 +59,7 @@ def test_the_gemms_and_attention_spill_nothing_and_have_their_structure(cuda_ext
         *(((1, 4096, heads, 128), "bfloat16") for heads in (32, 8)),
         ((1, 4096), "int32"),
     )
-    assert set(rows) == {*block_gemm.NAMES, *flash.MATMULS}
+    assert set(rows) == {*gemm_jobs.NAMES, *flash.MATMULS}
     assert {(row["spill_bytes"], row["rate"]) for row in rows.values()} == {(0, BEST_OWN_RATE)}
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from fp8train.kernels.block_gemm import group_of
+from fp8train.kernels.gemm_jobs import group_of
 from fp8train.numerics.blocks import BLOCK
 
 HEADROOM = 1.25

@@ -2,7 +2,7 @@
 
 from fp8train.costs.graph import Node
 from fp8train.costs.rates import BEST_OWN_RATE
-from fp8train.kernels import block_gemm
+from fp8train.kernels import gemm_jobs
 from fp8train.kernels.kernel import Pace
 
 INSTRUCTIONS = {
@@ -40,4 +40,4 @@ def rate(node: Node) -> float:
 
 
 def is_own_gemm(node: Node) -> bool:
-    return node.name == "pallas_call" and node.params["name"] in block_gemm.NAMES
+    return node.name == "pallas_call" and node.params["name"] in gemm_jobs.NAMES

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8train.kernels import block_gemm, flash
+from fp8train.kernels import flash, gemm_jobs
 from fp8train.precision.experts.rounds import LATER_ROUNDS, RECOMPUTED
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
@@ -77,7 +77,7 @@ class Instruction:
     @property
     def is_own_gemm(self) -> bool:
         """Whether it is one of our GEMMs, which never widen their operands."""
-        return self.is_ours and self.kernel in block_gemm.NAMES
+        return self.is_ours and self.kernel in gemm_jobs.NAMES
 
     @property
     def is_attention(self) -> bool:
