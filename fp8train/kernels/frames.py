@@ -166,9 +166,9 @@ class MosaicFrame(Frame):
         return lax.axis_index(f"axis_{axis}")
 
     def shared(self, shape: tuple[int, ...], dtype: Any, run: int) -> Any:
-        size = jnp.dtype(dtype).itemsize
-        swizzle = min(128, run * size)  # spreads a column over the memory's banks
-        how = self.gpu.TilingTransform((8, swizzle // size)), self.gpu.SwizzleTransform(swizzle)
+        bits = jax.dtypes.itemsize_bits(dtype)
+        swizzle = min(128, run * bits // 8)  # spreads a column over the memory's banks
+        how = self.gpu.TilingTransform((8, 8 * swizzle // bits)), self.gpu.SwizzleTransform(swizzle)
         return self.gpu.SMEM(shape, dtype, transforms=how)
 
     def barrier(self, **counts: int) -> Any:
