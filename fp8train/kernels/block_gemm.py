@@ -82,7 +82,7 @@ class _Gemm:
     def _parts(self, refs: Sequence[Any], job: Job, step: Array) -> list[Any]:
         """Return what a step reads of `b`, of `a` and of their scales."""
         (a, b, _, *scales), of_b = refs, job.span.of_b
-        step += job.span.first * (BLOCK // self.depth)
+        step += self.jobs.in_steps(job.span.first)
         rows, columns = pl.ds(job.row * BLOCK, BLOCK), pl.ds(job.column * self.width, self.width)
         along = pl.ds(step * self.depth, self.depth)
         parts = [b.at[*of_b, columns, along], a.at[rows, along]]
@@ -183,9 +183,10 @@ def _product(a: Array, b: Array, wide: Any) -> Array:
     return jnp.einsum("mk,nk->mn", a, b, preferred_element_type=jnp.float32)
 
 
-def _project_plain(
+def project_plain(
     a: Array, a_scales: Any, b: Array, b_scales: Any, ends: Array, dtype: Any, wide: Any = None
 ) -> Array:
+    """Compute `project` in plain JAX."""
     group = group_of(ends, len(a) // BLOCK)
     a = _dequantized(a, jax.tree.map(jnp.transpose, a_scales))
 
@@ -198,9 +199,10 @@ def _project_plain(
     return jnp.where(jnp.repeat(group < len(b), BLOCK)[:, None], y.reshape(len(a), -1), 0)
 
 
-def _weight_gradient_plain(
+def weight_gradient_plain(
     a: Array, a_scales: Any, b: Array, b_scales: Any, ends: Array, dtype: Any, wide: Any = None
 ) -> Array:
+    """Compute `weight_gradient` in plain JAX."""
     group = group_of(ends, a.shape[1] // BLOCK)
     used = jnp.repeat(group < len(ends), BLOCK)[None]
     sides = [
@@ -218,7 +220,7 @@ def _weight_gradient_plain(
     return lax.fori_loop(0, len(group), add, zeros).astype(dtype)
 
 
-def _trial_inputs(
+def trial_inputs(
     most: int, a: Any, a_scales: Any, b: Any, b_scales: Any, ends: Any, **options: Any
 ) -> TrialInputs:
     """Draw groups of random sizes. The second is empty, and a spare tile follows the last."""
@@ -244,9 +246,9 @@ def _trial_inputs(
 
 def _kernel(name: str, fast: Callable[..., Array], plain: Callable[..., Array]) -> Kernel:
     fallback = functools.partial(plain, wide=jnp.bfloat16)
-    return Kernel(name, fast, plain, _trial_inputs, fallback=fallback)
+    return Kernel(name, fast, plain, trial_inputs, fallback=fallback)
 
 
-PROJECT = _kernel("block-scaled GEMM", project, _project_plain)
-WEIGHT_GRADIENT = _kernel("block-scaled GEMM for weights", weight_gradient, _weight_gradient_plain)
+PROJECT = _kernel("block-scaled GEMM", project, project_plain)
+WEIGHT_GRADIENT = _kernel("block-scaled GEMM for weights", weight_gradient, weight_gradient_plain)
 KERNELS = (PROJECT, WEIGHT_GRADIENT)

@@ -94,12 +94,18 @@ class Jobs:
             rows = [pair * size + rank for rank in (0, size - 1, team.rank)]
             top, bottom, row = (jnp.minimum(x, self.rows - 1) for x in rows)
             span = self._span(group, row, (top, bottom), table)
-            steps, place = span.blocks * (BLOCK // self.depth), (group,) * len(self.groups)
+            steps, place = self.in_steps(span.blocks), (group,) * len(self.groups)
             visit(Job(place, row, column, rows[2] == row, span, steps, done, index))
             return done + steps
 
         left = lax.div(self._count - first + self._abreast - 1, self._abreast)
         lax.fori_loop(0, jnp.minimum(left, self._each), body, jnp.int32(0))
+
+    def in_steps(self, blocks: Any) -> Any:
+        """Convert a count of blocks along the contracted axis to one of steps."""
+        if self.depth > BLOCK:
+            return lax.div(blocks, self.depth // BLOCK)
+        return blocks * (BLOCK // self.depth)
 
     def _span(self, group: Array, row: Array, pair: Sequence[Array], table: Any) -> Span:
         if self.groups:

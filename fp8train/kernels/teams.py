@@ -28,7 +28,7 @@ _CORES = 132  # of an H100, for a call outside any mesh
 
 def team_for(interpret: Any, *, paired: bool = False) -> "Team":
     """Choose a frame, as `frame_for` does. `paired` teams form clusters of two, to multicast."""
-    return Team() if interpret is True else _MosaicTeam(interpret or None, 1 + paired)
+    return Team() if interpret is True else MosaicTeam(interpret or None, 1 + paired)
 
 
 class Pipeline:
@@ -150,7 +150,9 @@ class Team(Frame):
 
 
 @dataclass(frozen=True)
-class _MosaicPipeline(Pipeline):
+class MosaicPipeline(Pipeline):
+    """A pipeline on a GPU. Each stage has a barrier for its filling, and one for its release."""
+
     gpu: Any
     stages: int
     tiles: Sequence[Any]
@@ -186,20 +188,22 @@ class _MosaicPipeline(Pipeline):
         return count % self.stages if isinstance(count, int) else lax.rem(count, self.stages)
 
 
-class _MosaicTeam(MosaicFrame, Team):
+class MosaicTeam(MosaicFrame, Team):
+    """The same operations on a GPU, or in Mosaic's own interpreter."""
+
     consumers = CONSUMERS
 
-    def __init__(self, interpret: Any, cluster_size: int) -> None:
+    def __init__(self, interpret: Any, cluster_size: int, cores: int = _CORES) -> None:
         super().__init__(interpret)
         self.cluster_size = cluster_size
         card = jax.sharding.get_abstract_mesh().abstract_device
-        self.cores = 4 if interpret else (card and card.num_cores) or _CORES
+        self.cores = 4 if interpret else (card and card.num_cores) or cores
 
     def run(self, launch: Launch, roles: Any, arrays: Any, results: Any, **scratch: Any) -> Any:
         gpu, (produce, consume), rings = self.gpu, roles, scratch["pipelines"]
 
         def body(*refs: Any, pipelines: Any, **own: Any) -> None:
-            named = {key: _MosaicPipeline(gpu, rings[key][0], *x) for key, x in pipelines.items()}
+            named = {key: MosaicPipeline(gpu, rings[key][0], *x) for key, x in pipelines.items()}
             every = [(x, stage) for x in named.values() for stage in range(x.stages)]
 
             @pl.when(self.consumer < CONSUMERS)
@@ -218,12 +222,16 @@ class _MosaicTeam(MosaicFrame, Team):
                 for pipeline, stage in every:
                     gpu.barrier_wait(pipeline.emptied.at[stage])
 
+        scratch["pipelines"] = {name: self._memory(*x) for name, x in rings.items()}
+        return self._start(launch, body, arrays, results, **scratch)
+
+    def _start(self, launch: Launch, body: Any, arrays: Any, results: Any, **scratch: Any) -> Any:
+        """Run `body` in each of three warpgroups, which share the scratch."""
         # Unlike `gpu.kernel`, Pallas's own lets a kernel write to an array that exists already.
         sums = []
         if launch.zeroed:  # With no barrier, XLA makes all layers' zeros at once, and keeps them.
             zero, arrays = lax.optimization_barrier((jnp.zeros((), results[-1][1]), arrays))
             sums = [jax.new_ref(jnp.broadcast_to(zero, results[-1][0]))]
-        scratch["pipelines"] = {name: self._memory(*x) for name, x in rings.items()}
 
         def scoped(*refs: Any) -> None:
             pl.run_scoped(
@@ -235,7 +243,7 @@ class _MosaicTeam(MosaicFrame, Team):
         kernel = pl.kernel(
             scoped,
             out_type=result_types(arrays, results[: len(results) - len(sums)]),
-            mesh=gpu.Mesh(num_threads=CONSUMERS + 1, thread_name="consumer", **mesh),
+            mesh=self.gpu.Mesh(num_threads=CONSUMERS + 1, thread_name="consumer", **mesh),
             # No thread loads what it has stored, and each store lies between a wait and a commit.
             compiler_params=self._options(approx_math=True, unsafe_no_auto_barriers=True),
             interpret=self.interpret or False,
@@ -306,12 +314,13 @@ class _MosaicTeam(MosaicFrame, Team):
     def _accumulator(self, x: Array) -> Any:
         return self.gpu.ACC.init(x)
 
-    def _memory(self, stages: int, tiles: Sequence[ShapeDtype]) -> Any:
+    def _memory(self, stages: int, tiles: Sequence[ShapeDtype], **emptying: Any) -> Any:
         """Declare a pipeline's tiles and barriers. Matrices are swizzled for the tensor cores."""
-        gpu, emptying = self.gpu, {"num_arrivals": CONSUMERS, "num_barriers": stages}
+        gpu = self.gpu
+        emptying |= {"num_arrivals": self.consumers, "num_barriers": stages}
         memory = [
             self.shared((stages, *shape), dtype, shape[-1])
-            if len(shape) > 1
+            if len(shape) == 2
             else gpu.SMEM((stages, *shape), dtype)
             for shape, dtype in tiles
         ]

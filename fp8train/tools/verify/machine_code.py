@@ -19,6 +19,7 @@ from fp8train.tools.verify.hlo import Instruction
 from fp8train.tools.verify.sass import Sass
 
 _MATMUL, _WAIT = r"[HQ]GMMA", r"WARPGROUP\.DEPBAR"
+_TENSOR_MATMUL, _COMMIT = r"UTC\w*MMA", "UTCBAR"  # Blackwell's
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,18 @@ class MachineCode:
 
         The higher one needs no spill, a warpgroup that only copies, and matmuls that do not each
         wait. A GEMM must also make tile after tile, and multicast, as DeepGEMM does. Attention must
-        compute while a matmul is in flight, as FlashAttention-3 does.
+        compute while a matmul is in flight, as FlashAttention-3 does. On Blackwell, yet another
+        warpgroup must read the results out of tensor memory.
         """
         code = self.kernels[call.kernel_hash]
-        traits = [not code.spill_bytes, code.count("USETMAXREG")]
-        traits.append(code.count(_MATMUL) > 2 * code.count(_WAIT))
+        matmul, wait, has_roles = _MATMUL, _WAIT, code.count("USETMAXREG") > 0
+        if code.count(_TENSOR_MATMUL):
+            matmul, wait = _TENSOR_MATMUL, _COMMIT
+            has_roles = code.apart("UTMALDG", matmul, "LDTM")
+        traits: list[Any] = [not code.spill_bytes, has_roles]
+        traits.append(code.count(matmul) > 2 * code.count(wait))
         if call.is_own_gemm:
-            traits += [code.depth(_MATMUL) > 1, code.count(r"UTMALDG\S*MULTICAST")]
+            traits += [code.depth(matmul) > 1, code.count(r"UTMALDG\S*MULTICAST")]
         else:
             traits.append(code.count(_WAIT + r"\S* gsb0, 0x1"))
         return BEST_OWN_RATE if all(traits) else OWN_RATE

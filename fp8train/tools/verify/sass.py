@@ -47,6 +47,13 @@ class Sass:
         """Count the loops around the deepest instruction that starts with this expression."""
         return max((len(self._around(block)) for block in self._having(pattern)), default=0)
 
+    def apart(self, *patterns: str) -> bool:
+        """Return whether each of these instructions lies in a loop, and no loop holds two."""
+        loops = [
+            {x for block in self._having(own) for x in self._around(block)} for own in patterns
+        ]
+        return all(loops) and len(set().union(*loops)) == sum(map(len, loops))
+
     def executed(self, trips: Sequence[float], taken: float) -> float:
         """Count the instructions that a thread runs, given the `trips` and `taken` of a `Pace`.
 
