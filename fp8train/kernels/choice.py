@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -34,6 +34,7 @@ class Kernels:
     fused: bool  # whether the step is built around the Pallas kernels
     interpret: bool = False  # the same kernels in Pallas's interpreter: right, and very slow
     on_gpu: bool = False
+    tensor_memory: bool = False  # whether the GEMMs are Blackwell's, and not Hopper's
     fallbacks: frozenset[str] = frozenset()  # the names of the kernels whose references run instead
     note: Callable[[Call], object] | None = None  # if set, it gets each call, and references run
 
@@ -54,7 +55,7 @@ class Kernels:
                 f"{key}=pallas cannot run on {device.device_kind}: Mosaic GPU needs an NVIDIA GPU "
                 f"of compute capability 9.0 or later, such as the H100. Use {key}=xla."
             )
-        return cls.PALLAS
+        return replace(cls.PALLAS, tensor_memory=compute_capability(device)[0] == BLACKWELL[0])
 
     def __str__(self) -> str:
         return "Pallas" + ", interpreted" * (not self.on_gpu) if self.fused else "XLA"
