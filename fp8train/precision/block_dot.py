@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fp8train.kernels import block_gemm
+from fp8train.kernels import block_gemm, micro_gemm
 from fp8train.kernels.block_cast import Blocks
 from fp8train.kernels.choice import Kernels
+from fp8train.kernels.kernel import Kernel
 from fp8train.numerics.blocks import BLOCK, Tiling
 from fp8train.numerics.formats import E4M3
 from fp8train.parallel.layout import Axes
@@ -71,6 +72,18 @@ def padded(x: jax.Array, count: int) -> jax.Array:
     return jnp.pad(x, spare) if any(after for _, after in spare) else x
 
 
+def grouped_gemm(kernels: Kernels, kernel: Kernel, *arrays: Any, dtype: DTypeLike) -> jax.Array:
+    """Run one of `block_gemm`'s kernels; or on Blackwell, the one that takes its place."""
+    if not kernels.tensor_memory:
+        return kernels.run(kernel, *arrays, dtype=jnp.dtype(dtype))
+    (a, a_scales, b, b_scales, ends), projects = arrays, kernel is block_gemm.PROJECT
+    if projects and b_scales is not None:  # The tensor cores take a scale for each row.
+        b_scales = jnp.repeat(b_scales.mT, BLOCK, axis=-1)
+    a_scales, b_scales = jax.tree.map(micro_gemm.from_blocks, (a_scales, b_scales))
+    kernel = micro_gemm.PROJECT if projects else micro_gemm.WEIGHT_GRADIENT
+    return kernels.run(kernel, a, a_scales, b, b_scales, ends, None, dtype=jnp.dtype(dtype))
+
+
 def block_dot(
     kernels: Kernels, left: ShardedSide, right: ShardedSide, dtype: DTypeLike, axes: Axes | None
 ) -> jax.Array:
@@ -88,7 +101,7 @@ def block_dot(
         else:
             kernel, tiles = block_gemm.PROJECT, len(a.values) // BLOCK
             other = (b.values[None], b.scale_inv.T[None])
-        y = kernels.run(kernel, *a, *other, jnp.full(1, tiles), dtype=jnp.dtype(dtype))
+        y = grouped_gemm(kernels, kernel, *a, *other, jnp.full(1, tiles), dtype=dtype)
         return (y[..., : math.prod(rows), : math.prod(columns)].reshape(1, *rows, *columns),)
 
     shape = (device_count(over), *left.kept(left.shape), *right.kept(right.shape))

@@ -9,6 +9,7 @@ import jax
 
 from fp8train.config.objectives import ObjectiveConfig
 from fp8train.data.dataset import Dataset
+from fp8train.kernels import block_gemm
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.experts.grouped import GroupedMatmul
 from fp8train.precision.recipe import Role
@@ -80,13 +81,15 @@ def _experts(program: Program) -> list[tuple[str, str]]:
         return []
     room = f"a capacity of {model.expert_capacity:g}x" if model.expert_capacity else "none dropped"
     parts = [f"{model.experts_per_token} of {model.experts} for each token", room]
+    kernels, form = program.backend.kernels, "a loop of plain matmuls"
     if all(matmul.on_kernels for matmul in every):
-        parts.append("grouped GEMMs")
-    else:
-        parts.append("a loop of plain matmuls")
-        if program.backend.kernels.on_gpu:
-            parts[-1] += ", which is slow. fp8_block and bf16 have grouped GEMMs"
-    return [("experts", "; ".join(parts))]
+        if all(matmul.sums_groups or matmul.frozen for matmul in every):
+            return [("experts", "; ".join([*parts, "grouped GEMMs"]))]
+        form = "grouped GEMMs, but a loop for the weights' gradients"
+    if kernels.on_gpu and kernels.has(*block_gemm.KERNELS):
+        others = "mxfp8, nvfp4_forward, " * kernels.tensor_memory
+        form += f", which is slow. {others}fp8_block and bf16 have grouped GEMMs"
+    return [("experts", "; ".join([*parts, form]))]
 
 
 def _mixers(program: Program) -> list[tuple[str, str]]:

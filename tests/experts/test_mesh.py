@@ -20,6 +20,9 @@ from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
 from fp8train.precision.recipes.block import BlockScaling
 from fp8train.precision.recipes.current import CurrentScaling
+from fp8train.precision.recipes.mx import MXFP8
+from fp8train.precision.recipes.nvfp4 import NVFP4
+from fp8train.precision.recipes.nvfp4_forward import NVFP4Forward
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import value_and_grad
 from fp8train.runs.checkpoint.manifest import read_manifest
@@ -106,9 +109,32 @@ def test_any_routing_gives_the_right_values(kind, mesh, rows):
     ],
 )
 def test_the_grouped_gemms_agree_with_the_loop(recipe, mesh, sizes, error):
+    assert_as_the_loop(Kernels.INTERPRETED, recipe, mesh, sizes, error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "mesh", "sizes", "error"),
+    [
+        (MXFP8(), "{expert:2}", (256, 128), (0.02, 0.1)),
+        (MXFP8(), "{data:2}", (256, 128), (0.02, 0.1)),
+        (MXFP8(), "{model:2}", (160, 48), (0.02, 0.1)),
+        (BlockScaling(), "1x1", (256, 128), (0.02, 0.1)),
+        (NVFP4Forward(), "1x1", (160, 48), (0.1, 0.4)),
+        (NVFP4Forward(), "1x1", (256, 128), (0.1, 0.4)),
+        (NVFP4(stochastic=False), "1x1", (160, 48), (0.1, 0.4)),
+        (CurrentScaling(), "1x1", (128, 48), (0.02, 0.15)),
+        (Wide(), "1x1", (128, 128), (0, 0.01)),
+    ],
+)
+def test_blackwells_grouped_gemms_agree_with_the_loop(recipe, mesh, sizes, error):
+    assert_as_the_loop(replace(Kernels.INTERPRETED, tensor_memory=True), recipe, mesh, sizes, error)
+
+
+def assert_as_the_loop(kernels, recipe, mesh, sizes, error):
     chosen = routing("uneven", 2, 128)
     given, looped, seen = passes(recipe, mesh, chosen, Kernels.XLA, *sizes)
-    _, found, also = passes(recipe, mesh, chosen, Kernels.INTERPRETED, *sizes, remat="full")
+    _, found, also = passes(recipe, mesh, chosen, kernels, *sizes, remat="full")
     exact = every_expert_on_every_token(chosen, *given)
     for got, near, want in zip(found, looped, exact, strict=True):
         assert error[0] < distance(got, want) < error[1]

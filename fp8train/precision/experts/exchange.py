@@ -27,6 +27,7 @@ from fp8train.parallel.manual import (
     summed,
 )
 from fp8train.precision.experts.grouped import GroupedMatmul, LocalExperts
+from fp8train.precision.experts.microscaled import laid_out
 from fp8train.precision.experts.rounds import SITES, ExpertGradients, ExpertMLP, Rounds, Sent
 from fp8train.precision.experts.seating import Seating
 from fp8train.precision.fused import Held
@@ -40,6 +41,8 @@ TOKENS = "exchange_tokens"
 """The named scope of the collectives that carry tokens to their experts, and results back."""
 
 _WIRE = Tiling(1, 1, BLOCK)
+# A shard is quicker to transpose than the whole. Unless it is then flat, XLA would put that off.
+_FLAT: Axes = ("experts", "hidden")
 
 Stream = Float[Array, "batch seq width"]
 
@@ -149,12 +152,17 @@ def _gathered(
             x = lax.optimization_barrier((x, after))[0]
         return constrain(x, ("experts", *[None] * (x.ndim - 1)))
 
+    def gathered_flat(x: jax.Array) -> jax.Array:
+        return x if x.ndim == 1 else gathered(lax.collapse(x, 1), _FLAT).reshape(x.shape)
+
     with jax.named_scope(site):
         operand, seen = spec.weight_operand(weight, state)
         values, turned = operand.values, None
-        if forward and spec.on_kernels and not any(spec_of(values.shape, axes)[1:]):
-            # A shard is quicker to transpose than the whole. Unless flat, XLA would put that off.
-            turned = gathered(lax.collapse(jnp.moveaxis(values, 1, -1), 1), ("experts", "hidden"))
+        whole = spec.on_kernels and not any(spec_of(values.shape, axes)[1:])
+        if whole and spec.on_tensor_memory and (forward or operand.by_rows):
+            turned = jax.tree.map(gathered_flat, laid_out(spec, operand))
+        elif whole and forward:
+            turned = gathered(lax.collapse(jnp.moveaxis(values, 1, -1), 1), _FLAT)
         return LocalExperts(operand.map(gathered), state, layer.addend, turned), seen
 
 

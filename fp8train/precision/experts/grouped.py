@@ -1,7 +1,8 @@
 """One projection of one device's experts: each tile of rows times the weight of its own expert.
 
-There are two forms, and the work of both follows the routed tokens, not the count of experts.
-`Looped` serves every recipe on every device. `OnKernels` runs each pass as one grouped GEMM.
+The work of every form follows the routed tokens, not the count of experts. `Looped` serves every
+recipe on every device. `OnKernels` runs each pass as one grouped GEMM, and so does `Microscaled`,
+in a module of its own, for the recipes that Blackwell's GEMM takes in another layout.
 """
 
 import functools
@@ -20,14 +21,15 @@ from fp8train.kernels.block_cast import RECAST, BlockCast, Blocks, Way
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.numerics.blocks import BLOCK
+from fp8train.numerics.formats import E4M3
 from fp8train.numerics.observation import Summary, discount, summarize
 from fp8train.parallel.layout import constrain
-from fp8train.precision.block_dot import padded
+from fp8train.precision.block_dot import grouped_gemm, padded
 from fp8train.precision.dot import over_columns, over_rows
 from fp8train.precision.experts.seating import Round
 from fp8train.precision.matmul import FORWARD, INPUT_GRAD, WEIGHT_GRAD, Matmul, MatmulAxes
 from fp8train.precision.operand import Operand
-from fp8train.precision.recipe import Role, ScaleState
+from fp8train.precision.recipe import Recipe, Role, ScaleState
 from fp8train.precision.weight import Quantized, Weight
 
 Tiled = Float[Array, "tiles rows ..."]
@@ -57,6 +59,8 @@ class GroupedMatmul(Matmul):
         def gathered(x: jax.Array) -> jax.Array:
             return constrain(x, ("experts", *[None] * (x.ndim - 2)))
 
+        if self.on_tensor_memory and self.recipe.tiled:  # These are many, and travel as bytes.
+            return operand, jax.tree.map(gathered, seen)
         scales, seen = jax.tree.map(gathered, (operand.scale_inv, seen))
         return operand._replace(scale_inv=scales), seen
 
@@ -72,13 +76,34 @@ class GroupedMatmul(Matmul):
     @property
     def on_kernels(self) -> bool:
         """Whether the grouped GEMM takes its operands."""
-        recipe = self.recipe
-        if not self.backend.kernels.has(*block_gemm.KERNELS) or recipe.tiled:
-            return self.in_blocks
+        recipe, kernels = self.recipe, self.backend.kernels
+        if not kernels.has(*block_gemm.KERNELS):
+            return False
+        if recipe.tiled:
+            return self.in_blocks or (recipe.microscaled and kernels.tensor_memory)
         if not recipe.fp8:
             return recipe.dtype != "float32"
         alike = len({recipe.format(role) for role in Role}) == 1
-        return alike or not self.backend.kernels.on_gpu or compat.mosaic_mixes_fp8_formats()
+        return alike or not kernels.on_gpu or compat.mosaic_mixes_fp8_formats()
+
+    @property
+    def on_tensor_memory(self) -> bool:
+        """Whether it runs as `Microscaled`."""
+        other = self.recipe.fp8 and not self.recipe.block_scaled
+        return other and self.on_kernels and self.backend.kernels.tensor_memory
+
+    @property
+    def sums_groups(self) -> bool:
+        """Whether a training step's weight gradient is a grouped GEMM too: see `Microscaled`."""
+        if not self.on_tensor_memory:
+            return self.on_kernels
+        if self.recipe.tiled:
+            return self.recipe.format(Role.GRADIENT) is E4M3
+        return type(self.recipe).tensor_scale is not Recipe.tensor_scale
+
+    @property
+    def native(self) -> bool:
+        return super().native or (self.on_tensor_memory and self.backend.kernels.on_gpu)
 
 
 class LocalExperts(NamedTuple):
@@ -87,7 +112,7 @@ class LocalExperts(NamedTuple):
     weights: Operand
     state: ScaleState
     addend: Any  # see `Projection`
-    turned: jax.Array | None = None  # each weight's transpose, flat, if that is at hand
+    turned: Any = None  # if at hand: each weight's transpose, flat; or `microscaled.laid_out`'s
 
 
 class TileOperands(NamedTuple):
@@ -230,16 +255,16 @@ class OnKernels(Looped):
     def weight_grad(self, x: TileOperands, g: TileOperands, seats: Round) -> jax.Array:
         arrays, dtype = (*x.over_rows, *g.over_rows, seats.ends), self.spec.recipe.reduction_dtype
         with self.spec.scope(WEIGHT_GRAD):
-            found = self.kernels.run(block_gemm.WEIGHT_GRADIENT, *arrays, dtype=jnp.dtype(dtype))
-        return _unpadded(found[:, : self.inputs], self.outputs)
+            found = grouped_gemm(self.kernels, block_gemm.WEIGHT_GRADIENT, *arrays, dtype=dtype)
+        return unpadded(found[:, : self.inputs], self.outputs)
 
     def _project(
         self, name: str, x: TileOperands, weights: Any, shape: list[int], seats: Round
     ) -> Tiled:
         arrays, dtype = (*x.over_columns, *weights, seats.ends), self.spec.recipe.dtype
         with self.spec.scope(name):
-            found = self.kernels.run(block_gemm.PROJECT, *arrays, dtype=jnp.dtype(dtype))
-        return _unpadded(found.reshape(*seats.pair.shape, -1), shape)
+            found = grouped_gemm(self.kernels, block_gemm.PROJECT, *arrays, dtype=dtype)
+        return unpadded(found.reshape(*seats.pair.shape, -1), shape)
 
     def _held(self, values: jax.Array, role: Role) -> jax.Array:
         """Cast FP8 values to their own type, from the wider one in which a CPU holds them."""
@@ -253,5 +278,6 @@ def arrived(x: Operand, seats: Round) -> Tiled:
     return rows.values if x.scale_inv is None else jax.vmap(Operand.restored)(rows)
 
 
-def _unpadded(x: jax.Array, shape: list[int]) -> jax.Array:
+def unpadded(x: jax.Array, shape: list[int]) -> jax.Array:
+    """Cut the padding off the last axis of a GEMM's result, and give that axis this shape."""
     return x[..., : math.prod(shape)].reshape(*x.shape[:-1], *shape)

@@ -25,6 +25,7 @@ from fp8train.precision.experts.grouped import (
     TileOperands,
     arrived,
 )
+from fp8train.precision.experts.microscaled import Microscaled
 from fp8train.precision.experts.seating import Room, Round, Seating, tile_height
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Role
@@ -89,10 +90,7 @@ class Rounds:
         gates: Float[Array, "tokens chosen"],
     ) -> None:
         self.spec, self.seating, self.gates = spec, seating, gates
-        self.first, self.second = (
-            (OnKernels if matmul.on_kernels else Looped)(matmul, share)
-            for matmul, share in zip(spec.matmuls, shares, strict=True)
-        )
+        self.first, self.second = map(_form, spec.matmuls, shares)
         self._fused = spec.activation is swiglu.reference  # which alone has kernels
 
     def forward(self, x: Sent) -> tuple[Float[Array, "tokens width"], Tiled]:
@@ -171,6 +169,12 @@ class Rounds:
             return total
         with jax.named_scope(LATER_ROUNDS):
             return jax.lax.fori_loop(1, self.seating.rounds, add, total)
+
+
+def _form(spec: GroupedMatmul, share: LocalExperts) -> Looped:
+    if spec.on_tensor_memory:
+        return Microscaled(spec, share)
+    return (OnKernels if spec.on_kernels else Looped)(spec, share)
 
 
 def _weighed(x: Tiled, gates: Tiled) -> Tiled:
