@@ -110,6 +110,8 @@ class Attempt:
 
         if found := difference(kernel, *results()):
             return found
+        if jnp.issubdtype(arrays[0].dtype, jnp.integer):  # Packed FP4 values have no NaN.
+            return None
         spoiled = np.array(arrays[0])
         spoiled.flat[spoiled.size // 7] = np.nan
         arrays[0] = jax.device_put(spoiled, self.device)
