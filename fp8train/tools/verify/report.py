@@ -171,7 +171,8 @@ def _sampled(found: list[Instruction], program: Program) -> list[dict[str, Any]]
 
 def _why_wide(matmul: Instruction, program: Program) -> str:
     """Say why a matmul does not run on the FP8 units. For one that does, return ""."""
-    card, narrow = program.config.hardware, all(x.dtype[:2] == "f8" for x in matmul.operands[:2])
+    card = program.config.hardware
+    narrow = all(x.dtype[:2] in ("f4", "f8") for x in matmul.operands[:2])
     if matmul.target in _FP8_GEMMS or (matmul.is_own_gemm and narrow):
         return ""
     if FP8_SCOPE not in matmul.scope:
