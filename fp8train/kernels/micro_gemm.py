@@ -1,9 +1,8 @@
 """Blackwell's GEMMs, whose tensor cores apply the block scales. Rows may be grouped by expert.
 
-Both operands have the contracted axis last, and are in FP8 or 16 bits. Their scales are those of
-`MicroBlocks`, or None. With a scale for each 16 values they are in NVFP4, held in E4M3 as in an
-`Operand`. A float32 `overall` scale may multiply the results. `gemm_jobs` says how rows are
-grouped, and `tensor_memory` how a team makes its tiles of 128 x 256 results.
+Both operands have the contracted axis last. They are the values and scales of `MicroBlocks`; or in
+FP8 or 16 bits, with None for their scales. A float32 `overall` scale may multiply the results.
+`gemm_jobs` says how rows are grouped, and `tensor_memory` how a team makes 128 x 256 results.
 """
 
 import functools
@@ -46,8 +45,8 @@ def multiply(
     has an `overall` scale for each tile. A weight gradient multiplies `a`, K x M, by `b`, N x M,
     over each group's part of M. Its result is G x K x N, and it has that scale for each group.
     """
-    team, fmt = tensor_team_for(interpret), _format(a, a_scales)
-    a, b = (x.astype(E2M1.dtype) if fmt is E2M1 else x for x in (a, b))
+    team, fmt = tensor_team_for(interpret), _format(a)
+    a, b = map(_in_own_type, (a, b))
     depth = _STEP_BITS // jax.dtypes.itemsize_bits(a.dtype)
     if b.ndim == 2 or a.shape[1] % depth:  # A step must not pass the end of a group.
         depth = min(depth, BLOCK)
@@ -86,8 +85,14 @@ def _nth(index: Any, size: int) -> Any:
     return pl.ds(index * size, size)
 
 
-def _format(values: Any, scales: Any) -> Format:
-    return E2M1 if scales is not None and values.size == scales.size * BLOCKS[E2M1] else E4M3
+def _format(values: Any) -> Format:
+    return E2M1 if values.dtype == jnp.uint8 else E4M3
+
+
+def _in_own_type(values: Array) -> Array:
+    if _format(values) is not E2M1:
+        return values
+    return lax.collapse(lax.bitcast_convert_type(values, E2M1.dtype), values.ndim - 1)
 
 
 def _in_lines(scales: Array, fmt: Format) -> Array:
@@ -125,27 +130,29 @@ def _plain(
 def _dequantized(values: Array, scales: Array | None) -> Array:
     if scales is None:  # XLA has no dot for some pairs of FP8 types.
         return values.astype(jnp.float32) if values.itemsize == 1 else values
-    held = microblocks.packed(values) if _format(values, scales) is E2M1 else values
-    return MicroBlocks(held, scales).dequantized()
+    return MicroBlocks(values, scales).dequantized()
 
 
 def _trial_inputs(
     most: int, a: Any, a_scales: Any, b: Any, b_scales: Any, ends: Any, overall: Any, **options: Any
 ) -> TrialInputs:
     """Draw groups as for Hopper's GEMMs, and scales from 1/4 to 2."""
-    random, fmt = np.random.default_rng(0), _format(a, a_scales)
+    random, fmt = np.random.default_rng(0), _format(a)
+    a, b = (jax.eval_shape(_in_own_type, x) for x in (a, b))
     (a, _, b, _, edges), _ = block_gemm.trial_inputs(most, a, None, b, None, ends)
     choices = np.float32([0.25, 1, 2]).astype(SCALE_TYPES[fmt]).view(np.uint8)
 
-    def scales(x: Any) -> np.ndarray | None:
+    def drawn(x: Any) -> tuple[Any, np.ndarray | None]:
         *lead, kept, contracted = x.shape
-        shape = (*lead, kept // BLOCK, contracted // BLOCKS[fmt] // RUN, 32, 16)
-        return None if a_scales is None else random.choice(choices, shape)
+        if fmt is E2M1:
+            x = random.integers(256, size=(*lead, kept, contracted // 2), dtype=np.uint8)
+        grid = (*lead, kept // BLOCK, contracted // BLOCKS[fmt] // RUN, 32, 16)
+        return x, None if a_scales is None else random.choice(choices, grid)
 
     if overall is not None:
         count = len(edges) if b.ndim == 2 else a.shape[0] // BLOCK
         overall = np.float32(random.uniform(0.5, 2, count))
-    return (a, scales(a), b, scales(b), edges, overall), options
+    return (*drawn(a), *drawn(b), edges, overall), options
 
 
 def _in_place_of(hoppers: Kernel) -> Kernel:

@@ -81,15 +81,16 @@ def _experts(program: Program) -> list[tuple[str, str]]:
         return []
     room = f"a capacity of {model.expert_capacity:g}x" if model.expert_capacity else "none dropped"
     parts = [f"{model.experts_per_token} of {model.experts} for each token", room]
-    kernels, form = program.backend.kernels, "a loop of plain matmuls"
     if all(matmul.on_kernels for matmul in every):
-        if all(matmul.sums_groups or matmul.frozen for matmul in every):
-            return [("experts", "; ".join([*parts, "grouped GEMMs"]))]
-        form = "grouped GEMMs, but a loop for the weights' gradients"
-    if kernels.on_gpu and kernels.has(*block_gemm.KERNELS):
-        others = "mxfp8, nvfp4_forward, " * kernels.tensor_memory
-        form += f", which is slow. {others}fp8_block and bf16 have grouped GEMMs"
-    return [("experts", "; ".join([*parts, form]))]
+        parts.append("grouped GEMMs")
+    else:
+        parts.append("a loop of plain matmuls")
+        if (kernels := program.backend.kernels).on_gpu:
+            parts[-1] += ", which is slow"
+        if kernels.on_gpu and kernels.has(*block_gemm.KERNELS):
+            others = "mxfp8, nvfp4, nvfp4_forward, " * kernels.tensor_memory
+            parts[-1] += f". {others}fp8_block and bf16 have grouped GEMMs"
+    return [("experts", "; ".join(parts))]
 
 
 def _mixers(program: Program) -> list[tuple[str, str]]:

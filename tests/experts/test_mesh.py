@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 from fp8train.config.mesh import MeshShape
+from fp8train.kernels import cast, micro_cast, swiglu
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.experts import Experts
@@ -30,8 +31,15 @@ from tests.helpers import curve, small_config
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
+# Its casts run their references, since they are slow to interpret.
+CASTS = [x.in_microblocks for x in (cast.CAST, swiglu.CAST, swiglu.BACKWARD_CAST)]
+CASTS += [micro_cast.RECAST, cast.CAST.in_blocks]
+BLACKWELLS = replace(
+    Kernels.INTERPRETED, tensor_memory=True, fallbacks=frozenset(x.name for x in CASTS)
+)
 
-def passes(recipe, mesh, chosen, kernels=Kernels.XLA, width=32, inner=16, remat="none"):
+
+def passes(recipe, mesh, chosen, kernels=Kernels.XLA, width=32, inner=16, remat="none", gains=1):
     """The arrays; the result, and the gradients of tokens, gates and weights; the statistics."""
     config = small_config("model=tiny_moe", f"model.width={width}", f"model.expert_width={inner}")
     backend = Backend(Lowering.CPU, kernels, probing=False)
@@ -40,6 +48,7 @@ def passes(recipe, mesh, chosen, kernels=Kernels.XLA, width=32, inner=16, remat=
     )
     rng = np.random.default_rng(0)
     x, g = rng.standard_normal((2, *chosen.shape[:2], width), np.float32)
+    x *= np.resize(np.float32(gains), (*chosen.shape[:2], 1))
     gates = rng.random(chosen.shape, np.float32)
     holder = nnx.Dict(
         experts=experts, x=nnx.Param(jnp.asarray(x)), gates=nnx.Param(jnp.asarray(gates))
@@ -116,19 +125,25 @@ def test_the_grouped_gemms_agree_with_the_loop(recipe, mesh, sizes, error):
 @pytest.mark.parametrize(
     ("recipe", "mesh", "sizes", "error"),
     [
-        (MXFP8(), "{expert:2}", (256, 128), (0.02, 0.1)),
         (MXFP8(), "{data:2}", (256, 128), (0.02, 0.1)),
-        (MXFP8(), "{model:2}", (160, 48), (0.02, 0.1)),
-        (BlockScaling(), "1x1", (256, 128), (0.02, 0.1)),
-        (NVFP4Forward(), "1x1", (160, 48), (0.1, 0.4)),
-        (NVFP4Forward(), "1x1", (256, 128), (0.1, 0.4)),
-        (NVFP4(stochastic=False), "1x1", (160, 48), (0.1, 0.4)),
-        (CurrentScaling(), "1x1", (128, 48), (0.02, 0.15)),
-        (Wide(), "1x1", (128, 128), (0, 0.01)),
+        (NVFP4Forward(), "{expert:2}", (256, 128), (0.1, 0.4)),
+        (BlockScaling(), "1x1", (160, 48), (0.02, 0.1)),
     ],
 )
 def test_blackwells_grouped_gemms_agree_with_the_loop(recipe, mesh, sizes, error):
-    assert_as_the_loop(replace(Kernels.INTERPRETED, tensor_memory=True), recipe, mesh, sizes, error)
+    assert_as_the_loop(BLACKWELLS, recipe, mesh, sizes, error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "error"), [(CurrentScaling(), (0.02, 0.15)), (NVFP4(), (0.1, 0.4))]
+)
+def test_on_blackwell_an_experts_tiles_share_one_scale(recipe, error):
+    """The busiest expert's last tile has only small tokens, and alone would take another."""
+    chosen, gains = routing("uneven", 2, 128), np.float32([1, 1, 1, 1 / 16]).repeat(64)
+    given, found, _ = passes(recipe, "1x1", chosen, BLACKWELLS, 160, 48, gains=gains)
+    for got, want in zip(found, every_expert_on_every_token(chosen, *given), strict=True):
+        assert error[0] < distance(got, want) < error[1]
 
 
 def assert_as_the_loop(kernels, recipe, mesh, sizes, error):

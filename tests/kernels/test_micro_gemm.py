@@ -22,7 +22,7 @@ from tests.kernels.common import DETECTOR, assert_no_race, needs_layouts, run
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
 KINDS = {  # The types of the operands, the values that share a scale, and whether one is overall.
     "mxfp8": (E4M3, E4M3, 32, False),
-    "nvfp4": (E4M3, E4M3, 16, True),
+    "nvfp4": (E2M1, E2M1, 16, True),
     "fp8": (E5M2, E4M3, None, True),
     "bf16": (jnp.bfloat16, jnp.bfloat16, None, False),
 }
@@ -39,12 +39,14 @@ def laid_out(scales):
 
 def operand(rng, shape, dtype, block):
     """Return random values, their scales, and the matrix that they stand for."""
-    values = rng.normal(size=shape).astype(E2M1 if block == 16 else dtype).astype(dtype)
+    values = rng.normal(size=shape).astype(dtype)
     if not block:
         return values, None, np.float64(values)
     scales = 2 ** rng.uniform(-3, 3, (*shape[:-1], shape[-1] // block))
     scales = scales.astype(ml_dtypes.float8_e8m0fnu if block == 32 else E4M3)
     matrix = np.float64(values) * np.float64(scales).repeat(block, -1)
+    if dtype is E2M1:
+        values = values.view(np.uint8)[..., ::2] | values.view(np.uint8)[..., 1::2] << 4
     return values, laid_out(scales.view(np.uint8)), matrix
 
 
@@ -59,7 +61,7 @@ def assert_gemms(how, kind, ends, tiles, width, depth):
     for group, span in enumerate(map(slice, 128 * np.r_[0, ends], 128 * ends)):
         y[span] = x[2][span] @ w[2][group].T * by_tile.repeat(128)[span, None]
         dw[group] = xt[2][:, span] @ gt[2][:, span].T * by_group[group]
-    for values in (x[0].T, xt[0], gt[0]):
+    for values in (x[0].T, xt[0], gt[0]) * (left is not E2M1):  # which has no NaN
         values[:, 128 * ends[-1] :] = np.nan
     for kernel, a, b, scale, want in (
         (micro_gemm.PROJECT, x, w, by_tile, y),
@@ -91,7 +93,7 @@ def test_the_gpus_own_copies_and_barriers_are_right_and_have_no_race():
 
     Mosaic's interpreter takes no block scales. They use the barriers of their values.
     """
-    assert_gemms(DETECTOR, "fp8", [0, 3, 4], 7, 256, 384)
+    assert_gemms(DETECTOR, "fp8", [0, 5, 6], 7, 256, 384)
     assert_no_race()
 
 
@@ -107,6 +109,8 @@ def calls(kind, experts, rows, inputs, outputs):
 
     def side(dtype, *shape):
         grid = block and (*shape[:-2], shape[-2] // 128, shape[-1] // block // 4, 32, 16)
+        if dtype is E2M1:
+            shape, dtype = (*shape[:-1], shape[-1] // 2), "uint8"
         return array(shape, dtype), grid and array(grid, "uint8")
 
     def call(kernel, a, b, count, dtype):

@@ -17,11 +17,11 @@ from jaxtyping import Array, Float
 
 from fp8train import compat
 from fp8train.kernels import block_gemm
-from fp8train.kernels.block_cast import RECAST, BlockCast, Blocks, Way
+from fp8train.kernels.block_cast import RECAST, Blocks, Way
+from fp8train.kernels.cast import CastingKernel
 from fp8train.kernels.choice import Kernels
 from fp8train.kernels.kernel import Kernel
 from fp8train.numerics.blocks import BLOCK
-from fp8train.numerics.formats import E4M3
 from fp8train.numerics.observation import Summary, discount, summarize
 from fp8train.parallel.layout import constrain
 from fp8train.precision.block_dot import grouped_gemm, padded
@@ -34,7 +34,7 @@ from fp8train.precision.weight import Quantized, Weight
 
 Tiled = Float[Array, "tiles rows ..."]
 Ways = tuple[Way, ...]
-Maker = tuple[Kernel, list[Tiled]] | None
+Maker = tuple[CastingKernel, list[Tiled]] | None
 """A kernel that makes a tensor and quantizes it, with its arguments."""
 
 
@@ -83,6 +83,8 @@ class GroupedMatmul(Matmul):
             return self.in_blocks or (recipe.microscaled and kernels.tensor_memory)
         if not recipe.fp8:
             return recipe.dtype != "float32"
+        if kernels.tensor_memory and type(recipe).tensor_scale is Recipe.tensor_scale:
+            return False  # Nothing says that an expert's tiles have one scale.
         alike = len({recipe.format(role) for role in Role}) == 1
         return alike or not kernels.on_gpu or compat.mosaic_mixes_fp8_formats()
 
@@ -91,15 +93,6 @@ class GroupedMatmul(Matmul):
         """Whether it runs as `Microscaled`."""
         other = self.recipe.fp8 and not self.recipe.block_scaled
         return other and self.on_kernels and self.backend.kernels.tensor_memory
-
-    @property
-    def sums_groups(self) -> bool:
-        """Whether a training step's weight gradient is a grouped GEMM too: see `Microscaled`."""
-        if not self.on_tensor_memory:
-            return self.on_kernels
-        if self.recipe.tiled:
-            return self.recipe.format(Role.GRADIENT) is E4M3
-        return type(self.recipe).tensor_scale is not Recipe.tensor_scale
 
     @property
     def native(self) -> bool:
@@ -230,11 +223,7 @@ class OnKernels(Looped):
     def cast_made(self, x: Tiled, by: Maker, role: Role, seats: Round, ways: Ways) -> TileOperands:
         if not (self._fused and by):
             return self.cast(x, role, seats)
-        kernel, arrays = by
-        matrices = (own.reshape(seats.pair.size, -1) for own in arrays)
-        found: BlockCast = self.kernels.run(kernel, *matrices, ways=ways)
-        copies = dict(zip(ways, found.copies, strict=True))
-        return TileOperands(copies.get("rows"), copies.get("columns"), found.summary())
+        return cast_tiles(self.kernels, by[0].in_blocks, by[1], ways)
 
     def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: Ways) -> TileOperands:
         if not (self._fused and x.scale_inv is not None):
@@ -242,7 +231,7 @@ class OnKernels(Looped):
         values, scales = map(seats.of_tokens, (self._held(x.values, role), x.scale_inv))
         rows = TileOperands(None, None, None)
         if "columns" in ways:
-            rows = self.cast_made(values, (RECAST, [values, scales]), role, seats, ("columns",))
+            rows = cast_tiles(self.kernels, RECAST, [values, scales], ("columns",))
         values, scales = (jax.lax.collapse(own, 0, 2) for own in (values, scales))
         return rows._replace(over_columns=Blocks(values, scales.T))
 
@@ -270,6 +259,14 @@ class OnKernels(Looped):
         """Cast FP8 values to their own type, from the wider one in which a CPU holds them."""
         recipe = self.spec.recipe
         return values.astype(recipe.format(role).dtype if recipe.fp8 else recipe.dtype)
+
+
+def cast_tiles(kernels: Kernels, kernel: Kernel, arrays: list[Tiled], ways: Ways) -> TileOperands:
+    """Run a kernel that casts in blocks, on all tiles' rows as one matrix."""
+    matrices = (x.reshape(math.prod(x.shape[:2]), -1) for x in arrays)
+    found = kernels.run(kernel, *matrices, ways=ways)
+    copies = dict(zip(ways, found.copies, strict=True))
+    return TileOperands(copies.get("rows"), copies.get("columns"), found.summary())
 
 
 def arrived(x: Operand, seats: Round) -> Tiled:

@@ -1,87 +1,83 @@
-"""One projection of one device's experts on Blackwell, in MXFP8, NVFP4 or with one scale."""
+"""One projection of one device's experts on Blackwell: in MXFP8, NVFP4, or FP8 with one scale."""
 
 import functools
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fp8train.kernels import micro_gemm, microblocks
-from fp8train.kernels.microblocks import BLOCKS
-from fp8train.numerics.formats import E4M3
-from fp8train.numerics.observation import STATISTICS_SCOPE, amax_of
+from fp8train.kernels import cast, micro_cast, micro_gemm, microblocks, tiles
+from fp8train.kernels.microblocks import MicroBlocks
+from fp8train.numerics.blocks import BLOCK
+from fp8train.numerics.formats import E2M1, E4M3
+from fp8train.numerics.observation import STATISTICS_SCOPE, amax_of, measure
+from fp8train.numerics.quantize import quantize
 from fp8train.precision.block_dot import padded
 from fp8train.precision.experts.grouped import (
     GroupedMatmul,
     LocalExperts,
     Looped,
+    Maker,
     Tiled,
     TileOperands,
+    Ways,
+    arrived,
+    cast_tiles,
     unpadded,
 )
 from fp8train.precision.experts.seating import Round
 from fp8train.precision.matmul import FORWARD, INPUT_GRAD, WEIGHT_GRAD
+from fp8train.precision.microscaling import micro_blocks
 from fp8train.precision.operand import Operand
-from fp8train.precision.recipe import Role
+from fp8train.precision.recipe import Role, ScaleState
 
-
-class GemmOperand(NamedTuple):
-    """Matrices as Blackwell's grouped GEMM takes them: kept x contracted, in whole blocks."""
-
-    values: Array
-    scales: Array | None  # as in `MicroBlocks`
-    overall: Array | None = None  # for each tile of tokens, or each expert's weight
-
-    @classmethod
-    def of(cls, x: Operand, dtype: jnp.dtype, *, over_rows: bool) -> "GemmOperand":
-        """Lay out one tile of tokens, or one weight, for a dot over its first axis or the rest."""
-        values = x.values.astype(dtype).reshape(len(x.values), -1)
-        if not (tiling := x.tiling):
-            return cls(padded(values.T if over_rows else values, 2), None, x.scale_inv)
-        assert x.scale_inv is not None
-        scales = x.scale_inv.reshape(-(-len(values) // tiling.height), -1)
-        across, along = tiling.height, tiling.width
-        if over_rows:
-            values, scales, across, along = values.T, scales.T, along, across
-        fmt = next(fmt for fmt, block in BLOCKS.items() if block == along)
-        scales = jnp.repeat(microblocks.encoded(scales, fmt), across, axis=0)
-        values = padded(values, 2)
-        spare = (len(values) - len(scales), values.shape[1] // along - scales.shape[1])
-        scales = microblocks.swizzled(jnp.pad(scales, [(0, n) for n in spare]))
-        return cls(values, scales, x.overall)
-
-
-def laid_out(spec: GroupedMatmul, weights: Operand) -> tuple[GemmOperand, GemmOperand]:
-    """Lay the experts' weights out for the forward pass, and for the input's gradient."""
-    of = functools.partial(GemmOperand.of, dtype=_holder(spec, Role.WEIGHT))
-    forward = jax.vmap(functools.partial(of, over_rows=True))(weights.over_rows())
-    return forward, jax.vmap(functools.partial(of, over_rows=False))(weights.over_columns())
+_TILES = "tiles"  # the name of the axis that `vmap` maps over
 
 
 class Microscaled(Looped):
-    """Runs Blackwell's grouped GEMM, on tiles of 128 rows. Its `TileOperands` are `GemmOperand`s.
+    """Runs Blackwell's grouped GEMM, on tiles of 128 rows. Its `TileOperands` hold `MicroBlocks`.
 
-    The tensor cores apply only block scales within a sum. So where each tile of an expert has a
-    float32 scale of its own, the weight's gradient stays a loop, and `over_rows` an `Operand`.
+    Those have an `overall` scale for each tile, if any; and no `scales`, if that is their only one.
+    The tensor cores apply only block scales within a sum, so for a weight's gradient all of an
+    expert's tiles must have one overall scale.
     """
 
     def __init__(self, spec: GroupedMatmul, share: LocalExperts) -> None:
         super().__init__(spec, share)
-        self.kernels, (_, self.inputs, *self.outputs) = spec.backend.kernels, share.weights[0].shape
+        recipe, backend = spec.recipe, spec.backend
+        self.kernels, (_, self.inputs, *self.outputs) = backend.kernels, share.weights.values.shape
         self._transposed, self._weights = share.turned or laid_out(spec, share.weights)
-        # These passes quantize each tile as the recipe itself would, and need no weight's gradient.
-        looking = not spec.recipe.tiled and (spec.backend.probing or spec.backend.diagnosing)
-        self._sums_groups = spec.sums_groups and not looking
+        shares_scale = not recipe.tiled or recipe.format(Role.GRADIENT) is E2M1
+        # A pass for statistics looks at each tile by itself, and drops the weight's gradient.
+        self._loops = shares_scale and (backend.probing or backend.diagnosing)
+        self._pools = shares_scale and not self._loops
 
     def cast(self, x: Tiled, role: Role, seats: Round) -> TileOperands:
-        by_expert = self._sums_groups and not self.spec.recipe.tiled
-        across, along, seen = (self._cast_by_expert if by_expert else super().cast)(x, role, seats)
-        of = functools.partial(GemmOperand.of, dtype=_holder(self.spec, role))
-        across = _joined(jax.vmap(functools.partial(of, over_rows=False))(across), 0)
-        if self._sums_groups:
-            along = _joined(jax.vmap(functools.partial(of, over_rows=True))(along), 1)
+        across, along, seen = (self._cast_pooled if self._pools else super().cast)(x, role, seats)
+        across = _joined(_each_laid_out(self.spec, across, role, over_rows=False), 0)
+        if not self._loops:
+            along = _joined(_each_laid_out(self.spec, along, role, over_rows=True), 1)
         return TileOperands(across, along, seen)
+
+    def cast_made(self, x: Tiled, by: Maker, role: Role, seats: Round, ways: Ways) -> TileOperands:
+        if not (by and self._is_fused(role)):
+            return self.cast(x, role, seats)
+        return cast_tiles(self.kernels, by[0].in_microblocks, by[1], ways)
+
+    def cast_arrived(self, x: Operand, role: Role, seats: Round, ways: Ways) -> TileOperands:
+        if not self._is_fused(role):
+            return super().cast_arrived(x, role, seats, ways)
+        if x.scale_inv is not None:
+            arrays = [seats.of_tokens(own) for own in (x.values.astype(E4M3.dtype), x.scale_inv)]
+            return cast_tiles(self.kernels, micro_cast.RECAST, arrays, ways)
+        if ways != ("rows",) or not tiles.fits(*x.values.shape):
+            return cast_tiles(self.kernels, cast.CAST.in_microblocks, [arrived(x, seats)], ways)
+        # Each token is cast once, and not once for each of its experts.
+        (found,) = self.kernels.run(cast.CAST.in_microblocks, x.values, ways=ways).copies
+        both = (found.values, microblocks.unswizzled(found.scales))
+        values, scales = (lax.collapse(seats.of_tokens(own), 0, 2) for own in both)
+        return TileOperands(MicroBlocks(values, microblocks.swizzled(scales)), None, None)
 
     def forward(self, x: TileOperands, seats: Round) -> Tiled:
         return self._project(FORWARD, x.over_columns, self._transposed, self.outputs, seats)
@@ -90,49 +86,74 @@ class Microscaled(Looped):
         return self._project(INPUT_GRAD, g.over_columns, self._weights, [self.inputs], seats)
 
     def weight_grad(self, x: TileOperands, g: TileOperands, seats: Round) -> Array:
-        if not self._sums_groups:
+        if self._loops:
             return super().weight_grad(x, g, seats)
         a, b, dtype = x.over_rows, g.over_rows, jnp.dtype(self.spec.recipe.reduction_dtype)
-        last = jnp.maximum(seats.ends - 1, 0)  # An expert's tiles all have its scale.
+        last = jnp.maximum(seats.ends - 1, 0)  # Any of an expert's tiles has its scale.
         overall = None if a.overall is None else (a.overall * b.overall)[last]
+        arrays = (a.values, a.scales, b.values, b.scales, seats.ends, overall)
         with self.spec.scope(WEIGHT_GRAD):
-            arrays = (*a[:2], *b[:2], seats.ends, overall)
             found = self.kernels.run(micro_gemm.WEIGHT_GRADIENT, *arrays, dtype=dtype)
         return unpadded(found[:, : self.inputs], self.outputs)
 
-    def _project(
-        self, name: str, a: GemmOperand, b: GemmOperand, shape: list[int], seats: Round
-    ) -> Tiled:
-        overall = (
-            None if a.overall is None or b.overall is None else a.overall * b.overall[seats.expert]
-        )
-        arrays, dtype = (*a[:2], *b[:2], seats.ends, overall), jnp.dtype(self.spec.recipe.dtype)
+    def _project(self, name: str, a: Any, b: Any, shape: list[int], seats: Round) -> Tiled:
+        overall = None if a.overall is None else a.overall * b.overall[seats.expert]
+        arrays = (a.values, a.scales, b.values, b.scales, seats.ends, overall)
+        dtype = jnp.dtype(self.spec.recipe.dtype)
         with self.spec.scope(name):
             found = self.kernels.run(micro_gemm.PROJECT, *arrays, dtype=dtype)
         return unpadded(found.reshape(*seats.pair.shape, -1), shape)
 
-    def _cast_by_expert(self, x: Tiled, role: Role, seats: Round) -> TileOperands:
-        """Quantize with one scale for all of an expert's tiles, even if it follows their amax."""
-        recipe = self.spec.recipe
-        x = lax.optimization_barrier(x.astype(recipe.dtype))  # as in `Matmul.operand`
-        with jax.named_scope(STATISTICS_SCOPE):
-            by_tile = jax.vmap(amax_of)(x)
-            amax = jnp.zeros(len(seats.ends)).at[seats.expert].max(by_tile, indices_are_sorted=True)
-        scale_of = jax.vmap(lambda state, own: recipe.tensor_scale(role, state, lambda: own))
-        cast = jax.vmap(lambda x, scale: recipe._cast(x, role, scale, self.spec.backend.lowering))
-        operand, seen = cast(x, scale_of(self.share.state, amax)[seats.expert])
-        return TileOperands(operand, operand, seen)
+    def _is_fused(self, role: Role) -> bool:
+        """Return whether a kernel casts this tensor: one does, if both its copies are in MXFP8."""
+        recipe, whole = self.spec.recipe, self.inputs % BLOCK == self.outputs[-1] % BLOCK == 0
+        in_mxfp8 = recipe.microscaled and recipe.format(role) is E4M3
+        return in_mxfp8 and whole and not self.spec.backend.diagnosing
+
+    def _cast_pooled(self, x: Tiled, role: Role, seats: Round) -> TileOperands:
+        """Quantize each tile. A scale that follows an amax follows that of the expert's tiles."""
+        recipe, lowering, experts = self.spec.recipe, self.spec.backend.lowering, seats.expert
+
+        def one(x: Array, state: ScaleState, expert: Array) -> tuple[Operand, Any]:
+            def pooled(amax: Array) -> Array:
+                with jax.named_scope(STATISTICS_SCOPE):
+                    return jnp.where(experts == expert, lax.all_gather(amax, _TILES), 0).max()
+
+            if recipe.tiled:
+                how: Any = {"outer_scale": lambda amax: recipe.outer_scale(pooled(amax))}
+                return recipe.operand(x, role, state, 1, lowering=lowering, probing=False, **how)
+            scale, fmt = (
+                recipe.tensor_scale(role, state, lambda: pooled(amax_of(x))),
+                recipe.format(role),
+            )
+            assert scale is not None
+            return Operand(quantize(x, scale, fmt), 1 / scale), measure(x, scale, fmt)
+
+        x = lax.optimization_barrier(x.astype(recipe.dtype))  # XLA would else store it in float32.
+        states = jax.tree.map(lambda own: own[experts], self.share.state)
+        operand, seen = jax.vmap(one, axis_name=_TILES)(x, states, experts)
+        return TileOperands(operand.over_columns(), operand.over_rows(), seen)
 
 
-def _joined(tiles: GemmOperand, axis: int) -> GemmOperand:
+def laid_out(spec: GroupedMatmul, weights: Operand) -> tuple[MicroBlocks, MicroBlocks]:
+    """Lay the experts' weights out for the forward pass, and for the input's gradient."""
+    forward = _each_laid_out(spec, weights.over_rows(), Role.WEIGHT, over_rows=True)
+    return forward, _each_laid_out(spec, weights.over_columns(), Role.WEIGHT, over_rows=False)
+
+
+def _each_laid_out(spec: GroupedMatmul, x: Operand, role: Role, *, over_rows: bool) -> Any:
+    """Lay out each tile of tokens, or each weight, for a dot over its rows or its columns."""
+    if x.tiling:
+        return jax.vmap(functools.partial(micro_blocks, over_rows=over_rows))(x)
+    values: Any = lax.collapse(x.values.astype(spec.recipe.format(role).dtype), 2)
+    no_scales: Any = None
+    return MicroBlocks(padded(values.mT if over_rows else values, 2), no_scales, x.scale_inv)
+
+
+def _joined(each: MicroBlocks, axis: int) -> MicroBlocks:
     """Join the tiles of tokens into one matrix, along its kept axis (0) or its contracted one."""
 
     def join(x: Array) -> Array:
         return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
 
-    return GemmOperand(*jax.tree.map(join, tiles[:2]), tiles.overall)
-
-
-def _holder(spec: GroupedMatmul, role: Role) -> jnp.dtype:
-    """Return the FP8 type in which the GEMM takes a tensor. E4M3 holds NVFP4's values too."""
-    return jnp.dtype((E4M3 if spec.recipe.microscaled else spec.recipe.format(role)).dtype)
+    return jax.tree.map(join, each._replace(overall=None))._replace(overall=each.overall)

@@ -133,7 +133,7 @@ class Rounds:
             dgates = (dgated.astype(jnp.float32) * activated.astype(jnp.float32)).sum(-1)
         with jax.named_scope(SITES[0]):
             (dhalves,) = pullback(_weighed(dgated.astype(halves.dtype), gates))
-            by = (swiglu.BACKWARD_CAST.in_blocks, [halves, dgated, gates]) if self._fused else None
+            by = (swiglu.BACKWARD_CAST, [halves, dgated, gates]) if self._fused else None
             inner = self.first.cast_made(dhalves, by, Role.GRADIENT, seats, BOTH)
             dx, of_first = _gradients(self.first, inputs, _Tensor(dhalves, inner), seats)
             return self._combined(dx, seats), seats.by_pair(dgates), [of_first, of_second]
@@ -147,7 +147,7 @@ class Rounds:
     def _activated(self, halves: Tiled, seats: Round, ways: tuple[Way, ...]) -> _Tensor:
         gates = seats.of_pairs(self.gates)[..., None]
         wide = _weighed(self.spec.activation(halves), gates)
-        by = (swiglu.CAST.in_blocks, [halves, gates]) if self._fused else None
+        by = (swiglu.CAST, [halves, gates]) if self._fused else None
         return _Tensor(wide, self.second.cast_made(wide, by, Role.INPUT, seats, ways))
 
     def _in_order(self, *arrays: Any) -> Any:
