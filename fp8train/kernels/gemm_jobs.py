@@ -83,7 +83,7 @@ class Jobs:
         cost = pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)
         return Launch(NAMES[bool(self.groups)], (pairs,), pace, cost)
 
-    def each(self, table: Any, visit: Callable[[Job], None]) -> None:
+    def each(self, table: Any, visit: Callable[[Job], object]) -> None:
         """In the kernel, call `visit` with each of this team's jobs. `table` refers to ours."""
         team, wave, size = self.team, self._abreast * self._each, self.team.cluster_size
         first = lax.div(team.block_index(0), self._abreast) * wave

@@ -52,7 +52,7 @@ def multiply(
         depth = min(depth, BLOCK)
     jobs, lines = Jobs(team, a, b, ends, depth), depth // BLOCKS[fmt] // RUN * SCALE_LINES
     scales = [_in_lines(x, fmt) for x in (b_scales, a_scales) if x is not None]
-    tiles = [((jobs.width, depth), b.dtype), ((BLOCK, depth), a.dtype)]
+    tiles: list[Any] = [((jobs.width, depth), b.dtype), ((BLOCK, depth), a.dtype)]
     counts = (jobs.width // BLOCK, 1)  # of tiles of 128 rows, in `b` and in `a`
     tiles += [((count, lines, 128), x.dtype) for count, x in zip(counts, scales, strict=False)]
 
@@ -140,7 +140,7 @@ def _trial_inputs(
     random, fmt = np.random.default_rng(0), _format(a)
     a, b = (jax.eval_shape(_in_own_type, x) for x in (a, b))
     (a, _, b, _, edges), _ = block_gemm.trial_inputs(most, a, None, b, None, ends)
-    choices = np.float32([0.25, 1, 2]).astype(SCALE_TYPES[fmt]).view(np.uint8)
+    choices = np.array([0.25, 1, 2], SCALE_TYPES[fmt]).view(np.uint8)
 
     def drawn(x: Any) -> tuple[Any, np.ndarray | None]:
         *lead, kept, contracted = x.shape

@@ -16,7 +16,7 @@ Two accumulators of 256 columns would leave no room for the scales. So, as in CU
 | drained | the storer has read the shared columns, and all earlier tiles | the multiplier |
 
 A barrier keeps only the parity of its phase, so no warp may fall two phases behind. None can, since
-each completion needs an arrival from all four warps of the role that awaited the one before.
+each completion follows from an arrival by all four warps of the role that awaited the one before.
 """
 
 import functools

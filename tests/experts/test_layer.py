@@ -10,17 +10,20 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp8train.config.mesh import MeshShape
 from fp8train.data import flags
 from fp8train.kernels.lowering import Lowering
 from fp8train.models.experts import Experts
 from fp8train.models.mixer import LayerBuilder
+from fp8train.parallel.abstract import AbstractLayout
 from fp8train.precision.backend import Backend
 from fp8train.precision.experts.seating import Room, Seating
 from fp8train.precision.recipes.delayed import DelayedScaling
 from fp8train.precision.scales import update_scales, value_and_grad
 from fp8train.tracking.statistics import health, tensors
 from fp8train.tracking.tensors import Tensor
-from fp8train.training.abstract import model_flops
+from fp8train.training import describe
+from fp8train.training.abstract import AbstractProgram, model_flops
 from tests.helpers import batch_for, small_config, small_program, started
 from tests.inference.test_bad_input import refused
 
@@ -195,6 +198,22 @@ def test_the_guard_can_name_an_experts_tensor():
     found = tensors(window, program.skeleton.sites)[int(jnp.argmax(metrics.health[:, 0]))]
     assert str(found) == "mlp.experts.down/weight/layer_01/expert_002"
     assert Tensor.parse(str(found)) == found
+
+
+@pytest.mark.parametrize(
+    ("settings", "grouped"),
+    [
+        ("hardware=b200 precision=mxfp8", True),
+        ("hardware=b200 precision=nvfp4", True),
+        ("hardware=b200 precision=mxfp8 kernels=xla", False),
+        ("hardware=h100 precision=mxfp8", False),
+    ],
+)
+def test_plan_and_the_console_know_where_microscaled_experts_are_grouped(settings, grouped):
+    config = small_config(*MOE, *settings.split())
+    layout = AbstractLayout(config.hardware, MeshShape().axes, config.rules)
+    ((_, line),) = describe._experts(AbstractProgram(config, layout))
+    assert line.split("; ")[-1].startswith("grouped GEMMs" if grouped else "a loop")
 
 
 def test_the_models_flops_are_those_of_the_chosen_experts():

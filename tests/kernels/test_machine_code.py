@@ -100,3 +100,4 @@ def test_executed_instructions_against_a_count_on_paper():
     found = Sass(text)
     assert (found.registers, found.spill_bytes, found.depth("FMUL")) == (32, 8, 2)
     assert found.executed((5, 7), taken=0.25) == 4 + 5 * (4 + 7 * (3 + 25))
+    assert found.apart("FMUL") and not found.apart("FMUL", "SYNCS") and not found.apart("EXIT")

@@ -47,7 +47,8 @@ class Microscaled(Looped):
         super().__init__(spec, share)
         recipe, backend = spec.recipe, spec.backend
         self.kernels, (_, self.inputs, *self.outputs) = backend.kernels, share.weights.values.shape
-        self._transposed, self._weights = share.turned or laid_out(spec, share.weights)
+        both: Any = share.turned or laid_out(spec, share.weights)
+        self._transposed, self._weights = both
         shares_scale = not recipe.tiled or recipe.format(Role.GRADIENT) is E2M1
         # A pass for statistics looks at each tile by itself, and drops the weight's gradient.
         self._loops = shares_scale and (backend.probing or backend.diagnosing)
