@@ -21,7 +21,7 @@ from fp8train.kernels.frames import THREADS
 from fp8train.kernels.gemm_jobs import Job, Jobs
 from fp8train.kernels.kernel import Kernel, TrialInputs
 from fp8train.kernels.microblocks import BLOCKS, RUN, SCALE_TYPES, MicroBlocks
-from fp8train.kernels.tensor_memory import SCALE_LINES, Roles, tensor_team_for
+from fp8train.kernels.tensor_memory import SCALE_LINES, Problem, tensor_team_for
 from fp8train.numerics.blocks import BLOCK
 from fp8train.numerics.formats import E2M1, E4M3, Format
 
@@ -78,7 +78,7 @@ def multiply(
 
     arrays = (a, b, jobs.table, *scales, *jax.tree.leaves(overall))
     launch = jobs.launch(THREADS, scales, dtype)  # Each of the roles is run by one warpgroup.
-    return team.run_gemm(launch, jobs, Roles(parts, target, finish), arrays, dtype, tiles)
+    return team.run_gemm(launch, jobs, Problem(parts, target, finish), arrays, dtype, tiles)
 
 
 def _nth(index: Any, size: int) -> Any:

@@ -41,8 +41,8 @@ _PIPELINE_BYTES = 208 * 1024  # The rest of a core's 227 KiB stages the results.
 _CORES = 148  # of a B200, for a call outside any mesh
 
 
-class Roles(NamedTuple):
-    """What differs between GEMMs. Each function takes the kernel's references, and a `Job`."""
+class Problem(NamedTuple):
+    """Where a GEMM reads and writes. Each function takes the kernel's references, and a `Job`."""
 
     parts: Callable[..., list[Any]]  # given a step too: what it reads of b, a, and their scales
     target: Callable[..., Any]  # the job's tile of the result
@@ -61,21 +61,23 @@ class TensorTeam(Team):
     """
 
     def run_gemm(
-        self, launch: Launch, jobs: Jobs, roles: Roles, arrays: Any, dtype: Any, tiles: Any
+        self, launch: Launch, jobs: Jobs, problem: Problem, arrays: Any, dtype: Any, tiles: Any
     ) -> Array:
         """Run the GEMM. The third array is the jobs' table; `tiles` describes a step's `parts`."""
 
         def body(*refs: Any) -> None:
             def both(job: Job, sums: Any) -> None:
-                self._multiply(jobs, roles, refs, _Memory(Pipeline(), sums), job)
-                self._store(jobs, roles, refs, _Memory(Pipeline(), sums), job)
+                self._multiply(jobs, problem, refs, _Memory(Pipeline(), sums), job)
+                self._store(jobs, problem, refs, _Memory(Pipeline(), sums), job)
 
             unset = jnp.full((BLOCK, 2 * jobs.width - CHUNK), jnp.nan, jnp.float32)
             jobs.each(refs[2], lambda job: pl.run_state(functools.partial(both, job))(unset))
 
         return self.launch(launch, body, arrays, [(jobs.shape, dtype)])[0]
 
-    def _multiply(self, jobs: Jobs, roles: Roles, refs: Any, memory: "_Memory", job: Job) -> None:
+    def _multiply(
+        self, jobs: Jobs, problem: Problem, refs: Any, memory: "_Memory", job: Job
+    ) -> None:
         sums = memory.sums.at[:, pl.ds(_first_column(jobs, job), jobs.width)]
         self.wait(memory.drained, 0)
 
@@ -86,15 +88,15 @@ class TensorTeam(Team):
         @pl.loop(0, job.steps)
         def _(step: Array) -> None:
             count = job.done + step
-            tiles = memory.pipeline.take(count, roles.parts(refs, job, step))
+            tiles = memory.pipeline.take(count, problem.parts(refs, job, step))
             self._start_matmul(sums, tiles, memory, count, step > 0)
             pl.when(step > 0)(lambda: release(count - 1))
 
         pl.when(job.steps > 0)(lambda: release(job.done + job.steps - 1))
         self.arrive(memory.summed, 0)
 
-    def _store(self, jobs: Jobs, roles: Roles, refs: Any, memory: "_Memory", job: Job) -> None:
-        target, finish = roles.target(refs, job), roles.finish(refs, job)
+    def _store(self, jobs: Jobs, problem: Problem, refs: Any, memory: "_Memory", job: Job) -> None:
+        target, finish = problem.target(refs, job), problem.finish(refs, job)
         first, chunks = _first_column(jobs, job), jobs.width // CHUNK
         shared = jnp.where(first == 0, chunks - 1, 0)  # the chunk that the next tile overwrites
         self.wait(memory.summed, 0)
@@ -141,7 +143,7 @@ class _MosaicTensorTeam(MosaicTeam, TensorTeam):
         super().__init__(interpret, cluster_size=2, cores=_CORES)
 
     def run_gemm(
-        self, launch: Launch, jobs: Jobs, roles: Roles, arrays: Any, dtype: Any, tiles: Any
+        self, launch: Launch, jobs: Jobs, problem: Problem, arrays: Any, dtype: Any, tiles: Any
     ) -> Array:
         gpu, stages = self.gpu, _PIPELINE_BYTES // sum(map(_bytes, tiles))
 
@@ -149,7 +151,7 @@ class _MosaicTensorTeam(MosaicTeam, TensorTeam):
             memory = _Memory(pipeline := MosaicPipeline(gpu, stages, *ring), *held, **scratch)
 
             def each_job(role: Callable[..., None]) -> None:
-                jobs.each(refs[2], functools.partial(role, jobs, roles, refs, memory))
+                jobs.each(refs[2], functools.partial(role, jobs, problem, refs, memory))
 
             @pl.when(self.consumer == 0)
             def _() -> None:
@@ -184,23 +186,24 @@ class _MosaicTensorTeam(MosaicTeam, TensorTeam):
             arrays,
             [(jobs.shape, dtype)],
             ring=self._memory(stages, tiles, **ordered),
-            held=(gpu.TMEM((BLOCK, 2 * jobs.width - CHUNK), jnp.float32), scales),  # in this order
+            # The sums come first, so that they start at an aligned column.
+            held=(gpu.TMEM((BLOCK, 2 * jobs.width - CHUNK), jnp.float32), scales),
             staged=self.shared((2, BLOCK, piece), dtype, piece),
             multiplied=self.barrier(num_barriers=2, **ordered),
             summed=self.barrier(num_barriers=1, **ordered),
             drained=self.barrier(num_barriers=1, **ordered),
         )[0]
 
-    def _fetch(self, jobs: Jobs, roles: Roles, refs: Any, memory: _Memory, job: Job) -> None:
+    def _fetch(self, jobs: Jobs, problem: Problem, refs: Any, memory: _Memory, job: Job) -> None:
         @pl.loop(0, job.steps)
         def _(step: Array) -> None:
-            memory.pipeline.put(job.done + step, roles.parts(refs, job, step), job.span.shared)
+            memory.pipeline.put(job.done + step, problem.parts(refs, job, step), job.span.shared)
 
     def _start_matmul(
         self, sums: Any, tiles: Sequence[Any], memory: _Memory, count: Array, adds: Array
     ) -> None:
         b, a, *scales = tiles
-        # One thread's copies and matmuls run in order, so one place for the scales is enough.
+        # The scales have one place, as in DeepGEMM: a thread's copies and matmuls run in order.
         for tile, held in zip(scales, memory.scales, strict=True):
             self.gpu.async_copy_scales_to_tmem(tile.reshape(_swizzled_shape(tile.shape)), held)
         given = dict(zip(("b_scale", "a_scale"), memory.scales, strict=False))

@@ -59,7 +59,7 @@ class GroupedMatmul(Matmul):
         def gathered(x: jax.Array) -> jax.Array:
             return constrain(x, ("experts", *[None] * (x.ndim - 2)))
 
-        if self.on_tensor_memory and self.recipe.tiled:  # These are many, and travel as bytes.
+        if self.on_tensor_memory and self.recipe.tiled:  # Not these: they travel as bytes.
             return operand, jax.tree.map(gathered, seen)
         scales, seen = jax.tree.map(gathered, (operand.scale_inv, seen))
         return operand._replace(scale_inv=scales), seen

@@ -108,12 +108,13 @@ class Microscaled(Looped):
     def _is_fused(self, role: Role) -> bool:
         """Return whether a kernel casts this tensor: one does, if both its copies are in MXFP8."""
         recipe, whole = self.spec.recipe, self.inputs % BLOCK == self.outputs[-1] % BLOCK == 0
-        in_mxfp8 = recipe.microscaled and recipe.format(role) is E4M3
-        return in_mxfp8 and whole and not self.spec.backend.diagnosing
+        serves = recipe.microscaled and recipe.format(role) is E4M3 and recipe.dtype == "bfloat16"
+        return serves and whole and not self.spec.backend.diagnosing
 
     def _cast_pooled(self, x: Tiled, role: Role, seats: Round) -> TileOperands:
         """Quantize each tile. A scale that follows an amax follows that of the expert's tiles."""
         recipe, lowering, experts = self.spec.recipe, self.spec.backend.lowering, seats.expert
+        fmt = recipe.format(role)
 
         def one(x: Array, state: ScaleState, expert: Array) -> tuple[Operand, Any]:
             def pooled(amax: Array) -> Array:
@@ -123,10 +124,7 @@ class Microscaled(Looped):
             if recipe.tiled:
                 how: Any = {"outer_scale": lambda amax: recipe.outer_scale(pooled(amax))}
                 return recipe.operand(x, role, state, 1, lowering=lowering, probing=False, **how)
-            scale, fmt = (
-                recipe.tensor_scale(role, state, lambda: pooled(amax_of(x))),
-                recipe.format(role),
-            )
+            scale = recipe.tensor_scale(role, state, lambda: pooled(amax_of(x)))
             assert scale is not None
             return Operand(quantize(x, scale, fmt), 1 / scale), measure(x, scale, fmt)
 
