@@ -90,6 +90,10 @@ class Microscaled(Looped):
         if self._loops:
             return super().weight_grad(x, g, seats)
         a, b, dtype = x.over_rows, g.over_rows, jnp.dtype(self.spec.recipe.reduction_dtype)
+        if self.kernels.on_gpu:
+            # The input's gradient has a copy of the weights of its own. Collectives run in order,
+            # so its gather must not start behind the long sum of this result.
+            b = lax.optimization_barrier((b, self._weights))[0]
         last = jnp.maximum(seats.ends - 1, 0)  # Any of an expert's tiles has its scale.
         overall = None if a.overall is None else (a.overall * b.overall)[last]
         arrays = (a.values, a.scales, b.values, b.scales, seats.ends, overall)
