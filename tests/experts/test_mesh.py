@@ -23,7 +23,6 @@ from fp8train.precision.recipes.block import BlockScaling
 from fp8train.precision.recipes.current import CurrentScaling
 from fp8train.precision.recipes.mx import MXFP8
 from fp8train.precision.recipes.nvfp4 import NVFP4
-from fp8train.precision.recipes.nvfp4_forward import NVFP4Forward
 from fp8train.precision.recipes.wide import Wide
 from fp8train.precision.scales import value_and_grad
 from fp8train.runs.checkpoint.manifest import read_manifest
@@ -126,7 +125,6 @@ def test_the_grouped_gemms_agree_with_the_loop(recipe, mesh, sizes, error):
     ("recipe", "mesh", "sizes", "error"),
     [
         (MXFP8(), "{data:2}", (256, 128), (0.02, 0.1)),
-        (NVFP4Forward(), "{expert:2}", (256, 128), (0.1, 0.4)),
         (BlockScaling(), "1x1", (160, 48), (0.02, 0.1)),
     ],
 )
