@@ -9,6 +9,7 @@ import jax
 
 from fp8train.config.objectives import ObjectiveConfig
 from fp8train.data.dataset import Dataset
+from fp8train.kernels import block_gemm
 from fp8train.parallel.cluster.group import current_group
 from fp8train.precision.experts.grouped import GroupedMatmul
 from fp8train.precision.recipe import Role
@@ -84,8 +85,11 @@ def _experts(program: Program) -> list[tuple[str, str]]:
         parts.append("grouped GEMMs")
     else:
         parts.append("a loop of plain matmuls")
-        if program.backend.kernels.on_gpu:
-            parts[-1] += ", which is slow. fp8_block and bf16 have grouped GEMMs"
+        if (kernels := program.backend.kernels).on_gpu:
+            parts[-1] += ", which is slow"
+        if kernels.on_gpu and kernels.has(*block_gemm.KERNELS):
+            others = "mxfp8, nvfp4, nvfp4_forward, " * kernels.tensor_memory
+            parts[-1] += f". {others}fp8_block and bf16 have grouped GEMMs"
     return [("experts", "; ".join(parts))]
 
 

@@ -25,6 +25,7 @@ from fp8train.precision.experts.grouped import (
     TileOperands,
     arrived,
 )
+from fp8train.precision.experts.microscaled import Microscaled
 from fp8train.precision.experts.seating import Room, Round, Seating, tile_height
 from fp8train.precision.operand import Operand
 from fp8train.precision.recipe import Role
@@ -89,10 +90,7 @@ class Rounds:
         gates: Float[Array, "tokens chosen"],
     ) -> None:
         self.spec, self.seating, self.gates = spec, seating, gates
-        self.first, self.second = (
-            (OnKernels if matmul.on_kernels else Looped)(matmul, share)
-            for matmul, share in zip(spec.matmuls, shares, strict=True)
-        )
+        self.first, self.second = map(_form, spec.matmuls, shares)
         self._fused = spec.activation is swiglu.reference  # which alone has kernels
 
     def forward(self, x: Sent) -> tuple[Float[Array, "tokens width"], Tiled]:
@@ -135,7 +133,7 @@ class Rounds:
             dgates = (dgated.astype(jnp.float32) * activated.astype(jnp.float32)).sum(-1)
         with jax.named_scope(SITES[0]):
             (dhalves,) = pullback(_weighed(dgated.astype(halves.dtype), gates))
-            by = (swiglu.BACKWARD_CAST.in_blocks, [halves, dgated, gates]) if self._fused else None
+            by = (swiglu.BACKWARD_CAST, [halves, dgated, gates]) if self._fused else None
             inner = self.first.cast_made(dhalves, by, Role.GRADIENT, seats, BOTH)
             dx, of_first = _gradients(self.first, inputs, _Tensor(dhalves, inner), seats)
             return self._combined(dx, seats), seats.by_pair(dgates), [of_first, of_second]
@@ -149,7 +147,7 @@ class Rounds:
     def _activated(self, halves: Tiled, seats: Round, ways: tuple[Way, ...]) -> _Tensor:
         gates = seats.of_pairs(self.gates)[..., None]
         wide = _weighed(self.spec.activation(halves), gates)
-        by = (swiglu.CAST.in_blocks, [halves, gates]) if self._fused else None
+        by = (swiglu.CAST, [halves, gates]) if self._fused else None
         return _Tensor(wide, self.second.cast_made(wide, by, Role.INPUT, seats, ways))
 
     def _in_order(self, *arrays: Any) -> Any:
@@ -171,6 +169,12 @@ class Rounds:
             return total
         with jax.named_scope(LATER_ROUNDS):
             return jax.lax.fori_loop(1, self.seating.rounds, add, total)
+
+
+def _form(spec: GroupedMatmul, share: LocalExperts) -> Looped:
+    if spec.on_tensor_memory:
+        return Microscaled(spec, share)
+    return (OnKernels if spec.on_kernels else Looped)(spec, share)
 
 
 def _weighed(x: Tiled, gates: Tiled) -> Tiled:
