@@ -14,7 +14,8 @@ import optax
 import fp8train
 from benchmarks.gpu_report.setting import WRONG, Rows, Setting
 from fp8train.data import flags
-from fp8train.parallel.devices import local_mesh
+from fp8train.kernels.choice import BLACKWELL
+from fp8train.parallel.devices import compute_capability, local_mesh
 from fp8train.runs.settings import load_config
 from fp8train.tools.bench.whole_step import compile_ahead
 from fp8train.training.build import build_program
@@ -33,6 +34,8 @@ CHECKED = {
     # Each token takes every expert, so that rounding cannot change the routing.
     "model.experts=2 model.experts_per_token=2": ["bf16", "fp8", "fp8_block"],
 }
+IN_FP4 = ["nvfp4 precision.wide_share=0", "nvfp4_forward precision.wide_share=0"]  # on a B200
+BOUNDS = {"bf16": 0.03, "nvfp4": 0.6, "": 0.25}  # by the start of a recipe's name
 
 
 def difference(got: Any, want: Any) -> float:
@@ -78,7 +81,9 @@ def check_steps(overrides: str, kinds: list[str]) -> Iterator[Check]:
         return moments.mu, program.backend.kernels.fallbacks
 
     exactly = "fp32 kernels=xla"
-    every = [f"precision={x} {rows}" for rows in kinds for x in (exactly, *CHECKED[rows])]
+    in_fp4 = IN_FP4 * (compute_capability(jax.devices()[0]) >= BLACKWELL)
+    checked = CHECKED | {"": CHECKED[""] + in_fp4}
+    every = [f"precision={x} {rows}" for rows in kinds for x in (exactly, *checked[rows])]
     configs = [load_config(f"{overrides} {settings}".split()) for settings in every]
     built = [  # With a choice given, a kernel gives way only if it is wrong.
         build_program(
@@ -91,10 +96,11 @@ def check_steps(overrides: str, kinds: list[str]) -> Iterator[Check]:
         programs = dict(zip(every, steps, strict=True))
     for rows in kinds:
         exact = gradient(*programs[f"precision={exactly} {rows}"])[0]
-        for recipe in CHECKED[rows]:
+        for recipe in checked[rows]:
             found, fallbacks = gradient(*programs[f"precision={recipe} {rows}"])
             name = f"gradient in {recipe} {rows}".strip() + ", against fp32"
-            yield name, difference(found, exact), 0.03 if recipe.startswith("bf16") else 0.25
+            bound = BOUNDS[next(filter(recipe.startswith, BOUNDS))]
+            yield name, difference(found, exact), bound
             yield from ((f"{kernel}, in that step", np.inf, 0) for kernel in sorted(fallbacks))
 
 

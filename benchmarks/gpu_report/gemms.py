@@ -18,6 +18,7 @@ from fp8train.kernels.choice import Kernels
 from fp8train.numerics.blocks import BLOCK
 from fp8train.numerics.formats import E4M3
 from fp8train.parallel.compiler import compiler_options
+from fp8train.precision.block_dot import grouped_gemm
 from fp8train.tools.bench.timing import interleave
 
 
@@ -47,7 +48,7 @@ def contenders(shape: Shape, kernels: Kernels) -> dict[str, dict[str, tuple[Any,
     def ours(kernel: Any, dtype: Any, *sides: tuple[tuple[int, ...], tuple[int, ...]]) -> Any:
         scaled = dtype == E4M3.dtype
         pairs = ((random(dtype, *x), jnp.ones(scales) if scaled else None) for x, scales in sides)
-        function = functools.partial(kernels.run, kernel, dtype=jnp.dtype(jnp.bfloat16))
+        function = functools.partial(grouped_gemm, kernels, kernel, dtype=jnp.bfloat16)
         return function, *(x for pair in pairs for x in pair), ends
 
     def library(dtype: Any, left: int, right: int, depth: int) -> Any:

@@ -27,7 +27,7 @@ from fp8train.numerics.formats import E2M1, E4M3, Format
 from fp8train.numerics.fp4 import BLOCK
 from fp8train.numerics.noise import hashed
 
-SPREADERS = hashed(np.arange(1, BLOCK + 1, dtype=np.uint32)) | 1
+SPREADERS = hashed(np.arange(1, BLOCK + 1, dtype=np.uint32)) | 1  # type: ignore[arg-type]
 """A value's noise is its block's hash times one of these. They are odd, so each is uniform."""
 
 _SCALES = np.arange(128, dtype=np.uint8).view(E4M3.dtype).astype(np.float32)  # by their bytes
@@ -188,8 +188,8 @@ def _reference(x: Array, outer: Array, seeds: Array, *, scheme: Scheme) -> FP4Ca
 
 def _trial_inputs(most: int, x: Any, *_: Any, scheme: Scheme) -> TrialInputs:
     """Choose outer scales that suit normal values."""
-    outer = np.float32([2**-8 if scheme.columns is E4M3 else 11 * 2**-12, 13 * 2**-12])
-    return (*fewer_rows(most, x)[0], outer, np.uint32([7, 2**31 + 5])), {"scheme": scheme}
+    outer = np.array([16 if scheme.columns is E4M3 else 11, 13], np.float32) / 2**12
+    return (*fewer_rows(most, x)[0], outer, np.array([7, 2**31 + 5], np.uint32)), {"scheme": scheme}
 
 
 def _compared(found: FP4Cast) -> list[Array]:

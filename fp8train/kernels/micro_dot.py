@@ -77,8 +77,8 @@ def _trial_inputs(fmt: Format, most: int, *arrays: Any, dtype: Any) -> TrialInpu
         shape = (min(x.shape[0], rows), *x.shape[1:])
         return np.resize(random.choice(choices, min(x.size, _PERIOD)).astype(x.dtype), shape)
 
-    scales = [drawn(x, most // ROWS, np.float32([0.25, 0.5, 1, 4])) for x in arrays[:2]]
-    choices = np.arange(256) if fmt is E2M1 else np.float32([-3, -1.25, -0.5, 0, 0.75, 1, 3])
+    scales = [drawn(x, most // ROWS, np.array([0.25, 0.5, 1, 4])) for x in arrays[:2]]
+    choices = np.arange(256) if fmt is E2M1 else np.array([-3, -1.25, -0.5, 0, 0.75, 1, 3])
     values = [drawn(x, most // ROWS * ROWS, choices) for x in arrays[2:4]]
     overall = None if arrays[4] is None else np.array(0.375, dtype)
     return (*scales, *values, overall), {"dtype": dtype}

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from fp8train.kernels import block_gemm, microblocks
 from fp8train.kernels.frames import THREADS
@@ -22,6 +21,7 @@ from fp8train.kernels.gemm_jobs import Job, Jobs
 from fp8train.kernels.kernel import Kernel, TrialInputs
 from fp8train.kernels.microblocks import BLOCKS, RUN, SCALE_TYPES, MicroBlocks
 from fp8train.kernels.tensor_memory import SCALE_LINES, Problem, tensor_team_for
+from fp8train.kernels.tiles import nth
 from fp8train.numerics.blocks import BLOCK
 from fp8train.numerics.formats import E2M1, E4M3, Format
 
@@ -60,16 +60,16 @@ def multiply(
         step += jobs.in_steps(job.span.first)
         sides = ((job.span.of_b, job.column, counts[0]), ((), job.row, 1))
         values = [
-            ref.at[*lead, _nth(at, count * BLOCK), _nth(step, depth)]
+            ref.at[*lead, nth(at, count * BLOCK), nth(step, depth)]
             for ref, (lead, at, count) in zip((refs[1], refs[0]), sides, strict=True)
         ]
         return values + [
-            ref.at[*lead, _nth(at, count), _nth(step, lines)]
+            ref.at[*lead, nth(at, count), nth(step, lines)]
             for ref, (lead, at, count) in zip(refs[3 : 3 + len(scales)], sides, strict=False)
         ]
 
     def target(refs: Any, job: Job) -> Any:
-        return refs[-1].at[*job.place, _nth(job.row, BLOCK), _nth(job.column, jobs.width)]
+        return refs[-1].at[*job.place, nth(job.row, BLOCK), nth(job.column, jobs.width)]
 
     def finish(refs: Any, job: Job) -> Callable[[Array], Array]:
         summed = job.steps > 0 if jobs.groups else job.span.live  # Else the sums are anything.
@@ -79,10 +79,6 @@ def multiply(
     arrays = (a, b, jobs.table, *scales, *jax.tree.leaves(overall))
     launch = jobs.launch(THREADS, scales, dtype)  # Each of the roles is run by one warpgroup.
     return team.run_gemm(launch, jobs, Problem(parts, target, finish), arrays, dtype, tiles)
-
-
-def _nth(index: Any, size: int) -> Any:
-    return pl.ds(index * size, size)
 
 
 def _format(values: Any) -> Format:

@@ -81,7 +81,7 @@ def laid_out(operand: Operand, axes: Axes | None) -> Operand:
         assert copy.tiling and copy.scale_inv is not None
         scales = copy.tiling.split(shape, places[0].shard, places[0].spec)
         found = per_shard(local, [(copy.values, axes), (copy.scale_inv, scales)], place.results)
-        return Operand(*found, form=place.form, overall=copy.overall)
+        return Operand(found[0], found[1], place.form, overall=copy.overall)
 
     first, second = map(one, copies, places)
     return first._replace(by_rows=second)

@@ -61,6 +61,7 @@ class MicroSide(NamedTuple):
         spec = tuple(spec_of(shape, axes))
         scales = tiling.split(shape, shard_shape(shape, axes), spec)
         if scales is None and tiling.height == tiling.width:  # Only the contracted axis matters.
+            assert operand.scale_inv is not None
             thin = replace(tiling, width=1) if over_rows else replace(tiling, height=1)
             repeated = thin.amax(tiling.spread(operand.scale_inv, shape))
             return cls.of((operand._replace(scale_inv=repeated, form=thin), contracted), axes)

@@ -44,8 +44,10 @@ class GroupedMatmul(Matmul):
 
     @property
     def of_one_expert(self) -> Matmul:
-        """The matmul of a single expert, in plain JAX and on one device."""
-        backend = replace(self.backend, kernels=Kernels.XLA)
+        """The matmul of a single expert, with no kernel of ours and on one device."""
+        kernels = self.backend.kernels  # cuDNN's GEMMs still come under the check on the card.
+        kernels = replace(Kernels.XLA, fallbacks=kernels.fallbacks, note=kernels.note)
+        backend = replace(self.backend, kernels=kernels)
         return Matmul(self.recipe, backend, 1, MatmulAxes(), self.wide_weight, frozen=self.frozen)
 
     def weight_operand(self, weight: Weight, state: ScaleState) -> Quantized:
