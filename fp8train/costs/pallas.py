@@ -13,6 +13,7 @@ from fp8train.costs.rules import work_of
 
 _SCOPES = CALLS | {"run_scoped"}
 _BOOKKEEPING = ("program_id", "num_programs", "layout_cast", "multiple_of", "broadcast_to")
+_BOOKKEEPING += ("optimization_barrier",)
 
 
 def kernel_work(node: Node) -> list[Work]:

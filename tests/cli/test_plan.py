@@ -80,7 +80,8 @@ def test_the_page_owns_up_to_a_recipe_with_tiles(cli, settings, emulated):
 @pytest.mark.parametrize(("card", "native"), [("b200", True), ("h100", False)])
 def test_the_page_calls_nvfp4_fp4(cli, card, native):
     held = "model=llama_8b model.layers=1 mesh=1x1 rules=dp model.remat=none accumulate=1"
-    page = cli("plan", *held.split(), "precision=nvfp4", f"hardware={card}").out
+    _, page, notes = cli("plan", *held.split(), "precision=nvfp4", f"hardware={card}")
+    assert "no cost rule" not in page + notes
     assert re.search(r"^FP4 +[\d.]+ times", page, re.MULTILINE) and "FP8" not in page
     assert ("% FP4 matmul" in page, "so FP4 is emulated" in page) == (native, not native)
 
