@@ -107,11 +107,8 @@ def _looked_up(scales: Array) -> Array:
 
 def _cast(x: Array, outer: Array, seeds: Array, *, scheme: Scheme, interpret: Any) -> FP4Cast:
     source, frame = cast.tiled(x), frame_for(interpret)
-    grid, lines, copies = (
-        source.grid,
-        lines_for(frame),
-        list(zip(BOTH, scheme.formats, strict=False)),
-    )
+    grid, lines = source.grid, lines_for(frame)
+    copies = list(zip(BOTH, scheme.formats, strict=False))
 
     def body(ref: Any, factors: Any, outer: Any, seeds: Any, *outs: Any, **scratch: Any) -> None:
         fetched, at = scratch.get("fetched"), (frame.block_index(0), frame.block_index(1))

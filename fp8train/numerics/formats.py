@@ -1,6 +1,7 @@
 """The two FP8 formats, and FP4."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -24,6 +25,11 @@ class Format:
     def smallest(self) -> float:
         """The smallest subnormal. Half of it, or less, rounds to zero."""
         return 2.0 ** (self.min_exponent - self.mantissa_bits)
+
+    def __reduce__(self) -> Any:
+        """Pickle those below by name, so that `is` holds in the process that checks a kernel."""
+        names = (name for name, own in globals().items() if own is self)
+        return next(names, (Format, tuple(vars(self).values())))
 
 
 E4M3 = Format(jnp.float8_e4m3fn, largest=448.0, mantissa_bits=3, min_exponent=-6)

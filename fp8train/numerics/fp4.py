@@ -1,5 +1,6 @@
 """Rounds a tensor to NVFP4: E2M1 values, an E4M3 scale for each block, and an outer scale."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fp8train.numerics.blocks import Tiling, exponent_for, power_of_two
-from fp8train.numerics.formats import E2M1, E4M3, Format
+from fp8train.numerics.formats import E2M1, E4M3
 from fp8train.numerics.quantize import MIN_SCALE, quantize, round_at_random
 
 BLOCK = 16
+_DEEPEST = 116  # A block's scale can be 2^-9, and its step must not be subnormal in float32.
 
 
 class Rounded(NamedTuple):
@@ -46,11 +48,8 @@ def binary_outer_scale(amax: Array, top: float = E2M1.largest) -> Array:
     >>> binary_outer_scale(jnp.float32([2688, 2689, 0])).tolist()
     [1.0, 2.0, 1.0]
     """
-    reach = Format(E2M1.dtype, E4M3.largest * top, E2M1.mantissa_bits, E2M1.min_exponent)
-    return power_of_two(-jnp.minimum(exponent_for(amax, reach), _LEAST_EXPONENT))
-
-
-_LEAST_EXPONENT = 116  # The smallest scale is 2^-9, and no step may be subnormal in float32.
+    reach = replace(E2M1, largest=E4M3.largest * top)
+    return power_of_two(-jnp.minimum(exponent_for(amax, reach), _DEEPEST))
 
 
 def to_fp4(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from fp8train.kernels.choice import Call, Kernels
 from fp8train.kernels.lowering import Lowering
 from fp8train.kernels.trials.trial import Attempt, Trial
 from fp8train.numerics import observation
-from fp8train.numerics.formats import E2M1
+from fp8train.numerics.formats import E2M1, E4M3
 from fp8train.parallel.devices import local_mesh
 from fp8train.parallel.layout import Layout
 from fp8train.precision.backend import Backend
@@ -124,7 +125,9 @@ def test_the_check_on_the_card_notices_a_scale_in_the_wrong_place():
     arrays, dot = (scales, scales, values, values, typed((), "bfloat16")), micro_dot.KERNELS[E2M1]
     wrong = replace(dot, fast=lambda first, *xs, **how: dot.fast(first[:, ::-1], *xs, **how))
     calls = [Call(x, arrays, (("dtype", jnp.dtype("bfloat16")),)) for x in (dot, wrong)]
-    scheme = (("scheme", fp4_cast.Scheme(E2M1, True, True)),)
+    scheme = (("scheme", fp4_cast.Scheme(E4M3)),)
     calls.append(Call(fp4_cast.CAST, (typed((128, 128), "bfloat16"), None, None), scheme))
-    faults = [Attempt(Trial(x, interpret=True), jax.devices()[0]).verdict().fault for x in calls]
+    sent = cloudpickle.loads(cloudpickle.dumps([Trial(x, interpret=True) for x in calls]))
+    assert dict(sent[2].call.options)["scheme"].columns is E4M3
+    faults = [Attempt(trial, jax.devices()[0]).verdict().fault for trial in sent]
     assert list(map(bool, faults)) == [False, True, False]
