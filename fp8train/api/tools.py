@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8train.api.calls import PathLike, folder_name, python_call
+from fp8train.api.one_card import claim, in_a_child
 from fp8train.config.keywords import as_overrides
 from fp8train.config.parse import Count, Positive, convert
 from fp8train.errors import UsageError
@@ -59,9 +60,11 @@ def search(
             f"--roofline {picture} cannot be written. Name a .png, .svg or .pdf file in an "
             "existing folder."
         )
-    devices, overrides = _take_number(overrides, "devices", Count)
-    price, overrides = _take_number(overrides, "price", Positive)
-    request = read_request(overrides, devices, folder_name(config_dir))
+    devices, others = _take_number(overrides, "devices", Count)
+    price, others = _take_number(others, "price", Positive)
+    request = read_request(others, devices, folder_name(config_dir))
+    if compile and not claim(request.space.config.hardware):
+        return in_a_child(python_call()(search), overrides, config_dir, compile, roofline, bench)
 
     with contextlib.ExitStack() as stack:
         if gc.isenabled():  # Traces are many small objects, and scanning them is slow.
@@ -100,6 +103,8 @@ def verify(
     config = load_config(as_overrides(overrides, settings), folder_name(config_dir))
     if hlo:
         _check_replaceable(Path(hlo))
+    if not claim(config.hardware):
+        return in_a_child(verify, *overrides, config_dir=config_dir, hlo=hlo, **settings)
 
     from fp8train.parallel.devices import cpu_only
     from fp8train.tools.verify import report

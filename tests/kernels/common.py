@@ -10,6 +10,7 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
+from fp8train.api.one_card import in_a_child
 from fp8train.runs.settings import load_config
 from fp8train.tools.verify.target import compile_only_mesh
 
@@ -38,6 +39,16 @@ def compiled_for_h100(function, *arrays, **options):
     placed = jax.NamedSharding(h100(), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arrays)
     return jax.jit(function, **options).lower(*shapes).compile()
+
+
+def for_another_card(test):
+    """Run a test that compiles kernels for a B200 in a new process, since this one is an H100's."""
+
+    @functools.wraps(test)
+    def apart(**arguments):
+        in_a_child(test, **arguments)
+
+    return apart
 
 
 def count_kernels(compiled):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+import fp8train
 from fp8train import compat
-from fp8train.tools.verify.hlo import instructions
-from fp8train.tools.verify.report import compile_step, read_program
+from fp8train.api.one_card import claim
 from tests.helpers import SMALL, small_config
 
 SIZES = ["model.layers=1", "model.width=256", "model.mlp_width=512", "model.heads=2"]
@@ -15,19 +15,18 @@ SIZES += ["model.kv_heads=2", "seq_len=256", "hardware=b200", "diagnostics.every
 
 @pytest.mark.slow
 def test_every_projection_is_native_and_no_device_repeats_one(cuda_extra):
-    """`test_per_layer` has the H100, which emulates them."""
+    """This process compiles for an H100, so the B200's kernels need another."""
+    assert claim(small_config().hardware)
     rule = "precision.per_layer=[{sites:mlp,precision:nvfp4_forward}]"
-    config = small_config(*SIZES, "precision=nvfp4", rule, "mesh=2x2")
-    program, step = compile_step(config)
-    report = read_program(program, step.as_text())
+    report = fp8train.verify(*SMALL, *SIZES, "precision=nvfp4", rule, "mesh=2x2")
+    assert not claim(small_config("hardware=b200").hardware)
     found = {(x["site"], x["pass"]): x for x in report["matmuls"] if "reason" not in x}
     assert len(found) == 12 and not report["failures"] + report["cannot_tell"]
     for (site, phase), matmul in found.items():
         in_fp8 = site.startswith("mlp") and phase != "forward"
         assert matmul["dtype"] == ("f8e4m3fn" if in_fp8 else "f4e2m1fn")
-    tokens = config.batch_size * config.seq_len
-    assert found["mlp.down", "forward"]["flops"] == 2 * tokens * 256 * 512
-    kernels = {x.kernel for x in instructions(step.as_text()) if x.is_ours}
+    assert found["mlp.down", "forward"]["flops"] == 2 * (8 * 256) * 256 * 512
+    kernels = {x["name"] for x in report["machine_code"]}
     assert {"cast_to_nvfp4_rotated_at_random", "cast_to_nvfp4_and_mxfp8"} < kernels
     assert "swiglu_gradient_cast_to_mxfp8" in kernels
 

@@ -22,6 +22,7 @@ from tests.kernels.common import (
     DETECTOR,
     arrays,
     assert_no_race,
+    for_another_card,
     gated,
     needs_layouts,
     normed,
@@ -248,6 +249,7 @@ def test_the_gpus_own_copies_and_barriers_are_right_and_have_no_race():
 
 
 @pytest.mark.slow
+@for_another_card
 def test_on_a_b200_they_take_few_instructions_and_spill_nothing(cuda_extra):
     def casts(x, halves, outer, seeds):
         to_fp4 = functools.partial(fp4_cast.CAST.fast, x, outer, seeds, interpret=False)

@@ -17,7 +17,7 @@ from fp8train.runs.settings import load_config
 from fp8train.tools.verify.hlo import instructions
 from fp8train.tools.verify.machine_code import MachineCode
 from fp8train.tools.verify.target import compile_only_mesh
-from tests.kernels.common import DETECTOR, assert_no_race, needs_layouts, run
+from tests.kernels.common import DETECTOR, assert_no_race, for_another_card, needs_layouts, run
 
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
 KINDS = {  # The types of the operands, the values that share a scale, and whether one is overall.
@@ -132,6 +132,7 @@ def test_the_check_on_the_card_passes_them():
 
 
 @pytest.mark.slow
+@for_another_card
 def test_they_compile_for_a_b200_with_their_structure_and_no_spill(cuda_extra):
     """Qwen3-30B-A3B's sizes, and one that takes tiles of 128 columns."""
     every = [*calls("mxfp8", 128, 172_032, 2048, 1536), calls("nvfp4", 8, 9088, 768, 2048)[0]]
