@@ -19,7 +19,7 @@ TEST_CHARACTERS = 24_000  # few enough tokens for `export` to score them all on 
 SEQ_LEN = 256  # of the distillation, and of the losses that judge it
 DISTILL = (
     *("objective=distill", "precision=nvfp4_forward", "precision.wide_share=0", AS_CONFIGURED),
-    *(f"seq_len={SEQ_LEN}", "batch_size=2", "steps=80"),
+    *(f"seq_len={SEQ_LEN}", "batch_size=2", "steps=160"),
     *("optimizer.lr=1e-4", "optimizer.warmup_steps=8", "optimizer.weight_decay=0"),
     *("log.every=1", "eval.every=1000", "eval.max_tokens=512", "diagnostics.every=0"),
     *("checkpoint.every=1000", "checkpoint.best=false"),

@@ -83,7 +83,7 @@ try_cuda() {
     local -A attention=([data.pack=false]=cuDNN [data.pack=true]=Pallas)
     local rows found
     for rows in "${!attention[@]}"; do
-        found=$("${inside[@]}" verify experiment=llama_8b_8k model.layers=2 "$rows" | tail -5)
+        found=$("${inside[@]}" verify experiment=llama_8b_8k model.layers=2 "$rows" | sed -n '/^Kernels/,$p')
         echo "$found"
         grep -qx "Kernels: Pallas; attention in ${attention[$rows]}; layers unrolled" <<<"$found" ||
             fail "with $rows the step is not on its tuned path"
