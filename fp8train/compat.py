@@ -29,6 +29,14 @@ def load_tile(ref: Any, layout: Any) -> jax.Array:
     return mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
 
 
+def store_scattered(ref: Any, x: jax.Array) -> None:
+    """Inside a Mosaic GPU kernel, store `x`, even if a warp writes only parts of sectors."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = x
+    else:
+        mosaic_gpu().store(ref, x, optimized=False)
+
+
 def ptx_of_each(instruction: str, x: jax.Array, layout: Any) -> jax.Array:
     """Inside a Mosaic GPU kernel, apply a PTX instruction to each element of a float32 array."""
     gpu, llvm = mosaic_gpu(), importlib.import_module("jaxlib.mlir.dialects.llvm")

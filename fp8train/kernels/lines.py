@@ -166,7 +166,8 @@ class _MosaicLines(Lines):
         run = microblocks.RUN
         layouts = _by_line(spans[0].shape[1]), _layout((32, 16), (32, run))
         for at in range(ref.shape[0]):
-            ref[at] = compat.regrouped(spans, range(at * run, (at + 1) * run), (32, 16), *layouts)
+            own = compat.regrouped(spans, range(at * run, (at + 1) * run), (32, 16), *layouts)
+            compat.store_scattered(ref.at[at], own)
 
     def opaque(self, x: Array) -> Array:
         return x
