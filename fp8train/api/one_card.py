@@ -58,6 +58,7 @@ def in_a_child(function: Callable[..., T], *arguments: object, **options: object
 
 def _serve() -> None:
     line = children.line_to_parent()
+    answer: tuple[object, Exception | None]
     try:
         answer = cloudpickle.loads(line.recv_bytes())(), None
     except Exception as error:

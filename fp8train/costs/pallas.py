@@ -12,8 +12,14 @@ from fp8train.costs.primitives import CALLS, KERNELS
 from fp8train.costs.rules import work_of
 
 _SCOPES = CALLS | {"run_scoped"}
-_BOOKKEEPING = ("program_id", "num_programs", "layout_cast", "multiple_of", "broadcast_to")
-_BOOKKEEPING += ("optimization_barrier",)
+_BOOKKEEPING = (
+    "program_id",
+    "num_programs",
+    "layout_cast",
+    "multiple_of",
+    "broadcast_to",
+    "optimization_barrier",
+)
 
 
 def kernel_work(node: Node) -> list[Work]:

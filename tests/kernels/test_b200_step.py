@@ -32,7 +32,7 @@ def test_every_projection_is_native_and_no_device_repeats_one(cuda_extra):
 
 
 @pytest.mark.skipif(not compat.cudnn_needs_a_device(), reason="this jax can tell")
-def test_verify_says_what_it_cannot_tell(cli, cuda_extra):
+def test_verify_says_what_it_cannot_tell(cli, cuda_extra, step_alone):
     outcome = cli("verify", *SMALL, *SIZES, "precision=mxfp8", "kernels=xla", "--json")
     report = json.loads(outcome.out)
     assert outcome.code == 0 and "verify cannot tell about MXFP8 GEMM in cuDNN" in outcome.err
