@@ -13,6 +13,9 @@ from fp8train.parallel.layout import Axes
 TrialInputs = tuple[Sequence[Any], dict[str, Any]]
 """The arrays and the options of a trial. A `ShapeDtypeStruct` stands for normal random values."""
 
+PERIOD = 1_000_003
+"""A trial's random values repeat after so many. It is prime, so no two rows are alike."""
+
 
 def fewer_rows(most: int, *arrays: jax.ShapeDtypeStruct | None, **options: Any) -> TrialInputs:
     """Return a call's own arrays, cut to `most` rows.

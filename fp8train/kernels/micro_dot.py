@@ -14,13 +14,11 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from fp8train.kernels.kernel import Kernel, TrialInputs
+from fp8train.kernels.kernel import PERIOD, Kernel, TrialInputs
 from fp8train.kernels.microblocks import ROWS, SCALE_TYPES, MicroBlocks
 from fp8train.numerics.formats import E2M1, E4M3, Format
 
 TARGET = "__cudnn$blockScaledDot"
-
-_PERIOD = 1_000_003  # of a trial's random values. It is prime, so no two rows are alike.
 
 
 def arguments(a: MicroBlocks, b: MicroBlocks, dtype: Any) -> tuple[Array | None, ...]:
@@ -75,7 +73,7 @@ def _trial_inputs(fmt: Format, most: int, *arrays: Any, dtype: Any) -> TrialInpu
 
     def drawn(x: Any, rows: int, choices: np.ndarray) -> np.ndarray:
         shape = (min(x.shape[0], rows), *x.shape[1:])
-        return np.resize(random.choice(choices, min(x.size, _PERIOD)).astype(x.dtype), shape)
+        return np.resize(random.choice(choices, min(x.size, PERIOD)).astype(x.dtype), shape)
 
     scales = [drawn(x, most // ROWS, np.array([0.25, 0.5, 1, 4])) for x in arrays[:2]]
     choices = np.arange(256) if fmt is E2M1 else np.array([-3, -1.25, -0.5, 0, 0.75, 1, 3])

@@ -1,6 +1,6 @@
 """A matrix in MXFP8 or NVFP4, laid out as Blackwell's block-scaled GEMMs read it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -80,9 +80,9 @@ def packed(values: Array) -> Array:
     return codes[..., 0] | codes[..., 1] << 4
 
 
-def unpacked(values: Array, dtype: Any = jnp.float32) -> Array:
-    """Undo `packed`."""
+def unpacked(values: Array) -> Array:
+    """Undo `packed`, and return float32."""
     codes = jnp.stack([values, values >> 4], -1).reshape(*values.shape[:-1], -1)
     rank = (codes & 7).astype(jnp.float32)
     size = jnp.maximum(rank / 2, jnp.maximum(rank - 2, 2 * rank - 8))
-    return jnp.where(codes & 8, -size, size).astype(dtype)
+    return jnp.where(codes & 8, -size, size)

@@ -18,7 +18,7 @@ import numpy as np
 
 from fp8train.errors import first_line
 from fp8train.kernels.choice import Call
-from fp8train.kernels.kernel import Kernel, TrialInputs
+from fp8train.kernels.kernel import PERIOD, Kernel, TrialInputs
 from fp8train.parallel.compiler import compiler_options
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,6 @@ _ROWS = (_ALL, 4096, _FEW)  # The call's own; and fewer, for as long as memory r
 _NO_ROOM = re.compile(
     r"RESOURCE_EXHAUSTED(?!: \w+ memory size limit)|out[ _]of[ _]memory|ALLOC_FAILED", re.IGNORECASE
 )
-_PERIOD = 1_000_003  # Random values repeat after so many. It is prime, so no two rows are alike.
 _BURST_SECONDS, _LONGEST_BURST, _ROUNDS = 0.02, 20, 5
 
 
@@ -154,7 +153,7 @@ class Attempt:
         def drawn(seed: int, x: Any) -> Any:
             if not isinstance(x, jax.ShapeDtypeStruct):
                 return x
-            values = np.random.default_rng(seed).standard_normal(min(x.size, _PERIOD), np.float32)
+            values = np.random.default_rng(seed).standard_normal(min(x.size, PERIOD), np.float32)
             return np.resize(values.astype(x.dtype), x.shape)
 
         arrays = [drawn(*each) for each in enumerate(self.trial.inputs(rows)[0])]

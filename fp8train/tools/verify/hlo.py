@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8train.kernels import flash, gemm_jobs, triton_flash
+from fp8train.kernels import flash, gemm_jobs, micro_dot, triton_flash
 from fp8train.precision.experts.rounds import LATER_ROUNDS, RECOMPUTED
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
@@ -18,7 +18,6 @@ _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{.*?\}|%[^
 _CONTROL = ("while", "call", "conditional", "async-start")
 _FUSIONS = ("fusion", "fusion-start")  # The second runs on a stream of its own.
 _FLASH = "__cudnn$fmha"
-_MX = "__cudnn$blockScaledDot"
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -66,7 +65,7 @@ class Instruction:
 
     @property
     def is_matmul(self) -> bool:
-        library = self.target.startswith(("__cublas$", _MX))
+        library = self.target.startswith(("__cublas$", micro_dot.TARGET))
         return self.opcode == "dot" or library or self.is_own_gemm or self.is_attention
 
     @property
@@ -128,7 +127,7 @@ class Instruction:
             return 2 * left.size * result.shape[-1] * self.runs
         # A dot and a call of cuBLAS each list the contracted axes. A block-scaled dot has the last.
         axes = _find(r'lhs_contracting_dim\w+(?:=\{|":\[)(.*?)[]}]', self.attributes)
-        axes = "-1" if self.target == _MX else axes
+        axes = "-1" if self.target == micro_dot.TARGET else axes
         contracted = math.prod(left.shape[int(axis)] for axis in re.findall(r"-?[0-9]+", axes))
         return 2 * contracted * result.size * self.runs
 
